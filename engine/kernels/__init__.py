@@ -1,0 +1,1 @@
+"""Operations of a forward pass: each has a numpy reference and generated vector code."""

@@ -1,0 +1,1 @@
+"""Finding, reading and converting model files; tokenizers; chat templates."""

@@ -1,0 +1,123 @@
+"""An opened model: metadata with checked types, and memory-mapped tensors."""
+
+import math
+import mmap
+from collections import Counter
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.errors import InputError
+from engine.model.header import HeaderParser, Strings, Tensor
+
+T = TypeVar("T", int, float, str, bool)
+MAX_LAYERS = 1024
+
+# How files begin that people mistake for models, what they are, and what to do.
+LOOKALIKES = [
+    ((b"version https://git-lfs",), "a Git LFS pointer, not the model. Run `git lfs pull`, or download the file"),
+    ((b"<",), "a web page, not the model. Download the file itself (on Hugging Face, a /resolve/ link)"),
+    ((b"lmgg", b"fmgg", b"tjgg", b"algg"), "in the old GGML format. Get a GGUF conversion of the model"),
+    ((b"",), "not a GGUF file. Give a .gguf model, or try `llmtop demo`"),
+]
+
+
+def map_gguf(path: Path) -> mmap.mmap:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Give the path of a .gguf model.")
+        with path.open("rb") as file:
+            start = file.read(64)
+            if start.startswith(b"GGUF"):
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise InputError(f"Cannot open {path}: {error.strerror}. Check the path and its permissions.") from None
+    if not start:
+        raise InputError(f"{path} is empty. Download it again.")
+    start = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    raise InputError(next(f"{path} is {verdict}." for starts, verdict in LOOKALIKES if start.startswith(starts)))
+
+
+class ModelFile:
+    """Keys that begin with a dot are the architecture's own: `.block_count` reads `llama.block_count`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metadata, self.tensors = HeaderParser(path, map_gguf(path)).parse()
+        self.paths = [path]
+        self.architecture = self.get("general.architecture", str)
+        self.name = self.get("general.name", str, "") or path.stem
+
+    def full_key(self, key: str) -> str:
+        return self.architecture + key if key.startswith(".") else key
+
+    def has(self, key: str) -> bool:
+        return self.full_key(key) in self.metadata
+
+    def bad_key(self, key: str, problem: str) -> InputError:
+        return InputError(f"{self.path}: the key {self.full_key(key)} {problem}. Download or convert the model again.")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self.metadata.get(self.full_key(key), default)
+        if value is None:
+            raise self.bad_key(key, "is missing")
+        if not isinstance(value, (int, float) if kind is float else kind):
+            raise self.bad_key(key, f"should be of type {kind.__name__}")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise self.bad_key(key, f"is {value}")
+        return kind(value)
+
+    def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 31) -> int:
+        value = self.get(key, int, default)
+        if not least <= value <= most:
+            raise self.bad_key(key, f"is {value:,}, outside {least:,} to {most:,}")
+        return value
+
+    def per_layer(self, key: str, default: int | None = None) -> list[int]:
+        """A count that files give once, or once for each layer."""
+        value = self.metadata.get(self.full_key(key))
+        if not isinstance(value, np.ndarray):
+            return [self.size(key, default, least=0)] * self.layers
+        if len(value) < self.layers or value.dtype.kind not in "iub" or value.min() < 0:
+            raise self.bad_key(key, f"should hold a count for each of {self.layers} layers")
+        return [int(count) for count in value[: self.layers]]
+
+    def numbers(self, key: str, count: int) -> NDArray[Any] | None:
+        value = self.metadata.get(self.full_key(key))
+        if value is not None and (not isinstance(value, np.ndarray) or len(value) < count):
+            raise self.bad_key(key, f"should hold {count:,} numbers")
+        return value
+
+    def strings(self, key: str) -> Strings:
+        value = self.metadata.get(self.full_key(key))
+        if not isinstance(value, Strings):
+            raise self.bad_key(key, "should be a list of strings")
+        return value
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise InputError(f"{self.path} lacks the tensor {name}. Download or convert the model again.")
+        return self.tensors[name]
+
+    @property
+    def layers(self) -> int:
+        """Layers that a token passes through: trailing multi-token-prediction blocks are not among them."""
+        blocks = self.size(".block_count", most=MAX_LAYERS)
+        return blocks - self.size(".nextn_predict_layers", 0, least=0, most=blocks - 1)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self.tensor("token_embd.weight").data)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.data.nbytes for tensor in self.tensors.values())
+
+    def bytes_by_type(self) -> dict[str, int]:
+        """The real mix of weight types, largest first, whatever the file's name says."""
+        mix: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            mix[tensor.type] += tensor.data.nbytes
+        return dict(mix.most_common())

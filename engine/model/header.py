@@ -1,0 +1,177 @@
+"""Parses a GGUF header, trusting none of its counts.
+
+`gguf.GGUFReader` needs 13 s and 700 MB for a vocabulary of 262,144 tokens and refuses a whole file for one unknown
+tensor type, so this reads the format directly.
+"""
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from numpy.typing import NDArray
+
+from engine.errors import InputError
+
+MAX_KEYS = 65_536
+MAX_TENSORS = 262_144
+MAX_STRINGS = 4_194_304  # over all string arrays; the largest vocabularies hold under a million with their merges
+MAX_STRING_BYTES = 64 << 20
+MAX_DIMENSIONS = 4
+
+SCALARS = {
+    GGUFValueType.UINT8: "<B",
+    GGUFValueType.INT8: "<b",
+    GGUFValueType.UINT16: "<H",
+    GGUFValueType.INT16: "<h",
+    GGUFValueType.UINT32: "<I",
+    GGUFValueType.INT32: "<i",
+    GGUFValueType.UINT64: "<Q",
+    GGUFValueType.INT64: "<q",
+    GGUFValueType.FLOAT32: "<f",
+    GGUFValueType.FLOAT64: "<d",
+    GGUFValueType.BOOL: "<?",
+}
+read_length = struct.Struct("<Q").unpack_from
+
+
+@dataclass(frozen=True)
+class Strings:
+    """An array of strings, left in the file until it is needed. Tokens need not be UTF-8, so they stay bytes."""
+
+    buffer: mmap.mmap
+    offset: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def read(self) -> list[bytes]:
+        items, end, buffer = [], self.offset, self.buffer
+        for _ in range(self.count):
+            start = end + 8
+            end = start + read_length(buffer, end)[0]
+            items.append(buffer[start:end])
+        return items
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]  # numpy order: the last axis is a row
+    type: str
+    data: NDArray[np.uint8]  # [rows, bytes per row], in the mapped file
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+
+class HeaderParser:
+    def __init__(self, path: Path, buffer: mmap.mmap) -> None:
+        self.path, self.buffer, self.offset = path, buffer, 4
+        self.strings_left = MAX_STRINGS
+
+    def parse(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        self.check_version(self.number("<I"))
+        tensor_count, key_count = self.count("tensors", MAX_TENSORS), self.count("keys", MAX_KEYS)
+        metadata = {self.string(): self.value(self.number("<I")) for _ in range(key_count)}
+        entries = [self.tensor_entry() for _ in range(tensor_count)]
+        alignment = metadata.get("general.alignment", 32)
+        if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
+            raise self.damaged("its alignment is no power of two")
+        data_start = -(-self.offset // alignment) * alignment
+        tensors = {name: self.tensor(name, shape, kind, data_start + at) for name, shape, kind, at in entries}
+        if len(tensors) < tensor_count:
+            raise self.damaged("two tensors have the same name")
+        return metadata, tensors
+
+    def damaged(self, cause: str) -> InputError:
+        return InputError(f"{self.path} is damaged: {cause}. Download it again.")
+
+    def cut(self, needed: int) -> InputError:
+        size = len(self.buffer)
+        return InputError(f"{self.path} is cut short: it has {size:,} bytes of at least {needed:,}. Download it again.")
+
+    def check_version(self, version: int) -> None:
+        if version and not version & 0xFFFF:
+            raise InputError(f"{self.path} is a big-endian GGUF file. Get the little-endian one.")
+        if version < 2:
+            raise InputError(f"{self.path} is GGUF version {version}, which is obsolete. Get a newer conversion.")
+        if version > 3:
+            raise InputError(f"{self.path} is GGUF version {version}; llmtop reads 2 and 3. Update llmtop.")
+
+    def take(self, size: int) -> int:
+        start, self.offset = self.offset, self.offset + size
+        if self.offset > len(self.buffer):
+            raise self.cut(self.offset)
+        return start
+
+    def number(self, layout: str) -> Any:
+        return struct.unpack_from(layout, self.buffer, self.take(struct.calcsize(layout)))[0]
+
+    def count(self, what: str, limit: int) -> int:
+        count: int = self.number("<Q")
+        if count > limit:
+            raise self.damaged(f"it claims {count:,} {what}, and the limit is {limit:,}")
+        return count
+
+    def string(self) -> str:
+        start = self.take(self.count("bytes in one string", MAX_STRING_BYTES))
+        return self.buffer[start : self.offset].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == GGUFValueType.STRING:
+            return self.string()
+        if kind != GGUFValueType.ARRAY:
+            return self.number(self.layout(kind))
+        kind = self.number("<I")
+        if kind == GGUFValueType.STRING:
+            return self.strings()
+        if kind == GGUFValueType.ARRAY:
+            raise self.damaged("it holds an array of arrays, which llama.cpp refuses too")
+        dtype, count = np.dtype(self.layout(kind)), self.number("<Q")
+        return np.frombuffer(self.buffer, dtype, count, self.take(count * dtype.itemsize))
+
+    def layout(self, kind: Any) -> str:
+        if kind not in SCALARS:
+            raise self.damaged(f"a key has the unknown value type {kind}")
+        return SCALARS[kind]
+
+    def strings(self) -> Strings:
+        count = self.count("strings in an array", self.strings_left)
+        self.strings_left -= count
+        end, buffer = self.offset, self.buffer
+        try:
+            for _ in range(count):
+                end += 8 + read_length(buffer, end)[0]
+        except (struct.error, OverflowError):
+            raise self.cut(end + 8) from None
+        return Strings(buffer, self.take(end - self.offset), count)
+
+    def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        name, dimensions = self.string(), self.number("<I")
+        if dimensions > MAX_DIMENSIONS:
+            raise self.damaged(f"tensor {name[:80]} claims {dimensions:,} dimensions")
+        shape = tuple(self.number("<Q") for _ in range(dimensions))[::-1] or (1,)
+        return name, shape, self.number("<I"), self.number("<Q")
+
+    def tensor(self, name: str, shape: tuple[int, ...], type_id: Any, offset: int) -> Tensor:
+        if type_id not in GGML_QUANT_SIZES:
+            if type_id < max(GGMLQuantizationType):
+                cause = "which llama.cpp has removed. Get the model in a current quantization"
+            else:
+                cause = "which is newer than the installed gguf package. Update it, or use another quantization"
+            raise InputError(f"{self.path}: tensor {name[:80]} has weight type {type_id}, {cause}.")
+        block_weights, block_bytes = GGML_QUANT_SIZES[type_id]
+        if 0 in shape or shape[-1] % block_weights:
+            raise self.damaged(f"tensor {name[:80]} has the impossible shape {shape}")
+        rows, row_bytes = math.prod(shape[:-1]), shape[-1] // block_weights * block_bytes
+        if offset + rows * row_bytes > len(self.buffer):
+            raise self.cut(offset + rows * row_bytes)
+        data = np.frombuffer(self.buffer, np.uint8, rows * row_bytes, offset).reshape(rows, row_bytes)
+        return Tensor(name, shape, GGMLQuantizationType(type_id).name, data)

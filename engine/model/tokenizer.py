@@ -1,0 +1,198 @@
+"""Text to token ids and back, from the vocabulary in the model file, with llama.cpp's results."""
+
+from functools import cached_property
+
+import numpy as np
+from gguf import TokenType
+
+from engine.errors import InputError
+from engine.model.file import ModelFile
+from engine.model.merging import merge
+from engine.model.pretokenizers import PRETOKENIZERS, Pretokenizer
+
+SPACE = "▁"
+SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+# Files often name only one of their end tokens, so llama.cpp knows these by their text.
+END_TEXTS = (
+    *(b"<|eot_id|>", b"<|eom_id|>", b"<|im_end|>", b"<|end|>", b"<|return|>", b"<|call|>", b"<|endoftext|>"),
+    *(b"<|end_of_text|>", b"<end_of_turn>", b"</s>", b"<eos>", b"<turn|>", b"<|tool_response>", b"<EOT>"),
+    "<｜end▁of▁sentence｜>".encode(),
+)
+
+# Byte-level vocabularies spell every byte as a printable character: itself, or the next free one from U+0100.
+PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+CHARACTER_OF_BYTE = {byte: byte for byte in PRINTABLE} | {
+    byte: 0x100 + index for index, byte in enumerate(sorted(set(range(256)) - set(PRINTABLE)))
+}
+BYTE_OF_CHARACTER = {chr(character): bytes([byte]) for byte, character in CHARACTER_OF_BYTE.items()}
+
+
+class Tokenizer:
+    """Shows the tokens of any vocabulary. Subclasses can also encode text."""
+
+    default_bos: int | None = None
+    default_eos: int | None = None
+    default_adds_bos = False
+
+    def __init__(self, file: ModelFile) -> None:
+        self.file = file
+        self.tokens = file.strings("tokenizer.ggml.tokens").read() if file.has("tokenizer.ggml.tokens") else []
+        types = file.numbers("tokenizer.ggml.token_type", len(self.tokens))
+        self.types = np.full(len(self.tokens), TokenType.NORMAL) if types is None else types[: len(self.tokens)]
+        self.bos = self.named_token("bos", self.default_bos)
+        self.eos = self.named_token("eos", self.default_eos)
+
+    def named_token(self, role: str, default: int | None = None) -> int | None:
+        token = self.file.get(f"tokenizer.ggml.{role}_token_id", int, -1)
+        return next((t for t in (token, default) if t is not None and 0 <= t < len(self.tokens)), None)
+
+    @cached_property
+    def ids(self) -> dict[bytes, int]:
+        return dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+
+    @property
+    def adds_bos(self) -> bool:
+        return self.file.get("tokenizer.ggml.add_bos_token", bool, self.default_adds_bos)
+
+    @cached_property
+    def end_texts(self) -> list[bytes]:
+        texts = [text for text in END_TEXTS if text in self.ids]
+        return [text for text in texts if not (text == b"</s>" and b"<|tool_response>" in texts)]  # HTML in Gemma 4
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        named = (self.eos, self.named_token("eot"), self.named_token("eom"))
+        # In gpt-oss, <|end|> only closes one message of an answer.
+        texts = [text for text in self.end_texts if not (text == b"<|end|>" and b"<|return|>" in self.ids)]
+        return frozenset([token for token in named if token is not None] + [self.ids[text] for text in texts])
+
+    @cached_property
+    def specials(self) -> list[tuple[str, int]]:
+        """Tokens that are found in the text before anything is merged, longest first."""
+        tokens = {*np.flatnonzero(np.isin(self.types, SPECIAL_TYPES)).tolist(), *map(self.ids.get, self.end_texts)}
+        ordered = sorted(tokens, key=lambda token: (-len(self.tokens[token]), token))
+        return [(self.tokens[token].decode(errors="replace"), token) for token in ordered if self.tokens[token]]
+
+    def encode(self, text: str) -> list[int]:
+        """Ids of `text`, with BOS and EOS where llama.cpp adds them."""
+        ids = [self.bos] if self.adds_bos and self.bos is not None else []
+        ids += self.encode_verbatim(text)
+        if self.eos is not None and self.file.get("tokenizer.ggml.add_eos_token", bool, False):
+            ids.append(self.eos)
+        return ids
+
+    def encode_verbatim(self, text: str) -> list[int]:
+        parts: list[str | int] = [text]
+        for special, token in self.specials:
+            if special in text:
+                parts = [piece for part in parts for piece in self.cut_out(part, special, token)]
+        return [t for part in parts if part != "" for t in ([part] if isinstance(part, int) else self.plain(part))]
+
+    def cut_out(self, part: str | int, special: str, token: int) -> list[str | int]:
+        if isinstance(part, int):
+            return [part]
+        first, *rest = part.split(special)
+        is_phi3 = any(name in self.file.name.lower() for name in ("phi-3", "phi3"))
+        if is_phi3 and special not in ("<unk>", "<s>", "<|endoftext|>"):  # its specials swallow the space after them
+            rest = [text.lstrip(" \t\n\v\f\r") for text in rest]
+        return [first, *(piece for text in rest for piece in (token, text))]
+
+    def plain(self, text: str) -> list[int]:
+        """Ids of text that holds no special token."""
+        raise self.unknown(self.file.get("tokenizer.ggml.model", str, "none"))
+
+    def unknown(self, name: str) -> InputError:
+        return InputError(f"llmtop cannot encode text with the tokenizer '{name}'. Give --ids or --prompt-tokens.")
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds to the text; they may be part of a character."""
+        if token >= len(self.tokens):  # the embedding is padded past the vocabulary
+            return f"[{token}]".encode()
+        text = self.tokens[token]
+        if self.types[token] == TokenType.BYTE and text in BYTE_TOKENS:
+            return BYTE_TOKENS[text]
+        return self.unescape(text) if self.types[token] == TokenType.NORMAL else text
+
+    def label(self, token: int) -> str:
+        return self.piece(token).decode(errors="backslashreplace")
+
+    def unescape(self, text: bytes) -> bytes:
+        return text.replace(SPACE.encode(), b" ")
+
+    def look_up(self, symbols: list[bytes]) -> list[int]:
+        """Ids of merged symbols; what is no token is spelled in byte tokens."""
+        ids = []
+        for symbol in symbols:
+            spelling = [symbol] if symbol in self.ids else [b"<0x%02X>" % byte for byte in symbol]
+            ids += [self.ids[text] for text in spelling if text in self.ids]
+        return ids
+
+
+BYTE_TOKENS = {b"<0x%02X>" % byte: bytes([byte]) for byte in range(256)}
+
+
+class SentencePiece(Tokenizer):
+    default_bos, default_eos, default_adds_bos = 1, 2, True
+
+    def plain(self, text: str) -> list[int]:
+        ids, scores = self.ids, self.file.numbers("tokenizer.ggml.scores", len(self.tokens))
+
+        def rank(left: bytes, right: bytes) -> float | None:
+            token = ids.get(left + right)
+            return None if token is None else 0.0 if scores is None else -float(scores[token])
+
+        prefix = " " if self.file.get("tokenizer.ggml.add_space_prefix", bool, True) else ""
+        return self.look_up(merge((prefix + text).replace(" ", SPACE), rank))
+
+
+class BytePairs(Tokenizer):
+    @cached_property
+    def ranks(self) -> dict[bytes, int]:
+        merges = self.file.strings("tokenizer.ggml.merges").read()
+        return dict(zip(reversed(merges), reversed(range(len(merges))), strict=True))  # the first of two twins wins
+
+    def word(self, word: str, *, whole: bool) -> list[int]:
+        if whole and word.encode() in self.ids:
+            return [self.ids[word.encode()]]
+        return self.look_up(merge(word, lambda left, right: self.ranks.get(left + b" " + right)))
+
+
+class ByteLevel(BytePairs):
+    default_bos = default_eos = 11
+
+    @cached_property
+    def pretokenizer(self) -> Pretokenizer:
+        name = self.file.get("tokenizer.ggml.pre", str, "") or "default"
+        if name not in PRETOKENIZERS:
+            raise self.unknown(name)
+        return PRETOKENIZERS[name]
+
+    @property
+    def adds_bos(self) -> bool:
+        return self.file.get("tokenizer.ggml.add_bos_token", bool, self.pretokenizer.adds_bos)
+
+    def plain(self, text: str) -> list[int]:
+        words = self.pretokenizer.split(text)
+        spelled = {word: word.encode().decode("latin-1").translate(CHARACTER_OF_BYTE) for word in words}
+        ids = {word: self.word(spelling, whole=self.pretokenizer.whole_words) for word, spelling in spelled.items()}
+        return [token for word in words for token in ids[word]]
+
+    def unescape(self, text: bytes) -> bytes:
+        return b"".join(BYTE_OF_CHARACTER.get(c) or c.encode() for c in text.decode(errors="replace"))
+
+
+class Gemma4(BytePairs):
+    @property
+    def adds_bos(self) -> bool:
+        return True  # llama.cpp overrules the file
+
+    def plain(self, text: str) -> list[int]:
+        lines = Pretokenizer((r"\n+",)).split(text.replace(" ", SPACE))
+        return [token for line in lines for token in self.word(line, whole=line[0] == "\n")]
+
+
+TOKENIZERS: dict[str, type[Tokenizer]] = {"llama": SentencePiece, "gpt2": ByteLevel, "gemma4": Gemma4}
+
+
+def load_tokenizer(file: ModelFile) -> Tokenizer:
+    return TOKENIZERS.get(file.get("tokenizer.ggml.model", str, "none"), Tokenizer)(file)

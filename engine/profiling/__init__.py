@@ -1,0 +1,1 @@
+"""The decode loop, the worker process that runs it, and recordings."""
