@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,7 @@ from gguf import GGMLQuantizationType, GGUFWriter, TokenType
 
 from engine.errors import InputError
 from engine.model.header import Tensor
-
-Progress = Callable[[str, int, int], None]  # what is being done, how much is done, of how much
+from engine.progress import Progress
 
 
 def read_json(path: Path) -> Any:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from engine.errors import InputError
 from engine.files import cache_folder, replacing
-from engine.model.convert import Progress, convert
+from engine.model.convert import convert
+from engine.progress import Progress
 
 DEMO_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

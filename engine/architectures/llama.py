@@ -1,0 +1,15 @@
+"""Llama, and the families that share its tensors: Mistral, SmolLM, TinyLlama."""
+
+from engine.architectures.layers import gated_mlp, self_attention
+from engine.architectures.network import Network
+from engine.architectures.positions import read_rope
+from engine.kernels.arrays import Floats
+
+
+def forward(net: Network) -> Floats:
+    rope = read_rope(net, interleaved=True)
+    x = net.embed()
+    for _ in net.layers():
+        x = net.residual(x, self_attention(net, net.norm("attn_norm", x), rope))
+        x = net.residual(x, gated_mlp(net, net.norm("ffn_norm", x)))
+    return net.head(x)

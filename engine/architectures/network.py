@@ -1,0 +1,79 @@
+"""Ties a model file to a tape: operations by GGUF's tensor names, with every shape checked before a kernel sees it."""
+
+from collections.abc import Iterator
+
+from engine.errors import InputError
+from engine.kernels import elementwise
+from engine.kernels.arrays import Floats
+from engine.kernels.matmul import dequantize, embed, matmul
+from engine.kernels.norm import rms_norm
+from engine.kernels.tape import Tape
+from engine.model.file import ModelFile
+from engine.model.header import Tensor
+
+
+class Network:
+    """Inside `for layer in net.layers()`, names such as `attn_q` mean that layer's tensors."""
+
+    def __init__(self, file: ModelFile, tape: Tape, *, all_logits: bool = False) -> None:
+        self.file, self.tape, self.all_logits = file, tape, all_logits
+        self.width = file.size(".embedding_length")
+        self.epsilon = file.get(".attention.layer_norm_rms_epsilon", float)
+        self.used: set[str] = set()
+
+    def layers(self) -> Iterator[int]:
+        for self.tape.layer in range(self.file.layers):
+            yield self.tape.layer
+        self.tape.layer = None
+
+    def this_layer(self, key: str, default: int | None = None) -> int:
+        return self.file.per_layer(key, default)[self.tape.layer or 0]
+
+    def full_name(self, name: str) -> str:
+        return name if self.tape.layer is None else f"blk.{self.tape.layer}.{name}"
+
+    def has(self, name: str) -> bool:
+        return self.full_name(name) in self.file.tensors
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """None stands for a length that the file may choose."""
+        tensor = self.file.tensor(self.full_name(name))
+        self.used.add(tensor.name)
+        fits = len(shape) == len(tensor.shape) and all(a in (None, b) for a, b in zip(shape, tensor.shape, strict=True))
+        expected = " × ".join("any" if length is None else str(length) for length in shape)
+        self.require(fits, f"{tensor.name} has the shape {tensor.shape} where {expected} is needed")
+        return tensor
+
+    def require(self, holds: bool, problem: str) -> None:
+        if not holds:
+            raise InputError(f"{self.file.path} is inconsistent: {problem}. Download or convert the model again.")
+
+    def floats(self, name: str, *shape: int | None) -> tuple[Floats, Tensor]:
+        """A small tensor as float32."""
+        tensor = self.tensor(name, *shape)
+        return dequantize(tensor).reshape(tensor.shape), tensor
+
+    def embed(self, scale: float = 1.0) -> Floats:
+        return embed(self.tape, "token_embd", self.tensor("token_embd.weight", None, self.width), scale)
+
+    def linear(self, name: str, x: Floats, rows: int | None = None, parts: tuple[str, ...] = ()) -> Floats:
+        out = matmul(self.tape, name, self.tensor(f"{name}.weight", rows, x.shape[1]), x, parts)
+        if not self.has(f"{name}.bias"):
+            return out
+        bias, tensor = self.floats(f"{name}.bias", out.shape[1])
+        return elementwise.add_bias(self.tape, name, out, bias, tensor)
+
+    def norm(self, name: str, x: Floats, size: int | None = None) -> Floats:
+        gain, tensor = self.floats(f"{name}.weight", size or x.shape[1])
+        return rms_norm(self.tape, name, x, gain, self.epsilon, [tensor])
+
+    def residual(self, x: Floats, update: Floats) -> Floats:
+        return elementwise.apply(self.tape, "residual", elementwise.add, x, update)
+
+    def head(self, x: Floats, norm: str = "output_norm") -> Floats:
+        x = self.norm(norm, x if self.all_logits else elementwise.last_row(self.tape, norm, x))
+        name = "output.weight" if self.has("output.weight") else "token_embd.weight"
+        logits = matmul(self.tape, "output", self.tensor(name, self.file.vocabulary_size, self.width), x)
+        if cap := self.file.get(".final_logit_softcapping", float, 0.0):
+            logits = elementwise.apply(self.tape, "output_cap", elementwise.softcap, logits, cap)
+        return logits

@@ -1,0 +1,53 @@
+"""What every engine offers. Nothing above this package knows which one it has."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.descriptions import EngineInfo
+from engine.kernels.arrays import Floats
+from engine.kernels.program import Tap
+from engine.settings import Settings
+from engine.stages import Stage
+
+
+class Trace(NamedTuple):
+    stage_ns: NDArray[np.int64]  # in the order of `Backend.stages`
+    stage_bytes: dict[int, int]  # of the stages whose traffic depends on routing
+    experts: dict[int, list[int]]  # by layer, those that ran
+
+
+class Memory(NamedTuple):
+    state: int | None  # KV cache in use, and recurrent state
+    scratch: int | None
+
+
+class Backend(Protocol):
+    info: EngineInfo
+    settings: Settings  # as they took effect
+    stages: list[Stage]  # may grow
+    position: int
+
+    def compile(self, batches: bool) -> None:
+        """Do now what would otherwise slow the first step."""
+
+    def forward(self, ids: list[int], *, traced: bool = False) -> Floats:
+        """Take in up to `settings.batch` tokens and give the last one's logits, valid until the next call."""
+
+    def trace(self) -> Trace:
+        """Of the last forward pass, which was traced."""
+
+    def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
+        """As `forward`, with logits for every token."""
+
+    def snapshot(self) -> object: ...
+
+    def restore(self, snapshot: object) -> None:
+        """Go back to a snapshot whose tokens are still the first ones in the context."""
+
+    def set_threads(self, threads: int) -> None: ...
+
+    def memory(self) -> Memory: ...
+
+    def close(self) -> None: ...

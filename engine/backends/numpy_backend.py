@@ -1,0 +1,133 @@
+"""llmtop's own engine: an architecture's tape, run on generated kernels or on their numpy references."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from threadpoolctl import threadpool_limits
+
+from engine import __version__
+from engine.architectures import record_forward
+from engine.backends.interface import Memory, Trace
+from engine.descriptions import EngineInfo
+from engine.errors import InputError
+from engine.kernels.arrays import Floats
+from engine.kernels.codegen.compiler import compiler_for
+from engine.kernels.codegen.target import host_target
+from engine.kernels.pool import Pool
+from engine.kernels.program import Program, Tap, clock_cost_ns, plant_delay
+from engine.kernels.tape import Plan, State, Tape
+from engine.model.file import ModelFile
+from engine.progress import Progress, silent
+from engine.settings import Settings
+
+DEFAULT_BATCH = 128
+CACHE_TYPES = {"f16": np.float16, "f32": np.float32}
+
+
+class Pass(NamedTuple):
+    tape: Tape
+    logits: Floats
+
+
+class NumpyBackend:
+    def __init__(self, file: ModelFile, settings: Settings, progress: Progress = silent) -> None:
+        if settings.cache_type not in CACHE_TYPES:
+            raise InputError(f"The numpy engine has no {settings.cache_type} cache. Use f16 or f32.")
+        if settings.gpu_layers or settings.library:
+            raise InputError("The numpy engine uses no GPU and no llama.cpp build. Add --engine llama.cpp.")
+        self.file, self.progress, self.position = file, progress, 0
+        self.settings = replace(
+            settings,
+            batch=min(settings.batch or DEFAULT_BATCH, settings.context),
+            flash_attention=settings.flash_attention is not False and settings.kernels == "vector",
+            trace_every=1 if settings.trace_every is None else settings.trace_every,
+        )
+        self.compiler, self.state = compiler_for(host_target()), State()
+        self.pool: Pool | None = None
+        self.passes: dict[tuple[int, bool], Pass] = {}
+        self.programs: dict[Tape, Program] = {}
+        self.last = self.recorded(1).tape
+        self.stages = self.last.stages()
+        self.slots = {stage.identity: slot for slot, stage in enumerate(self.stages)}
+        self.times = np.zeros(len(self.stages), np.int64)
+        instructions = self.compiler.target.name if settings.kernels == "vector" else "reference"
+        self.info = EngineInfo(name="numpy", version=__version__, instructions=instructions)
+
+    def new_tape(self, rows: int) -> Tape:
+        settings = self.settings
+        vector, flash, cache = settings.kernels == "vector", bool(settings.flash_attention), settings.cache_type
+        plan = Plan(self.compiler.target, settings.threads, settings.context, vector, flash, CACHE_TYPES[cache])
+        return Tape(plan, rows, self.state)
+
+    def recorded(self, rows: int, all_logits: bool = False) -> Pass:
+        if (rows, all_logits) not in self.passes:
+            tape = self.new_tape(rows)
+            self.passes[rows, all_logits] = Pass(tape, record_forward(self.file, tape, all_logits=all_logits))
+            if self.settings.delay:
+                plant_delay(tape, *self.settings.delay)
+        return self.passes[rows, all_logits]
+
+    def program(self, tape: Tape) -> Program:
+        if self.pool is None:
+            self.pool = Pool(self.compiler, self.settings.threads)
+        if tape not in self.programs:
+            self.compiler.prepare((job.code for operation in tape.operations for job in operation.jobs), self.progress)
+            self.programs[tape] = Program(tape, self.pool, self.slots, self.times)
+            if any(operation.stage.name != "rope" for operation in self.programs[tape].in_numpy):
+                threadpool_limits(self.settings.threads)  # BLAS would take every core
+        return self.programs[tape]
+
+    def compile(self, batches: bool) -> None:
+        program = self.program(self.recorded(1).tape)
+        if batches:
+            self.program(self.recorded(self.settings.batch).tape)
+        self.info = replace(self.info, timer_ns=round(program.clock_reads * clock_cost_ns(program.pool)))
+
+    def run(self, tape: Tape, ids: list[int], traced: bool, tap: Tap | None = None) -> None:
+        if self.position + len(ids) > self.settings.context:
+            raise InputError(f"The context of {self.settings.context:,} tokens is full. Raise it with -c.")
+        program = self.programs.get(tape) or self.program(tape)
+        tape.ids[: len(ids)] = ids
+        program.run(self.position, len(ids), timed=traced, tap=tap)
+        self.position += len(ids)
+        self.last = tape
+
+    def forward(self, ids: list[int], *, traced: bool = False) -> Floats:
+        tape, logits = self.recorded(1 if len(ids) == 1 else self.settings.batch)
+        self.run(tape, ids, traced)
+        last: Floats = logits[0]
+        return last
+
+    def trace(self) -> Trace:
+        times = self.times.copy()
+        self.times.fill(0)
+        return Trace(times, {}, {})
+
+    def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
+        tape, logits = self.recorded(1 if len(ids) == 1 else self.settings.batch, all_logits=True)
+        self.run(tape, ids, False, tap)
+        return logits[: len(ids)]
+
+    def snapshot(self) -> object:
+        # Later tokens only append to a KV cache, so a position restores it. Recurrent state must be copied.
+        return self.position, {key: array.copy() for key, array in self.state.recurrent.items()}
+
+    def restore(self, snapshot: Any) -> None:
+        self.position, saved = snapshot
+        for key, array in saved.items():
+            self.state.recurrent[key][...] = array
+
+    def set_threads(self, threads: int) -> None:
+        self.close()
+        batches = len(self.passes) > 1
+        self.settings, self.passes, self.programs = replace(self.settings, threads=threads), {}, {}
+        self.compile(batches)
+
+    def memory(self) -> Memory:
+        return Memory(self.state.bytes_at(self.position), sum(tape.scratch_bytes for tape in self.programs))
+
+    def close(self) -> None:
+        if self.pool is not None:
+            self.pool.close()
+            self.pool = None

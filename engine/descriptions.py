@@ -1,0 +1,57 @@
+"""What a recording says of the model, the engine and the machine's limits."""
+
+from msgspec import Struct
+
+
+class ModelInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    path: str = ""
+    architecture: str = ""
+    parameters: int = 0
+    weight_bytes: int = 0
+    types: dict[str, int] = {}  # bytes of each weight type, largest first
+    layers: int | None = None
+    width: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    experts: int | None = None
+    experts_used: int | None = None
+    vocabulary: int | None = None
+    trained_context: int | None = None
+
+    @property
+    def main_type(self) -> str:
+        return next(iter(self.types), "") + "+" * (sum(20 * size > self.weight_bytes for size in self.types.values()) > 1)
+
+    @property
+    def mix(self) -> str:
+        shares = {name: size / max(1, self.weight_bytes) for name, size in self.types.items()}
+        return ", ".join(f"{name} {share:.0%}" if share >= 0.005 else f"{name} <1%" for name, share in shares.items())
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    version: str = ""
+    instructions: str = ""  # that its kernels use
+    features: str = ""  # of the build, in its own words
+    missing_instructions: tuple[str, ...] = ()  # that the processor has and this build leaves unused
+    device: str | None = None  # a GPU that holds layers
+    device_bytes: int | None = None
+    tracing_is_free: bool = True  # if not, speeds come from the steps that were not traced
+    timer_ns: int | None = None  # measured cost of the clock reads of one traced step
+    notes: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        return " ".join(filter(None, (self.name, self.instructions, self.device and f"+ {self.device}")))
+
+
+class Peaks(Struct, frozen=True, kw_only=True):
+    """The most that this machine was measured to do on a number of threads."""
+
+    threads: int
+    gb_s: float  # reading memory
+    gflop_s: float  # float32 multiply-adds, two operations each
+    integer_gop_s: float  # 8-bit multiply-adds, two operations each
+    buffer_bytes: int = 0
+    measured: str = ""

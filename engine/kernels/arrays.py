@@ -1,0 +1,26 @@
+"""The arrays that kernels work on."""
+
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Floats = NDArray[np.float32]
+ALIGNMENT = 128
+LARGE = 1 << 20
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """Zeros that begin on a cache line. Large ones take memory only as they are written."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size >= LARGE:  # numpy would ask for huge pages, and the first token would make a whole KV cache resident
+        return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple

@@ -1,0 +1,68 @@
+"""Arithmetic on vectors that calls no C library."""
+
+import math
+from collections.abc import Callable
+
+from engine.kernels.codegen.values import F32, I32, Operand, Value, intrinsic, where
+
+ROUNDER = 1.5 * 2**23  # adding it to a float leaves the nearest integer in the low bits
+
+
+def overloaded(name: str, *arguments: Value) -> Value:
+    first = arguments[0]
+    return intrinsic(f"llvm.{name}.{f'v{first.lanes}' if first.lanes else ''}f32", first.ir.type, *arguments)
+
+
+def fma(left: Value, right: Operand, addend: Operand) -> Value:
+    return overloaded("fmuladd", left, left.like(right), left.like(addend))
+
+
+def sqrt(x: Value) -> Value:
+    return overloaded("sqrt", x)
+
+
+def maximum(x: Value, bound: Operand) -> Value:
+    """A NaN in `x` stays."""
+    return where(x < bound, x.like(bound), x)
+
+
+def minimum(x: Value, bound: Operand) -> Value:
+    return where(x > bound, x.like(bound), x)
+
+
+def ceil_div(x: Value, divisor: int | Value) -> Value:
+    return (x + divisor - 1) // divisor
+
+
+def fold(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """Combine all lanes into a scalar."""
+    if len(x) == 1:
+        return x.lane(0)
+    half = len(x) // 2
+    folded = fold(combine(x.pick(range(half)), x.pick(range(half, 2 * half))), combine)
+    return combine(folded, x.lane(2 * half)) if len(x) % 2 else folded
+
+
+def padded(x: Value, lanes: int) -> Value:
+    """`x` followed by zeros."""
+    return x.pick((min(lane, len(x)) for lane in range(lanes)), x.like(0))
+
+
+def nearest(x: Value) -> Value:
+    return (x + ROUNDER).view(I32) - x.like(ROUNDER).view(I32)
+
+
+def exp(x: Value) -> Value:
+    """Within 3e-7 of the true value, and exactly 0 below -87, so that no slow denormal number arises."""
+    bounded = minimum(maximum(x, -87.0), 88.0)
+    power = nearest(bounded * math.log2(math.e))
+    ln2_high = 0.693359375  # few bits, so that its product with the power is exact
+    rest = fma(power.to(F32), ln2_high - math.log(2), fma(power.to(F32), -ln2_high, bounded))
+    series = x.like(1 / math.factorial(6))
+    for order in reversed(range(6)):
+        series = fma(series, rest, 1 / math.factorial(order))
+    return where(x < -87.0, x.like(0), series * ((power + 127) << 23).view(F32))
+
+
+def sigmoid(x: Value) -> Value:
+    return x.like(1) / (exp(-x) + 1)

@@ -1,0 +1,82 @@
+"""The KV cache. Keys lie in blocks of 16 positions, transposed, so that one vector holds one element of many keys."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.kernels.arrays import Floats, round_up
+from engine.kernels.codegen.flow import loop, strides
+from engine.kernels.codegen.kernel import Work, kernel
+from engine.kernels.codegen.target import stored_as, target
+from engine.kernels.codegen.values import Pointer, Value
+from engine.kernels.tape import Tape
+from engine.stages import Amount, Cost
+
+KEY_BLOCK = 16
+MAX_TILE = 256  # attention reads whole tiles, so the cache is a multiple of this long
+
+
+@dataclass(frozen=True)
+class KVCache:
+    keys: NDArray[Any]  # [head][position / 16][key size][position % 16]
+    values: NDArray[Any]  # [head][position][value size]
+
+    @property
+    def heads(self) -> int:
+        return len(self.keys)
+
+    @property
+    def key_size(self) -> int:
+        return int(self.keys.shape[2])
+
+    @property
+    def value_size(self) -> int:
+        return int(self.values.shape[2])
+
+    @property
+    def bytes_per_position(self) -> int:
+        return self.heads * (self.key_size + self.value_size) * self.keys.itemsize
+
+    def read(self, start: int, stop: int) -> tuple[Floats, Floats]:
+        """Keys as [head][key size][position] and values as [head][position][value size]."""
+        blocks = self.keys[:, start // KEY_BLOCK : -(-stop // KEY_BLOCK)].transpose(0, 2, 1, 3)
+        keys = blocks.astype(np.float32, order="C").reshape(self.heads, self.key_size, -1)
+        return keys[..., start % KEY_BLOCK :][..., : stop - start], self.values[:, start:stop].astype(np.float32, copy=False)
+
+
+@kernel
+def store_positions(
+    work: Work, k: Pointer, v: Pointer, keys: Pointer, values: Pointer, heads: Value, *, key_size: int, value_size: int
+) -> None:
+    for token in work.my_tokens():
+        position = work.position + token
+        for head in loop(0, heads):
+            column = keys.row(head) + position // KEY_BLOCK * (key_size * KEY_BLOCK) + position % KEY_BLOCK
+            for start, lanes in strides(key_size, target().lanes):
+                key = stored_as(keys, (k.row(token) + head * key_size + start).load(lanes))
+                for lane in range(lanes):
+                    column[(start + lane) * KEY_BLOCK] = key.lane(lane)
+            for start, lanes in strides(value_size, target().lanes):
+                value = stored_as(values, (v.row(token) + head * value_size + start).load(lanes))
+                (values.row(head) + position * value_size + start).store(value)
+
+
+def kv_store(tape: Tape, k: Floats, v: Floats, heads: int) -> KVCache:
+    """Add the step's keys and values to this layer's cache."""
+    key_size, value_size = k.shape[1] // heads, v.shape[1] // heads
+    length, dtype = round_up(tape.plan.context, MAX_TILE), tape.plan.cache_type
+    keys = tape.kept(tape.state.caches, "keys", (heads, length // KEY_BLOCK, key_size, KEY_BLOCK), dtype)
+    values = tape.kept(tape.state.caches, "values", (heads, length, value_size), dtype)
+
+    def reference(position: int, tokens: int) -> None:
+        blocks, columns = np.divmod(np.arange(position, position + tokens), KEY_BLOCK)
+        keys[:, blocks, :, columns] = k[:tokens].reshape(tokens, heads, key_size)
+        values[:, position : position + tokens] = v[:tokens].reshape(tokens, heads, value_size).swapaxes(0, 1)
+
+    cache = KVCache(keys, values)
+    tape.state.position_bytes[tape.stack, tape.layer] = cache.bytes_per_position
+    job = tape.by_rows(store_positions(k, v, keys, values, heads, key_size=key_size, value_size=value_size), k)
+    tape.add("kv_store", k, reference, [job], Cost(Amount(per_token=cache.bytes_per_position)))
+    return cache

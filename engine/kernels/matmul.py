@@ -1,0 +1,99 @@
+"""Operations that read a weight matrix: products and embedding look-ups."""
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.errors import InputError
+from engine.kernels import gemm
+from engine.kernels.arrays import Floats
+from engine.kernels.codegen.kernel import Job, Work, kernel
+from engine.kernels.codegen.values import Pointer, Value
+from engine.kernels.formats import BLOCK_FORMATS, dequantize_row, has_kernels
+from engine.kernels.matvec import matvec
+from engine.kernels.packing import packed
+from engine.kernels.tape import Tape
+from engine.model.header import Tensor
+from engine.stages import Amount, Cost
+
+CHUNK_BYTES = 24 << 10  # of weights: about 2 µs, so that no thread waits long for another's last chunk
+MAX_CHUNKS = 4096
+REFERENCE_WEIGHTS = 1 << 20  # dequantized at a time
+
+
+def dequantize(tensor: Tensor, rows: slice | NDArray[np.int64] = slice(None)) -> Floats:
+    try:
+        return gguf.dequantize(tensor.data[rows], gguf.GGMLQuantizationType[tensor.type])
+    except NotImplementedError:
+        raise InputError(f"{tensor.name} has the unsupported weight type {tensor.type}. Use another quantization.") from None
+
+
+def multiply(x: Floats, weight: Tensor, out: Floats, first_row: int = 0) -> None:
+    """The reference: out = x @ weight.T, in bounded memory."""
+    step = max(1, REFERENCE_WEIGHTS // weight.shape[-1])
+    for start in range(0, out.shape[1], step):
+        stop = min(start + step, out.shape[1])
+        out[:, start:stop] = x @ dequantize(weight, slice(first_row + start, first_row + stop)).T
+
+
+def group_size(weight: Tensor) -> int:
+    return BLOCK_FORMATS[weight.type].group if weight.type in BLOCK_FORMATS else 0
+
+
+def chunks_for(weight_bytes: int) -> int:
+    return min(max(1, weight_bytes // CHUNK_BYTES), MAX_CHUNKS)
+
+
+def kernel_name(tape: Tape, weight: Tensor) -> str:
+    if has_kernels(weight.type) or not tape.plan.vector:
+        return ""
+    dequantize(weight, slice(1))  # refuses a type that nothing can read
+    return "general"
+
+
+def matmul_jobs(tape: Tape, x: Floats, weight: Tensor, out: Floats) -> list[Job]:
+    if not has_kernels(weight.type):
+        return []
+    rows, constants = len(weight.data), {"kind": weight.type, "width": x.shape[1]}
+    if len(x) == 1:
+        inputs, jobs = packed(tape, x, group_size(weight), 1)
+        return [*jobs, matvec(weight.data, rows, *inputs, out, **constants).split(chunks_for(weight.data.nbytes))]
+    inputs, jobs = packed(tape, x, group_size(weight), gemm.tile_tokens(tape.plan.target))
+    scratch = gemm.scratch_bytes(weight.type, x.shape[1], tape.plan.target)
+    chunks = min(-(-rows // gemm.PANEL_ROWS), MAX_CHUNKS)
+    return [*jobs, gemm.gemm(weight.data, rows, *inputs, out, **constants).split(chunks, scratch)]
+
+
+def matmul_cost(weight: Tensor) -> Cost:
+    return Cost(Amount(weight.data.nbytes), Amount(per_token=2 * weight.weights))
+
+
+def matmul(tape: Tape, name: str, weight: Tensor, x: Floats, parts: tuple[str, ...] = ()) -> Floats:
+    out = tape.buffer(name, (len(x), len(weight.data)))
+
+    def reference(_position: int, tokens: int) -> None:
+        multiply(x[:tokens], weight, out[:tokens])
+
+    jobs, cost = matmul_jobs(tape, x, weight, out), matmul_cost(weight)
+    tape.add(name, out, reference, jobs, cost, [weight], matmul=True, parts=parts, kernel=kernel_name(tape, weight))
+    return out
+
+
+@kernel
+def embed_rows(work: Work, table: Pointer, ids: Pointer, scale: Value, out: Pointer, *, kind: str, width: int) -> None:
+    for token in work.my_tokens():
+        for start, weights in dequantize_row(kind, table.row(ids[token]), width):
+            (out.row(token) + start).store(weights * scale)
+
+
+def embed(tape: Tape, name: str, table: Tensor, scale: float = 1.0) -> Floats:
+    width = table.shape[-1]
+    out = tape.buffer(name, (tape.rows, width))
+
+    def reference(_position: int, tokens: int) -> None:
+        out[:tokens] = dequantize(table, tape.ids[:tokens]) * scale
+
+    job = tape.by_rows(embed_rows(table.data, tape.ids, scale, out, kind=table.type, width=width), out)
+    cost = Cost(Amount(per_token=table.data.shape[1]), Amount(per_token=width))
+    tape.add(name, out, reference, [job] * has_kernels(table.type), cost, [table], kernel=kernel_name(tape, table))
+    return out

@@ -1,0 +1,73 @@
+"""A stage is one timed piece of a forward pass, described as data so that analysis never needs the model file."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+Group = Literal["embedding", "norm", "attn", "mlp", "head", "sample", "other"]
+GROUPS: tuple[Group, ...] = get_args(Group)
+
+
+class Amount(Struct, frozen=True, omit_defaults=True):
+    """Bytes or FLOPs of one step, counted from shapes and types."""
+
+    fixed: int = 0
+    per_token: int = 0
+    per_position: int = 0
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(self.fixed + other.fixed, self.per_token + other.per_token, self.per_position + other.per_position)
+
+
+class Cost(Struct, frozen=True, omit_defaults=True):
+    """`bytes.per_position` counts each cached position once a step; `flops.per_position` once for each token."""
+
+    bytes: Amount = Amount()
+    flops: Amount = Amount()
+    window: int | None = None
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.bytes + other.bytes, self.flops + other.flops, self.window or other.window)
+
+
+class TensorInfo(Struct, frozen=True):
+    name: str
+    shape: tuple[int, ...]
+    type: str
+
+
+class Stage(Struct, frozen=True):
+    name: str
+    group: Group
+    layer: int | None = None
+    stack: str = "decoder"
+    matmul: bool = False
+    tensors: tuple[TensorInfo, ...] = ()
+    cost: Cost = Cost()
+    parts: tuple[str, ...] = ()  # of a fused stage
+    kernel: str = ""  # what computes it
+    device: str = "cpu"
+
+    @property
+    def identity(self) -> tuple[str, int | None, str]:
+        return self.stack, self.layer, self.name
+
+    @property
+    def label(self) -> str:
+        """The name under which all layers of this stage are summed."""
+        return self.name if self.stack == "decoder" else f"{self.stack}.{self.name}"
+
+
+SAMPLE = Stage("sample", "sample", kernel="numpy")
+GROUP_BY_PREFIX: dict[Group, tuple[str, ...]] = {
+    "embedding": ("token_embd", "position_embd", "per_layer_"),
+    "attn": ("attn_", "rope", "kv_store", "ssm_", "shortconv"),
+    "mlp": ("ffn_",),
+    "head": ("output",),
+}
+
+
+def group_of(name: str) -> Group:
+    if name.endswith("norm"):
+        return "norm"
+    return next((group for group, prefixes in GROUP_BY_PREFIX.items() if name.startswith(prefixes)), "other")
