@@ -1,6 +1,10 @@
 """What a recording says of the model, the engine and the machine's limits."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -50,8 +54,8 @@ class Peaks(Struct, frozen=True, kw_only=True):
     """The most that this machine was measured to do on a number of threads."""
 
     threads: int
-    gb_s: float  # reading memory
-    gflop_s: float  # float32 multiply-adds, two operations each
-    integer_gop_s: float  # 8-bit multiply-adds, two operations each
+    gb_s: Rate  # reading memory
+    gflop_s: Rate  # float32 multiply-adds, two operations each
+    integer_gop_s: Rate  # 8-bit multiply-adds, two operations each
     buffer_bytes: int = 0
     measured: str = ""

@@ -4,6 +4,9 @@ from msgspec import Struct
 
 ENGINES = ("numpy", "llama.cpp")
 DEFAULT_CONTEXT = 4096
+DEFAULT_TOKENS = 128
+DEFAULT_THRESHOLD = 0.05
+DEFAULT_DRIFT = 0.20
 MAX_THREADS = 1024
 MAX_CONTEXT = 1 << 24
 MAX_BATCH = 1 << 14

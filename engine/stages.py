@@ -1,9 +1,10 @@
 """A stage is one timed piece of a forward pass, described as data so that analysis never needs the model file."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Group = Literal["embedding", "norm", "attn", "mlp", "head", "sample", "other"]
 GROUPS: tuple[Group, ...] = get_args(Group)
 
@@ -11,9 +12,9 @@ GROUPS: tuple[Group, ...] = get_args(Group)
 class Amount(Struct, frozen=True, omit_defaults=True):
     """Bytes or FLOPs of one step, counted from shapes and types."""
 
-    fixed: int = 0
-    per_token: int = 0
-    per_position: int = 0
+    fixed: Count = 0
+    per_token: Count = 0
+    per_position: Count = 0
 
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(self.fixed + other.fixed, self.per_token + other.per_token, self.per_position + other.per_position)
@@ -24,7 +25,7 @@ class Cost(Struct, frozen=True, omit_defaults=True):
 
     bytes: Amount = Amount()
     flops: Amount = Amount()
-    window: int | None = None
+    window: Count | None = None
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.bytes + other.bytes, self.flops + other.flops, self.window or other.window)
@@ -39,7 +40,7 @@ class TensorInfo(Struct, frozen=True):
 class Stage(Struct, frozen=True):
     name: str
     group: Group
-    layer: int | None = None
+    layer: Annotated[int, Meta(ge=0, le=4096)] | None = None
     stack: str = "decoder"
     matmul: bool = False
     tensors: tuple[TensorInfo, ...] = ()

@@ -1,0 +1,54 @@
+"""Findings that another model file or a shorter context would cure."""
+
+from engine.analysis.results import Finding, Report
+
+SMALL_TYPES = ("Q2", "Q3", "Q4", "IQ", "TQ", "MXFP4", "NVFP4", "Q1")
+
+
+def bound_by_bandwidth(report: Report) -> Finding | None:
+    matmuls, roof = [row for row in report.stages if row.matmul], report.roofline
+    share, ms = sum(row.share for row in matmuls), sum(row.ms_per_token or 0 for row in matmuls)
+    if not ms or not roof.peak_gb_s or roof.bound != "memory" or roof.fits_in_cache:
+        return None
+    gb_s = sum(row.bytes_per_token or 0 for row in matmuls) / ms / 1e6
+    if share < 0.5 or gb_s < 0.55 * roof.peak_gb_s:
+        return None
+    small = report.model.main_type.startswith(SMALL_TYPES)
+    return Finding(
+        name="bandwidth",
+        engine=report.engine,
+        gain=share * (0.2 if small else 0.4),
+        summary=f"Matmuls take {share:.0%} of a token at {gb_s / roof.peak_gb_s:.0%} of this machine's bandwidth.",
+        evidence=f"They read {gb_s:.1f} GB/s; the measured peak is {roof.peak_gb_s:.1f} GB/s.",
+        advice="Try a smaller model or faster memory." if small else "Try a smaller quantization, such as Q4_0.",
+    )
+
+
+def large_head(report: Report) -> Finding | None:
+    head = next((row for row in report.stages if row.group == "head" and row.matmul), None)
+    if head is None or head.share < 0.25:
+        return None
+    return Finding(
+        name="large_head",
+        engine=report.engine,
+        gain=head.share * 0.45,
+        summary=f"The output head takes {head.share:.0%} of a token.",
+        evidence=f"It reads {(head.bytes_per_token or 0) / 1e6:.0f} MB of {'/'.join(head.types)} weights for each token.",
+        advice="Store it in fewer bits, with llama-quantize's --output-tensor-type and --token-embedding-type.",
+    )
+
+
+def attention_overtakes(report: Report) -> Finding | None:
+    attention = sum(row.share for row in report.stages if row.name == "attn_core")
+    weights = sum(row.share for row in report.stages if row.matmul)
+    if attention < 0.25 or attention < weights / 2:
+        return None
+    other = "off" if report.settings.flash_attention else "on"
+    return Finding(
+        name="attention_at_depth",
+        engine=report.engine,
+        gain=attention * 0.6,
+        summary=f"Attention {'has overtaken' if attention > weights else 'is catching up with'} the weights at position {report.decode.last_position:,}.",
+        evidence=f"attn_core takes {attention:.0%} of a token and grows with the context; matmuls take {weights:.0%}.",
+        advice=f"Shorten the context, or compare --flash-attn {other} and another --cache-type with llmtop bench.",
+    )

@@ -1,0 +1,18 @@
+"""Which stages the user wants to see."""
+
+from engine.errors import InputError
+from engine.stages import Stage
+
+FOCI = ("all", "attn", "mlp", "matmul", "embedding")
+ALIASES = {"attention": "attn", "ffn": "mlp", "gemm": "matmul", "embed": "embedding"}
+
+
+def parse_focus(text: str) -> str:
+    focus = ALIASES.get(text.lower(), text.lower())
+    if focus not in FOCI:
+        raise InputError(f"There is no focus '{text}'. Choose from {', '.join(FOCI)}.")
+    return focus
+
+
+def in_focus(stage: Stage, focus: str) -> bool:
+    return focus in ("all", stage.group) or (focus == "matmul" and stage.matmul)

@@ -1,0 +1,36 @@
+"""Assertions for CI. A figure that was not measured fails."""
+
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:  # the command line reads GATES for its help, and must start quickly
+    from engine.analysis.results import Report
+
+
+class Gate(NamedTuple):
+    figure: str
+    comparison: Literal[">=", "<="]
+    unit: str
+    meaning: str
+
+
+GATES = {
+    "throughput": Gate("decode.tok_s", ">=", "tok/s", "decode speed"),
+    "prefill": Gate("prefill.tok_s", ">=", "tok/s", "prefill speed"),
+    "p50": Gate("decode.latency_ms.p50", "<=", "ms", "median token latency"),
+    "p99": Gate("decode.latency_ms.p99", "<=", "ms", "99th percentile of token latency"),
+    "ttft": Gate("ttft_ms", "<=", "ms", "time to first token"),
+    "memory": Gate("memory.peak_rss_mb", "<=", "MB", "peak RSS"),
+}
+
+
+def apply_gates(report: "Report", limits: Mapping[str, float]) -> None:
+    from engine.analysis.results import Assertion
+
+    for name, expected in limits.items():
+        gate = GATES[name]
+        actual = attrgetter(gate.figure)(report)
+        passed = actual is not None and (actual >= expected if gate.comparison == ">=" else actual <= expected)
+        report.assertions.append(Assertion(name=name, comparison=gate.comparison, expected=expected, actual=actual, unit=gate.unit, passed=passed))
+    report.passed = all(assertion.passed for assertion in report.assertions)

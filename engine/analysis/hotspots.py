@@ -1,0 +1,116 @@
+"""Rows of a stage table: totals summed by group, by stage or by layer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+import numpy as np
+
+from engine.analysis.focus import in_focus
+from engine.analysis.results import Bound, Hotspot, Layer
+from engine.analysis.totals import Totals, ratio
+from engine.descriptions import Peaks
+from engine.stages import Stage
+
+K = TypeVar("K", bound=Hashable)
+FLOAT_TYPES = ("F32", "F16", "BF16")
+SHORT_CALL_NS = 20_000
+FAR_FROM_A_ROOF = 0.35
+OUTLIER_DEVIATION = 0.15
+
+
+def gather(totals: Totals, key: Callable[[Stage], K], chosen: Callable[[Stage], bool]) -> dict[K, list[int]]:
+    """Numbers of the chosen stages that ran, by key."""
+    members = defaultdict(list)
+    for number in np.flatnonzero(totals.calls).tolist():
+        if chosen(totals.stages[number]):
+            members[key(totals.stages[number])].append(number)
+    return members
+
+
+def multiplies_integers(stage: Stage) -> bool:
+    quantized = bool(stage.tensors) and stage.tensors[0].type not in FLOAT_TYPES
+    return stage.matmul and quantized and stage.kernel not in ("numpy", "general")
+
+
+def roof_ns(totals: Totals, members: list[int], peaks: Peaks) -> tuple[float, float]:
+    """The least time that memory allows these stages, and the least that arithmetic does."""
+    rates = [peaks.integer_gop_s if multiplies_integers(totals.stages[m]) else peaks.gflop_s for m in members]
+    return float(totals.bytes[members].sum() / peaks.gb_s), float((totals.flops[members] / rates).sum())
+
+
+def hotspot(totals: Totals, name: str, members: list[int], peaks: Peaks | None) -> Hotspot:
+    stages = [totals.stages[member] for member in members]
+    ns, calls, size, flops = (float(a[members].sum()) for a in (totals.ns, totals.calls, totals.bytes, totals.flops))
+    devices, matmul = sorted({stage.device for stage in stages}), all(stage.matmul for stage in stages)
+    bound: Bound | None = None
+    efficiency = None
+    if peaks and devices == ["cpu"]:
+        memory_ns, compute_ns = roof_ns(totals, members, peaks)
+        efficiency = ratio(max(memory_ns, compute_ns), ns)
+        if (efficiency or 0) < FAR_FROM_A_ROOF and ns / calls < SHORT_CALL_NS:
+            bound = "overhead"
+        elif efficiency:
+            bound = "memory" if memory_ns >= compute_ns else "compute"
+    return Hotspot(
+        name=name,
+        group=stages[0].group,
+        matmul=matmul,
+        calls=int(calls),
+        total_ms=ns / 1e6,
+        ms_per_token=ratio(ns, totals.tokens, 1e-6),
+        share=ns / totals.wall_ns,
+        mean_us=ns / calls / 1e3,
+        min_us=float(totals.least_ns[members].min()) / 1e3,
+        max_us=float(totals.most_ns[members].max()) / 1e3,
+        bytes_per_token=ratio(size, totals.tokens),
+        macs_per_token=ratio(flops / 2, totals.tokens),
+        gb_s=ratio(size, ns),
+        gflop_s=ratio(flops, ns),
+        ns_per_weight=ratio(ns, flops / 2) if matmul else None,
+        intensity=ratio(flops, size),
+        bound=bound,
+        efficiency=efficiency,
+        kernel=" + ".join(sorted({stage.kernel for stage in stages})),
+        device=" + ".join(devices),
+        types=sorted({stage.tensors[0].type for stage in stages if stage.tensors}),
+        parts=list(stages[0].parts) if all(stage.parts == stages[0].parts for stage in stages) else [],
+    )
+
+
+def hotspots(totals: Totals, members: dict[str, list[int]], peaks: Peaks | None) -> list[Hotspot]:
+    return sorted((hotspot(totals, name, some, peaks) for name, some in members.items()), key=lambda row: -row.share)
+
+
+def typical_ns(totals: Totals) -> np.ndarray:
+    """For each stage, the median time of that stage over the layers in which it has the same types and cost."""
+    typical = totals.ns.copy()
+    for members in gather(totals, lambda s: (s.label, s.cost), lambda s: s.layer is not None).values():
+        typical[members] = median(totals.ns[members].tolist())
+    return typical
+
+
+def median(numbers: Iterable[float]) -> float:
+    ordered = sorted(numbers)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2 if ordered else math.nan
+
+
+def layer_rows(totals: Totals, focus: str) -> list[Layer]:
+    rows, typical = [], typical_ns(totals)
+    layers = gather(totals, lambda s: (s.stack, s.layer or 0), lambda s: s.layer is not None and in_focus(s, focus))
+    for (stack, layer), members in sorted(layers.items()):
+        ns = float(totals.ns[members].sum())
+        deviation = ns / float(typical[members].sum()) - 1
+        rows.append(
+            Layer(
+                stack=stack,
+                layer=layer,
+                ms_per_token=ratio(ns, totals.tokens, 1e-6),
+                share=ns / totals.wall_ns,
+                gb_s=ratio(totals.bytes[members].sum(), ns),
+                deviation=deviation,
+                outlier=abs(deviation) > OUTLIER_DEVIATION,
+            )
+        )
+    return rows

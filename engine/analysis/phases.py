@@ -1,0 +1,67 @@
+"""Speed, latency and hotspots of the steps of one phase."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from engine.analysis.focus import in_focus
+from engine.analysis.hotspots import gather, hotspots, layer_rows
+from engine.analysis.results import Latency, Phase
+from engine.analysis.totals import Totals, ratio
+from engine.profiling.steps import Header, Step
+
+PERCENTILES = (50, 95, 99)
+
+
+def undisturbed(header: Header, steps: Sequence[Step]) -> Sequence[Step]:
+    """The steps that speeds are taken from: where tracing slows the engine, those that were not traced, if any."""
+    return steps if header.engine.tracing_is_free else [step for step in steps if step.stage_ns is None] or steps
+
+
+def by_run(steps: Iterable[Step]) -> list[list[Step]]:
+    runs = defaultdict(list)
+    for step in steps:
+        runs[step.run].append(step)
+    return list(runs.values())
+
+
+def tokens_per_second(steps: Sequence[Step]) -> float | None:
+    return ratio(sum(step.tokens for step in steps), sum(step.wall_ns for step in steps), 1e9)
+
+
+def latency(steps: Sequence[Step]) -> Latency:
+    ms = sorted(step.wall_ns / 1e6 for step in steps)
+    p50, p95, p99 = (ms[math.ceil(percent * len(ms) / 100) - 1] for percent in PERCENTILES)
+    too_few = [f"p{percent}" for percent in PERCENTILES if len(ms) * (100 - percent) < 100]
+    return Latency(mean=statistics.fmean(ms), min=ms[0], p50=p50, p95=p95, p99=p99, max=ms[-1], samples=len(ms), too_few_for=too_few)
+
+
+def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus: str = "all") -> Phase:
+    if not steps:
+        return Phase()
+    timed = undisturbed(header, steps)
+    runs = [speed for run in by_run(timed) if (speed := tokens_per_second(run))]
+    forward_ns = sum(max(0, step.wall_ns - step.sample_ns) for step in timed)
+    size, flops, speed = float(totals.bytes.sum()), float(totals.flops.sum()), tokens_per_second(timed)
+    return Phase(
+        tokens=sum(step.tokens for step in steps),
+        traced_tokens=totals.tokens,
+        total_ms=sum(step.wall_ns for step in steps) / 1e6,
+        first_position=min(step.position for step in steps),
+        last_position=max(step.position + max(0, step.tokens - 1) for step in steps),
+        tok_s=speed,
+        forward_tok_s=ratio(sum(step.tokens for step in timed), forward_ns, 1e9),
+        runs_tok_s=runs,
+        tok_s_mean=statistics.fmean(runs) if runs else None,
+        tok_s_deviation=statistics.stdev(runs) if len(runs) > 1 else None,
+        latency_ms=latency(timed),
+        stages=hotspots(totals, gather(totals, lambda s: s.label, lambda s: in_focus(s, focus)), header.peaks),
+        groups=hotspots(totals, gather(totals, lambda s: str(s.group), lambda s: in_focus(s, focus)), header.peaks),
+        layers=layer_rows(totals, focus),
+        unattributed_share=1 - float(totals.ns.sum()) / totals.wall_ns if totals.steps else None,
+        bytes_per_token=ratio(size, totals.tokens),
+        intensity=ratio(flops, size),
+        gb_s=ratio(size * (speed or 0), totals.tokens, 1e-9),
+        gflop_s=ratio(flops * (speed or 0), totals.tokens, 1e-9),
+    )

@@ -1,0 +1,37 @@
+"""How near decode comes to what the machine was measured to do."""
+
+import numpy as np
+
+from engine.analysis.hotspots import roof_ns
+from engine.analysis.results import Phase, Roofline
+from engine.analysis.totals import Totals, ratio
+from engine.profiling.steps import Header
+
+GRADES = {"A": 0.8, "B": 0.65, "C": 0.5, "D": 0.35, "E": 0.2, "F": 0.0}  # the least efficiency for each
+
+
+def roofline(header: Header, decode: Phase, totals: Totals) -> Roofline:
+    roof = Roofline(gb_s=decode.gb_s, gflop_s=decode.gflop_s, intensity=decode.intensity, grade_thresholds=GRADES)
+    if header.peaks is None:
+        roof.note = "This machine's peaks were not measured."
+        return roof
+    peaks, ran = header.peaks, np.flatnonzero(totals.calls).tolist()
+    roof.peak_gb_s, roof.peak_gflop_s, roof.peak_integer_gop_s = peaks.gb_s, peaks.gflop_s, peaks.integer_gop_s
+    if any(header.stages[stage].device != "cpu" for stage in ran):
+        roof.note = "Stages ran on a GPU, to which the processor's roofs do not apply."
+        return roof
+    memory_ns, compute_ns = roof_ns(totals, ran, peaks)
+    roof.ceiling_tok_s = ratio(totals.tokens, max(memory_ns, compute_ns), 1e9)
+    roof.efficiency = ratio(decode.tok_s, roof.ceiling_tok_s)
+    if roof.efficiency is None:
+        return roof
+    roof.ridge = ratio(totals.flops.sum(), compute_ns * peaks.gb_s)  # for this model's mix of integers and floats
+    roof.bound = "memory" if memory_ns >= compute_ns else "compute"
+    roof.grade = next(grade for grade, least in GRADES.items() if roof.efficiency >= least)
+    if header.machine.cache_bytes and decode.bytes_per_token:
+        roof.fits_in_cache = decode.bytes_per_token < header.machine.cache_bytes
+    if roof.fits_in_cache:
+        roof.note = "The model fits in the processor's cache, so it can beat the bandwidth of memory."
+    elif roof.efficiency > 1:
+        roof.note = "Above 100%: the model is partly in cache, or the peak is stale. Run with --measure-peaks."
+    return roof

@@ -1,0 +1,71 @@
+"""Explains a slow token by holding its stages against the median token's."""
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.analysis.hotspots import median
+from engine.analysis.results import SlowToken
+from engine.analysis.totals import stage_matrix
+from engine.profiling.steps import Counters, Step
+from engine.stages import Stage
+
+MEDIAN_SAMPLE = 2048
+UNATTRIBUTED = "unattributed"
+
+
+class Growth(NamedTuple):
+    name: str
+    ms: float
+    median_ms: float
+
+    @property
+    def extra_ms(self) -> float:
+        return self.ms - self.median_ms
+
+
+def summed_by(keys: Sequence[str], steps: Sequence[Step]) -> dict[str, np.ndarray]:
+    """Each step's milliseconds under each key; `keys` has one for each stage."""
+    matrix, names = stage_matrix(steps, len(keys)) / 1e6, np.array(keys)
+    sums = {key: matrix[:, names == key].sum(1) for key in dict.fromkeys(keys)}
+    return sums | {UNATTRIBUTED: np.array([step.wall_ns for step in steps]) / 1e6 - matrix.sum(1)}
+
+
+class MedianToken:
+    def __init__(self, stages: Sequence[Stage], steps: Sequence[Step]) -> None:
+        traced = [step for step in steps if step.stage_ns is not None]
+        self.labels = [stage.label for stage in stages]
+        sums = summed_by(self.labels, traced[:: len(traced) // MEDIAN_SAMPLE + 1])
+        self.ms = {name: median(times.tolist()) for name, times in sums.items()}
+
+    def growth(self, step: Step) -> list[Growth]:
+        """Largest first; none for a step that was not traced."""
+        if step.stage_ns is None:
+            return []
+        rows = (Growth(name, float(ms[0]), self.ms[name]) for name, ms in summed_by(self.labels, [step]).items())
+        return sorted((row for row in rows if row.ms or row.median_ms), key=lambda row: -row.extra_ms)
+
+
+def slowest_tokens(stages: Sequence[Stage], steps: Sequence[Step], count: int) -> list[SlowToken]:
+    if not count or not steps:
+        return []
+    typical, median_ns, tokens = MedianToken(stages, steps), median(step.wall_ns for step in steps), []
+    for step in heapq.nlargest(count, steps, key=lambda step: step.wall_ns):
+        grown, counters = next(iter(typical.growth(step)), None), step.counters or Counters()
+        tokens.append(
+            SlowToken(
+                run=step.run,
+                position=step.position,
+                text=step.text,
+                ms=step.wall_ns / 1e6,
+                times_median=step.wall_ns / median_ns,
+                stage=grown.name if grown else None,
+                stage_extra_ms=grown.extra_ms if grown else None,
+                minor_faults=counters.minor_faults,
+                major_faults=counters.major_faults,
+                involuntary_switches=counters.involuntary_switches,
+            )
+        )
+    return tokens

@@ -1,0 +1,107 @@
+"""The decode loop: loads a model, and turns a load into steps."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import count, islice
+from pathlib import Path
+from time import perf_counter_ns
+
+from msgspec.structs import replace
+
+from engine import __version__
+from engine.backends import open_backend
+from engine.descriptions import Peaks
+from engine.errors import InputError
+from engine.machine import this_machine
+from engine.model.file import ModelFile
+from engine.model.summary import describe_model
+from engine.model.tokenizer import load_tokenizer
+from engine.profiling.counters import Meter
+from engine.profiling.prompts import describe_prompt, filler, prompt_ids
+from engine.profiling.sampling import Sampler
+from engine.profiling.stepper import Stepper
+from engine.profiling.steps import Header, Step
+from engine.progress import Progress
+from engine.settings import Load, Settings
+
+WARMUP_TOKENS = 3
+ROOM_FOR_AN_ANSWER = 256  # in a default context, when no number of tokens is asked for
+
+
+class Loop:
+    def __init__(self, path: Path, settings: Settings, load: Load, progress: Progress) -> None:
+        origin = perf_counter_ns()
+        self.load, self.progress = load, progress
+        progress("Loading the model", 0, 0)
+        self.file = ModelFile(path)
+        self.tokenizer = load_tokenizer(self.file)
+        self.ids = prompt_ids(self.tokenizer, load)
+        answer = load.tokens if load.tokens is not None else 1 if settings.context else ROOM_FOR_AN_ANSWER
+        self.backend = open_backend(self.file, settings, load.depth + len(self.ids) + answer, progress)
+        loaded = perf_counter_ns()
+        self.backend.compile(batches=len(self.ids) > 1 or load.depth > 1)
+        self.stepper = Stepper(self.backend, self.tokenizer, load.top, origin)
+        self.setup = [
+            Step(run=0, phase=phase, start_ns=start - origin, wall_ns=end - start, position=0, tokens=0, stage_ns=None)
+            for phase, start, end in (("load", origin, loaded), ("compile", loaded, perf_counter_ns()))
+        ]
+        self.meter = Meter(self.file.paths)
+        self.start = self.backend.snapshot()
+        self.runs = count()
+
+    def header(self, peaks: Peaks | None) -> Header:
+        return Header(
+            model=describe_model(self.file),
+            engine=self.backend.info,
+            settings=self.backend.settings,
+            machine=this_machine(),
+            peaks=peaks,
+            stages=self.stepper.stages,
+            llmtop=__version__,
+            created=datetime.now().astimezone().isoformat(timespec="seconds"),
+        )
+
+    def set_prompt(self, prompt: str) -> None:
+        load = replace(self.load, prompt=prompt, ids=None, prompt_tokens=None)
+        ids, context = prompt_ids(self.tokenizer, load), self.backend.settings.context
+        if load.depth + len(ids) + (load.tokens or 1) > context:
+            raise InputError(f"This prompt of {len(ids):,} tokens does not fit the context of {context:,}. Shorten it.")
+        self.backend.compile(batches=True)
+        self.load, self.ids = load, ids
+
+    def metered(self, step: Step, *, closely: bool = False) -> Step:
+        if closely:
+            self.meter.look_closely()
+        step.counters, step.surroundings = self.meter.counters(self.backend.memory()), self.meter.surroundings(now=closely)
+        return step
+
+    def prepare(self) -> Iterator[Step]:
+        """Fill the context to its depth, then warm up: each time one batch of the prompt and a few tokens."""
+        yield from map(self.metered, self.setup)
+        for step in self.stepper.take_in(filler(self.load.depth, self.file.vocabulary_size), "depth"):
+            self.progress("Filling the context", self.backend.position, self.load.depth)
+            yield self.metered(step)
+        self.start = self.backend.snapshot()
+        for done in range(self.load.warmup):
+            self.progress("Warming up", done, self.load.warmup)
+            self.backend.restore(self.start)
+            yield from map(self.metered, islice(self.stepper.take_in(self.ids, "warmup"), 1))
+            sampler = Sampler(self.load.sampling)
+            for _ in range(min(WARMUP_TOKENS, self.backend.settings.context - self.backend.position)):
+                yield self.metered(self.stepper.decode(sampler, "warmup"))
+
+    def run(self) -> Iterator[Step]:
+        """One prompt and its answer. Each run draws from the next seed."""
+        self.stepper.run = next(self.runs)
+        self.backend.restore(self.start)
+        for number, step in enumerate(self.stepper.take_in(self.ids, "prefill")):
+            step.prompt = None if number else describe_prompt(self.load)
+            yield self.metered(step, closely=not number)
+        sampler = Sampler(replace(self.load.sampling, seed=self.load.sampling.seed + self.stepper.run))
+        exact = self.load.tokens
+        for left in reversed(range(self.backend.settings.context - self.backend.position if exact is None else exact)):
+            step = self.stepper.decode(sampler)
+            is_last = not left or (exact is None and step.token in self.tokenizer.end_tokens)
+            yield self.metered(step, closely=is_last)
+            if is_last:
+                return

@@ -1,0 +1,81 @@
+"""Measures this machine's roofs, in a process of their own, and remembers them."""
+
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from time import perf_counter_ns
+
+import msgspec
+import numpy as np
+
+from engine.child import Link, isolated
+from engine.descriptions import Peaks
+from engine.files import cache_folder, replacing
+from engine.kernels import probes
+from engine.kernels.codegen.compiler import compiler_for, digest
+from engine.kernels.codegen.kernel import Job
+from engine.kernels.codegen.target import host_target
+from engine.kernels.pool import Pool
+from engine.machine import free_memory, this_machine
+from engine.progress import Progress
+
+LEAST_BUFFER_BYTES = 512 << 20
+TIMES_THE_CACHE = 4
+READ_PATTERNS = ((1, 2048), (2, 2048), (4, 1024), (8, 512), (8, 0))  # streams, bytes prefetched ahead
+TRIALS = 4
+ROUNDS = 20_000
+
+
+def best_ns(pool: Pool, job: Job, trials: int) -> int:
+    """A peak is the best that was seen: noise only ever slows a probe."""
+    cursor = np.zeros(2, np.int64)
+    table = pool.bind(np.array([job.words(pool.compiler.address(job.code), cursor, 1)]), np.zeros(1, np.int64))
+    durations = []
+    for _ in range(trials):
+        start = perf_counter_ns()
+        pool.run(table, timed=False)
+        durations.append(perf_counter_ns() - start)
+    return min(durations)
+
+
+def measure_peaks(_link: Link, threads: int) -> Peaks:
+    target, chunks = host_target(), 16 * threads
+    pool, out = Pool(compiler_for(target), threads), np.zeros((chunks, 32), np.float32)
+    size = min(max(LEAST_BUFFER_BYTES, TIMES_THE_CACHE * (this_machine().cache_bytes or 0)), free_memory() // 2)
+    size -= size % (chunks * 4096)
+    memory, inputs = np.ones(size, np.uint8), np.full(1024, 0.5, np.float32)
+    reads = (probes.read_streams(memory, size, out, streams=n, ahead=ahead).split(chunks) for n, ahead in READ_PATTERNS)
+    operations = 2 * probes.CHAINS * target.lanes * ROUNDS * chunks
+    floats = probes.multiply_floats(inputs, ROUNDS, out).split(chunks)
+    integers = probes.multiply_bytes(inputs, ROUNDS // 8, out).split(chunks)
+    return Peaks(
+        threads=threads,
+        gb_s=round(size / min(best_ns(pool, job, TRIALS) for job in reads), 2),
+        gflop_s=round(operations / best_ns(pool, floats, 10 * TRIALS), 1),
+        integer_gop_s=round(4 * operations / best_ns(pool, integers, 10 * TRIALS), 1),
+        buffer_bytes=size,
+        measured=datetime.now().astimezone().isoformat(timespec="seconds"),
+    )
+
+
+def cache_path(threads: int) -> Path:
+    return cache_folder("peaks") / f"{digest((this_machine(), host_target().name))}-{threads}.json"
+
+
+def known_peaks(threads: int) -> Peaks | None:
+    try:
+        return msgspec.json.decode(cache_path(threads).read_bytes(), type=Peaks)
+    except (OSError, ValueError):
+        return None
+
+
+def peaks_for(threads: int, progress: Progress, *, again: bool = False) -> Peaks:
+    if not again and (peaks := known_peaks(threads)):
+        return peaks
+    progress("Measuring this machine's peaks", 0, 0)
+    peaks = isolated(measure_peaks, threads)
+    with suppress(OSError):  # a cache that cannot be written costs only time
+        cache_path(threads).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(cache_path(threads)) as scratch:
+            scratch.write_bytes(msgspec.json.encode(peaks))
+    return peaks

@@ -1,0 +1,42 @@
+"""From the load that the user asked for to token ids."""
+
+from engine.errors import InputError
+from engine.model.tokenizer import Tokenizer
+from engine.settings import Load
+
+DEFAULT_PROMPT = "Explain, step by step, how a computer turns a line of text into numbers and back again."
+FILLER_STRIDE = 7919  # a prime, so that the filler visits the whole vocabulary and, with it, all experts
+
+
+def filler(count: int, vocabulary: int) -> list[int]:
+    """A fixed prompt that needs no tokenizer."""
+    return [(300 + FILLER_STRIDE * position) % vocabulary for position in range(count)]
+
+
+def prompt_ids(tokenizer: Tokenizer, load: Load) -> list[int]:
+    vocabulary = tokenizer.file.vocabulary_size
+    if load.ids is not None:
+        ids = list(load.ids)
+    elif load.prompt_tokens is not None:
+        ids = filler(load.prompt_tokens, vocabulary)
+    else:
+        ids = encode(tokenizer, DEFAULT_PROMPT if load.prompt is None else load.prompt, raw=load.raw)
+    if not ids:
+        raise InputError("The prompt has no tokens. Give some text, --ids or --prompt-tokens.")
+    if (outside := next((token for token in ids if not 0 <= token < vocabulary), None)) is not None:
+        raise InputError(f"The token id {outside} is out of range. This model takes 0 to {vocabulary - 1}.")
+    return ids
+
+
+def encode(tokenizer: Tokenizer, text: str, *, raw: bool) -> list[int]:
+    if raw or not tokenizer.file.has("tokenizer.chat_template"):
+        return tokenizer.encode(text)
+    from engine.model.chat import encode_chat  # jinja2 is slow to import
+
+    return encode_chat(tokenizer, text)
+
+
+def describe_prompt(load: Load) -> str:
+    if load.ids is not None or load.prompt_tokens is not None:
+        return f"({load.prompt_tokens or len(load.ids or ()):,} token ids)"
+    return DEFAULT_PROMPT if load.prompt is None else load.prompt

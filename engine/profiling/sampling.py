@@ -1,0 +1,30 @@
+"""Picks the next token. As in llama.cpp, top-k comes first, then top-p, then the temperature."""
+
+import numpy as np
+
+from engine.kernels.arrays import Floats
+from engine.settings import Sampling
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling) -> None:
+        self.sampling = sampling
+        self.random = np.random.default_rng(sampling.seed) if sampling.temperature else None
+
+    def __call__(self, logits: Floats) -> int:
+        best, top_k, top_p = int(logits.argmax()), self.sampling.top_k, self.sampling.top_p
+        if self.random is None or not np.isfinite(logits[best]):
+            return best
+        ids = np.argpartition(logits, -top_k)[-top_k:] if 0 < top_k < len(logits) else np.arange(len(logits))
+        shifted = logits[ids].astype(np.float64) - logits[best]
+        if top_p < 1:
+            chances = np.exp(shifted)
+            chances /= chances.sum()
+            # Tokens below this chance cannot add up to 1 - p, so they need no sorting.
+            likely = np.flatnonzero(chances >= min((1 - top_p) / len(ids), chances.max()))
+            likely = likely[np.argsort(-chances[likely], kind="stable")]
+            kept = likely[: np.searchsorted(chances[likely].cumsum(), top_p) + 1]
+            ids, shifted = ids[kept], shifted[kept]
+        with np.errstate(over="ignore"):
+            cumulative = np.exp(shifted / self.sampling.temperature).cumsum()
+        return int(ids[np.searchsorted(cumulative, self.random.random() * cumulative[-1], side="right")])

@@ -1,0 +1,77 @@
+"""Times single steps of a backend. All that is not the model or the sampler happens outside the timed part."""
+
+import codecs
+from collections.abc import Callable, Iterator
+from time import perf_counter_ns
+
+import numpy as np
+
+from engine.backends.interface import Backend
+from engine.kernels.arrays import Floats
+from engine.kernels.codegen.compiler import compiler_for
+from engine.kernels.codegen.target import host_target
+from engine.kernels.ranking import Ranker
+from engine.model.tokenizer import Tokenizer
+from engine.profiling.steps import Candidate, Changes, Step, compact
+from engine.stages import SAMPLE, Stage
+
+
+class Stepper:
+    def __init__(self, backend: Backend, tokenizer: Tokenizer, top: int, origin_ns: int) -> None:
+        self.backend, self.tokenizer, self.origin_ns = backend, tokenizer, origin_ns
+        self.run = self.decoded = 0
+        self.logits: Floats = np.zeros(0, np.float32)
+        self.rank = Ranker(compiler_for(host_target()), tokenizer.file.vocabulary_size, top)
+        self.characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self.announced = len(backend.stages)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [SAMPLE, *self.backend.stages[: self.announced]]
+
+    def is_traced(self, number: int, *, first: bool) -> bool:
+        """One in `trace_every`: the first of them, or the second, so that a short run has both kinds."""
+        every = self.backend.settings.trace_every
+        return bool(every) and number % (every or 1) == (0 if first or every == 1 else 1)
+
+    def finish(self, phase: str, start: int, position: int, tokens: int, *, traced: bool, sample_ns: int = 0) -> Step:
+        wall_ns, start_ns = max(1, perf_counter_ns() - start), start - self.origin_ns
+        step = Step(run=self.run, phase=phase, start_ns=start_ns, wall_ns=wall_ns, position=position, tokens=tokens, stage_ns=None, sample_ns=sample_ns)
+        if traced:
+            trace = self.backend.trace()
+            step.stage_ns = compact(np.concatenate(([sample_ns], trace.stage_ns)))
+            step.stage_bytes = {slot + 1: size for slot, size in trace.stage_bytes.items()} or None
+            step.experts = trace.experts or None
+            if added := self.backend.stages[self.announced :]:
+                step.changes, self.announced = Changes(stages=added), len(self.backend.stages)
+        return step
+
+    def take_in(self, ids: list[int], phase: str) -> Iterator[Step]:
+        self.characters.reset()
+        for first in range(0, len(ids), self.backend.settings.batch):
+            batch, position = ids[first : first + self.backend.settings.batch], self.backend.position
+            traced = phase == "prefill" and self.is_traced(self.run, first=True)
+            start = perf_counter_ns()
+            self.logits = self.backend.forward(batch, traced=traced)
+            yield self.finish(phase, start, position, len(batch), traced=traced)
+
+    def decode(self, sample: Callable[[Floats], int], phase: str = "decode") -> Step:
+        ranking, position = self.rank(self.logits), self.backend.position
+        traced = phase == "decode" and self.is_traced(self.decoded, first=False)
+        self.decoded += phase == "decode"
+
+        start = perf_counter_ns()
+        token = sample(self.logits)
+        logit = self.logits[token]
+        sampled = perf_counter_ns()
+        self.logits = self.backend.forward([token], traced=traced)
+        step = self.finish(phase, start, position, 1, traced=traced, sample_ns=sampled - start)
+
+        step.token, step.text, step.logit = token, self.characters.decode(self.tokenizer.piece(token)), tidy(logit)
+        step.top = [Candidate(i, self.tokenizer.label(i), tidy(x)) for i, x in zip(ranking.ids, ranking.logits, strict=True)]
+        step.log_sum_exp, step.entropy = tidy(ranking.log_sum_exp), tidy(ranking.entropy)
+        return step
+
+
+def tidy(number: float) -> float | None:
+    return round(float(number), 4) if np.isfinite(number) else None
