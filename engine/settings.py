@@ -1,8 +1,11 @@
 """What the user may choose about a measurement. Light to import, since the command line takes its defaults here."""
 
-from msgspec import Struct
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 ENGINES = ("numpy", "llama.cpp")
+CACHE_TYPES = ("f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 DEFAULT_CONTEXT = 4096
 DEFAULT_TOKENS = 128
 DEFAULT_THRESHOLD = 0.05
@@ -12,29 +15,32 @@ MAX_CONTEXT = 1 << 24
 MAX_BATCH = 1 << 14
 MAX_TOP = 1000
 MAX_PROMPT_BYTES = 16 << 20
+MAX_RUNS = 1_000_000
+
+Tokens = Annotated[int, Meta(ge=0, le=MAX_CONTEXT)]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
     """How the engine runs. A request may leave 0 for "choose"; a backend reports what took effect."""
 
     engine: str = "numpy"
-    threads: int = 0
-    context: int = 0
-    batch: int = 0
+    threads: Annotated[int, Meta(ge=0, le=MAX_THREADS)] = 0
+    context: Tokens = 0
+    batch: Annotated[int, Meta(ge=0, le=MAX_BATCH)] = 0
     flash_attention: bool | None = None
     cache_type: str = "f16"
-    kernels: str = "vector"  # or "reference"
+    kernels: Literal["vector", "reference"] = "vector"
     gpu_layers: int = 0
-    trace_every: int | None = None  # 1 times the stages of every step, 0 of none
+    trace_every: Tokens | None = None  # 1 times the stages of every step, 0 of none
     delay: tuple[str, float] | None = None  # a stage, and milliseconds that each step wastes in it
     library: str | None = None  # the folder of a llama.cpp build
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int = 0
+    temperature: Annotated[float, Meta(ge=0)] = 0.0
+    top_k: Tokens = 0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    seed: Annotated[int, Meta(ge=0)] = 0
 
 
 class Load(Struct, frozen=True, kw_only=True):
@@ -42,13 +48,13 @@ class Load(Struct, frozen=True, kw_only=True):
 
     prompt: str | None = None
     ids: tuple[int, ...] | None = None
-    prompt_tokens: int | None = None
+    prompt_tokens: Tokens | None = None
     audio: str | None = None
     language: str | None = None
     raw: bool = False
-    tokens: int | None = None  # None: until an end token
-    depth: int = 0
-    warmup: int = 1  # runs
-    runs: int | None = None  # None: for ever
-    top: int = 8
+    tokens: Tokens | None = None  # None: until an end token
+    depth: Tokens = 0
+    warmup: Annotated[int, Meta(ge=0, le=MAX_RUNS)] = 1  # runs
+    runs: Annotated[int, Meta(ge=1, le=MAX_RUNS)] | None = None  # None: for ever
+    top: Annotated[int, Meta(ge=1, le=MAX_TOP)] = 8
     sampling: Sampling = Sampling()

@@ -56,6 +56,13 @@ def begins_like_json(path: Path) -> bool:
     return False
 
 
+def is_recording(path: Path) -> bool:
+    """Whether a path that could name a model was meant as a recording."""
+    if path.suffix.lower() == ".json":
+        return not path.is_dir()
+    return path.suffix.lower() not in (".gguf", ".safetensors") and path.is_file() and begins_like_json(path)
+
+
 def check_destination(path: Path) -> None:
     if not path.parent.is_dir():
         raise InputError(f"Cannot record to {path}: there is no folder {path.parent}. Create it first.")

@@ -1,0 +1,43 @@
+"""The likeliest tokens after each position of a prompt. `verify` reads the same format from other engines."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from engine.backends import open_backend
+from engine.backends.interface import Backend
+from engine.child import Link
+from engine.kernels.arrays import Floats
+from engine.kernels.codegen.compiler import compiler_for
+from engine.kernels.codegen.target import host_target
+from engine.kernels.ranking import Ranker
+from engine.model.file import ModelFile
+from engine.model.sources import resolve
+from engine.model.tokenizer import load_tokenizer
+from engine.profiling.logits_format import Entry, Logits, Position
+from engine.profiling.messages import Request
+from engine.profiling.prompts import prompt_ids
+
+
+def logits_of(backend: Backend, ids: list[int]) -> Iterator[Floats]:
+    """For each position, valid until the next is asked for."""
+    for first in range(0, len(ids), backend.settings.batch):
+        yield from backend.all_logits(ids[first : first + backend.settings.batch])
+
+
+def top_logits(link: Link, request: Request) -> Logits:
+    file = ModelFile(resolve(request.model, link.progress))
+    tokenizer = load_tokenizer(file)
+    ids = prompt_ids(tokenizer, request.load)
+    backend = open_backend(file, request.settings, len(ids), link.progress)
+    rank, positions = Ranker(compiler_for(host_target()), file.vocabulary_size, request.load.top), []
+    for position, logits in enumerate(logits_of(backend, ids)):
+        link.progress("Running the prompt", position, len(ids))
+        ranking = rank(logits)
+        top = [
+            Entry(id=token, text=tokenizer.label(token), logit=logit, logprob=logit - ranking.log_sum_exp)
+            for token, logit in zip(ranking.ids, ranking.logits, strict=True)
+        ]
+        positions.append(Position(position=position, text=tokenizer.label(ids[position]), top=top))
+    return Logits(model=file.name, engine=backend.info.name, ids=ids, positions=positions)

@@ -1,0 +1,23 @@
+"""What `llmtop logits` writes, and what `llmtop verify` reads from the author of another engine."""
+
+from msgspec import Struct
+
+
+class Entry(Struct, kw_only=True):
+    id: int
+    text: str = ""
+    logit: float | None
+    logprob: float | None = None
+
+
+class Position(Struct, kw_only=True):
+    position: int | None = None
+    text: str = ""  # of the token at this position
+    top: list[Entry]  # for the token after it
+
+
+class Logits(Struct, kw_only=True):
+    model: str = ""
+    engine: str = ""
+    ids: list[int]
+    positions: list[Position]

@@ -1,0 +1,90 @@
+"""The command line: which command runs, and how every failure ends in one line."""
+
+import io
+import os
+import signal
+import sys
+from difflib import get_close_matches
+from pathlib import Path
+
+import click
+
+from engine import __version__
+from engine.errors import LlmtopError
+from llmtop.commands import COMMANDS
+from llmtop.terminal import warn
+
+INTERRUPTED = 130
+CLOSED_PIPE = 141
+
+
+class Commands(click.Group):
+    """Whatever names no command goes to `live`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        first = args[0] if args else ""
+        if first not in (*self.commands, "-h", "--help", "--version") and not ctx.resilient_parsing:
+            if not Path(first).exists() and (close := get_close_matches(first, self.commands, 1, 0.75)):
+                raise click.UsageError(f"There is no command or file '{first}'. Did you mean '{close[0]}'?")
+            args = ["live", *args]
+        ctx.meta["arguments"] = list(args)
+        return super().parse_args(ctx, args)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=Commands,
+    commands=COMMANDS,
+    subcommand_metavar="[MODEL | COMMAND] ...",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(__version__, message="llmtop %(version)s")
+def llmtop() -> None:
+    """Shows where a language model's time and memory go, live and stage by stage.
+
+    MODEL is a GGUF file or shard, a Hugging Face folder, owner/repo[:quant], ollama:name[:tag], or demo.
+
+    \b
+    Examples:
+      llmtop                            pick from the models on this machine
+      llmtop demo                       fetch a small model and watch it decode
+      llmtop model.gguf -t 4            the dashboard; `llmtop live --help` lists its options
+      llmtop profile model.gguf --record run.json --assert-throughput 20
+      llmtop diff before.json run.json
+      llmtop bench a.gguf b.gguf --threads sweep
+    """
+
+
+def run() -> int:
+    try:
+        code = llmtop.main(prog_name="llmtop", standalone_mode=False)
+        sys.stdout.flush()
+        return code or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        return error.exit_code
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "llmtop"
+        warn(f"{' '.join(error.format_message().split())} See `{command} --help`.")
+        return error.exit_code
+    except LlmtopError as error:
+        warn(str(error))
+        return error.exit_code
+    except (KeyboardInterrupt, click.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        return CLOSED_PIPE
+    except OSError as error:
+        warn(f"{error.filename or 'Writing'}: {error.strerror}. Check the path, its permissions and the free space.")
+        return 2
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # idle BLAS threads would spin on the cores being measured
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    sys.exit(run())

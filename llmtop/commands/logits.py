@@ -1,0 +1,80 @@
+"""llmtop logits and llmtop tokenize"""
+
+from typing import Any
+
+import click
+from msgspec.structs import asdict
+
+from engine.errors import InputError
+from llmtop.exports.document import Lines, Table
+from llmtop.options import ENGINE, PROMPT, model_argument, options, output_options, settled, take_model
+from llmtop.output import Output
+from llmtop.terminal import progress_bar
+from tui.text import number, token_text
+
+
+@click.command()
+@model_argument
+@options(*ENGINE, *PROMPT, "top", "raw")
+@output_options("text", "json", "csv", "markdown")
+def logits(**given: Any) -> None:
+    """The likeliest next tokens after each position of a prompt.
+
+    No chat template is used. Text gets a BOS token as llama.cpp adds it; --ids get none.
+
+    \b
+    Examples:
+      llmtop logits model.gguf -p "The capital of France is" --top 3
+      llmtop logits model.gguf --ids 1,2,3 -o logits.json
+    """
+    from engine.child import isolated
+    from engine.profiling.logits import top_logits
+    from llmtop.requests import make_request
+
+    model = take_model(given)
+    output, given = Output(given, model), settled(given)
+    if not given.keys() & set(PROMPT):
+        raise InputError("There is no prompt. Give -p TEXT, -f FILE or --ids.")
+    with progress_bar() as progress:
+        result = isolated(top_logits, make_request(model, given | {"raw": True}), progress=progress)
+    rows = [
+        [
+            *((str(place.position), token_text(place.text)) if not rank else ("", "")),
+            *(str(entry.id), token_text(entry.text), number(entry.logit, 3), number(entry.logprob, 3)),
+        ]
+        for place in result.positions
+        for rank, entry in enumerate(place.top)
+    ]
+    table = Table(f"{result.model} on {result.engine}", ("position", "<after", "id", "<next", "logit", "logprob"), rows)
+    output.emit(result, lambda: [table], lambda: [{"position": p.position} | asdict(e) for p in result.positions for e in p.top])
+
+
+@click.command()
+@model_argument
+@options("prompt", "prompt_file", "raw")
+@output_options("text", "json", "csv", "markdown")
+def tokenize(**given: Any) -> None:
+    """The token ids of a text, with BOS as llama.cpp adds it and no chat template.
+
+    \b
+    Example:
+      llmtop tokenize model.gguf -p "Hello, world" --format json
+    """
+    from engine.model.file import ModelFile
+    from engine.model.sources import resolve
+    from engine.model.tokenizer import load_tokenizer
+    from llmtop.requests import make_load
+
+    model = take_model(given)
+    output, text = Output(given, model), make_load(settled(given)).prompt
+    if text is None:
+        raise InputError("There is no text. Give -p TEXT or -f FILE.")
+    with progress_bar() as progress:
+        tokenizer = load_tokenizer(ModelFile(resolve(model, progress)))
+    ids = tokenizer.encode(text)
+    labels = [tokenizer.label(token) for token in ids]
+    output.emit(
+        {"ids": ids, "tokens": labels},
+        lambda: [Lines("", [f"{token:>7}  {token_text(label)}" for token, label in zip(ids, labels, strict=True)])],
+        lambda: [{"id": token, "text": label} for token, label in zip(ids, labels, strict=True)],
+    )

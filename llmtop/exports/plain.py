@@ -1,0 +1,103 @@
+"""Text, Markdown, CSV and JSON. In each, foreign text stays text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+from rich import box, table
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from llmtop.exports.document import Document, Facts, Lines, Plot, Table
+from tui.palette import DARK
+from tui.text import printable
+
+FILE_WIDTH = 160
+WORD_STYLES = {**DARK.groups, "FAIL": "bold red", "pass": "green", "slower": "bold red", "faster": "bold green"}
+MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def plain(text: str) -> Text:
+    return Text(printable(text), WORD_STYLES.get(text, ""))
+
+
+def draw_plot(plot: Plot, width: int) -> str:
+    from tui.plots import line_chart  # plotext is slow to import
+
+    return "\n".join(line.plain.rstrip() for line in line_chart(plot.series, plot.x_label, min(width, 90), 14))
+
+
+def renderable(part: Facts | Table | Lines | Plot, width: int) -> RenderableType:
+    match part:
+        case Plot():
+            return Text(draw_plot(part, width))
+        case Lines():
+            return Text("\n".join(map(printable, part.lines)))
+        case Facts():
+            grid = table.Table.grid(table.Column(style="dim"), table.Column(overflow="fold"), padding=(0, 2))
+            rows: Sequence[Sequence[str]] = part.pairs
+        case Table():
+            grid, rows = table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False), part.rows
+            for name in part.columns:
+                grid.add_column(plain(name.lstrip("<")), justify="left" if name[:1] == "<" else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    return grid
+
+
+def as_text(document: Document, *, to_terminal: bool) -> str:
+    console = Console() if to_terminal else Console(width=FILE_WIDTH, color_system=None)
+    with console.capture() as captured:
+        for part in (part for part in document if part[-1]):
+            if part.title:
+                console.print(Text(printable(part.title), "bold"))
+            console.print(renderable(part, console.width), "")
+            console.print()
+    return re.sub(r" +\n", "\n", captured.get()).replace("\n\n\n", "\n\n").rstrip("\n") + "\n"
+
+
+def escape(text: str) -> str:
+    return MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text))
+
+
+def as_markdown(document: Document) -> Iterator[str]:
+    for part in (part for part in document if part[-1]):
+        yield f"### {escape(part.title)}\n\n" * bool(part.title)
+        match part:
+            case Plot():
+                yield "".join(f"    {line}\n" for line in draw_plot(part, FILE_WIDTH).splitlines())
+            case Lines():
+                yield from (f"- {escape(line.strip())}\n" for line in part.lines)
+            case Facts():
+                yield from (f"- **{escape(name)}**: {escape(value)}\n" for name, value in part.pairs)
+            case Table():
+                names = [escape(name.lstrip("<")) for name in part.columns]
+                alignments = [":--" if name[:1] == "<" else "--:" for name in part.columns]
+                yield from (f"| {' | '.join(row)} |\n" for row in (names, alignments, *(map(escape, r) for r in part.rows)))
+        yield "\n"
+
+
+def csv_cell(value: object) -> object:
+    if isinstance(value, list | tuple):
+        value = " ".join(map(str, value))
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)  # a spreadsheet would run a formula
+
+
+def as_csv(rows: list[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: csv_cell(value) for name, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def as_json(value: object) -> str:
+    """In ASCII, so that no control character reaches a terminal. msgspec writes what is not finite as null."""
+    return json.dumps(msgspec.json.decode(msgspec.json.encode(value)), indent=2) + "\n"

@@ -1,0 +1,176 @@
+"""A profile as people read it."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from engine.analysis.results import Phase, Report
+from engine.descriptions import ModelInfo
+from llmtop.exports.document import Document, Facts, Lines, Table
+from tui.text import counted, figure, megabytes, number, parameters, percent, size, token_text
+
+COUNTED = "* counted from shapes and types; GB/s and GFLOP/s divide such counts by measured times. All else is measured."
+
+
+def shape_of(model: ModelInfo) -> str:
+    sizes = {"layers": model.layers, "wide": model.width, "heads": model.heads, "KV heads": model.kv_heads}
+    sizes |= {"experts": model.experts, "used": model.experts_used, "tokens": model.vocabulary}
+    counts = (f"{count:,} {name}" for name, count in sizes.items() if count)
+    return ", ".join([model.architecture, f"{parameters(model.parameters)} parameters", *counts])
+
+
+def setup(report: Report) -> Facts:
+    settings, machine = report.settings, report.machine
+    flash = {True: "on", False: "off", None: "auto"}[settings.flash_attention]
+    options = f"context {settings.context:,}, batch {settings.batch}, {settings.cache_type} cache, flash attention {flash}"
+    times = {"load": report.load_s, "compile": report.compile_s, "warm-up": report.warmup_s}
+    return Facts(
+        report.model.name,
+        [
+            ("model", shape_of(report.model)),
+            ("weights", f"{size(report.model.weight_bytes)}: {report.model.mix}"),
+            ("engine", f"{report.engine_info.title} {report.engine_info.version}, {counted(report.threads, 'thread')}"),
+            ("settings", options),
+            ("machine", f"{machine.processor}, {counted(machine.cores, 'core')}, {size(machine.memory_bytes)}"),
+            ("apart", ", ".join(f"{name} {figure(seconds, 's')}" for name, seconds in times.items())),
+        ],
+    )
+
+
+def speed_of(phase: Phase) -> str:
+    if phase.tok_s is None:
+        return "n/a"
+    spread = "" if phase.tok_s_deviation is None else f" (runs: {figure(phase.tok_s_mean)} ± {figure(phase.tok_s_deviation)})"
+    positions = f"positions {phase.first_position:,} to {phase.last_position:,}"
+    return f"{figure(phase.tok_s, 'tok/s')}{spread}, {counted(phase.tokens, 'token')} at {positions}"
+
+
+def speed(report: Report) -> Facts:
+    latency = report.decode.latency_ms
+    ranks = ", ".join(f"{name} {figure(getattr(latency, name))}" for name in ("min", "p50", "p95", "p99", "max"))
+    few = f" ({counted(latency.samples, 'sample')}: too few for {', '.join(latency.too_few_for)})"
+    pairs = [(name, f"{figure(report.phases[f'{name}_ms'], 'ms')} a run") for name in report.other_phases]
+    pairs += [
+        ("prefill", speed_of(report.prefill)),
+        ("first token", figure(report.ttft_ms, "ms")),
+        ("decode", speed_of(report.decode)),
+        ("forward only", figure(report.decode.forward_tok_s, "tok/s")),
+        ("latency, ms", ranks + few * bool(latency.too_few_for)),
+    ]
+    if report.audio_s:
+        pairs += [("real-time factor", f"{figure(report.rtf)} for {figure(report.audio_s, 's')} of audio")]
+        pairs += [("transcript", report.text.strip())]
+    return Facts(f"Speed over {counted(report.runs, 'run')}", pairs)
+
+
+def times_table(name: str, phase: Phase) -> Table:
+    rows = [
+        [row.name, row.group, figure(row.ms_per_token), percent(row.share, 1), f"{row.calls:,}"]
+        + [figure(value) for value in (row.total_ms, row.mean_us, row.min_us, row.max_us)]
+        for row in phase.stages
+    ]
+    rest = [["unattributed", "", "", percent(phase.unattributed_share, 1), *[""] * 5]] * bool(rows)
+    columns = "<stage", "<group", "ms/tok", "share", "calls", "total ms", "mean µs", "min µs", "max µs"
+    return Table(f"Stages of {name}", columns, rows + rest)
+
+
+def rates_table(name: str, phase: Phase) -> Table:
+    rows = [
+        [
+            *(row.name, "+".join(row.types), size(row.bytes_per_token), figure(row.gb_s)),
+            *(figure(row.macs_per_token and row.macs_per_token / 1e6), figure(row.gflop_s), figure(row.ns_per_weight)),
+            *(row.bound or "n/a", percent(row.efficiency)),
+        ]
+        for row in phase.stages
+    ]
+    columns = "<stage", "<type", "bytes*", "GB/s", "MMACs*", "GFLOP/s", "ns/wt", "<bound", "roof"
+    return Table(f"Work of {name}, for each token", columns, rows)
+
+
+def groups_table(report: Report) -> Table:
+    rows = [
+        [name, row.name, figure(row.ms_per_token), percent(row.share, 1), figure(row.gb_s), figure(row.gflop_s)]
+        for name, phase in report.measured_phases().items()
+        for row in phase.groups
+    ]
+    return Table("Groups", ("<phase", "<group", "ms/tok", "share", "GB/s", "GFLOP/s"), rows)
+
+
+def layers_table(phase: Phase) -> Table:
+    """In two halves, side by side."""
+    cells = [
+        [str(row.layer), figure(row.ms_per_token), figure(row.gb_s), percent(row.deviation, 0, "+"), "◀" * row.outlier]
+        for row in phase.layers
+    ]
+    half = -(-len(cells) // 2)
+    rows = [left + right for left, right in zip(cells[:half], [*cells[half:], [""] * 5], strict=False)]
+    return Table("Layers of decode (◀ marks an outlier)", ("layer", "ms/tok", "GB/s", "vs median", "<") * 2, rows)
+
+
+def roofline(report: Report) -> Facts:
+    roof = report.roofline
+    rates = figure(roof.peak_gb_s, "GB/s"), figure(roof.peak_gflop_s, "GFLOP/s"), figure(roof.peak_integer_gop_s, "integer GOP/s")
+    thresholds = ", ".join(f"{grade} ≥ {least:.0%}" for grade, least in roof.grade_thresholds.items() if least)
+    pairs = [
+        ("peaks", ", ".join(rates)),
+        ("reached", f"{figure(roof.gb_s, 'GB/s')}, {figure(roof.gflop_s, 'GFLOP/s')}"),
+        ("intensity*", f"{figure(roof.intensity, 'FLOP/byte')}; ridge {figure(roof.ridge)}; bound by {roof.bound or 'n/a'}"),
+        ("ceiling*", figure(roof.ceiling_tok_s, "tok/s")),
+        ("efficiency", f"{percent(roof.efficiency)}, grade {roof.grade or 'n/a'} ({thresholds})"),
+    ]
+    return Facts("Roofline of decode", pairs + [("note", roof.note or "")] * bool(roof.note))
+
+
+def memory(report: Report) -> Facts:
+    use = report.memory
+    return Facts(
+        "Memory",
+        [
+            ("peak RSS", megabytes(use.peak_rss_mb)),
+            ("weights", f"{megabytes(use.weights_mapped_mb)} mapped*, {megabytes(use.weights_resident_mb)} resident"),
+            ("KV cache*", f"{megabytes(use.kv_cache_mb)} in use"),
+            ("page faults", f"{number(use.minor_faults, 0)} minor, {number(use.major_faults, 0)} major"),
+        ],
+    )
+
+
+def slowest(report: Report) -> Table:
+    rows = [
+        [
+            *(str(token.run), str(token.position), token_text(token.text), figure(token.ms), figure(token.times_median)),
+            *(token.stage or "not traced", figure(token.stage_extra_ms)),
+            f"{number(token.minor_faults, 0)}/{number(token.major_faults, 0)}",
+            number(token.involuntary_switches, 0),
+        ]
+        for token in report.slowest
+    ]
+    columns = "run", "pos", "<token", "ms", "× p50", "<grew", "by ms", "faults min/maj", "switches"
+    return Table("Slowest tokens", columns, rows)
+
+
+def document(report: Report) -> Document:
+    parts: Document = [setup(report), speed(report)]
+    for name, phase in reversed(report.measured_phases().items()):
+        parts += [times_table(name, phase), rates_table(name, phase)]
+    findings = [f"{n}. [{f.engine}] {f.summary} {f.evidence} {f.advice}" for n, f in enumerate(report.findings, 1)]
+    gates = [
+        [gate.name, f"{gate.comparison} {gate.expected:g} {gate.unit}", figure(gate.actual, gate.unit), "pass" if gate.passed else "FAIL"]
+        for gate in report.assertions
+    ]
+    notes = [f"Profiling took {percent(report.overhead_share, 2)} of a traced token.", *report.notes, COUNTED]
+    notes += [f"Only stages in the focus '{report.focus}' are listed."] * (report.focus != "all")
+    return [
+        *parts,
+        *(groups_table(report), layers_table(report.decode), roofline(report), memory(report), slowest(report)),
+        *(Lines("Findings", findings), Lines("Notes", notes)),
+        Table("Assertions", ("<gate", "expected", "actual", "<result"), gates),
+    ]
+
+
+def rows(report: Report) -> list[dict[str, Any]]:
+    """One for each stage of each phase, decode first."""
+    return [
+        asdict(row) | {"phase": name, "model": report.model.name, "engine": report.engine, "threads": report.threads}
+        for name, phase in reversed(report.measured_phases().items())
+        for row in phase.stages
+    ]
