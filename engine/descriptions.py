@@ -25,7 +25,9 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
     @property
     def main_type(self) -> str:
-        return next(iter(self.types), "") + "+" * (sum(20 * size > self.weight_bytes for size in self.types.values()) > 1)
+        return next(iter(self.types), "") + "+" * (
+            sum(20 * size > self.weight_bytes for size in self.types.values()) > 1
+        )
 
     @property
     def mix(self) -> str:

@@ -86,7 +86,9 @@ def processor_name() -> str:
 
 def last_cache_bytes() -> int | None:
     """Summed over the separate caches of the last level."""
-    caches = {(read(f / "level"), read(f / "shared_cpu_list")): read(f / "size") for f in CPUS.glob("cpu*/cache/index*")}
+    caches = {
+        (read(f / "level"), read(f / "shared_cpu_list")): read(f / "size") for f in CPUS.glob("cpu*/cache/index*")
+    }
     last = max((level for level, _ in caches), default="")
     sizes = [int(size[:-1]) << 10 for (level, _), size in caches.items() if level == last and size.endswith("K")]
     return sum(sizes) or int(sysctl("hw.l3cachesize") or sysctl("hw.perflevel0.l2cachesize") or 0) or None

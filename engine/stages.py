@@ -17,7 +17,9 @@ class Amount(Struct, frozen=True, omit_defaults=True):
     per_position: Count = 0
 
     def __add__(self, other: "Amount") -> "Amount":
-        return Amount(self.fixed + other.fixed, self.per_token + other.per_token, self.per_position + other.per_position)
+        return Amount(
+            self.fixed + other.fixed, self.per_token + other.per_token, self.per_position + other.per_position
+        )
 
 
 class Cost(Struct, frozen=True, omit_defaults=True):

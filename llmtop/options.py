@@ -33,12 +33,18 @@ OPTIONS = {
     "threads": Option("-t --threads", Whole(1, MAX_THREADS), "N", "Default: the physical cores."),
     "context": Option("-c --context --ctx-size", Whole(1, MAX_CONTEXT), "N", "Default: 4096, raised to fit."),
     "flash_attention": Option("-fa --flash-attn", values.switch, "on|off", "Tiled or naive attention."),
-    "cache_type": Option("--cache-type", choice(*CACHE_TYPES), "TYPE", "Of the KV cache: f16 (default), f32; q8_0, ... in llama.cpp."),
+    "cache_type": Option(
+        "--cache-type", choice(*CACHE_TYPES), "TYPE", "Of the KV cache: f16 (default), f32; q8_0, ... in llama.cpp."
+    ),
     "batch": Option("-b --batch --batch-size", Whole(1, MAX_BATCH), "N", "Prompt tokens in one step."),
-    "gpu_layers": Option("-ngl --gpu-layers --n-gpu-layers", Whole(-1, 9999), "N", "llama.cpp's layers on a GPU; -1 for all."),
+    "gpu_layers": Option(
+        "-ngl --gpu-layers --n-gpu-layers", Whole(-1, 9999), "N", "llama.cpp's layers on a GPU; -1 for all."
+    ),
     "kernels": Option("--kernels", choice("vector", "reference"), "KIND", "vector (default), or the numpy reference."),
     "library": Option("--library", click.Path(file_okay=False, exists=True), "DIR", "Your own build of libllama."),
-    "trace_every": Option("--trace-every", Whole(0, MAX_CONTEXT), "N", "Time the stages of one token in N; 0 for none."),
+    "trace_every": Option(
+        "--trace-every", Whole(0, MAX_CONTEXT), "N", "Time the stages of one token in N; 0 for none."
+    ),
     "delay": Option("--delay", values.delay, "STAGE=MS", "Slow one stage on purpose, to test a gate."),
     "prompt": Option("-p --prompt", str, "TEXT", "The prompt."),
     "prompt_file": Option("-f --prompt-file --file", values.prompt_file, "FILE", "The prompt, from a UTF-8 file."),
@@ -102,7 +108,9 @@ def settled(given: dict[str, Any]) -> dict[str, Any]:
     takes_length = any(parameter.name == "prompt_tokens" for parameter in context.command.params)
     spelled_out = any(word.partition("=")[0] == "--prompt" for word in context.meta["arguments"])
     if takes_length and not spelled_out and re.fullmatch(r"[0-9]+(,[0-9]+)*", prompt):
-        raise InputError(f"-p takes text. Use --prompt-tokens {prompt} for a length, or --prompt {prompt} for that text.")
+        raise InputError(
+            f"-p takes text. Use --prompt-tokens {prompt} for a length, or --prompt {prompt} for that text."
+        )
     if "prompt_file" in given:
         if "prompt" in given:
             raise InputError("--prompt and --prompt-file each set the prompt. Give only one.")

@@ -55,7 +55,9 @@ def checked(kind: type[T], options: Mapping[str, Any]) -> T:
         return msgspec.convert({k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}, kind)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).partition(" - at `$.")
-        raise InputError(f"The option {name.strip('`')} cannot be used: {problem.lower()}. Give another value.") from None
+        raise InputError(
+            f"The option {name.strip('`')} cannot be used: {problem.lower()}. Give another value."
+        ) from None
 
 
 def make_load(options: Mapping[str, Any]) -> Load:
@@ -74,6 +76,10 @@ def make_load(options: Mapping[str, Any]) -> Load:
 def make_request(model: FilePath, options: Mapping[str, Any], *, interactive: bool = False) -> Request:
     if unknown := options.keys() - Options.__optional_keys__:
         raise InputError(f"There is no option {min(unknown)}. Choose from {', '.join(Options.__annotations__)}.")
-    settings = checked(Settings, {**options, "engine": options.get("engine") or os.environ.get("LLMTOP_ENGINE") or None})
+    settings = checked(
+        Settings, {**options, "engine": options.get("engine") or os.environ.get("LLMTOP_ENGINE") or None}
+    )
     record = Path(options["record"]).expanduser() if options.get("record") else None
-    return Request(os.fspath(model), settings, make_load(options), record, bool(options.get("measure_peaks")), interactive)
+    return Request(
+        os.fspath(model), settings, make_load(options), record, bool(options.get("measure_peaks")), interactive
+    )

@@ -19,7 +19,7 @@ class Number(click.FloatRange):
     name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(str(value).removesuffix("%"), param, ctx)
+        number = super().convert(value.removesuffix("%") if isinstance(value, str) else value, param, ctx)  # type: ignore[arg-type]
         return number if math.isfinite(number) else self.fail(f"{value} is not a finite number.", param, ctx)
 
 

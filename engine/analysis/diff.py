@@ -25,10 +25,25 @@ TOKENS_FOR_A_MEDIAN = 1024
 COMPARED = (
     *("model.name", "model.architecture", "model.mix", "model.parameters", "engine_info.title", "engine_info.version"),
     *("threads", "settings.context", "settings.batch", "settings.flash_attention", "settings.cache_type"),
-    *("settings.gpu_layers", "settings.delay", "settings.library", "machine.processor", "machine.cores", "machine.system"),
+    *(
+        "settings.gpu_layers",
+        "settings.delay",
+        "settings.library",
+        "machine.processor",
+        "machine.cores",
+        "machine.system",
+    ),
     *("decode.first_position", "decode.last_position", "audio_s"),
 )
-FIGURES = ("decode.tok_s", "prefill.tok_s", "ttft_ms", "decode.latency_ms.p50", "decode.latency_ms.p99", "memory.peak_rss_mb", "rtf")
+FIGURES = (
+    "decode.tok_s",
+    "prefill.tok_s",
+    "ttft_ms",
+    "decode.latency_ms.p50",
+    "decode.latency_ms.p99",
+    "memory.peak_rss_mb",
+    "rtf",
+)
 
 
 class Difference(Struct):
@@ -85,26 +100,39 @@ def samples(steps: Sequence[Step], phase: str = "decode") -> Sequence[Sequence[S
     runs = by_run(steps)
     if len(runs) >= ENOUGH_RUNS or phase != "decode":
         return runs
-    return [some for piece in range(PIECES) if (some := steps[len(steps) * piece // PIECES : len(steps) * (piece + 1) // PIECES])]
+    return [
+        some
+        for piece in range(PIECES)
+        if (some := steps[len(steps) * piece // PIECES : len(steps) * (piece + 1) // PIECES])
+    ]
 
 
 def shared_partition(*sides: Sequence[Stage]) -> dict[str, str]:
     """For each stage's label, the name of the finest set of parts that no side's fusion cuts across."""
     sets: dict[str, dict[str, None]] = {}
-    parts_of = {s.label: [s.label.removesuffix(s.name) + part for part in s.parts or [s.name]] for side in sides for s in side}
+    parts_of = {
+        s.label: [s.label.removesuffix(s.name) + part for part in s.parts or [s.name]] for side in sides for s in side
+    }
     for parts in parts_of.values():
         joined = {other: None for part in parts for other in sets.get(part, [part])}
         sets |= dict.fromkeys(joined, joined)
     fused = {frozenset(parts): label for label, parts in parts_of.items()}
-    return {label: fused.get(frozenset(sets[parts[0]])) or "+".join(sets[parts[0]]) for label, parts in parts_of.items()}
+    return {
+        label: fused.get(frozenset(sets[parts[0]])) or "+".join(sets[parts[0]]) for label, parts in parts_of.items()
+    }
 
 
 def median_ms(side: Side, partition: dict[str, str]) -> dict[str, np.ndarray]:
     """By name, a median for each sample: it is blind to the few tokens in which the system took a core away."""
     keys = [partition[stage.label] for stage in side.header.stages]
     pieces = samples(side.analysis.totals["decode"].steps)
-    sums = [summed_by(keys, some[:: len(some) // TOKENS_FOR_A_MEDIAN + 1]) for some in pieces[:: len(pieces) // 256 + 1]]
-    return {name: np.array([max(0, np.median(some[name])) for some in sums]) for name in dict.fromkeys([*keys, UNATTRIBUTED])}
+    sums = [
+        summed_by(keys, some[:: len(some) // TOKENS_FOR_A_MEDIAN + 1]) for some in pieces[:: len(pieces) // 256 + 1]
+    ]
+    return {
+        name: np.array([max(0, np.median(some[name])) for some in sums])
+        for name in dict.fromkeys([*keys, UNATTRIBUTED])
+    }
 
 
 def stage_changes(a: Side, b: Side, total: Verdict, threshold: float, drift: float) -> list[StageChange]:
@@ -137,7 +165,9 @@ def stage_changes(a: Side, b: Side, total: Verdict, threshold: float, drift: flo
     common = float(np.median([change.ratio for change in changes if change.ratio and change.a_share >= 0.01] or [1]))
     for change in changes:
         change.verdict = stage_verdict(change, common, total, threshold)
-    return sorted(changes, key=lambda c: (c.verdict not in ("slower", "faster"), -abs((c.b_ms or 0) / common - (c.a_ms or 0))))
+    return sorted(
+        changes, key=lambda c: (c.verdict not in ("slower", "faster"), -abs((c.b_ms or 0) / common - (c.a_ms or 0)))
+    )
 
 
 def stage_verdict(change: StageChange, common: float, total: Verdict, threshold: float) -> Verdict:

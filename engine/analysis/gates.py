@@ -32,5 +32,9 @@ def apply_gates(report: "Report", limits: Mapping[str, float]) -> None:
         gate = GATES[name]
         actual = attrgetter(gate.figure)(report)
         passed = actual is not None and (actual >= expected if gate.comparison == ">=" else actual <= expected)
-        report.assertions.append(Assertion(name=name, comparison=gate.comparison, expected=expected, actual=actual, unit=gate.unit, passed=passed))
+        report.assertions.append(
+            Assertion(
+                name=name, comparison=gate.comparison, expected=expected, actual=actual, unit=gate.unit, passed=passed
+            )
+        )
     report.passed = all(assertion.passed for assertion in report.assertions)

@@ -34,7 +34,16 @@ def latency(steps: Sequence[Step]) -> Latency:
     ms = sorted(step.wall_ns / 1e6 for step in steps)
     p50, p95, p99 = (ms[math.ceil(percent * len(ms) / 100) - 1] for percent in PERCENTILES)
     too_few = [f"p{percent}" for percent in PERCENTILES if len(ms) * (100 - percent) < 100]
-    return Latency(mean=statistics.fmean(ms), min=ms[0], p50=p50, p95=p95, p99=p99, max=ms[-1], samples=len(ms), too_few_for=too_few)
+    return Latency(
+        mean=statistics.fmean(ms),
+        min=ms[0],
+        p50=p50,
+        p95=p95,
+        p99=p99,
+        max=ms[-1],
+        samples=len(ms),
+        too_few_for=too_few,
+    )
 
 
 def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus: str = "all") -> Phase:

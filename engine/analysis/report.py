@@ -25,6 +25,10 @@ def seconds(steps: Sequence[Step]) -> float | None:
     return sum(step.wall_ns for step in steps) / 1e9 or None
 
 
+def real_time_factor(steps: Sequence[Step]) -> float | None:
+    return ratio(seconds(steps), sum(step.audio_s or 0 for step in steps))
+
+
 def time_to_first_token(header: Header, runs: list[list[Step]]) -> float | None:
     """The mean over runs of all that comes before the first token is sampled, and of sampling it."""
     clean: list[int] = []
@@ -75,7 +79,9 @@ def speed_notes(header: Header, steps: dict[str, list[Step]], report: Report) ->
     if delay := header.settings.delay:
         notes.append(f"--delay adds {delay[1]:g} ms to {delay[0]} in every step.")
     if general := sorted({stage.label for stage in header.stages if stage.kernel == "general"}):
-        notes.append(f"No vector kernel reads the weight type of {', '.join(general)}: these took the slow, general path.")
+        notes.append(
+            f"No vector kernel reads the weight type of {', '.join(general)}: these took the slow, general path."
+        )
     if not header.engine.tracing_is_free:
         slowed = [name for name, some in steps.items() if some and undisturbed(header, some)[0].stage_ns is not None]
         notes.append(f"Stages come from {report.decode.traced_tokens:,} traced tokens, speeds from the others.")
@@ -121,7 +127,7 @@ class Analysis:
             roofline=roofline(header, decode, self.totals["decode"]),
             text="".join(step.text for step in runs[-1]) if runs else "",
             audio_s=ratio(audio_s, len(runs)),
-            rtf=ratio(seconds(measured), audio_s),
+            rtf=real_time_factor(measured),
         )
         self.report.notes = speed_notes(header, self.steps, self.report)
         self.report.findings = find(self.report)  # from all stages, whatever the focus
@@ -143,7 +149,11 @@ def main_stretch(recording: Recording) -> tuple[Header, list[Step], list[str]]:
         return header, steps, []
     setup = [] if steps is stretches[0][1] else [step for step in stretches[0][1] if step.phase in SETUP_PHASES]
     left_out = len(recording.steps) - len(steps) - len(setup)
-    return header, setup + steps, [f"The settings changed while recording. {left_out:,} steps with others are left out."]
+    return (
+        header,
+        setup + steps,
+        [f"The settings changed while recording. {left_out:,} steps with others are left out."],
+    )
 
 
 def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> Report:

@@ -17,7 +17,13 @@ def head_counts(net: Network) -> tuple[int, int]:
 
 
 def self_attention(
-    net: Network, x: Floats, rope: Rope, *, norm_heads: bool = False, window: int | None = None, scale: float | None = None
+    net: Network,
+    x: Floats,
+    rope: Rope,
+    *,
+    norm_heads: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
 ) -> Floats:
     (heads, kv_heads), size = head_counts(net), head_size(net)
     q = net.linear("attn_q", x, heads * size)

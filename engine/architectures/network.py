@@ -22,8 +22,9 @@ class Network:
         self.used: set[str] = set()
 
     def layers(self) -> Iterator[int]:
-        for self.tape.layer in range(self.file.layers):
-            yield self.tape.layer
+        for layer in range(self.file.layers):
+            self.tape.layer = layer
+            yield layer
         self.tape.layer = None
 
     def this_layer(self, key: str, default: int | None = None) -> int:

@@ -17,7 +17,9 @@ MAX_ROWS = 6
 UNLIMITED = 1 << 30
 
 
-def naive_attention(q: Floats, keys: Floats, values: Floats, scale: float, hidden: np.ndarray | None, sinks: Floats | None) -> Floats:
+def naive_attention(
+    q: Floats, keys: Floats, values: Floats, scale: float, hidden: np.ndarray | None, sinks: Floats | None
+) -> Floats:
     """Builds all scores at once. `q` is [token][head × key size]; `hidden` is [token][key], true where masked."""
     tokens, (kv_heads, key_size, length) = len(q), keys.shape
     grouped = (q * scale).reshape(tokens, kv_heads, -1, key_size).transpose(1, 2, 0, 3)
@@ -34,7 +36,15 @@ def naive_attention(q: Floats, keys: Floats, values: Floats, scale: float, hidde
 
 
 def tiled_jobs(
-    tape: Tape, q: Floats, cache: KVCache, out: Floats, scale: float, reach: int, causal: bool, sinks: Floats | None, tile: int
+    tape: Tape,
+    q: Floats,
+    cache: KVCache,
+    out: Floats,
+    scale: float,
+    reach: int,
+    causal: bool,
+    sinks: Floats | None,
+    tile: int,
 ) -> list[Job]:
     heads, chunks = q.shape[1] // cache.key_size, CHUNKS_PER_THREAD * tape.plan.threads
     group, decoding = heads // cache.heads, len(q) == 1

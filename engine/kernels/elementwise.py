@@ -74,7 +74,14 @@ def map_elements(work: Work, out: Pointer, *operands: Pointer | Value, rule: For
 
 
 def apply(
-    tape: Tape, name: str, rule: Formula, x: Floats, *others: Floats | float, tensors: Sequence[Tensor] = (), in_place: bool = True, cost: Cost | None = None
+    tape: Tape,
+    name: str,
+    rule: Formula,
+    x: Floats,
+    *others: Floats | float,
+    tensors: Sequence[Tensor] = (),
+    in_place: bool = True,
+    cost: Cost | None = None,
 ) -> Floats:
     """rule(x, *others), by default written over `x`. An array with one axis serves every token."""
     out = x[...] if in_place else tape.buffer(name, x.shape)

@@ -111,7 +111,16 @@ def weigh_values(shape: Shape, weights: Pointer, values: Pointer, partials: Poin
 
 @kernel
 def attend_tiles(
-    work: Work, q: Pointer, keys: Pointer, values: Pointer, out: Pointer, scale: Value, reach: Value, splits: Value, *, shape: Shape
+    work: Work,
+    q: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    out: Pointer,
+    scale: Value,
+    reach: Value,
+    splits: Value,
+    *,
+    shape: Shape,
 ) -> None:
     """`reach` is how many keys a query sees: those that end with its own if causal, else the first ones."""
     scores = work.scratch.view(F32)
@@ -160,7 +169,9 @@ def attend_tiles(
 
 
 @kernel
-def merge_splits(work: Work, partials: Pointer, sinks: Pointer, out: Pointer, heads: Value, splits: Value, *, size: int) -> None:
+def merge_splits(
+    work: Work, partials: Pointer, sinks: Pointer, out: Pointer, heads: Value, splits: Value, *, size: int
+) -> None:
     """A head's sink is one more score, whose weight goes to no value."""
     stride = size + PARTIAL_EXTRA
     for token in work.my_tokens():

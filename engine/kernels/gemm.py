@@ -97,7 +97,16 @@ def multiply_bytes(totals: Sums, panel: Panel, first: Value, values: Pointer, sc
 
 @kernel
 def gemm(
-    work: Work, weights: Pointer, rows: Value, values: Pointer, scales: Pointer, sums: Pointer, out: Pointer, *, kind: str, width: int
+    work: Work,
+    weights: Pointer,
+    rows: Value,
+    values: Pointer,
+    scales: Pointer,
+    sums: Pointer,
+    out: Pointer,
+    *,
+    kind: str,
+    width: int,
 ) -> None:
     lanes, tile = target().lanes, tile_tokens(target())
     results = work.scratch.view(F32)  # [row of the panel][token of the tile]

@@ -43,7 +43,9 @@ class KVCache:
         """Keys as [head][key size][position] and values as [head][position][value size]."""
         blocks = self.keys[:, start // KEY_BLOCK : -(-stop // KEY_BLOCK)].transpose(0, 2, 1, 3)
         keys = blocks.astype(np.float32, order="C").reshape(self.heads, self.key_size, -1)
-        return keys[..., start % KEY_BLOCK :][..., : stop - start], self.values[:, start:stop].astype(np.float32, copy=False)
+        return keys[..., start % KEY_BLOCK :][..., : stop - start], self.values[:, start:stop].astype(
+            np.float32, copy=False
+        )
 
 
 @kernel

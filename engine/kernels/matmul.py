@@ -25,7 +25,9 @@ def dequantize(tensor: Tensor, rows: slice | NDArray[np.int64] = slice(None)) ->
     try:
         return gguf.dequantize(tensor.data[rows], gguf.GGMLQuantizationType[tensor.type])
     except NotImplementedError:
-        raise InputError(f"{tensor.name} has the unsupported weight type {tensor.type}. Use another quantization.") from None
+        raise InputError(
+            f"{tensor.name} has the unsupported weight type {tensor.type}. Use another quantization."
+        ) from None
 
 
 def multiply(x: Floats, weight: Tensor, out: Floats, first_row: int = 0) -> None:

@@ -54,7 +54,16 @@ def row_dot(kind: str, width: int, row: Pointer, values: Pointer, scales: Pointe
 
 @kernel
 def matvec(
-    work: Work, weights: Pointer, rows: Value, values: Pointer, scales: Pointer, sums: Pointer, out: Pointer, *, kind: str, width: int
+    work: Work,
+    weights: Pointer,
+    rows: Value,
+    values: Pointer,
+    scales: Pointer,
+    sums: Pointer,
+    out: Pointer,
+    *,
+    kind: str,
+    width: int,
 ) -> None:
     for row in loop(*work.share(rows)):
         out[row] = row_dot(kind, width, weights.row(row), values, scales, sums)

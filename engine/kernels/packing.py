@@ -29,7 +29,16 @@ class Packed(NamedTuple):
 
 @kernel
 def pack_input(
-    work: Work, x: Pointer, values: Pointer, scales: Pointer, sums: Pointer, *, width: int, group: int, tile: int, each: int
+    work: Work,
+    x: Pointer,
+    values: Pointer,
+    scales: Pointer,
+    sums: Pointer,
+    *,
+    width: int,
+    group: int,
+    tile: int,
+    each: int,
 ) -> None:
     rows = work.tokens * each
     first, end = work.share(ceil_div(rows, tile))  # whole tiles, so that no two threads write to one cache line

@@ -144,7 +144,9 @@ def serve(work: Work, state: Pointer) -> None:
             now = read_clock(state[CLOCK])
             just_worked = spins.value.equals(SPINS_BEFORE_YIELD + 1)
             busy_at.value = where((shared(state + BUSY) > 0) | just_worked, now, busy_at.value)
-            awake.value = ((now - busy_at.value < IDLE_NS_BEFORE_SLEEP) & shared(state + CLOSED).equals(0)).unsigned(I64)
+            awake.value = ((now - busy_at.value < IDLE_NS_BEFORE_SLEEP) & shared(state + CLOSED).equals(0)).unsigned(
+                I64
+            )
 
 
 class Call:

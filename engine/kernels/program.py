@@ -83,7 +83,9 @@ def spin(work: Work, clock: Value, nanoseconds: Value) -> None:
 
 def plant_delay(tape: Tape, label: str, milliseconds: float) -> None:
     """Waste time in one stage, spread over its layers, so that users can see their gates fail."""
-    places = [place for place, operation in enumerate(tape.operations) if operation.stage.label == label and operation.jobs]
+    places = [
+        place for place, operation in enumerate(tape.operations) if operation.stage.label == label and operation.jobs
+    ]
     if not places:
         known = ", ".join(dict.fromkeys(operation.stage.label for operation in tape.operations if operation.jobs))
         raise InputError(f"--delay found no vector kernel in a stage '{label}'. Choose from: {known or 'none here'}.")

@@ -35,7 +35,9 @@ def angles(tape: Tape, rope: Rope) -> Floats:
 
 
 @kernel
-def turn_pairs(work: Work, x: Pointer, table: Pointer, heads: Value, *, size: int, pairs: int, interleaved: bool) -> None:
+def turn_pairs(
+    work: Work, x: Pointer, table: Pointer, heads: Value, *, size: int, pairs: int, interleaved: bool
+) -> None:
     for token in work.my_tokens():
         for start, lanes in strides(pairs, target().lanes):
             cos, sin = (table.row(token) + start).load(lanes), (table.row(token) + pairs + start).load(lanes)

@@ -68,7 +68,7 @@ class Tape:
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         """Scratch that every layer reuses. Each call gives a new view, so `is` tells whether two values are one."""
-        key = name, shape, dtype
+        key = name, shape, np.dtype(dtype)
         if key not in self.buffers:
             self.buffers[key] = aligned(shape, dtype)
             self.scratch_bytes += self.buffers[key].nbytes

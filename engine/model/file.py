@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from engine.model.header import HeaderParser, Strings, Tensor
 
 T = TypeVar("T", int, float, str, bool)
 MAX_LAYERS = 1024
+SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 # How files begin that people mistake for models, what they are, and what to do.
 LOOKALIKES = [

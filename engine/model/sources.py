@@ -18,9 +18,13 @@ def demo(progress: Progress) -> Path:
     from huggingface_hub import snapshot_download  # slow to import
 
     try:
-        folder = snapshot_download(DEMO_REPOSITORY, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"])
+        folder = snapshot_download(
+            DEMO_REPOSITORY, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]
+        )
     except Exception as error:  # the hub's client lets the errors of its HTTP library through
-        raise InputError(f"Cannot download {DEMO_REPOSITORY}: {error}. Check the network, or give a GGUF file.") from None
+        raise InputError(
+            f"Cannot download {DEMO_REPOSITORY}: {error}. Check the network, or give a GGUF file."
+        ) from None
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with replacing(target) as scratch:

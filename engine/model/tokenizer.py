@@ -69,7 +69,7 @@ class Tokenizer:
     @cached_property
     def specials(self) -> list[tuple[str, int]]:
         """Tokens that are found in the text before anything is merged, longest first."""
-        tokens = {*np.flatnonzero(np.isin(self.types, SPECIAL_TYPES)).tolist(), *map(self.ids.get, self.end_texts)}
+        tokens = {*np.flatnonzero(np.isin(self.types, SPECIAL_TYPES)).tolist(), *(self.ids[t] for t in self.end_texts)}
         ordered = sorted(tokens, key=lambda token: (-len(self.tokens[token]), token))
         return [(self.tokens[token].decode(errors="replace"), token) for token in ordered if self.tokens[token]]
 

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-from msgspec import Struct
-
 from engine.backends import open_backend
 from engine.backends.interface import Backend
 from engine.child import Link

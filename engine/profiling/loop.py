@@ -72,7 +72,10 @@ class Loop:
     def metered(self, step: Step, *, closely: bool = False) -> Step:
         if closely:
             self.meter.look_closely()
-        step.counters, step.surroundings = self.meter.counters(self.backend.memory()), self.meter.surroundings(now=closely)
+        step.counters, step.surroundings = (
+            self.meter.counters(self.backend.memory()),
+            self.meter.surroundings(now=closely),
+        )
         return step
 
     def prepare(self) -> Iterator[Step]:

@@ -48,3 +48,7 @@ class RecordingTo(NamedTuple):
 
 class Finished(NamedTuple):
     pass
+
+
+class Ready(NamedTuple):
+    """A command that reported progress is done."""

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -61,6 +62,19 @@ def is_recording(path: Path) -> bool:
     if path.suffix.lower() == ".json":
         return not path.is_dir()
     return path.suffix.lower() not in (".gguf", ".safetensors") and path.is_file() and begins_like_json(path)
+
+
+def recent_recordings(most: int = 10) -> list[Path]:
+    """Of the current folder, newest first."""
+    found = []
+    for path in Path().glob("*.json"):
+        with suppress(OSError):
+            if path.is_file():
+                with path.open("rb") as file:
+                    found += [(path.stat().st_mtime, path)] * bool(
+                        re.match(rb'{"version":\d+,"header":', file.read(32))
+                    )
+    return [path for _, path in sorted(found, reverse=True)[:most]]
 
 
 def check_destination(path: Path) -> None:
@@ -166,7 +180,9 @@ class Reader:
                 raise self.damaged(f"step {number:,}", error) from None
             stages += len(step.changes.stages) if step.changes else 0
             if stages > MAX_STAGES or (step.stage_ns is not None and len(step.stage_ns) != stages):
-                raise self.damaged(f"step {number:,}", f"it needs a time for each of {stages:,} stages, {MAX_STAGES:,} at most")
+                raise self.damaged(
+                    f"step {number:,}", f"it needs a time for each of {stages:,} stages, {MAX_STAGES:,} at most"
+                )
             if not all(0 <= stage < stages for stage in step.stage_bytes or ()):
                 raise self.damaged(f"step {number:,}", "it gives bytes for a stage that does not exist")
             step.phase = sys.intern(step.phase)

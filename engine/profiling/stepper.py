@@ -36,7 +36,16 @@ class Stepper:
 
     def finish(self, phase: str, start: int, position: int, tokens: int, *, traced: bool, sample_ns: int = 0) -> Step:
         wall_ns, start_ns = max(1, perf_counter_ns() - start), start - self.origin_ns
-        step = Step(run=self.run, phase=phase, start_ns=start_ns, wall_ns=wall_ns, position=position, tokens=tokens, stage_ns=None, sample_ns=sample_ns)
+        step = Step(
+            run=self.run,
+            phase=phase,
+            start_ns=start_ns,
+            wall_ns=wall_ns,
+            position=position,
+            tokens=tokens,
+            stage_ns=None,
+            sample_ns=sample_ns,
+        )
         if traced:
             trace = self.backend.trace()
             step.stage_ns = compact(np.concatenate(([sample_ns], trace.stage_ns)))
@@ -68,7 +77,9 @@ class Stepper:
         step = self.finish(phase, start, position, 1, traced=traced, sample_ns=sampled - start)
 
         step.token, step.text, step.logit = token, self.characters.decode(self.tokenizer.piece(token)), tidy(logit)
-        step.top = [Candidate(i, self.tokenizer.label(i), tidy(x)) for i, x in zip(ranking.ids, ranking.logits, strict=True)]
+        step.top = [
+            Candidate(i, self.tokenizer.label(i), tidy(x)) for i, x in zip(ranking.ids, ranking.logits, strict=True)
+        ]
         step.log_sum_exp, step.entropy = tidy(ranking.log_sum_exp), tidy(ranking.entropy)
         return step
 

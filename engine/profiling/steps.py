@@ -93,7 +93,9 @@ class Header(Struct, frozen=True, kw_only=True):
             return self
         # Peaks belong to a thread count, so new settings without them leave none.
         peaks = changes.peaks or (None if changes.settings else self.peaks)
-        return replace(self, settings=changes.settings or self.settings, peaks=peaks, stages=self.stages + changes.stages)
+        return replace(
+            self, settings=changes.settings or self.settings, peaks=peaks, stages=self.stages + changes.stages
+        )
 
 
 @dataclass

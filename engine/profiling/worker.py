@@ -11,7 +11,19 @@ from engine.descriptions import Peaks
 from engine.errors import InputError
 from engine.model.sources import resolve
 from engine.profiling.loop import Loop
-from engine.profiling.messages import Command, Finished, NewPrompt, Notice, OneStep, Pause, Record, RecordingTo, Request, SetThreads
+from engine.profiling.messages import (
+    Command,
+    Finished,
+    NewPrompt,
+    Notice,
+    OneStep,
+    Pause,
+    Ready,
+    Record,
+    RecordingTo,
+    Request,
+    SetThreads,
+)
 from engine.profiling.peaks import peaks_for
 from engine.profiling.recording import Recorder
 from engine.profiling.steps import Changes, Step
@@ -38,7 +50,9 @@ class Worker:
 
     def all_steps(self) -> Iterator[Step]:
         runs = count() if self.request.load.runs is None else range(self.request.load.runs)
-        return chain(iter(lambda: next(self.preparation, None), None), chain.from_iterable(self.loop.run() for _ in runs))
+        return chain(
+            iter(lambda: next(self.preparation, None), None), chain.from_iterable(self.loop.run() for _ in runs)
+        )
 
     def record(self, path: Path | None) -> None:
         if self.recorder:
@@ -49,7 +63,9 @@ class Worker:
                 recorder = Recorder(path, self.header)
                 if recorder.earlier:
                     self.link.send(Notice(f"{path} existed, and is kept as {recorder.earlier}."))
-                dropped = [step for step in self.loop.setup if self.backlog and step.start_ns < self.backlog[0].start_ns]
+                dropped = [
+                    step for step in self.loop.setup if self.backlog and step.start_ns < self.backlog[0].start_ns
+                ]
                 for step in chain(dropped, self.backlog):
                     recorder.add(step)
                 self.recorder = recorder
@@ -71,6 +87,7 @@ class Worker:
                 self.changes = Changes(self.loop.backend.settings, self.peaks())
             case Record(path):
                 self.record(path)
+        self.link.send(Ready())
 
     def publish(self, step: Step) -> None:
         if self.changes:

@@ -12,7 +12,7 @@ from llmtop.output import Output
 from llmtop.terminal import warn
 from llmtop.values import Number
 
-PERCENT = {"type": Number(0, 1000), "metavar": "PERCENT"}
+PERCENT: dict[str, Any] = {"type": Number(0, 1000), "metavar": "PERCENT"}
 
 
 @click.command()

@@ -88,7 +88,7 @@ def live(**given: Any) -> int:
     if interactive and not given["model"] and not given["named_model"]:
         from tui.picker import Picker
 
-        given["model"] = Picker().run()
+        given["model"] = Picker(given["theme"] or "dark").run()
         if given["model"] is None:
             return 0
     model = take_model(given)

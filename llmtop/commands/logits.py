@@ -46,7 +46,9 @@ def logits(**given: Any) -> None:
         for rank, entry in enumerate(place.top)
     ]
     table = Table(f"{result.model} on {result.engine}", ("position", "<after", "id", "<next", "logit", "logprob"), rows)
-    output.emit(result, lambda: [table], lambda: [{"position": p.position} | asdict(e) for p in result.positions for e in p.top])
+    output.emit(
+        result, lambda: [table], lambda: [{"position": p.position} | asdict(e) for p in result.positions for e in p.top]
+    )
 
 
 @click.command()

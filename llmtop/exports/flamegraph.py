@@ -43,7 +43,9 @@ def frames(report: Report, recording: Recording) -> Frame:
 def boxes(name: str, frame: Frame, x: float, depth: int, total_ns: float) -> Iterator[str]:
     width, y, name = frame.ns / total_ns * (WIDTH - 2 * MARGIN), TOP + (4 - depth) * ROW, printable(name)
     label = f"{name} {frame.ns / total_ns:.1%}"
-    shown = next((text for text in (label, name, name.removeprefix("layer ")) if (len(text) + 1) * CHARACTER < width), "")
+    shown = next(
+        (text for text in (label, name, name.removeprefix("layer ")) if (len(text) + 1) * CHARACTER < width), ""
+    )
     yield (
         f'<g><title>{escape(label)}, {figure(frame.ns / 1e6, "ms")}</title><rect x="{x:.2f}" y="{y}" width="{width:.2f}" '
         f'height="{ROW - 1}" fill="{blend(frame.colour, "#ffffff", 0.1 * max(0, depth - 2))}"/>'

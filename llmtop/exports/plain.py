@@ -42,9 +42,14 @@ def renderable(part: Facts | Table | Lines | Plot, width: int) -> RenderableType
             grid = table.Table.grid(table.Column(style="dim"), table.Column(overflow="fold"), padding=(0, 2))
             rows: Sequence[Sequence[str]] = part.pairs
         case Table():
-            grid, rows = table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False), part.rows
+            grid, rows = (
+                table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False),
+                part.rows,
+            )
             for name in part.columns:
-                grid.add_column(plain(name.lstrip("<")), justify="left" if name[:1] == "<" else "right", overflow="fold")
+                grid.add_column(
+                    plain(name.lstrip("<")), justify="left" if name[:1] == "<" else "right", overflow="fold"
+                )
     for row in rows:
         grid.add_row(*map(plain, row))
     return grid
@@ -78,7 +83,9 @@ def as_markdown(document: Document) -> Iterator[str]:
             case Table():
                 names = [escape(name.lstrip("<")) for name in part.columns]
                 alignments = [":--" if name[:1] == "<" else "--:" for name in part.columns]
-                yield from (f"| {' | '.join(row)} |\n" for row in (names, alignments, *(map(escape, r) for r in part.rows)))
+                yield from (
+                    f"| {' | '.join(row)} |\n" for row in (names, alignments, *(map(escape, r) for r in part.rows))
+                )
         yield "\n"
 
 

@@ -9,7 +9,9 @@ from engine.descriptions import ModelInfo
 from llmtop.exports.document import Document, Facts, Lines, Table
 from tui.text import counted, figure, megabytes, number, parameters, percent, size, token_text
 
-COUNTED = "* counted from shapes and types; GB/s and GFLOP/s divide such counts by measured times. All else is measured."
+COUNTED = (
+    "* counted from shapes and types; GB/s and GFLOP/s divide such counts by measured times. All else is measured."
+)
 
 
 def shape_of(model: ModelInfo) -> str:
@@ -22,7 +24,9 @@ def shape_of(model: ModelInfo) -> str:
 def setup(report: Report) -> Facts:
     settings, machine = report.settings, report.machine
     flash = {True: "on", False: "off", None: "auto"}[settings.flash_attention]
-    options = f"context {settings.context:,}, batch {settings.batch}, {settings.cache_type} cache, flash attention {flash}"
+    options = (
+        f"context {settings.context:,}, batch {settings.batch}, {settings.cache_type} cache, flash attention {flash}"
+    )
     times = {"load": report.load_s, "compile": report.compile_s, "warm-up": report.warmup_s}
     return Facts(
         report.model.name,
@@ -40,7 +44,11 @@ def setup(report: Report) -> Facts:
 def speed_of(phase: Phase) -> str:
     if phase.tok_s is None:
         return "n/a"
-    spread = "" if phase.tok_s_deviation is None else f" (runs: {figure(phase.tok_s_mean)} ± {figure(phase.tok_s_deviation)})"
+    spread = (
+        ""
+        if phase.tok_s_deviation is None
+        else f" (runs: {figure(phase.tok_s_mean)} ± {figure(phase.tok_s_deviation)})"
+    )
     positions = f"positions {phase.first_position:,} to {phase.last_position:,}"
     return f"{figure(phase.tok_s, 'tok/s')}{spread}, {counted(phase.tokens, 'token')} at {positions}"
 
@@ -109,12 +117,19 @@ def layers_table(phase: Phase) -> Table:
 
 def roofline(report: Report) -> Facts:
     roof = report.roofline
-    rates = figure(roof.peak_gb_s, "GB/s"), figure(roof.peak_gflop_s, "GFLOP/s"), figure(roof.peak_integer_gop_s, "integer GOP/s")
+    rates = (
+        figure(roof.peak_gb_s, "GB/s"),
+        figure(roof.peak_gflop_s, "GFLOP/s"),
+        figure(roof.peak_integer_gop_s, "integer GOP/s"),
+    )
     thresholds = ", ".join(f"{grade} ≥ {least:.0%}" for grade, least in roof.grade_thresholds.items() if least)
     pairs = [
         ("peaks", ", ".join(rates)),
         ("reached", f"{figure(roof.gb_s, 'GB/s')}, {figure(roof.gflop_s, 'GFLOP/s')}"),
-        ("intensity*", f"{figure(roof.intensity, 'FLOP/byte')}; ridge {figure(roof.ridge)}; bound by {roof.bound or 'n/a'}"),
+        (
+            "intensity*",
+            f"{figure(roof.intensity, 'FLOP/byte')}; ridge {figure(roof.ridge)}; bound by {roof.bound or 'n/a'}",
+        ),
         ("ceiling*", figure(roof.ceiling_tok_s, "tok/s")),
         ("efficiency", f"{percent(roof.efficiency)}, grade {roof.grade or 'n/a'} ({thresholds})"),
     ]
@@ -137,7 +152,13 @@ def memory(report: Report) -> Facts:
 def slowest(report: Report) -> Table:
     rows = [
         [
-            *(str(token.run), str(token.position), token_text(token.text), figure(token.ms), figure(token.times_median)),
+            *(
+                str(token.run),
+                str(token.position),
+                token_text(token.text),
+                figure(token.ms),
+                figure(token.times_median),
+            ),
             *(token.stage or "not traced", figure(token.stage_extra_ms)),
             f"{number(token.minor_faults, 0)}/{number(token.major_faults, 0)}",
             number(token.involuntary_switches, 0),
@@ -154,10 +175,18 @@ def document(report: Report) -> Document:
         parts += [times_table(name, phase), rates_table(name, phase)]
     findings = [f"{n}. [{f.engine}] {f.summary} {f.evidence} {f.advice}" for n, f in enumerate(report.findings, 1)]
     gates = [
-        [gate.name, f"{gate.comparison} {gate.expected:g} {gate.unit}", figure(gate.actual, gate.unit), "pass" if gate.passed else "FAIL"]
+        [
+            gate.name,
+            f"{gate.comparison} {gate.expected:g} {gate.unit}",
+            figure(gate.actual, gate.unit),
+            "pass" if gate.passed else "FAIL",
+        ]
         for gate in report.assertions
     ]
     notes = [f"Profiling took {percent(report.overhead_share, 2)} of a traced token.", *report.notes, COUNTED]
+    notes += ["A stage above 100% of its roof found its data in cache."] * any(
+        (row.efficiency or 0) > 1 for phase in report.measured_phases().values() for row in phase.stages
+    )
     notes += [f"Only stages in the focus '{report.focus}' are listed."] * (report.focus != "all")
     return [
         *parts,

@@ -16,7 +16,16 @@ from engine.profiling.steps import Recording
 def event(name: str, category: str, start_ns: int, ns: int, **details: object) -> dict[str, object]:
     # Multiples of 1/1024 µs add exactly in binary, so no viewer sees a rounded end pass the next start.
     start, end = (round(time * 1.024) / 1024 for time in (start_ns, start_ns + ns))
-    return {"name": name, "cat": category, "ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": end - start, "args": details}
+    return {
+        "name": name,
+        "cat": category,
+        "ph": "X",
+        "pid": 1,
+        "tid": 1,
+        "ts": start,
+        "dur": end - start,
+        "args": details,
+    }
 
 
 def export(report: Report, recording: Recording) -> Iterator[str]:

@@ -7,7 +7,9 @@ def paging(report: Report) -> Finding | None:
     faults, memory = report.memory.major_faults or 0, report.memory
     if faults < max(10, report.decode.tokens):
         return None
-    resident = "" if memory.weights_resident_mb is None else f"; {memory.weights_resident_mb:,.0f} MB of weights are resident"
+    resident = (
+        "" if memory.weights_resident_mb is None else f"; {memory.weights_resident_mb:,.0f} MB of weights are resident"
+    )
     return Finding(
         name="paging",
         engine=report.engine,
@@ -43,6 +45,7 @@ def too_many_threads(report: Report) -> Finding | None:
         engine=report.engine,
         gain=1 - cores / report.threads,
         summary=f"{report.threads} threads share {cores} physical cores.",
-        evidence="Threads wait for each other at every stage" + (f"; they were switched out {switches:,} times." if switches else "."),
+        evidence="Threads wait for each other at every stage"
+        + (f"; they were switched out {switches:,} times." if switches else "."),
         advice=f"Try --threads {cores}.",
     )

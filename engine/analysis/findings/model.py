@@ -11,8 +11,17 @@ def bound_by_bandwidth(report: Report) -> Finding | None:
     if not ms or not roof.peak_gb_s or roof.bound != "memory" or roof.fits_in_cache:
         return None
     gb_s = sum(row.bytes_per_token or 0 for row in matmuls) / ms / 1e6
-    if share < 0.5 or gb_s < 0.55 * roof.peak_gb_s:
+    if share < 0.5 or gb_s < 0.3 * roof.peak_gb_s:
         return None
+    if gb_s < 0.55 * roof.peak_gb_s:
+        return Finding(
+            name="below_bandwidth",
+            engine=report.engine,
+            gain=share * 0.15,
+            summary=f"Matmuls take {share:.0%} of a token and use only {gb_s / roof.peak_gb_s:.0%} of the bandwidth.",
+            evidence=f"They read {gb_s:.1f} GB/s; the measured peak is {roof.peak_gb_s:.1f} GB/s.",
+            advice="Compare thread counts and weight types with llmtop bench.",
+        )
     small = report.model.main_type.startswith(SMALL_TYPES)
     return Finding(
         name="bandwidth",

@@ -73,7 +73,9 @@ class Specialization:
         cursor = Pointer.at(job[CURSOR], I64)
         tokens = minimum(cursor[1], job[ROWS])
         work = Work(Value(function.args[1]), job[CHUNKS], cursor[0], tokens, Pointer(function.args[2], I8))
-        self.body(work, *(unpack(job + index(ARGUMENTS + 2 * i), k) for i, k in enumerate(self.kinds)), **dict(self.constants))
+        self.body(
+            work, *(unpack(job + index(ARGUMENTS + 2 * i), k) for i, k in enumerate(self.kinds)), **dict(self.constants)
+        )
         builder.ret_void()
         return str(module)
 

@@ -156,7 +156,9 @@ class ByteDot:
     def add(self, weights: Value, activations: Value) -> None:
         kind, bits = target().dot, len(weights) * 8
         if kind == "vnni":
-            self.sums = intrinsic(f"llvm.x86.avx512.vpdpbusd.{bits}", self.sums.ir.type, self.sums, weights, activations)
+            self.sums = intrinsic(
+                f"llvm.x86.avx512.vpdpbusd.{bits}", self.sums.ir.type, self.sums, weights, activations
+            )
         elif kind == "pairs":
             self.add_pairs(weights, activations)
         elif kind == "sdot":

@@ -144,7 +144,9 @@ class Value:
 
     def pick(self, lanes: Iterable[int], second: "Value | None" = None) -> "Value":
         """A vector of the given lanes; `second`'s lanes are numbered after this value's."""
-        return Value(emit().shuffle_vector(self.ir, (self if second is None else second).ir, constant([*lanes], I32).ir))
+        return Value(
+            emit().shuffle_vector(self.ir, (self if second is None else second).ir, constant([*lanes], I32).ir)
+        )
 
     def splat(self, lanes: int) -> "Value":
         return vector([self]).pick([0] * lanes)

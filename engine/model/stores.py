@@ -1,0 +1,60 @@
+"""Finds the models on this machine, where the common tools keep them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from engine.errors import InputError
+from engine.model import ollama
+from engine.model.file import SHARD, ModelFile
+from engine.model.summary import describe_model
+
+MAX_FILES = 200  # from each store
+
+
+class Found(NamedTuple):
+    source: str  # what MODEL would be
+    name: str
+    size: int | None
+    type: str
+    store: str
+
+
+def folders() -> list[tuple[str, Path, str]]:
+    """Each store's name and folder, and where below it the files are."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    llama_cache = os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir(
+        "llama.cpp", appauthor=False, opinion=False
+    )
+    return [
+        ("here", Path(), ""),
+        ("here", Path("models"), ""),
+        ("Hugging Face", Path(HF_HUB_CACHE), "models--*/snapshots/*/**/"),
+        ("llama.cpp", Path(llama_cache), ""),
+        ("LM Studio", Path.home() / ".lmstudio/models", "**/"),
+        ("LM Studio", Path.home() / ".cache/lm-studio/models", "**/"),
+    ]
+
+
+def described(path: Path, source: str, name: str, store: str) -> Iterator[Found]:
+    """Nothing for what is no language model, such as a projector or a cut download."""
+    with suppress(InputError):
+        model = describe_model(ModelFile(path))
+        yield Found(source, name, model.weight_bytes, model.main_type, store)
+
+
+def find_models() -> Iterator[Found]:
+    for store, folder, below in folders():
+        with suppress(OSError):
+            for path in sorted(islice(folder.glob(f"{below}*.[gG][gG][uU][fF]"), MAX_FILES)):
+                if not (shard := SHARD.fullmatch(path.name)) or int(shard["number"]) == 1:
+                    yield from described(path, str(path), path.name, store)
+    for name, manifest, store_folder in islice(ollama.manifests(), MAX_FILES):
+        with suppress(InputError):
+            yield from described(ollama.blob_of(manifest, store_folder), f"ollama:{name}", name, "Ollama")

@@ -1,0 +1,78 @@
+"""The lines above and below the panes."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from tui.glyphs import fit, gauge, spread, those_that_fit
+from tui.moment import Window
+from tui.palette import Palette
+from tui.sources import Source
+from tui.text import counted, printable
+
+
+def state(source: Source) -> str:
+    if source.error:
+        return "✕ stopped"
+    if source.history.selected is not None:
+        return f"◀ {source.history.arrived - 1 - source.history.selected:,} back"
+    if source.finished or source.paused:
+        return "■ finished" if source.finished else "‖ paused"
+    return "▶ live" if source.is_live else f"▶ replay ×{source.speed:g}"
+
+
+def title(source: Source, window: Window | None, width: int, ink: Palette) -> Text:
+    header = window.header if window else source.history.header
+    right = Text.assemble(("● REC  " * bool(source.recording), f"bold {ink.warm}"), (state(source), ink.accent))
+    left = Text.assemble(("llmtop  ", f"bold {ink.accent}"))
+    if header:
+        engine = header.engine.title if width >= 100 else header.engine.name
+        details = printable(f" {header.model.main_type} · {engine} · {counted(header.settings.threads, 'thread')}")
+        room = width - left.cell_len - right.cell_len - 1
+        name = fit(printable(header.model.name), max(0, room - len(details))).rstrip()
+        left = Text.assemble(left, (name, "bold"), (fit(details, room - Text(name).cell_len).rstrip(), ink.dim))
+    return spread(left, right, width)
+
+
+def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, width: int, ink: Palette) -> Text:
+    """Each name carries the action that a click on it runs."""
+    left = Text()
+    for number, name in enumerate(names):
+        words = f" {number + 1} {name} " if width >= 76 or number == current else f" {number + 1} "
+        left.append(words, f"bold reverse {ink.accent}" if number == current else ink.dim)
+        left.apply_meta({"view": number}, len(left) - len(words))
+    parts = [Text.assemble(("focus: ", ink.dim), (focus, f"bold {ink.groups.get(focus, ink.text)}"))]
+    if window:
+        step, context = window.now.step, window.header.settings.context
+        parts.append(Text(f"{step.position + step.tokens:>{len(str(context))}}/{context}"))
+        parts.append(Text(fit(printable(step.phase), 7), ink.dim))
+    shown = [
+        part
+        for count, part in enumerate(parts, 1)
+        if sum(p.cell_len + 2 for p in parts[:count]) <= width - left.cell_len + 1
+    ]
+    return spread(left, Text("  ").join(shown[::-1]), width)
+
+
+def status(source: Source, window: Window | None, width: int, ink: Palette) -> Text:
+    if source.error:
+        return Text(fit(printable(str(source.error)), width), f"bold {ink.warm}")
+    if source.status:
+        what, done, total = source.status
+        return Text.assemble(
+            f"{printable(what)}… ",
+            gauge(done / total, min(30, width - len(what) - 2), ink.accent, ink) if total else "",
+        )
+    if not window or not window.report.findings:
+        return Text()
+    finding = window.report.findings[0]
+    advice = Text(printable(finding.advice), ink.accent)
+    return those_that_fit([Text(fit(printable(finding.summary), width).rstrip()), advice], width, " ")
+
+
+def footer(keys: Sequence[tuple[str, str]], width: int, ink: Palette) -> Text:
+    """The last two, help and quit, are always there."""
+    parts = [Text.assemble((name, f"bold {ink.accent}"), (f" {meaning}", ink.dim)) for name, meaning in keys]
+    always = those_that_fit(parts[-2:], width)
+    parts = [part for part, (name, _) in zip(parts, keys, strict=True) if width >= 100 or name != "0"]
+    return spread(those_that_fit(parts[:-2], width - always.cell_len - 2), always, width + (always.cell_len == width))

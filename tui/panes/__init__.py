@@ -1,0 +1,1 @@
+"""One file for each pane. `tui/views.py` says where they go."""

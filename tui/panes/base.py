@@ -1,0 +1,108 @@
+"""What every pane shares: it draws a moment as lines, and only the lines that changed are sent to the terminal."""
+
+from typing import ClassVar
+
+from rich.text import Text
+from textual import events
+from textual.geometry import Region
+from textual.strip import Strip
+from textual.widget import Widget
+
+from tui.moment import Moment
+from tui.text import printable
+
+
+class Lines(Widget):
+    ALLOW_SELECT = False
+
+    def __init__(self, classes: str = "") -> None:
+        super().__init__(classes=classes)
+        self.lines: list[Text] = []
+
+    def set_lines(self, lines: list[Text]) -> None:
+        before, self.lines = self.lines, lines
+        changed = [y for y in range(max(len(before), len(lines))) if before[y : y + 1] != lines[y : y + 1]]
+        if changed:
+            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+
+    def render_line(self, y: int) -> Strip:
+        if y >= len(self.lines):
+            return Strip.blank(self.size.width, self.rich_style)
+        line = Text.assemble(self.lines[y], end="")  # makes the line's own style a span
+        return (
+            Strip(line.render(self.app.console))
+            .apply_style(self.rich_style)
+            .adjust_cell_length(self.size.width, self.rich_style)
+        )
+
+
+class Pane(Lines, can_focus=True):
+    TITLE: ClassVar[str]
+
+    def __init__(self, classes: str = "") -> None:
+        super().__init__(classes)
+        self.moment: Moment | None = None
+        self.heading, self.footnote = self.TITLE, ""
+        self.captions = "", ""
+        self.offset_rows = 0
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        """May set `heading` and `footnote`. Lines past the height are reached by scrolling."""
+        raise NotImplementedError
+
+    def show(self, moment: Moment | None, waiting: str = "") -> None:
+        self.moment, (width, height) = moment, self.size
+        if not width or not height:
+            return
+        lines = self.draw(moment, width, height) if moment else self.say(waiting)
+        self.offset_rows = max(0, min(self.offset_rows, len(lines) - height))
+        more = " ↓" * (len(lines) > self.offset_rows + height)
+        self.set_lines(lines[self.offset_rows :][:height])
+        if self.captions != (captions := (self.heading, (self.footnote + more).strip())):
+            self.captions = captions
+            self.border_title, self.border_subtitle = (Text(printable(caption)) for caption in captions)
+
+    def say(self, message: str) -> list[Text]:
+        """In place of figures."""
+        lines = Text(printable(message), "dim").wrap(self.app.console, self.size.width, justify="center")
+        return [Text()] * ((self.size.height - len(lines)) // 2) + list(lines)
+
+    def redraw(self) -> None:
+        if self.moment:
+            self.show(self.moment)
+
+    def move(self, across: int, down: int) -> None:
+        self.offset_rows += down
+
+    def drill(self) -> None:
+        """Enter."""
+
+    def back(self) -> None:
+        """Escape."""
+
+    def cycle(self) -> None:
+        """The next order, or the next meaning of the colours."""
+
+    def pick(self, x: int, y: int) -> None:
+        """A click."""
+
+    def on_resize(self) -> None:
+        self.redraw()
+
+    def on_click(self, event: events.Click) -> None:
+        if self.moment and (place := event.get_content_offset(self)) is not None:
+            self.pick(place.x, place.y + self.offset_rows)
+            self.redraw()
+
+    def on_mouse_scroll_down(self) -> None:
+        self.move(0, 1)
+        self.redraw()
+
+    def on_mouse_scroll_up(self) -> None:
+        self.move(0, -1)
+        self.redraw()
+
+
+def scrolled_to(first: int, cursor: int, count: int, room: int) -> int:
+    """The first of `room` visible items, moved just enough to show the cursor."""
+    return max(0, min(max(first, cursor - room + 1), cursor, count - room))

@@ -1,0 +1,41 @@
+"""The likeliest tokens at the moment that is shown."""
+
+import math
+
+from rich.text import Text
+
+from engine.profiling.steps import Candidate, Step
+from tui.glyphs import bar, fit
+from tui.moment import Moment
+from tui.panes.base import Pane
+from tui.text import number, percent, token_text
+
+
+def probability(step: Step, logit: float | None) -> float | None:
+    return None if logit is None or step.log_sum_exp is None else math.exp(min(0.0, logit - step.log_sum_exp))
+
+
+class Candidates(Pane):
+    TITLE = "Next token"
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        step, ink = moment.window.token, moment.ink
+        self.footnote = f"entropy {number(step.entropy, 2, 'nats')}" if step else ""
+        if step is None:
+            return self.say("Reading the input…")
+        top = step.top
+        if step.token is not None and all(candidate.id != step.token for candidate in top):  # sampled from the tail
+            top = [*top[: max(1, height - 2)], Candidate(step.token, step.text, step.logit), *top[max(1, height - 2) :]]
+        name_width = max(3, min(18, width - 16))
+        lines = [Text(f"{' token':<{name_width + 1}}{'logit':>7}{'p':>5}", ink.dim)] * (height > 3)
+        for candidate in top:
+            chosen, chance = candidate.id == step.token, probability(step, candidate.logit)
+            lines.append(
+                Text.assemble(
+                    ("▸" if chosen else " ", ink.accent),
+                    (fit(token_text(candidate.text), name_width), "bold" * chosen),
+                    f"{number(candidate.logit, 2):>7}{percent(chance):>5} ",
+                    (bar(chance, width - name_width - 14), ink.accent if chosen else ink.dim),
+                )
+            )
+        return lines

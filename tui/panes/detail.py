@@ -1,0 +1,75 @@
+"""One stage of one layer: what it is, and how its times are spread."""
+
+from itertools import zip_longest
+
+import numpy as np
+from rich.text import Text
+
+from engine.analysis.hotspots import hotspot
+from tui.glyphs import fit, labelled, those_that_fit
+from tui.moment import Moment
+from tui.panes.base import Pane
+from tui.text import figure, percent, printable, scaled, size
+
+
+class Detail(Pane):
+    TITLE = "Stage"
+    identity: tuple[str, int | None, str] | None = None
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        totals, ink = moment.totals, moment.ink
+        number = next((n for n, stage in enumerate(totals.stages) if stage.identity == self.identity), None)
+        if number is None or not totals.calls[number]:
+            return self.say("Choose a cell of the heat map." if totals.steps else moment.nothing_traced)
+        stage = totals.stages[number]
+        row = hotspot(totals, stage.label, [number], moment.window.header.peaks)
+        self.heading = " › ".join(["Layers", stage.label, *([f"layer {stage.layer}"] * (stage.layer is not None))])
+        self.footnote = f"{moment.scope} · *counted from shapes"
+        tensor = stage.tensors[0] if stage.tensors else None
+        facts = [
+            {
+                "shape": " × ".join(map(str, tensor.shape)) if tensor else "no weights",
+                "type": tensor.type if tensor else "n/a",
+                "kernel": f"{stage.kernel} on {stage.device}",
+                "bytes*": size(row.bytes_per_token),
+                "FLOPs*": scaled(row.macs_per_token and 2 * row.macs_per_token, ""),
+            },
+            {
+                "mean": figure(row.mean_us, "µs"),
+                "min": figure(row.min_us, "µs"),
+                "max": figure(row.max_us, "µs"),
+                "GB/s": figure(row.gb_s),
+                "roof": f"{percent(row.efficiency)} ({row.bound or 'n/a'})",
+                "GFLOP/s": figure(row.gflop_s),
+            },
+        ]
+        lines = [those_that_fit([labelled(k, printable(v), ink) for k, v in some.items()], width) for some in facts]
+        return (
+            lines + self.plots(moment, number, width, height - len(lines) - 1) if height >= 8 and width >= 40 else lines
+        )
+
+    def plots(self, moment: Moment, number: int, width: int, height: int) -> list[Text]:
+        from tui.plots import Canvas  # plotext is slow to import
+
+        ink, half = moment.ink, width // 2 - 1
+        colour = ink.group(moment.totals.stages[number].group)
+        ran = [
+            (s.position, s.stage_ns[number] / 1e3)
+            for s in moment.totals.steps
+            if s.stage_ns is not None and s.stage_ns[number:][:1].any()
+        ]
+        positions, times = np.array(ran).T
+        low, high = times.min(), min(times.max(), 3 * float(np.median(times)))
+        counts, edges = np.histogram(np.minimum(times, high), max(1, half - 8), (low, max(high, low + 0.01)))
+        canvas = Canvas(half, height, ink)
+        canvas.axis("x", edges[0], edges[-1])
+        canvas.axis("y", 0, int(counts.max()), whole=True)
+        canvas.columns(edges[:-1][counts > 0].tolist(), counts[counts > 0].tolist(), colour)
+        left = canvas.lines()
+        canvas = Canvas(half, height, ink)
+        canvas.axis("x", positions.min(), positions.max(), whole=True)
+        canvas.axis("y", 0, times.max())
+        canvas.points(positions.tolist(), times.tolist(), colour)
+        caption = "calls by µs" + ", slower ones in the last bar" * bool(times.max() > high)
+        captions = Text(f"{fit(caption, half)}  {fit('µs by position', half)}", ink.dim)
+        return [captions, *(Text.assemble(a, "  ", b) for a, b in zip_longest(left, canvas.lines(), fillvalue=Text()))]

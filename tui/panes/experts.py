@@ -1,0 +1,35 @@
+"""Which experts each layer routes tokens to."""
+
+import numpy as np
+from rich.text import Text
+
+from tui.glyphs import LEVELS, buckets
+from tui.moment import Moment
+from tui.panes.base import Pane
+
+MAX_EXPERTS = 4096
+
+
+class Experts(Pane):
+    TITLE = "Experts"
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        steps, ink = [step for step in moment.totals.steps if step.experts], moment.ink
+        if not steps:
+            return self.say("No traced step has told its experts.")
+        experts = min(moment.window.header.model.experts or 1, MAX_EXPERTS)
+        columns, latest, lines = buckets(experts, width - 14), steps[-1].experts or {}, []
+        for layer, last_used in sorted(latest.items()):
+            used = [expert for step in steps for expert in (step.experts or {}).get(layer, ()) if expert < experts]
+            counts = np.bincount(np.array(used, int), minlength=experts)
+            sums = [int(counts[part].sum()) for part in columns]
+            line = Text.assemble((f"{layer:>3} ", ink.dim))
+            for part, total in zip(columns, sums, strict=True):
+                is_hot = any(part.start <= expert < part.stop for expert in last_used)
+                glyph = LEVELS[-(-8 * total // max(1, *sums))] if total else "·"
+                line.append(
+                    glyph * min(3, (width - 14) // len(columns)), ink.shade(ink.group("mlp"), 1 if is_hot else 0.45)
+                )
+            lines.append(line + Text(f" {np.count_nonzero(counts):>3} used", ink.dim))
+        self.footnote = f"{experts} a layer · height: how often · bright: last traced step"
+        return lines

@@ -1,0 +1,41 @@
+"""The worker's memory: over time, and split by use."""
+
+from rich.text import Text
+
+from engine.analysis.memory import split
+from tui.glyphs import buckets, gauge, graph, labelled, those_that_fit
+from tui.moment import Moment
+from tui.panes.base import Pane
+from tui.text import megabytes, number
+
+PART_GROUPS = {"weights": "mlp", "KV": "attn", "scratch": "norm", "other": "other"}  # lend their colours
+
+
+class Memory(Pane):
+    TITLE = "Memory"
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        use, ink = moment.window.report.memory, moment.ink
+        rss = [entry.step.counters.rss or 0 for entry in moment.window.past if entry.step.counters]
+        parts, label = split(use), labelled("RSS", f"{megabytes(use.rss_mb):<8}", ink)
+        if height >= 6:
+            legend = [
+                Text.assemble(
+                    (f"{name:<8}", ink.dim),
+                    f"{megabytes(mb):>8} ",
+                    gauge(mb / use.rss_mb if mb and use.rss_mb else 0, width - 17, ink.group(PART_GROUPS[name]), ink),
+                )
+                for name, mb in parts.items()
+            ]
+        else:
+            words = {name: labelled(name, number(mb, 0), ink) for name, mb in parts.items()}
+            rest = labelled("rest", number(sum(parts[name] or 0 for name in ("scratch", "other")), 0), ink)
+            legend = [those_that_fit([words["weights"], words["KV"], rest], width, " ")]
+        columns = [max(rss[part]) for part in buckets(len(rss), width - label.cell_len)]
+        rows = graph(columns, width - label.cell_len, max(1, height - len(legend)), 1.3 * max(columns, default=0))
+        self.footnote = "in MB · " * (height < 6) + f"peak {megabytes(use.peak_rss_mb)}"
+        lines = (
+            Text.assemble(" " * label.cell_len if y else label, (row, ink.shade(ink.accent, 0.6)))
+            for y, row in enumerate(rows)
+        )
+        return [*lines, *legend]

@@ -1,0 +1,77 @@
+"""Each stage's speed against its arithmetic intensity, under the measured roofs."""
+
+from math import log10
+
+from rich.text import Text
+
+from engine.analysis.results import Hotspot
+from tui.glyphs import those_that_fit
+from tui.moment import Moment
+from tui.panes.base import Pane
+from tui.text import figure, percent
+
+LEAST_SHARE = 0.005
+MARKERS = {"decode": "●", "prefill": "▲"}
+AXIS = 6
+
+
+def is_shown(row: Hotspot, focus: str) -> bool:
+    in_focus = focus in ("all", row.group) or (focus == "matmul" and row.matmul)
+    return in_focus and row.device == "cpu" and (row.share >= LEAST_SHARE or focus != "all")
+
+
+class Roofline(Pane):
+    TITLE = "Roofline"
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        from tui.plots import Canvas  # plotext is slow to import
+
+        peaks, report, ink = moment.window.header.peaks, moment.window.report, moment.ink
+        points = [
+            (log10(row.intensity), log10(row.gflop_s), row, phase)
+            for phase, figures in report.measured_phases().items()
+            for row in figures.stages
+            if row.intensity and row.gflop_s and is_shown(row, moment.focus)
+        ]
+        if peaks is None or not points or height < 6 or width < 30:
+            return self.say(
+                report.roofline.note or "No traced stage in this focus does arithmetic, or there is no room."
+            )
+        slope, roofs = log10(peaks.gb_s), {"float": log10(peaks.gflop_s), "integer": log10(peaks.integer_gop_s)}
+        xs, ys = [point[0] for point in points], [point[1] for point in points]
+        left, right = min(*xs, 0) - 0.2, max(*xs, max(roofs.values()) - slope) + 0.9
+        bottom, top = min(*ys, left + slope) - 0.2, max(*ys, *roofs.values()) + 0.25
+        canvas, columns, rows = Canvas(width, height - 1, ink), width - AXIS - 1, height - 3
+        canvas.axis("x", left, right, logarithmic=True)
+        canvas.axis("y", bottom, top, logarithmic=True)
+        for roof in roofs.values():
+            canvas.line([left, max(left, roof - slope), right], [min(roof, left + slope), roof, roof], ink.dim)
+
+        def cell(x: float, y: float) -> tuple[int, int]:
+            return round((x - left) / (right - left) * columns), round((y - bottom) / (top - bottom) * rows)
+
+        taken = {cell(x, y) for x, y, *_ in points}
+
+        def write(column: int, row: int, text: str, colour: str) -> bool:
+            cells = {(column + offset, row) for offset in range(len(text) + 1)}
+            if not cells.isdisjoint(taken) or not (0 <= row <= rows and 0 <= column <= columns - len(text)):
+                return False
+            taken.update(cells)
+            canvas.label(left + column / columns * (right - left), bottom + row / rows * (top - bottom), text, colour)
+            return True
+
+        for name, roof in roofs.items():
+            text = f"{name} {figure(10**roof)}"
+            write(columns - len(text), cell(right, roof)[1], text, ink.dim)
+        for x, y, row, _ in sorted(points, key=lambda point: -point[2].share):
+            column, line = cell(x, y)
+            places = (
+                (column + 2 + shift, line - down) for down in (0, 1, 2, -1, 3) for shift in (0, 1, -len(row.name) - 3)
+            )
+            any(write(*place, row.name, ink.group(row.group)) for place in places)
+        for x, y, row, phase in points:
+            canvas.points([x], [y], ink.group(row.group), MARKERS.get(phase, "■"))
+        legend = [f"{MARKERS.get(phase, '■')} {phase}" for phase in dict.fromkeys(point[3] for point in points)]
+        legend += ["GFLOP/s against FLOP/byte*", f"slope {figure(peaks.gb_s, 'GB/s')}"]
+        self.footnote = f"decode at {percent(report.roofline.efficiency)} of its roof, grade {report.roofline.grade or 'n/a'} · *counted"
+        return [those_that_fit([Text(words, ink.dim) for words in legend], width), *canvas.lines()]

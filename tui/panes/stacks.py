@@ -1,0 +1,87 @@
+"""Columns of time, stacked by group: against position, and against layer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from rich.text import Text
+
+from engine.analysis.focus import in_focus
+from engine.analysis.hotspots import gather
+from engine.analysis.totals import stage_matrix
+from engine.stages import GROUPS
+from tui.glyphs import buckets, spread, those_that_fit
+from tui.moment import Moment
+from tui.palette import Palette
+from tui.panes.base import Pane
+from tui.text import figure
+
+AXIS = 6
+ORDER: tuple[str, ...] = tuple(dict.fromkeys(("mlp", "attn", "head", *GROUPS)))
+
+
+def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: int, ink: Palette) -> list[Text]:
+    """Each cell holds two levels, as half blocks."""
+    names, rows = list(ms), max(1, height - 1)
+    table = np.array(list(ms.values()))
+    tops = (
+        np.array([table[:, part].mean(1) for part in buckets(table.shape[1], width - AXIS)])
+        .reshape(-1, len(ms))
+        .cumsum(1)
+    )
+    top, each = float(tops.max(initial=1e-9)), max(1, min(6, (width - AXIS) // max(1, len(tops))))
+    levels = (np.arange(2 * rows)[::-1] + 0.5) / (2 * rows) * top
+    colours = [*map(ink.group, names), ""]
+    lines = []
+    for y, (uppers, lowers) in enumerate((levels[:, None, None] > tops).sum(2).reshape(rows, 2, -1).tolist()):
+        line = Text.assemble((f"{figure(top) if y == 0 else 'ms' if y == 1 else '':>{AXIS - 1}} ", ink.dim))
+        for upper, lower in zip(uppers, lowers, strict=True):
+            above, below = colours[upper], colours[lower]
+            glyph = " " if not below else "█" if above == below else "▄"
+            line.append(glyph * (each - (each > 1)), below + f" on {above}" * (bool(above) and above != below))
+            line.append(" " * (each > 1))
+        lines.append(line)
+    legend = those_that_fit(
+        [Text(f"■ {name}", ink.group(name)) for name in names], width - AXIS - len("".join(ends)) - 4, " "
+    )
+    left = Text.assemble(" " * AXIS, (ends[0], ink.dim), "  ", legend)
+    return [*lines, spread(left, Text(ends[1], ink.dim), min(width, max(left.cell_len + 8, AXIS + each * len(tops))))]
+
+
+class LatencyByPosition(Pane):
+    TITLE = "Latency by position"
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        header = moment.window.header
+        alike = (e.step for e in moment.window.past if e.header.settings is header.settings)
+        run = moment.window.now.step.run
+        steps = [step for step in alike if step.run == run and step.phase == "decode" and step.stage_ns is not None]
+        steps = steps[:: len(steps) // (4 * width) + 1]
+        chosen = {
+            group: [stage.group == group and in_focus(stage, moment.focus) for stage in header.stages]
+            for group in ORDER
+        }
+        if not steps or not any(map(any, chosen.values())):
+            return self.say("No traced token in this run yet.")
+        matrix = stage_matrix(steps, len(header.stages)) / 1e6
+        self.footnote = f"{len(steps):,} traced tokens of this run"
+        ms = {group: matrix[:, mask].sum(1) for group, mask in chosen.items() if any(mask)}
+        return stacked(ms, (f"position {steps[0].position:,}", f"{steps[-1].position:,}"), width, height, moment.ink)
+
+
+class TimeByLayer(Pane):
+    TITLE = "Time by layer"
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        totals = moment.totals
+        members = gather(
+            totals, lambda s: (s.group, s.layer or 0), lambda s: s.layer is not None and in_focus(s, moment.focus)
+        )
+        if not members:
+            return self.say("No layer has a stage in this focus." if totals.steps else moment.nothing_traced)
+        layers, scale = range(1 + max(layer for _, layer in members)), 1e6 * max(1, totals.tokens)
+        ms = {
+            group: np.array([totals.ns[members.get((group, n), [])].sum() / scale for n in layers]) for group in ORDER
+        }
+        self.footnote = moment.scope
+        ms = {group: times for group, times in ms.items() if times.any()}
+        return stacked(ms, ("layer 0", str(layers[-1])), width, height, moment.ink)

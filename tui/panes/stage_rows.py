@@ -1,0 +1,54 @@
+"""The rows of the stage table at each depth: groups, then stages, then layers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from engine.analysis.focus import in_focus
+from engine.analysis.hotspots import gather, hotspot
+from engine.analysis.results import Hotspot
+from engine.stages import Stage
+from tui.moment import Moment
+
+Path = tuple[str, ...]  # a group, then a stage's label, then a layer
+
+
+class Row(NamedTuple):
+    path: Path
+    figures: Hotspot
+    members: list[int]
+    indented: bool = False
+
+
+ORDERS: dict[str, Callable[[Row], float]] = {
+    "time": lambda row: -row.figures.share,
+    "GB/s": lambda row: -(row.figures.gb_s or 0),
+    "model order": lambda row: row.members[0],
+}
+
+
+def path_of(stage: Stage) -> Path:
+    return stage.group, stage.label, "once a step" if stage.layer is None else f"layer {stage.layer}"
+
+
+def rows_under(moment: Moment, parent: Path, depth: int) -> list[Row]:
+    def chosen(stage: Stage) -> bool:
+        return in_focus(stage, moment.focus) and path_of(stage)[: len(parent)] == parent
+
+    totals, peaks = moment.totals, moment.window.header.peaks
+    members = gather(totals, lambda stage: path_of(stage)[:depth], chosen)
+    return [Row(path, hotspot(totals, path[-1], some, peaks), some) for path, some in members.items()]
+
+
+def table_rows(moment: Moment, parent: Path, order: str, room: int) -> list[Row]:
+    """At the top, each group with as many of the largest stages as there is room for. A focus skips the groups."""
+    if parent or moment.focus != "all":
+        return sorted(rows_under(moment, parent, max(2, len(parent) + 1)), key=ORDERS[order])
+    groups, stages = rows_under(moment, (), 1), rows_under(moment, (), 2)
+    sizes = {group.path: len(group.members) for group in groups}
+    stages = sorted((row for row in stages if len(row.members) < sizes[row.path[:1]]), key=ORDERS["time"])
+    shown = sorted(stages[: max(0, room - len(groups))], key=ORDERS[order])
+    return [
+        row
+        for group in sorted(groups, key=ORDERS[order])
+        for row in (group, *(stage._replace(indented=True) for stage in shown if stage.path[:1] == group.path))
+    ]

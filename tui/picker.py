@@ -1,0 +1,75 @@
+"""What `llmtop` alone opens: the models on this machine, the demo, and recent recordings."""
+
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.widgets import DataTable, Static
+
+from engine.model.stores import Found, find_models
+from engine.profiling.recording import recent_recordings
+from tui.glyphs import fit
+from tui.text import printable, size
+from tui.themes import THEMES
+
+NOTE = "llmtop runs its own copy of the model. It does not attach to a server."
+
+
+class Picker(App[str]):
+    ENABLE_COMMAND_PALETTE = False
+    CSS = """
+    Static { padding: 0 1; }
+    DataTable { height: 1fr; border: round $secondary; background: $background; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("q,escape,ctrl+c", "quit", priority=True),
+        Binding("j", "move(1)"),
+        Binding("k", "move(-1)"),
+    ]
+
+    def __init__(self, theme: str = "dark") -> None:
+        super().__init__()
+        for each in THEMES:
+            self.register_theme(each)
+        self.theme = theme
+        self.table = DataTable[Text](cursor_type="row")
+        self.choices: list[str] = []
+
+    def compose(self) -> ComposeResult:
+        yield Static(Text.assemble(("llmtop  ", "bold"), NOTE))
+        yield self.table
+        yield Static(Text("↑ ↓ choose  enter open  q quit", "dim"))
+
+    def on_mount(self) -> None:
+        self.table.border_title = "Looking for models…"
+        self.table.add_columns("model", "size", "type", "where")
+        self.add(Found("demo", "demo: SmolLM2-135M-Instruct", None, "Q8_0", "download"))
+        self.run_worker(self.search, thread=True)
+
+    def search(self) -> None:
+        found = [
+            *find_models(),
+            *(Found(str(p), p.name, p.stat().st_size, "recording", "here") for p in recent_recordings()),
+        ]
+        self.call_from_thread(self.add, *found)
+
+    def add(self, *found: Found) -> None:
+        for each in found:
+            self.choices.append(each.source)
+            cells = (
+                fit(printable(each.name), max(12, self.size.width - 44)),
+                size(each.size),
+                printable(each.type),
+                each.store,
+            )
+            self.table.add_row(
+                *(Text(cell, justify="right" if column == 1 else None) for column, cell in enumerate(cells))
+            )
+        self.table.border_title = "Models and recordings"
+
+    def action_move(self, down: int) -> None:
+        self.table.move_cursor(row=self.table.cursor_row + down)
+
+    def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
+        self.exit(self.choices[event.cursor_row])

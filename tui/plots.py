@@ -1,0 +1,83 @@
+"""Plots by plotext, as lines of text. One takes several milliseconds, so only visible panes ask for them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import Any
+
+import plotext
+from rich.text import Text
+
+from tui.palette import DARK, Palette
+from tui.text import printable
+
+Series = tuple[Sequence[float], Sequence[float]]
+LEAST_WIDTH, LEAST_HEIGHT = 16, 4
+
+
+def channels(colour: str) -> tuple[int, ...]:
+    return tuple(bytes.fromhex(colour[1:]))
+
+
+def pixel(colour: str) -> Any:
+    return plotext.pixel(channels(colour))
+
+
+def round_ticks(low: float, high: float, most: int) -> list[float]:
+    rough = (high - low) / max(1, most)
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
+    return [number * step for number in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+class Canvas:
+    """On logarithmic axes, every coordinate is given as its logarithm to the base 10."""
+
+    def __init__(self, width: int, height: int, ink: Palette) -> None:
+        self.width, self.height, self.ink = max(width, LEAST_WIDTH), max(height, LEAST_HEIGHT), ink
+        self.figure = plotext.figure
+        plotext.terminal.limit(False, False)
+        self.figure.clear()
+        self.figure.theme("colorless")
+        self.figure.plot_size(self.width, self.height)
+        self.figure.axes(False)
+
+    def axis(self, name: str, low: float, high: float, *, logarithmic: bool = False, whole: bool = False) -> None:
+        high = high if high > low else low + 1
+        ticks = round_ticks(low, high, self.width // 12 if name == "x" else max(2, self.height // 3))
+        ticks = [*range(math.ceil(low), math.floor(high) + 1)] if logarithmic else ticks
+        ticks = [tick for tick in ticks if not whole or tick == round(tick)] or [low]
+        labels = [f"{10.0**tick if logarithmic else tick:g}" for tick in ticks]
+        ruler = self.figure.ruler(name)
+        ruler.lim(low, high)
+        ruler.ticks(ticks, labels if name == "x" else [f"{label:>5} " for label in labels])
+        ruler.pixel(plotext.pixel(channels(self.ink.dim), channels(self.ink.background)))
+
+    def line(self, xs: Sequence[float], ys: Sequence[float], colour: str, marker: str = "braille") -> None:
+        self.figure.draw(self.figure.signal(list(xs), list(ys), marker=plotext.marker(marker, pixel(colour))).lines())
+
+    def points(self, xs: Sequence[float], ys: Sequence[float], colour: str, marker: str = "braille") -> None:
+        self.figure.draw(self.figure.signal(list(xs), list(ys), marker=plotext.marker(marker, pixel(colour))))
+
+    def columns(self, xs: Sequence[float], ys: Sequence[float], colour: str) -> None:
+        self.figure.draw(self.figure.signal(list(xs), list(ys), marker=plotext.marker("█", pixel(colour))).fillx())
+
+    def label(self, x: float, y: float, text: str, colour: str) -> None:
+        self.figure.draw(self.figure.text(x, y, plotext.colorize(printable(text), pixel(colour)), alignment="left"))
+
+    def lines(self) -> list[Text]:
+        return [Text.from_ansi(line) for line in self.figure.build().string().splitlines()]
+
+
+def line_chart(series: Mapping[str, Series], x_label: str, width: int, height: int) -> list[Text]:
+    """For printing: each series has its own marker, since there may be no colour."""
+    canvas, markers = Canvas(width, height, DARK), dict(zip(series, cycle("●○■□▲△◆◇")))
+    xs, ys = ([value for pair in series.values() for value in pair[side]] for side in (0, 1))
+    canvas.axis("x", min(xs), max(xs), whole=True)
+    canvas.axis("y", 0, max(ys))
+    for pair in series.values():
+        canvas.line(*pair, DARK.dim)
+    for name, pair in series.items():
+        canvas.points(*pair, DARK.text, markers[name])
+    legend = [Text(f"{marker} {printable(name)}") for name, marker in markers.items()]
+    return [*canvas.lines(), Text(x_label.center(width)), *legend]
