@@ -1,11 +1,12 @@
 """What the user may choose about a measurement. Light to import, since the command line takes its defaults here."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
 ENGINES = ("numpy", "llama.cpp")
-CACHE_TYPES = ("f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+CacheType = Literal["f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
+CACHE_TYPES = get_args(CacheType)
 DEFAULT_CONTEXT = 4096
 DEFAULT_TOKENS = 128
 DEFAULT_THRESHOLD = 0.05
@@ -28,7 +29,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     context: Tokens = 0
     batch: Annotated[int, Meta(ge=0, le=MAX_BATCH)] = 0
     flash_attention: bool | None = None
-    cache_type: str = "f16"
+    cache_type: CacheType = "f16"
     kernels: Literal["vector", "reference"] = "vector"
     gpu_layers: int = 0
     trace_every: Tokens | None = None  # 1 times the stages of every step, 0 of none

@@ -63,14 +63,14 @@ class Stage(Struct, frozen=True):
 
 SAMPLE = Stage("sample", "sample", kernel="numpy")
 GROUP_BY_PREFIX: dict[Group, tuple[str, ...]] = {
-    "embedding": ("token_embd", "position_embd", "per_layer_"),
-    "attn": ("attn_", "rope", "kv_store", "ssm_", "shortconv"),
+    "embedding": ("token_embd", "position_embd", "per_layer_", "inp_gate", "proj", "conv"),
+    "attn": ("attn_", "rope", "kv_store", "ssm_", "shortconv", "cross_"),
     "mlp": ("ffn_",),
     "head": ("output",),
 }
 
 
 def group_of(name: str) -> Group:
-    if name.endswith("norm"):
+    if "norm" in name:
         return "norm"
     return next((group for group, prefixes in GROUP_BY_PREFIX.items() if name.startswith(prefixes)), "other")

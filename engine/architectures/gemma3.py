@@ -16,6 +16,7 @@ def forward(net: Network) -> Floats:
     far_rope = read_rope(net)
     near_rope = plain_rope(net, net.file.get(".rope.freq_base_swa", float, 10000.0), turning_size(net))
     scale = (net.width // head_counts(net)[0]) ** -0.5 if net.file.layers == LAYERS_OF_27B else None
+    net.file.get(".attn_logit_softcapping", float, 0.0)  # some files keep Gemma 2's key; Gemma 3 has no such cap
     window_of = windows(net, period=6)
     x = net.embed(scale=net.width**0.5)
     for layer in net.layers():
@@ -24,4 +25,4 @@ def forward(net: Network) -> Floats:
         mixed = self_attention(net, net.norm("attn_norm", x), rope, norm_heads=True, window=window, scale=scale)
         x = net.residual(x, net.norm("post_attention_norm", mixed))
         x = net.residual(x, net.norm("post_ffw_norm", gated_mlp(net, net.norm("ffn_norm", x), geglu)))
-    return net.head(x)
+    return net.capped(net.head(x))

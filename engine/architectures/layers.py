@@ -2,11 +2,15 @@
 
 from engine.architectures.network import Network
 from engine.architectures.positions import head_size
-from engine.kernels import elementwise
+from engine.kernels import elementwise, experts
 from engine.kernels.arrays import Floats
 from engine.kernels.attention import attention
+from engine.kernels.elementwise import Formula, swiglu
 from engine.kernels.kv_cache import kv_store
 from engine.kernels.rope import Rope, rotate
+from engine.kernels.tape import Route
+
+MAX_EXPERTS = 4096
 
 
 def head_counts(net: Network) -> tuple[int, int]:
@@ -16,28 +20,67 @@ def head_counts(net: Network) -> tuple[int, int]:
     return heads, kv_heads
 
 
-def self_attention(
-    net: Network,
-    x: Floats,
-    rope: Rope,
-    *,
-    norm_heads: bool = False,
-    window: int | None = None,
-    scale: float | None = None,
-) -> Floats:
+def project_qkv(net: Network, x: Floats, *, query_copies: int = 1) -> list[Floats]:
     (heads, kv_heads), size = head_counts(net), head_size(net)
-    q = net.linear("attn_q", x, heads * size)
-    k = net.linear("attn_k", x, kv_heads * size)
-    v = net.linear("attn_v", x, kv_heads * net.file.size(".attention.value_length", size, most=4096))
+    value_size = net.file.size(".attention.value_length", size, most=4096)
+    rows = {"attn_q": query_copies * heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * value_size}
+    return net.linears(x, rows, fused="attn_qkv")
+
+
+def attend(
+    net: Network, q: Floats, k: Floats, v: Floats, rope: Rope | None, *, query_rope: Rope | None = None,
+    norm_heads: bool = False, window: int | None = None, scale: float | None = None, has_sinks: bool = False,
+) -> Floats:  # fmt: skip
+    (heads, kv_heads), size = head_counts(net), head_size(net)
     if norm_heads:
         q, k = net.norm("attn_q_norm", q, size), net.norm("attn_k_norm", k, size)
-    q, k = rotate(net.tape, q, heads, rope), rotate(net.tape, k, kv_heads, rope)
+    if rope:
+        q, k = rotate(net.tape, q, heads, query_rope or rope), rotate(net.tape, k, kv_heads, rope)
     cache = kv_store(net.tape, k, v, kv_heads)
-    mixed = attention(net.tape, q, cache, scale or size**-0.5, window=window)
+    sinks = net.floats("attn_sinks.weight", heads)[0] if has_sinks else None
+    return attention(net.tape, q, cache, scale or size**-0.5, window=window, sinks=sinks)
+
+
+def self_attention(
+    net: Network, x: Floats, rope: Rope | None, *, query_rope: Rope | None = None, norm_heads: bool = False,
+    window: int | None = None, scale: float | None = None, has_sinks: bool = False,
+) -> Floats:  # fmt: skip
+    q, k, v = project_qkv(net, x)
+    mixed = attend(net, q, k, v, rope, query_rope=query_rope, norm_heads=norm_heads, window=window, scale=scale, has_sinks=has_sinks)
     return net.linear("attn_output", mixed, net.width)
 
 
-def gated_mlp(net: Network, x: Floats, activation: elementwise.Formula = elementwise.swiglu) -> Floats:
-    gate = net.linear("ffn_gate", x)
-    up = net.linear("ffn_up", x, gate.shape[1])
-    return net.linear("ffn_down", elementwise.apply(net.tape, "ffn_act", activation, gate, up), net.width)
+def gated_mlp(net: Network, x: Floats, activation: Formula = swiglu, suffix: str = "") -> Floats:
+    gate = net.linear(f"ffn_gate{suffix}", x)
+    up = net.linear(f"ffn_up{suffix}", x, gate.shape[1])
+    return net.linear(f"ffn_down{suffix}", elementwise.apply(net.tape, "ffn_act", activation, gate, up), net.width)
+
+
+def expert_linear(net: Network, name: str, x: Floats, route: Route, shape: tuple[int, int, int], parts: tuple[str, ...] = ()) -> Floats:
+    out = experts.expert_matmul(net.tape, name, net.tensor(f"{name}.weight", *shape), x, route, parts)
+    if not net.has(f"{name}.bias"):
+        return out
+    bias, tensor = net.floats(f"{name}.bias", *shape[:2])
+    return experts.add_expert_bias(net.tape, name, out, bias, route, tensor)
+
+
+def expert_mlp(net: Network, x: Floats, activation: Formula = swiglu, *, router_input: Floats | None = None) -> Floats:
+    count, used = net.file.size(".expert_count", most=MAX_EXPERTS), net.this_layer(".expert_used_count")
+    net.require(0 < used <= count, f"{used} of {count} experts are used")
+    route = experts.route(net.tape, net.linear("ffn_gate_inp", x if router_input is None else router_input, count), used)
+    hidden = net.tensor("ffn_down_exps.weight", count, net.width, None).shape[2]
+    names = "ffn_gate_exps", "ffn_up_exps"
+    if net.has("ffn_gate_up_exps.weight"):
+        both = expert_linear(net, "ffn_gate_up_exps", x, route, (count, 2 * hidden, net.width), names)
+        gate, up = elementwise.unzip(net.tape, "ffn_gate_up_exps", both, hidden)
+    else:
+        gate, up = (expert_linear(net, name, x, route, (count, hidden, net.width)) for name in names)
+    active = elementwise.apply(net.tape, "ffn_act", activation, gate, up)
+    results = expert_linear(net, "ffn_down_exps", active, route, (count, net.width, hidden))
+    scales = net.floats("ffn_down_exps.scale", count)[0] if net.has("ffn_down_exps.scale") else net.ones(count)
+    return experts.combine(net.tape, results, route, scales)
+
+
+def feed_forward(net: Network, x: Floats) -> Floats:
+    """Experts where the layer has a router."""
+    return expert_mlp(net, x) if net.has("ffn_gate_inp.weight") else gated_mlp(net, x)

@@ -1,6 +1,6 @@
-"""Llama, and the families that share its tensors: Mistral, SmolLM, TinyLlama."""
+"""Llama, and the families that share its tensors: Mistral, Mixtral, SmolLM, TinyLlama."""
 
-from engine.architectures.layers import gated_mlp, self_attention
+from engine.architectures.layers import feed_forward, self_attention
 from engine.architectures.network import Network
 from engine.architectures.positions import read_rope
 from engine.kernels.arrays import Floats
@@ -11,5 +11,5 @@ def forward(net: Network) -> Floats:
     x = net.embed()
     for _ in net.layers():
         x = net.residual(x, self_attention(net, net.norm("attn_norm", x), rope))
-        x = net.residual(x, gated_mlp(net, net.norm("ffn_norm", x)))
+        x = net.residual(x, feed_forward(net, net.norm("ffn_norm", x)))
     return net.head(x)

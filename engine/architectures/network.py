@@ -1,6 +1,9 @@
 """Ties a model file to a tape: operations by GGUF's tensor names, with every shape checked before a kernel sees it."""
 
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import numpy as np
 
 from engine.errors import InputError
 from engine.kernels import elementwise
@@ -54,11 +57,29 @@ class Network:
         tensor = self.tensor(name, *shape)
         return dequantize(tensor).reshape(tensor.shape), tensor
 
+    def ones(self, count: int) -> Floats:
+        return np.ones(count, np.float32)
+
+    def pass_over(self, *names: str) -> None:
+        """Tensors that a file may hold and the family has no use for."""
+        self.used.update(map(self.full_name, names))
+
     def embed(self, scale: float = 1.0) -> Floats:
         return embed(self.tape, "token_embd", self.tensor("token_embd.weight", None, self.width), scale)
 
     def linear(self, name: str, x: Floats, rows: int | None = None, parts: tuple[str, ...] = ()) -> Floats:
-        out = matmul(self.tape, name, self.tensor(f"{name}.weight", rows, x.shape[1]), x, parts)
+        is_vector = rows == 1 and len(self.file.tensor(self.full_name(f"{name}.weight")).shape) == 1
+        weight = self.tensor(f"{name}.weight", *([] if is_vector else [rows]), x.shape[1])
+        return self.biased(name, matmul(self.tape, name, weight, x, parts))
+
+    def linears(self, x: Floats, rows: dict[str, int], fused: str) -> list[Floats]:
+        """Several products with one input, from their own matrices or from the `fused` one that stacks them."""
+        if not self.has(f"{fused}.weight"):
+            return [self.linear(name, x, count) for name, count in rows.items()]
+        out = self.linear(fused, x, sum(rows.values()), tuple(rows))
+        return [out[:, start:stop] for start, stop in pairwise([0, *accumulate(rows.values())])]
+
+    def biased(self, name: str, out: Floats) -> Floats:
         if not self.has(f"{name}.bias"):
             return out
         bias, tensor = self.floats(f"{name}.bias", out.shape[1])
@@ -68,13 +89,22 @@ class Network:
         gain, tensor = self.floats(f"{name}.weight", size or x.shape[1])
         return rms_norm(self.tape, name, x, gain, self.epsilon, [tensor])
 
-    def residual(self, x: Floats, update: Floats) -> Floats:
+    def residual(self, x: Floats, update: Floats, scale: float = 0.0) -> Floats:
+        if scale:
+            return elementwise.apply(self.tape, "residual", elementwise.add_scaled, x, update, scale)
         return elementwise.apply(self.tape, "residual", elementwise.add, x, update)
 
-    def head(self, x: Floats, norm: str = "output_norm") -> Floats:
-        x = self.norm(norm, x if self.all_logits else elementwise.last_row(self.tape, norm, x))
+    def last_token(self, name: str, x: Floats) -> Floats:
+        self.tape.last_token_only = True
+        return x if self.all_logits else elementwise.last_row(self.tape, name, x)
+
+    def unembed(self, x: Floats) -> Floats:
         name = "output.weight" if self.has("output.weight") else "token_embd.weight"
-        logits = matmul(self.tape, "output", self.tensor(name, self.file.vocabulary_size, self.width), x)
-        if cap := self.file.get(".final_logit_softcapping", float, 0.0):
-            logits = elementwise.apply(self.tape, "output_cap", elementwise.softcap, logits, cap)
-        return logits
+        return self.biased("output", matmul(self.tape, "output", self.tensor(name, self.file.vocabulary_size, self.width), x))
+
+    def head(self, x: Floats, norm: str = "output_norm") -> Floats:
+        return self.unembed(self.norm(norm, self.last_token(norm, x)))
+
+    def capped(self, logits: Floats) -> Floats:
+        cap = self.file.get(".final_logit_softcapping", float, 0.0)
+        return elementwise.apply(self.tape, "output_cap", elementwise.softcap, logits, cap) if cap else logits

@@ -1,25 +1,30 @@
 """What runs a model."""
 
+import pkgutil
+
 from msgspec.structs import replace
 
+from engine.backends.fitting import check_fit, choose_context
 from engine.backends.interface import Backend
-from engine.backends.numpy_backend import NumpyBackend
 from engine.errors import InputError
 from engine.machine import usable_cores
 from engine.model.file import ModelFile
 from engine.progress import Progress, silent
-from engine.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Settings
+from engine.settings import Settings
 
-
-def choose_context(file: ModelFile, wanted: int, needed: int) -> int:
-    if needed > (wanted or MAX_CONTEXT):
-        cure = "Raise -c, or leave it out" if wanted else "Use fewer"
-        raise InputError(f"This needs {needed:,} tokens of context, and has {wanted or MAX_CONTEXT:,}. {cure}.")
-    return wanted or max(needed, min(DEFAULT_CONTEXT, file.size(".context_length", DEFAULT_CONTEXT)))
+BACKENDS = {
+    "numpy": "engine.backends.numpy_backend:NumpyBackend",
+    "llama.cpp": "engine.backends.llamacpp.backend:LlamaCppBackend",
+}
 
 
 def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progress: Progress = silent) -> Backend:
     """`positions` is how many tokens the context must hold."""
+    if settings.engine not in BACKENDS:
+        raise InputError(f"There is no engine '{settings.engine}'. Set --engine or LLMTOP_ENGINE to {' or '.join(BACKENDS)}.")
     context = choose_context(file, settings.context, positions)
     settings = replace(settings, threads=settings.threads or usable_cores(), context=context)
-    return NumpyBackend(file, settings, progress)
+    warning = check_fit(file, settings)
+    backend: Backend = pkgutil.resolve_name(BACKENDS[settings.engine])(file, settings, progress)
+    backend.info = replace(backend.info, notes=(*backend.info.notes, *filter(None, [warning])))
+    return backend

@@ -1,5 +1,6 @@
 """llmtop's own engine: an architecture's tape, run on generated kernels or on their numpy references."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,9 +48,9 @@ class NumpyBackend:
         self.pool: Pool | None = None
         self.passes: dict[tuple[int, bool], Pass] = {}
         self.programs: dict[Tape, Program] = {}
-        self.last = self.recorded(1).tape
+        self.last, self.tokens = self.recorded(1).tape, 0
         self.stages = self.last.stages()
-        self.slots = {stage.identity: slot for slot, stage in enumerate(self.stages)}
+        self.slots: dict[Hashable, int] = {stage.identity: slot for slot, stage in enumerate(self.stages)}
         self.times = np.zeros(len(self.stages), np.int64)
         instructions = self.compiler.target.name if settings.kernels == "vector" else "reference"
         self.info = EngineInfo(name="numpy", version=__version__, instructions=instructions)
@@ -74,7 +75,7 @@ class NumpyBackend:
         if tape not in self.programs:
             self.compiler.prepare((job.code for operation in tape.operations for job in operation.jobs), self.progress)
             self.programs[tape] = Program(tape, self.pool, self.slots, self.times)
-            if any(operation.stage.name != "rope" for operation in self.programs[tape].in_numpy):
+            if self.programs[tape].in_numpy:
                 threadpool_limits(self.settings.threads)  # BLAS would take every core
         return self.programs[tape]
 
@@ -91,7 +92,7 @@ class NumpyBackend:
         tape.ids[: len(ids)] = ids
         program.run(self.position, len(ids), timed=traced, tap=tap)
         self.position += len(ids)
-        self.last = tape
+        self.last, self.tokens = tape, len(ids)
 
     def forward(self, ids: list[int], *, traced: bool = False) -> Floats:
         tape, logits = self.recorded(1 if len(ids) == 1 else self.settings.batch)
@@ -102,7 +103,10 @@ class NumpyBackend:
     def trace(self) -> Trace:
         times = self.times.copy()
         self.times.fill(0)
-        return Trace(times, {}, {})
+        routes = self.last.routes
+        experts = {layer: sorted(set(route.experts[: self.tokens].ravel().tolist())) for layer, route in routes.items()}
+        sizes = {self.slots[stage]: size * len(experts[n]) for n, route in routes.items() for stage, size in route.expert_bytes.items()}
+        return Trace(times, sizes if self.tokens > 1 else {}, experts)
 
     def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
         tape, logits = self.recorded(1 if len(ids) == 1 else self.settings.batch, all_logits=True)

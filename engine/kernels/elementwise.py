@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.kernels.arrays import Floats
 from engine.kernels.codegen import maths
-from engine.kernels.codegen.flow import strides
+from engine.kernels.codegen.flow import loop, strides
 from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.target import target
 from engine.kernels.codegen.values import Pointer, Value
@@ -60,16 +60,37 @@ def geglu(gate: Any, up: Any) -> Any:
     return gelu(gate) * up
 
 
+@formula(flops=2)
+def add_scaled(x: Any, y: Any, scale: Any) -> Any:
+    return x + y * scale
+
+
+@formula(flops=4)
+def sigmoid_gate(x: Any, gate: Any) -> Any:
+    return x * sigmoid(gate)
+
+
+@formula(flops=9)
+def clamped_swiglu(gate: Any, up: Any) -> Any:
+    """gpt-oss's."""
+    least, most = (maths.minimum, maths.maximum) if isinstance(gate, Value) else (np.minimum, np.maximum)
+    gate = least(gate, 7.0)
+    return gate * sigmoid(gate * 1.702) * (most(least(up, 7.0), -7.0) + 1)
+
+
 @formula(flops=7)
 def softcap(x: Any, cap: Any) -> Any:
     return (sigmoid(x / cap * 2) * 2 - 1) * cap
 
 
 @kernel
-def map_elements(work: Work, out: Pointer, *operands: Pointer | Value, rule: Formula, width: int) -> None:
+def map_elements(work: Work, out: Pointer, *operands: Pointer | Value, rule: Formula, widths: tuple[int, ...]) -> None:
     for token in work.my_tokens():
-        for start, lanes in strides(width, target().lanes):
-            values = [(o.row(token) + start).load(lanes) if isinstance(o, Pointer) else o for o in operands]
+        for start, lanes in strides(widths[0], target().lanes):
+            values = [
+                o if isinstance(o, Value) else (o.row(token) + start).load(lanes) if width > 1 else o.row(token)[0].splat(lanes)
+                for o, width in zip(operands, widths, strict=True)
+            ]
             (out.row(token) + start).store(rule.compute(*values))
 
 
@@ -83,14 +104,15 @@ def apply(
     in_place: bool = True,
     cost: Cost | None = None,
 ) -> Floats:
-    """rule(x, *others), by default written over `x`. An array with one axis serves every token."""
+    """rule(x, *others), by default written over `x`. An array with one axis serves every token, one column every element."""
     out = x[...] if in_place else tape.buffer(name, x.shape)
     operands = [x, *(o if isinstance(o, float) else np.broadcast_to(o, x.shape) for o in others)]
 
     def reference(_position: int, tokens: int) -> None:
         out[:tokens] = rule.compute(*(o if isinstance(o, float) else o[:tokens] for o in operands))
 
-    job = tape.by_rows(map_elements(out, *operands, rule=rule, width=x.shape[1]), x)
+    widths = tuple(1 if isinstance(o, float) else o.shape[-1] for o in (x, *others))
+    job = tape.by_rows(map_elements(out, *operands, rule=rule, widths=widths), x)
     arrays = 2 + sum(np.ndim(other) == 2 for other in others)
     cost = cost or streaming(x.shape[1], arrays, rule.flops, sum(tensor.data.nbytes for tensor in tensors))
     tape.add(name, out, reference, [job], cost, tensors)
@@ -100,6 +122,28 @@ def apply(
 def add_bias(tape: Tape, name: str, x: Floats, bias: Floats, tensor: Tensor) -> Floats:
     """Part of a matmul's stage, whose cost stays that of its matrix."""
     return apply(tape, name, add, x, bias, tensors=[tensor], cost=Cost())
+
+
+@kernel
+def copy_stretches(work: Work, x: Pointer, out: Pointer, count: Value, *, size: int, stride: int) -> None:
+    for token in work.my_tokens():
+        for number in loop(0, count):
+            for start, lanes in strides(size, target().lanes):
+                (out.row(token) + number * size + start).store((x.row(token) + number * stride + start).load(lanes))
+
+
+def unzip(tape: Tape, name: str, x: Floats, size: int) -> tuple[Floats, Floats]:
+    """Rows hold stretches of `size` that belong to two arrays by turns. Part of the stage that made them."""
+    count = x.shape[1] // (2 * size)
+    first, second = (tape.buffer(f"{name} {side}", (len(x), count * size)) for side in range(2))
+
+    def reference(_position: int, tokens: int) -> None:
+        for side, out in enumerate((first, second)):
+            out[:tokens] = x[:tokens].reshape(tokens, count, 2, size)[:, :, side].reshape(tokens, -1)
+
+    jobs = [copy_stretches(source, out, count, size=size, stride=2 * size) for source, out in ((x, first), (x[:, size:], second))]
+    tape.add(name, x, reference, [tape.by_rows(job, x) for job in jobs], Cost())
+    return first, second
 
 
 @kernel

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from engine.kernels.codegen.flow import strides
-from engine.kernels.codegen.target import ByteDot, from_half
+from engine.kernels.codegen.target import ByteDot, from_half, look_up
 from engine.kernels.codegen.values import F32, I1, I8, I16, I32, Pointer, Value, join, vector, where
 
 RUN, SPAN = 32, 256
@@ -174,7 +174,69 @@ class Q6_K(BlockFormat):
         return (blocks[0] + 192).load(16).to(I32).to(F32) * half_at(blocks[0], 208), None
 
 
-BLOCK_FORMATS = {kind.__name__: kind() for kind in (Q8_0, Q4_0, Q5_0, Q4_1, Q5_1, Q4_K, Q5_K, Q6_K)}
+class Q2_K(BlockFormat):
+    """16 bytes of a four-bit scale and minimum each, 2 × 32 bytes of bit pairs, float16 factors for both."""
+
+    top, group = 3, 16
+
+    def run(self, block: Pointer, number: int) -> Value:
+        return field(block + 16 + RUN * (number // 4), 2 * (number % 4), 2)
+
+    def scales(self, blocks: list[Pointer]) -> Scales:
+        both = blocks[0].load(16).unsigned(I32)
+        return (both & 15).to(F32) * half_at(blocks[0], 80), (both >> 4).to(F32) * -half_at(blocks[0], 82)
+
+
+class Q3_K(BlockFormat):
+    """32 bytes of third bits, 2 × 32 bytes of bit pairs, 16 six-bit scales as nibbles and pairs, float16 factor."""
+
+    top, offset, group = 7, 4, 16
+
+    def run(self, block: Pointer, number: int) -> Value:
+        return field(block + 32 + RUN * (number // 4), 2 * (number % 4), 2) | field(block, number, 1, to=2)
+
+    def scales(self, blocks: list[Pointer]) -> Scales:
+        low = (blocks[0] + 96).load(8).pick(n % 8 for n in range(16)).unsigned(I32) >> [n // 8 * 4 for n in range(16)]
+        high = (blocks[0] + 104).load(4).pick(n % 4 for n in range(16)).unsigned(I32) >> [n // 4 * 2 for n in range(16)]
+        return ((low & 15 | (high & 3) << 4) - 32).to(F32) * half_at(blocks[0], 108), None
+
+
+class IQ4_NL(Q8_0):
+    """float16 scale, 16 bytes of nibbles that choose among 16 signed values."""
+
+    values = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+    def run(self, block: Pointer, number: int) -> Value:
+        return look_up(list(self.values), nibbles(block + 2)) ^ 128
+
+
+class IQ4_XS(IQ4_NL):
+    """float16 factor, 8 six-bit scales as 2 bytes of pairs and 4 of nibbles, 8 × 16 bytes of nibbles as in IQ4_NL."""
+
+    def run(self, block: Pointer, number: int) -> Value:
+        return super().run(block + 6 + 16 * number, 0)
+
+    def scales(self, blocks: list[Pointer]) -> Scales:
+        high = (blocks[0] + 2).view(I16).load().unsigned(I32).splat(8) >> range(0, 16, 2)
+        low = (blocks[0] + 4).view(I32).load().splat(8) >> range(0, 32, 4)
+        return ((low & 15 | (high & 3) << 4) - 32).to(F32) * half_at(blocks[0], 0), None
+
+
+class MXFP4(BlockFormat):
+    """An exponent byte, 16 bytes of four-bit floats. Their values are doubled here, so the scale is halved."""
+
+    top, offset = 24, 12
+
+    def run(self, block: Pointer, number: int) -> Value:
+        return look_up([12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)], nibbles(block + 1))
+
+    def scales(self, blocks: list[Pointer]) -> Scales:
+        exponents = vector([block.load() for block in blocks]).unsigned(I32)
+        return where(exponents > 1, exponents - 1 << 23, 0).view(F32), None  # the two denormal scales count as 0
+
+
+KINDS = (Q8_0, Q4_0, Q5_0, Q4_1, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4)
+BLOCK_FORMATS = {kind.__name__: kind() for kind in KINDS}
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 

@@ -52,6 +52,11 @@ def row_dot(kind: str, width: int, row: Pointer, values: Pointer, scales: Pointe
     return block_dot(kind, width, row, values, scales, sums)
 
 
+def multiply_rows(kind: str, width: int, weights: Pointer, ends: tuple[Value, Value], inputs: list[Pointer], out: Pointer) -> None:
+    for row in loop(*ends):
+        out[row] = row_dot(kind, width, weights.row(row), *inputs)
+
+
 @kernel
 def matvec(
     work: Work,
@@ -65,5 +70,4 @@ def matvec(
     kind: str,
     width: int,
 ) -> None:
-    for row in loop(*work.share(rows)):
-        out[row] = row_dot(kind, width, weights.row(row), values, scales, sums)
+    multiply_rows(kind, width, weights, work.share(rows), [values, scales, sums], out)

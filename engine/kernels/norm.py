@@ -1,4 +1,4 @@
-"""RMS normalization, of whole rows or of each head."""
+"""RMS and layer normalization, of whole rows or of each head."""
 
 from collections.abc import Sequence
 
@@ -43,4 +43,32 @@ def rms_norm(tape: Tape, name: str, x: Floats, gain: Floats, epsilon: float, ten
 
     job = tape.by_rows(normalize(x, gain, epsilon, out, x.shape[1] // size, size=size), x)
     tape.add(name, out, reference, [job], streaming(x.shape[1], 2, 4, gain.nbytes), tensors)
+    return out
+
+
+@kernel
+def standardize(work: Work, x: Pointer, gain: Pointer, bias: Pointer, epsilon: Value, out: Pointer, *, size: int) -> None:
+    step = 4 * target().lanes
+    for token in work.my_tokens():
+        source, destination, total = x.row(token), out.row(token), Variable(constant(0, F32, step))
+        for start, lanes in strides(size, step):
+            total.value += padded((source + start).load(lanes), step)
+        mean = fold(total.value) / size
+        for start, lanes in strides(size, step):
+            (destination + start).store((source + start).load(lanes) - mean)
+        factor = epsilon.like(1) / sqrt(sum_of_squares(destination, size) / size + epsilon)
+        for start, lanes in strides(size, step):
+            scaled = (destination + start).load(lanes) * factor
+            (destination + start).store(fma(scaled, (gain + start).load(lanes), (bias + start).load(lanes)))
+
+
+def layer_norm(tape: Tape, name: str, x: Floats, gain: Floats, bias: Floats, epsilon: float, tensors: Sequence[Tensor]) -> Floats:
+    out = tape.buffer(name, x.shape)
+
+    def reference(_position: int, tokens: int) -> None:
+        centred = x[:tokens] - x[:tokens].mean(-1, keepdims=True)
+        out[:tokens] = centred / np.sqrt(np.mean(centred**2, -1, keepdims=True) + epsilon) * gain + bias
+
+    job = tape.by_rows(standardize(x, gain, bias, epsilon, out, size=len(gain)), x)
+    tape.add(name, out, reference, [job], streaming(len(gain), 2, 7, 2 * gain.nbytes), tensors)
     return out

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from engine.kernels.arrays import Floats
 from engine.kernels.codegen.flow import loop, strides
 from engine.kernels.codegen.kernel import Work, kernel
+from engine.kernels.codegen.maths import sine
 from engine.kernels.codegen.target import target
-from engine.kernels.codegen.values import Pointer, Value
+from engine.kernels.codegen.values import I32, Pointer, Value
 from engine.kernels.tape import Tape, streaming
 
 
@@ -18,18 +19,35 @@ class Rope:
     frequencies: NDArray[np.float64]  # radians a position, for each pair that turns; the rest of a head stays
     interleaved: bool  # pairs are neighbours, or else half the turning part apart
     magnitude: float = 1.0
+    growth: float = 0.0  # the magnitude is multiplied by 1 + growth × ln(1 + position // growth_period)
+    growth_period: int = 0
+
+
+@kernel
+def fill_angles(work: Work, turns: Pointer, magnitudes: Pointer, period: Value, table: Pointer, *, pairs: int) -> None:
+    """`turns` are fractions of a turn in 64 bits. Their products wrap, so a far position is as exact as a near one."""
+    for token in work.my_tokens():
+        position = work.position + token
+        for start, lanes in strides(pairs, target().lanes):
+            phase = ((turns + start).load(lanes) * position >> 32).to(I32)
+            (table.row(token) + start).store(sine(phase + (1 << 30)) * magnitudes[position // period])
+            (table.row(token) + pairs + start).store(sine(phase) * magnitudes[position // period])
 
 
 def angles(tape: Tape, rope: Rope) -> Floats:
     """[token][cos, sin][pair] for the positions of a step. All layers with this rope share them."""
     if rope not in tape.memo:
-        table = tape.memo[rope] = tape.buffer(f"angles {id(rope)}", (tape.rows, 2, len(rope.frequencies)))
-        phases, steps = np.array([[np.pi / 2], [0]]), np.arange(tape.rows)[:, None, None]
+        table = tape.memo[rope] = tape.buffer(f"angles {len(tape.memo)}", (tape.rows, 2, len(rope.frequencies)))
+        period = rope.growth_period or tape.plan.context
+        magnitudes = rope.magnitude * (1 + rope.growth * np.log1p(np.arange(tape.plan.context // period + 1)))
 
         def reference(position: int, tokens: int) -> None:
-            table[:tokens] = np.sin((position + steps[:tokens]) * rope.frequencies + phases) * rope.magnitude
+            positions = np.arange(position, position + tokens)[:, None, None]
+            table[:tokens] = np.sin(positions * rope.frequencies + [[np.pi / 2], [0]]) * magnitudes[positions // period]
 
-        tape.add("rope", table, reference, [], streaming(table[0].size, 1, 3))
+        turns = (rope.frequencies / (2 * np.pi) % 1 * 2**63).astype(np.int64) << 1
+        job = fill_angles(turns, magnitudes.astype(np.float32), period, table, pairs=len(turns))
+        tape.add("rope", table, reference, [tape.by_rows(job, table)], streaming(table[0].size, 1, 3))
     shared: Floats = tape.memo[rope]
     return shared
 

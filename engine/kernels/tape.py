@@ -55,6 +55,15 @@ class State:
         return position * sum(self.position_bytes.values()) + sum(array.nbytes for array in self.recurrent.values())
 
 
+@dataclass
+class Route:
+    """Where one layer sends each token."""
+
+    experts: NDArray[np.int64]  # [token][slot]
+    weights: Floats  # the same shape
+    expert_bytes: dict[Hashable, int] = field(default_factory=dict)  # of one expert, by the identity of a stage
+
+
 class Tape:
     def __init__(self, plan: Plan, rows: int, state: State | None = None) -> None:
         self.plan, self.rows, self.state = plan, rows, state or State()
@@ -64,6 +73,8 @@ class Tape:
         self.buffers: dict[Hashable, NDArray[Any]] = {}
         self.memo: dict[Hashable, Any] = {}  # lets operations share work, such as a quantized input
         self.scratch_bytes = 0
+        self.last_token_only = False  # from the head on
+        self.routes: dict[int, Route] = {}  # by layer
         self.ids = self.buffer("ids", (rows,), np.int64)
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
@@ -99,7 +110,7 @@ class Tape:
         kernel: str = "",
     ) -> None:
         jobs = jobs if self.plan.vector else ()
-        if name.startswith("output"):
+        if self.last_token_only:
             cost = Cost(once(cost.bytes), once(cost.flops))
         infos = tuple(TensorInfo(tensor.name, tensor.shape, tensor.type) for tensor in tensors)
         kernel = kernel or ("vector" if jobs else "numpy")

@@ -11,10 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.errors import InputError
+from engine.model import dialects
+from engine.model.kinds import check_is_language_model
 from engine.model.header import HeaderParser, Strings, Tensor
 
 T = TypeVar("T", int, float, str, bool)
 MAX_LAYERS = 1024
+MAX_NAME = 200
+OTHER_SENSES = ("v.", "mm.", "a.", "mtp.")  # vision, audio and drafting tensors that Ollama keeps in the same file
 SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 # How files begin that people mistake for models, what they are, and what to do.
@@ -42,15 +46,41 @@ def map_gguf(path: Path) -> mmap.mmap:
     raise InputError(next(f"{path} is {verdict}." for starts, verdict in LOOKALIKES if start.startswith(starts)))
 
 
+def shards_of(path: Path) -> list[Path]:
+    """All parts of a split model, by the name of any."""
+    if not (name := SHARD.fullmatch(path.name)):
+        return [path]
+    count = int(name["count"])
+    paths = [path.with_name(f"{name['stem']}-{n:05}-of-{count:05}{name['suffix']}") for n in range(1, count + 1)]
+    if missing := next((part for part in paths if not part.exists()), None):
+        raise InputError(f"The shard {missing} is missing. Download all {count} parts into one folder.")
+    return paths or [path]
+
+
 class ModelFile:
     """Keys that begin with a dot are the architecture's own: `.block_count` reads `llama.block_count`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metadata, self.tensors = HeaderParser(path, map_gguf(path)).parse()
-        self.paths = [path]
+        self.keys_read: set[str] = set()
+        self.paths = shards_of(path)
+        self.metadata, self.tensors = HeaderParser(self.paths[0], map_gguf(self.paths[0])).parse()
+        self.join_shards()
+        check_is_language_model(path, self.metadata, self.tensors)
+        self.metadata, self.tensors = dialects.normalized(self.metadata, self.tensors)
         self.architecture = self.get("general.architecture", str)
-        self.name = self.get("general.name", str, "") or path.stem
+        self.name = (self.get("general.name", str, "") or path.stem.encode(errors="replace").decode())[:MAX_NAME]
+
+    def join_shards(self) -> None:
+        count = self.get("split.count", int, 1)
+        if count <= 1:
+            self.paths = self.paths[:1]
+        elif count != len(self.paths):
+            raise InputError(f"{self.path} is one of {count} shards. Keep their names, NAME-00001-of-{count:05}.gguf and so on.")
+        for path in self.paths[1:]:
+            self.tensors |= HeaderParser(path, map_gguf(path)).parse()[1]
+        if len(self.tensors) != self.get("split.tensors.count", int, len(self.tensors)):
+            raise InputError(f"The shards of {self.path} do not belong together. Download them again.")
 
     def full_key(self, key: str) -> str:
         return self.architecture + key if key.startswith(".") else key
@@ -62,6 +92,7 @@ class ModelFile:
         return InputError(f"{self.path}: the key {self.full_key(key)} {problem}. Download or convert the model again.")
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        self.keys_read.add(self.full_key(key))
         value = self.metadata.get(self.full_key(key), default)
         if value is None:
             raise self.bad_key(key, "is missing")
@@ -108,6 +139,12 @@ class ModelFile:
         """Layers that a token passes through: trailing multi-token-prediction blocks are not among them."""
         blocks = self.size(".block_count", most=MAX_LAYERS)
         return blocks - self.size(".nextn_predict_layers", 0, least=0, most=blocks - 1)
+
+    def running_tensors(self) -> dict[str, Tensor]:
+        """Those that take part in decoding text."""
+        blocks = range(self.layers, self.size(".block_count")) if self.has(".block_count") else ()
+        idle = (*OTHER_SENSES, *(f"blk.{block}." for block in blocks))
+        return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(idle)}
 
     @property
     def vocabulary_size(self) -> int:

@@ -41,6 +41,7 @@ FAMILIES = {
     "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling": Pretokenizer((GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Pretokenizer((r"\p{N}", GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Pretokenizer((LLAMA3,), True, True),
+    "falcon": Pretokenizer((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}")),
     "dbrx smaug-bpe": Pretokenizer((LLAMA3,)),
     "qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan solar-open": Pretokenizer((words(r"\p{L}", r"\p{N}"),)),
     "qwen35": Pretokenizer((words(r"\p{L}\p{M}", r"\p{N}"),)),

@@ -1,43 +1,47 @@
 """From what the user typed as MODEL to a GGUF file on this machine."""
 
+import re
 from pathlib import Path
 
 from engine.errors import InputError
-from engine.files import cache_folder, replacing
-from engine.model.convert import convert
+from engine.model import convert, hub, ollama
+from engine.model.file import SHARD
 from engine.progress import Progress
 
-DEMO_REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+REPOSITORY = re.compile(r"(?:(?:https://)?(?:hf\.co|huggingface\.co)/|hf:)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 
 
-def demo(progress: Progress) -> Path:
-    name = DEMO_REPOSITORY.split("/")[1]
-    target = cache_folder("models") / f"{name}-Q8_0.gguf"
-    if target.is_file():
-        return target
-    from huggingface_hub import snapshot_download  # slow to import
-
-    try:
-        folder = snapshot_download(
-            DEMO_REPOSITORY, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]
-        )
-    except Exception as error:  # the hub's client lets the errors of its HTTP library through
-        raise InputError(
-            f"Cannot download {DEMO_REPOSITORY}: {error}. Check the network, or give a GGUF file."
-        ) from None
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(target) as scratch:
-            convert(Path(folder), scratch, name, "Q8_0", progress)
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error}. Free some space, or set LLMTOP_CACHE.") from None
-    return target
+def local(path: Path, quant: str | None, progress: Progress, name: str = "") -> Path:
+    if path.suffix.lower() == ".safetensors" and not path.is_dir():
+        return convert.converted(path.parent, name or path.absolute().parent.name, quant, progress, only=path)
+    if (path / "config.json").is_file() and any(path.glob("*.safetensors")):
+        return convert.converted(path, name or path.resolve().name, quant, progress)
+    if not path.is_dir():
+        if quant:
+            raise InputError(f"Only safetensors models can be converted to {quant}. For {path}, use llama-quantize.")
+        return path
+    files = hub.matching([file.name for file in path.iterdir()], quant)
+    if len(firsts := [file for file in files if not (part := SHARD.fullmatch(file)) or int(part["number"]) == 1]) != 1:
+        found = f"several models ({', '.join(firsts[:4])})" if firsts else "no GGUF file, nor safetensors with a config.json"
+        raise InputError(f"The folder {path} holds {found}. Give the path of one model.")
+    return path / firsts[0]
 
 
 def resolve(model: str, progress: Progress) -> Path:
-    path = Path(model).expanduser()
-    if model == "demo" and not path.is_file():
-        return demo(progress)
-    if not path.exists():
+    try:
+        if Path(model).expanduser().exists() and not (model == "demo" and Path(model).is_dir()):
+            return local(Path(model).expanduser(), None, progress)
+        if model.startswith("ollama:"):
+            return ollama.find_blob(model.removeprefix("ollama:"))
+        where = DEMO if model == "demo" else model
+        where, quant = (match[1], match[2]) if (match := re.fullmatch(r"(.+):([\w.-]+)", where)) else (where, None)
+        if Path(where).expanduser().exists():
+            return local(Path(where).expanduser(), quant, progress)
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot open {model}: {getattr(error, 'strerror', error)}. Check the path.") from None
+    repository = REPOSITORY.fullmatch(where)
+    if not repository or where.lower().endswith((".gguf", ".safetensors", ".json", ".bin")):
         raise InputError(f"There is no file {model}. Check the path, or try `llmtop demo`.")
-    return path
+    path = hub.fetch(repository[1], quant, progress)
+    return local(path, quant, progress, repository[1].split("/")[1]) if path.is_dir() else path

@@ -1,5 +1,6 @@
 """Text to token ids and back, from the vocabulary in the model file, with llama.cpp's results."""
 
+import unicodedata
 from functools import cached_property
 
 import numpy as np
@@ -37,6 +38,8 @@ class Tokenizer:
     def __init__(self, file: ModelFile) -> None:
         self.file = file
         self.tokens = file.strings("tokenizer.ggml.tokens").read() if file.has("tokenizer.ggml.tokens") else []
+        if "token_embd.weight" in file.tensors:  # Ollama lists image tokens that have no embedding
+            del self.tokens[file.vocabulary_size :]
         types = file.numbers("tokenizer.ggml.token_type", len(self.tokens))
         self.types = np.full(len(self.tokens), TokenType.NORMAL) if types is None else types[: len(self.tokens)]
         self.bos = self.named_token("bos", self.default_bos)
@@ -64,7 +67,8 @@ class Tokenizer:
         named = (self.eos, self.named_token("eot"), self.named_token("eom"))
         # In gpt-oss, <|end|> only closes one message of an answer.
         texts = [text for text in self.end_texts if not (text == b"<|end|>" and b"<|return|>" in self.ids)]
-        return frozenset([token for token in named if token is not None] + [self.ids[text] for text in texts])
+        listed = self.file.numbers("tokenizer.ggml.eos_token_ids", 0)
+        return frozenset([token for token in (*named, *([] if listed is None else listed.tolist())) if token is not None] + [self.ids[text] for text in texts])
 
     @cached_property
     def specials(self) -> list[tuple[str, int]]:
@@ -82,6 +86,8 @@ class Tokenizer:
         return ids
 
     def encode_verbatim(self, text: str) -> list[int]:
+        if (scheme := self.file.get("tokenizer.ggml.metaspace.prepend_scheme", str, "never")) != "never":
+            raise self.unknown(f"metaspace {scheme}")
         parts: list[str | int] = [text]
         for special, token in self.specials:
             if special in text:
@@ -172,6 +178,8 @@ class ByteLevel(BytePairs):
         return self.file.get("tokenizer.ggml.add_bos_token", bool, self.pretokenizer.adds_bos)
 
     def plain(self, text: str) -> list[int]:
+        if self.file.get("tokenizer.ggml.normalizer.nfc", bool, False):
+            text = unicodedata.normalize("NFC", text)
         words = self.pretokenizer.split(text)
         spelled = {word: word.encode().decode("latin-1").translate(CHARACTER_OF_BYTE) for word in words}
         ids = {word: self.word(spelling, whole=self.pretokenizer.whole_words) for word, spelling in spelled.items()}

@@ -120,6 +120,8 @@ class Worker:
     def work(self) -> None:
         self.record(self.request.record)
         self.link.send(self.header)
+        for note in self.header.engine.notes:
+            self.link.send(Notice(note))
         while self.request.interactive or not self.finished:
             try:
                 self.turn()

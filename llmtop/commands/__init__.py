@@ -1,8 +1,9 @@
 """One file for each command. They import the engine only when they run, so that --help is quick."""
 
 from llmtop.commands.diff import diff
+from llmtop.commands.info import info
 from llmtop.commands.live import live, replay
 from llmtop.commands.logits import logits, tokenize
 from llmtop.commands.profile import profile
 
-COMMANDS = [live, replay, profile, diff, logits, tokenize]
+COMMANDS = [live, replay, profile, diff, logits, tokenize, info]

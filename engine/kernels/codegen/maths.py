@@ -66,3 +66,23 @@ def exp(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     return x.like(1) / (exp(-x) + 1)
+
+
+def softplus(x: Value) -> Value:
+    """max(x, 0) + ln(1 + e) with e = exp(-|x|), and ln(1 + e) = 2 atanh(e / (2 + e))."""
+    small = exp(minimum(x, -x))
+    z = small / (small + 2)
+    series = x.like(2 / 15)
+    for order in range(13, 0, -2):
+        series = fma(series, z * z, 2 / order)
+    return fma(series, z, maximum(x, 0))
+
+
+def sine(phase: Value) -> Value:
+    """Of an int32 in which 2³² is a whole turn."""
+    mirrored = where((phase ^ phase << 1) < 0, phase.like(-(1 << 31)) - phase, phase)  # into a quarter turn around 0
+    x = mirrored.to(F32) * (2 * math.pi / 2**32)
+    series = x.like(1 / math.factorial(13))
+    for order in range(11, 0, -2):
+        series = fma(series, -x * x, 1 / math.factorial(order))
+    return series * x

@@ -1,0 +1,61 @@
+"""Converts Hugging Face checkpoints to GGUF, once, one tensor at a time and without torch."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from engine.errors import InputError
+from engine.files import cache_folder, replacing
+from engine.model.convert import llama
+from engine.model.convert.checkpoint import Checkpoint, read_json
+from engine.model.convert.writing import Conversion, write
+from engine.model.file import ModelFile
+from engine.progress import Progress
+
+CONVERTERS: dict[str, Callable[[Checkpoint], Conversion]] = {"llama": llama.plan, "mistral": llama.plan}
+TYPES = ("Q8_0", "F32", "F16", "BF16")
+REVISION = 1  # raised when a converter's output changes, so that cached files are made again
+
+
+def converter_for(folder: Path, quant: str | None) -> Callable[[Checkpoint], Conversion]:
+    if quant and quant.upper() not in TYPES:
+        raise InputError(f"llmtop converts to {', '.join(TYPES)}, not to {quant}. Use one of those, or llama-quantize.")
+    family = str(read_json(folder / "config.json").get("model_type"))
+    if family not in CONVERTERS:
+        cure = "Convert it with llama.cpp's convert_hf_to_gguf.py, or find a GGUF of it"
+        raise InputError(f"{folder} holds a '{family}' model, and llmtop converts {', '.join(CONVERTERS)}. {cure}.")
+    return CONVERTERS[family]
+
+
+def converted(folder: Path, name: str, quant: str | None, progress: Progress, only: Path | None = None) -> Path:
+    plan, quant = converter_for(folder, quant), quant and quant.upper()
+    checkpoint = Checkpoint(folder, only)
+    sources = sorted({*checkpoint.files, *folder.glob("*.json"), *folder.glob("*.jinja")})
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources if path.exists()]
+    digest = hashlib.sha256(ascii((REVISION, stamps)).encode()).hexdigest()[:8]
+    target = cache_folder("models") / f"{re.sub(r'[^A-Za-z0-9._-]', '_', name)[:80]}-{digest}-{quant or 'original'}.gguf"
+    if is_whole(target):
+        return target
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_suffix(".lock")):
+            for abandoned in target.parent.glob(f".{target.name}.*.part"):  # by a process that was killed
+                abandoned.unlink()
+            if not is_whole(target):
+                with replacing(target) as scratch:
+                    write(plan(checkpoint), scratch, name, quant, progress)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror or error}. Free some space, or set LLMTOP_CACHE.") from None
+    except (KeyError, ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"{folder} is incomplete or inconsistent ({error!r}). Download it again.") from None
+    return target
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        return bool(ModelFile(path).tensors)
+    except InputError:
+        return False

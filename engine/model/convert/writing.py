@@ -1,0 +1,61 @@
+"""Writes what a converter has planned."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
+
+from engine.model.header import Tensor
+from engine.progress import Progress
+
+WEIGHTS_AT_A_TIME = 1 << 22
+
+
+@dataclass
+class Conversion:
+    architecture: str
+    metadata: dict[str, Any]  # keys that begin with a dot are the architecture's own
+    tensors: dict[str, Tensor]
+    row_orders: dict[str, np.ndarray] = field(default_factory=dict)  # of the tensors whose rows are permuted
+
+
+def float_tensor(name: str, values: np.ndarray) -> Tensor:
+    return Tensor(name, values.shape, "F32", values.astype(np.float32).reshape(-1, values.shape[-1]).view(np.uint8))
+
+
+def stored_type(name: str, tensor: Tensor, quant: str | None) -> GGMLQuantizationType:
+    if len(tensor.shape) == 1 or "position_embd" in name:
+        return GGMLQuantizationType.F32
+    return GGMLQuantizationType[quant if quant and tensor.shape[-1] % 32 == 0 else tensor.type]
+
+
+def stored_bytes(tensor: Tensor, kind: GGMLQuantizationType, order: np.ndarray | None) -> np.ndarray:
+    step, source = max(1, WEIGHTS_AT_A_TIME // tensor.shape[-1]), GGMLQuantizationType[tensor.type]
+    pieces = (tensor.data[first : first + step] for first in range(0, len(tensor.data), step))
+    data = np.concatenate([gguf.quantize(gguf.dequantize(piece, source), kind) for piece in pieces])
+    return data if order is None else data.reshape(len(order), -1)[order]
+
+
+def write(conversion: Conversion, target: Path, name: str, quant: str | None, progress: Progress) -> None:
+    writer = GGUFWriter(target, conversion.architecture)
+    try:
+        writer.add_name(name.encode(errors="replace").decode())
+        for key, value in conversion.metadata.items():
+            kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            writer.add_key_value(conversion.architecture * key.startswith(".") + key, value, kind)
+        kinds = {name: stored_type(name, tensor, quant) for name, tensor in conversion.tensors.items()}
+        for name, tensor in conversion.tensors.items():
+            shape = gguf.quant_shape_to_byte_shape(tensor.shape, kinds[name])
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kinds[name])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for done, (name, tensor) in enumerate(conversion.tensors.items()):
+            progress("Converting", done, len(kinds))
+            writer.write_tensor_data(stored_bytes(tensor, kinds[name], conversion.row_orders.get(name)))
+    finally:
+        writer.close()

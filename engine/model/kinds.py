@@ -1,0 +1,27 @@
+"""GGUF files that hold something other than a model that generates text."""
+
+from pathlib import Path
+from typing import Any
+
+from engine.errors import InputError
+from engine.model.header import Tensor
+
+ENCODERS = ("bert", "t5encoder", "gemma-embedding", "llama-embed")
+
+
+def check_is_language_model(path: Path, metadata: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    kind, family = (str(metadata.get(f"general.{key}", "")) for key in ("type", "architecture"))
+    pools, is_causal = (str(metadata.get(f"{family}.{key}", "")) for key in ("pooling_type", "attention.causal"))
+    if kind == "adapter" or any(name.endswith(".lora_a") for name in tensors):
+        verdict = "a LoRA adapter. Give the base model, or merge the two with llama-export-lora"
+    elif kind == "imatrix" or "imatrix.chunk_count" in metadata:
+        verdict = "an importance matrix for llama-quantize. Give the model itself"
+    elif family == "clip" or kind in ("mmproj", "clip-vision", "projector"):
+        verdict = "a vision or audio projector (clip). Give the language model that comes with it"
+    elif family == "controlvector":
+        verdict = "a control vector. Give the model itself"
+    elif any(name in family for name in ENCODERS) or pools in ("1", "2", "3", "4") or is_causal == "False":
+        verdict = "an embedding or ranking model, which decodes no text. Give one that generates"
+    else:
+        return
+    raise InputError(f"{path} is {verdict}.")
