@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from engine.kernels.codegen.flow import loop
 from engine.kernels.codegen.maths import minimum
 from engine.kernels.codegen.target import TARGET, Target
-from engine.kernels.codegen.values import ADDRESS, BUILDER, F32, I8, I16, I32, I64, VOID, Index, Pointer, Value, index
+from engine.kernels.codegen.values import ADDRESS, BUILDER, F32, I8, I16, I32, I64, VOID, Index, Pointer, Value, emit, index
 
 # A job is a row of 64-bit words: these fields, then two words for each argument (value or address; row stride).
 FUNCTION, CHUNKS, STAGE, CURSOR, ROWS, ARGUMENTS = range(6)
@@ -42,11 +42,26 @@ class Work:
         return loop(*self.share(self.tokens))
 
 
+def begin_function(symbol: str, target: Target, signature: Any) -> Any:
+    """From here on, operations on values are emitted into this function."""
+    module = ir.Module()
+    module.triple = target.triple
+    function = ir.Function(module, signature, symbol)
+    function.attributes.add("nounwind")
+    builder = ir.IRBuilder(function.append_basic_block("entry"))
+    body = function.append_basic_block("start")
+    builder.branch(body)
+    builder.position_at_end(body)
+    BUILDER.set(builder)
+    TARGET.set(target)
+    return function
+
+
 @dataclass(frozen=True)
 class Specialization:
     """One function in machine code."""
 
-    body: Callable[..., None]
+    body: Callable[..., Any]
     kinds: tuple[str, ...]
     constants: tuple[tuple[str, Any], ...]
 
@@ -59,16 +74,7 @@ class Specialization:
 
     def build(self, symbol: str, target: Target) -> str:
         """LLVM's text for `void symbol(job, chunk, scratch)`."""
-        module = ir.Module()
-        module.triple = target.triple
-        function = ir.Function(module, ir.FunctionType(VOID, [ADDRESS, I64, ADDRESS]), symbol)
-        function.attributes.add("nounwind")
-        builder = ir.IRBuilder(function.append_basic_block("entry"))
-        body = function.append_basic_block("start")
-        builder.branch(body)
-        builder.position_at_end(body)
-        BUILDER.set(builder)
-        TARGET.set(target)
+        function = begin_function(symbol, target, ir.FunctionType(VOID, [ADDRESS, I64, ADDRESS]))
         job = Pointer(function.args[0], I64)
         cursor = Pointer.at(job[CURSOR], I64)
         tokens = minimum(cursor[1], job[ROWS])
@@ -76,8 +82,8 @@ class Specialization:
         self.body(
             work, *(unpack(job + index(ARGUMENTS + 2 * i), k) for i, k in enumerate(self.kinds)), **dict(self.constants)
         )
-        builder.ret_void()
-        return str(module)
+        emit().ret_void()
+        return str(function.module)
 
 
 def unpack(words: Pointer, kind: str) -> Pointer | Value:

@@ -1,0 +1,204 @@
+"""Runs a model on llama.cpp. Tracing stops the scheduler after each node, so only some steps are traced."""
+
+import ctypes
+import os
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+from gguf import GGMLQuantizationType
+from msgspec.structs import replace
+
+from engine.backends.interface import Memory, Trace
+from engine.backends.llamacpp.callback import Tracer
+from engine.backends.llamacpp.costs import make_stage, numpy_stages
+from engine.backends.llamacpp.library import load_library
+from engine.backends.llamacpp.naming import name_nodes
+from engine.backends.llamacpp.nodes import Node
+from engine.descriptions import EngineInfo
+from engine.errors import EngineError, InputError
+from engine.kernels.arrays import Floats
+from engine.kernels.program import Tap
+from engine.model.file import ModelFile
+from engine.model.footprint import footprint
+from engine.progress import Progress, silent
+from engine.settings import Settings
+from engine.stages import Stage
+
+DEFAULT_BATCH = 512
+DEFAULT_TRACE_EVERY = 8
+FLASH_ATTENTION = {None: -1, False: 0, True: 1}
+
+
+class Graph(NamedTuple):
+    slots: np.ndarray  # each node's stage
+    routed: list[tuple[int, int]]  # each routed product's stage, and the bytes of one of its experts
+
+
+class LlamaCppBackend:
+    def __init__(self, file: ModelFile, settings: Settings, progress: Progress = silent) -> None:
+        if settings.kernels != "vector" or settings.delay:
+            raise InputError("--kernels and --delay are for the numpy engine. Leave them out, or use --engine numpy.")
+        self.library = load_library(settings.library)
+        self.api, self.file, self.position = self.library.api, file, 0
+        gpu = self.library.gpu() if settings.gpu_layers else None
+        self.settings = replace(
+            settings,
+            batch=min(settings.batch or DEFAULT_BATCH, settings.context),
+            gpu_layers=settings.gpu_layers if gpu else 0,
+            trace_every=DEFAULT_TRACE_EVERY if settings.trace_every is None else settings.trace_every,
+        )
+        instructions, missing = self.library.instructions()
+        self.info = EngineInfo(
+            name="llama.cpp",
+            version=self.library.version,
+            instructions=instructions,
+            features=self.library.features,
+            missing_instructions=missing,
+            device=gpu.name if gpu else None,
+            device_bytes=gpu.memory_bytes if gpu else None,
+            tracing_is_free=False,
+            notes=("This llama.cpp has no usable GPU, so it runs on the processor.",) * (bool(settings.gpu_layers) and not gpu),
+        )
+        self.tracer = Tracer(self.library, on_host=not gpu) if self.settings.trace_every else None
+        self.stages: list[Stage] = []
+        self.slots: dict[Hashable, int] = {}
+        self.graphs: dict[Hashable, Graph] = {}
+        self.known, self.footprint = numpy_stages(file) if self.tracer else {}, footprint(file, settings.cache_type)
+        self.model = self.load_model(progress)
+        self.context = self.make_context()
+        self.batch, self.tokens = self.api.llama_batch_init(self.settings.batch, 0, 1), 0
+        self.vocabulary = self.api.llama_vocab_n_tokens(self.api.llama_model_get_vocab(self.model))
+
+    def load_model(self, progress: Progress) -> Any:
+        def report(share: float, _user: Any) -> bool:
+            progress("Loading the model", int(100 * share), 100)
+            return True
+
+        options = self.api.llama_model_default_params()
+        options.n_gpu_layers, options.progress_callback = self.settings.gpu_layers, self.api.llama_progress_callback(report)
+        if not self.settings.gpu_layers:  # or a GPU build would still send large batches to the device
+            self.no_devices = (ctypes.c_void_p * 1)()
+            options.devices = ctypes.addressof(self.no_devices)
+        if not (model := self.api.llama_model_load_from_file(os.fsencode(self.file.paths[0]), options)):
+            raise InputError(f"llama.cpp cannot load {self.file.path}: {self.library.first_error()}. Update it, or use another file.")
+        return model
+
+    def make_context(self) -> Any:
+        settings, options = self.settings, self.api.llama_context_default_params()
+        options.n_ctx, options.n_batch, options.n_ubatch = settings.context, settings.batch, settings.batch
+        options.n_threads = options.n_threads_batch = settings.threads
+        options.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
+        options.type_k = options.type_v = GGMLQuantizationType[settings.cache_type.upper()]
+        options.swa_full = False  # as llama-cli and llama-bench have it
+        if self.tracer:
+            options.cb_eval = ctypes.cast(self.tracer.address, self.api.ggml_backend_sched_eval_callback)
+            options.cb_eval_user_data = self.tracer.state.ctypes.data
+        if not (context := self.api.llama_init_from_model(self.model, options)):
+            raise InputError(f"llama.cpp refuses these settings: {self.library.first_error()}. Change them.")
+        self.settings = replace(settings, batch=min(settings.batch, self.api.llama_n_ubatch(context)))
+        return context
+
+    def compile(self, batches: bool) -> None:
+        """One traced token tells the stages, and whether llama.cpp chose flash attention."""
+        if self.tracer and not self.stages and not self.position:
+            empty = self.snapshot()
+            self.forward([0], traced=True)
+            self.trace()
+            self.restore(empty)
+            flash = any("flash_attn" in stage.kernel for stage in self.stages)
+            self.settings = replace(self.settings, flash_attention=flash)
+
+    def decode(self, ids: list[int], outputs: int) -> Floats:
+        if self.position + len(ids) > self.settings.context:
+            raise InputError(f"The context of {self.settings.context:,} tokens is full. Raise it with -c.")
+        batch = self.batch
+        batch.n_tokens = self.tokens = len(ids)
+        for place, token in enumerate(ids):
+            batch.token[place], batch.pos[place], batch.logits[place] = token, self.position + place, place >= len(ids) - outputs
+            batch.n_seq_id[place], batch.seq_id[place][0] = 1, 0
+        if code := self.api.llama_decode(self.context, batch):
+            raise EngineError(f"llama.cpp failed to decode ({code}): {self.library.first_error()}. Try other settings.")
+        self.position += len(ids)
+        address = ctypes.addressof(self.api.llama_get_logits(self.context).contents)
+        logits = (ctypes.c_float * (outputs * self.vocabulary)).from_address(address)
+        return np.frombuffer(logits, np.float32).reshape(outputs, -1)
+
+    def forward(self, ids: list[int], *, traced: bool = False) -> Floats:
+        if traced and self.tracer:
+            self.tracer.start()
+        logits: Floats = self.decode(ids, 1)[0]
+        if traced and self.tracer:
+            self.tracer.stop()
+        return logits
+
+    def graph(self, addresses: np.ndarray) -> Graph:
+        key = addresses.tobytes(), self.tokens > 1
+        if key not in self.graphs:
+            nodes = [Node(self.library, address) for address in addresses.tolist()]
+            pairs, members = list(zip(nodes, name_nodes(nodes, self.file.tensors), strict=True)), defaultdict(list)
+            for node, named in pairs:
+                members[named[:2]].append((node, named))
+            for identity in (identity for identity in members if identity not in self.slots):
+                self.slots[identity] = len(self.stages)
+                self.stages.append(make_stage(members[identity], self.tokens, self.known))
+            routed = [
+                (self.slots[named[:2]], named.weight.data.nbytes // named.weight.shape[0] if named.weight else 0)
+                for node, named in pairs
+                if node.op == "MUL_MAT_ID"
+            ]
+            self.graphs[key] = Graph(np.array([self.slots[named[:2]] for _, named in pairs], int), routed)
+        return self.graphs[key]
+
+    def trace(self) -> Trace:
+        assert self.tracer is not None
+        addresses, ns = self.tracer.nodes().T
+        graph = self.graph(addresses)
+        routed = list(zip(graph.routed, self.tracer.experts(), strict=False))
+        return Trace(
+            np.bincount(graph.slots, ns, len(self.stages)).astype(np.int64),
+            {slot: size * len(used) for (slot, size), used in routed if self.tokens > 1},
+            {self.stages[slot].layer or 0: used for (slot, _), used in routed},
+        )
+
+    def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
+        if tap is None or self.tracer is None:
+            return self.decode(ids, len(ids))
+        outputs: list[Floats | None] = []
+        self.tracer.start(lambda address: outputs.append(Node(self.library, address).values()))
+        logits = self.decode(ids, len(ids))
+        self.tracer.stop()
+        for slot, values in zip(self.graph(self.tracer.nodes()[:, 0]).slots.tolist(), outputs, strict=True):
+            if values is not None:
+                tap(self.stages[slot], values)
+        return logits
+
+    def snapshot(self) -> object:
+        """A position restores a KV cache. Recurrent state and sliding windows must be copied."""
+        flags = self.api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        forgets = self.api.llama_model_is_recurrent(self.model) or self.api.llama_model_is_hybrid(self.model)
+        if not self.position or not (forgets or self.api.llama_model_n_swa(self.model)):
+            return self.position, None
+        saved = (ctypes.c_uint8 * self.api.llama_state_seq_get_size_ext(self.context, 0, flags))()
+        self.api.llama_state_seq_get_data_ext(self.context, saved, len(saved), 0, flags)
+        return self.position, saved
+
+    def restore(self, snapshot: Any) -> None:
+        (self.position, saved), memory = snapshot, self.api.llama_get_memory(self.context)
+        flags = self.api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        restored = saved is None or self.api.llama_state_seq_set_data_ext(self.context, saved, len(saved), 0, flags)
+        if not restored or not self.api.llama_memory_seq_rm(memory, 0, self.position, -1):
+            raise EngineError("llama.cpp could not go back to the start of the run. Leave out --depth.")
+
+    def set_threads(self, threads: int) -> None:
+        self.api.llama_set_n_threads(self.context, threads, threads)
+        self.settings = replace(self.settings, threads=threads)
+
+    def memory(self) -> Memory:
+        return Memory(None if self.settings.gpu_layers else self.footprint.state_at(self.position), None)
+
+    def close(self) -> None:
+        self.api.llama_batch_free(self.batch)
+        self.api.llama_free(self.context)
+        self.api.llama_model_free(self.model)

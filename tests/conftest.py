@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+from scripts.random_models import Spec, write_model
+from tests.families import FAMILIES
+
+pytest.register_assert_rewrite("tests.helpers")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["LLMTOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    for name in ("LLMTOP_ENGINE", "NO_COLOR", "FORCE_COLOR", "OLLAMA_HOST"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("models") / "tiny.gguf", Spec(kind="Q8_0"))
+
+
+@pytest.fixture
+def family(tmp_path):
+    return lambda name, **options: write_model(tmp_path / "model.gguf", FAMILIES[name], **options)
