@@ -128,7 +128,7 @@ def tensor_shapes(spec: Spec) -> Shapes:
 
 
 def metadata(spec: Spec) -> dict[str, Any]:
-    words = ["▁", "▁the", "▁a", "th", "he", "▁th", "ing", "in", *"abcdefghijklmnopqrstuvwxyz"]
+    words = ["<|endoftext|>", "▁", "▁the", "▁a", "th", "he", "▁th", "ing", "in", *"abcdefghijklmnopqrstuvwxyz"]
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     tokens += [f"▁w{number}" for number in range(spec.vocabulary - len(tokens))]
     keys = {

@@ -107,4 +107,4 @@ class Network:
 
     def capped(self, logits: Floats) -> Floats:
         cap = self.file.get(".final_logit_softcapping", float, 0.0)
-        return elementwise.apply(self.tape, "output_cap", elementwise.softcap, logits, cap) if cap else logits
+        return elementwise.apply(self.tape, "output_scale", elementwise.softcap, logits, cap) if cap else logits

@@ -26,6 +26,7 @@ FOLLOWERS = {
     "ffn_gate_inp_shexp": "ffn_combine",
     "ffn_combine": "ffn_combine",
     "ffn_act": "ffn_act",
+    "rope": "attn_core",
     "attn_core": "attn_core",
     "attn_gating": "attn_gating",
     "shortconv.in_proj": "shortconv.gate",
@@ -38,11 +39,13 @@ FOLLOWERS = {
     "ssm_alpha": "ssm_delta",
     "ssm_beta": "ssm_delta",
     "ssm_delta": "ssm_delta",
+    "per_layer_token_embd": "per_layer_input",
+    "per_layer_proj_norm": "per_layer_input",
     "inp_gate": "per_layer_input",
     "per_layer_input": "per_layer_input",
     "token_embd": "token_embd",
-    "output": "output_cap",
-    "output_cap": "output_cap",
+    "output": "output_scale",
+    "output_scale": "output_scale",
 }
 
 
@@ -75,7 +78,7 @@ def by_place(node: Node, before: str) -> str:
         return "ssm_state"
     if node.op == "SOFT_MAX" and not before.startswith("ffn"):
         return "attn_core"
-    if node.op == "ADD" and before != "ffn_route" and not is_inner_sum(node, before):
+    if node.op == "ADD" and before != "ffn_route" and not before.startswith("per_layer") and not is_inner_sum(node, before):
         return "residual"
     if node.op in ACTIVATIONS and before.startswith(("ffn_gate", "ffn_up")) and before != "ffn_gate_inp":
         return "ffn_act"

@@ -1,0 +1,82 @@
+"""A model's matrix products alone, on its real weights: with them in cache, and with the cache swept first."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter_ns
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.backends import open_backend
+from engine.backends.numpy_backend import NumpyBackend
+from engine.child import Link
+from engine.kernels import probes
+from engine.kernels.program import Program
+from engine.kernels.tape import Operation, Tape
+from engine.machine import this_machine
+from engine.model.file import ModelFile
+from engine.model.sources import resolve
+from engine.profiling.messages import Request
+from engine.profiling.peaks import best_ns, sweep_bytes
+
+
+class Product(Struct):
+    name: str
+    cache: str  # "in" or "out"
+    fits_in_cache: bool | None
+    weight_mb: float  # counted
+    mmacs: float  # counted
+    ms: float
+    mmac_s: float
+    gb_s: float
+    tok_s: float | None  # that the whole forward pass implies
+
+
+class Products(Struct):
+    model: str
+    engine: str
+    threads: int
+    processor: str
+    results: list[Product]
+
+
+def parts_of(tape: Tape) -> dict[str, list[Operation]]:
+    products = [operation for operation in tape.operations if operation.stage.matmul]
+    parts = {"head": [operation for operation in products if operation.stage.group == "head"]}
+    for group, name in (("mlp", "one layer's MLP"), ("attn", "one layer's attention")):
+        own = [operation for operation in products if operation.stage.group == group]
+        parts[name] = [operation for operation in own if operation.stage.layer == own[0].stage.layer]
+    return {name: some for name, some in parts.items() if some} | {"forward pass": tape.operations}
+
+
+def median_ms(run: Callable[[], None], before: Callable[[], object], runs: int) -> float:
+    durations = []
+    for _ in range(runs):
+        before()
+        start = perf_counter_ns()
+        run()
+        durations.append(perf_counter_ns() - start)
+    return statistics.median(durations) / 1e6
+
+
+def time_products(link: Link, request: Request, runs: int) -> Products:
+    file = ModelFile(resolve(request.model, link.progress))
+    backend = open_backend(file, replace(request.settings, engine="numpy"), 1, link.progress)
+    assert isinstance(backend, NumpyBackend)
+    backend.forward([0])  # leaves real activations in every input
+    tape, pool, cache_bytes = backend.last, backend.running_pool(), this_machine().cache_bytes
+    other, sums = np.ones(sweep_bytes(), np.uint8), np.zeros((16 * pool.threads, 32), np.float32)
+    sweep = partial(best_ns, pool, probes.read_streams(other, len(other), sums, streams=4, ahead=512).split(len(sums)), 1)
+    results, parts = [], parts_of(tape)
+    for done, (name, operations) in enumerate(parts.items()):
+        link.progress("Timing the products", done, len(parts))
+        costs = [operation.stage.cost for operation in operations if operation.stage.matmul]
+        size, macs = sum(cost.bytes.fixed for cost in costs), sum(cost.flops.fixed + cost.flops.per_token for cost in costs) / 2
+        run = partial(Program(operations, pool, backend.slots, backend.times).run, 0, 1)
+        for cache, before in (("in", run), ("out", sweep)):
+            ms, fits = median_ms(run, before, runs), size < cache_bytes if cache_bytes else None
+            tok_s = 1000 / ms if operations is tape.operations else None
+            results.append(Product(name, cache, fits, size / 1e6, macs / 1e6, ms, macs / ms / 1e3, size / ms / 1e6, tok_s))
+    return Products(file.name, backend.info.title, pool.threads, this_machine().processor, results)

@@ -1,0 +1,87 @@
+"""One of llmtop's engines, kept loaded in a process of its own until its turn comes."""
+
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from engine.bench.cells import Cell, Sample
+from engine.child import Child, Link
+from engine.errors import EngineError
+from engine.profiling.messages import Request
+from engine.progress import Progress
+
+RUN, TURN = "run", "turn"
+
+
+def serve(link: Link, request: Request, cores: list[int]) -> None:
+    if cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)  # before any thread of the engine is started
+    from engine.analysis.report import Analysis
+    from engine.model.sources import resolve
+    from engine.profiling.launch import open_loop
+    from engine.profiling.steps import Step
+
+    loop = open_loop(resolve(request.model, link.progress), request.settings, request.load, link.progress)
+    steps = list(loop.prepare())
+    link.send(loop.header(None))
+
+    def tokens() -> Iterator[Step]:
+        while True:
+            yield from (step for step in loop.run() if step.phase == "decode")
+
+    endless = tokens()
+    while True:
+        if link.receive() == TURN:
+            answer: Any = next(endless).wall_ns
+        else:
+            header = loop.header(None)
+            for step in (steps := list(loop.run())):
+                header = header.after(step)
+            report = Analysis(header, steps).report
+            speeds = report.decode.tok_s, report.prefill.tok_s, report.ttft_ms, report.decode.forward_tok_s
+            stages = {row.name: row.ms_per_token or 0 for row in report.stages}
+            matmuls = sum(row.ms_per_token or 0 for row in report.stages if row.matmul)
+            answer = Sample(*speeds, report.memory.peak_rss_mb, report.rtf, stages, matmuls)
+        loop.backend.rest()
+        link.send(answer)
+
+
+class Resident:
+    def __init__(self, cell: Cell, progress: Progress, timeout: float, cores: list[int] | None = None) -> None:
+        self.timeout, self.progress = timeout, progress
+        self.child = Child(serve, cell.request, cores or [])
+        try:
+            header = self.ask(None)
+        except BaseException:
+            self.close()
+            raise
+        cell.model, cell.settings, cell.version = header.model, header.settings, f"{header.engine.title} {header.engine.version}"
+        cell.includes = "the forward pass and sampling, timed in the process"
+
+    def ask(self, command: str | None) -> Any:
+        watchdog = threading.Timer(self.timeout, self.child.process.kill)
+        watchdog.daemon = True
+        try:
+            if command != TURN:  # a turn is too short to start a thread for
+                watchdog.start()
+            if command:
+                self.child.send(command)
+            return self.child.answer(self.progress)
+        except EngineError:
+            if command != TURN and not watchdog.is_alive():
+                raise EngineError(f"It took more than {self.timeout:g} s. Raise --timeout.") from None
+            raise
+        finally:
+            watchdog.cancel()
+
+    def run(self) -> Sample:
+        sample: Sample = self.ask(RUN)
+        return sample
+
+    def turn(self) -> int:
+        """The nanoseconds of one more token."""
+        return int(self.ask(TURN))
+
+    def close(self) -> None:
+        self.child.close()

@@ -1,0 +1,77 @@
+"""The result of `bench`, which is also its JSON format."""
+
+from msgspec import Struct
+
+from engine.analysis.intervals import Verdict
+from engine.machine import Machine
+
+
+class Result(Struct, kw_only=True):
+    model: str
+    engine: str
+    program: str | None  # an outside program's path or model, or the folder of a llama.cpp build
+    threads: int
+    depth: int
+    prompt_tokens: int | None
+    flash_attn: bool | None
+    cache_type: str
+    batch: int | None
+    gpu_layers: int
+    delay: str | None
+    runs: int
+    decode_tok_s: float | None = None
+    decode_deviation: float | None = None
+    decode_samples: list[float] = []
+    forward_tok_s: float | None = None
+    prefill_tok_s: float | None = None
+    prefill_deviation: float | None = None
+    prefill_samples: list[float] = []
+    ttft_ms: float | None = None
+    peak_rss_mb: float | None = None
+    rtf: float | None = None
+    ratio: float | None = None  # its decode speed ÷ the first cell's, paired by round
+    ratio_interval: tuple[float, float] | None = None
+    weight_bytes: int | None = None
+    types: str | None = None
+    kl_mean: float | None = None
+    top1_agreement: float | None = None
+    version: str = ""
+    includes: str = ""
+    same_weights: bool | None = None
+    error: str | None = None
+
+
+class Gate(Struct):
+    verdict: Verdict
+    ratio: float  # B's time for a token ÷ A's
+    interval: tuple[float, float] | None
+    smallest_detectable_change: float | None
+    threshold: float
+    method: str
+    pairs: int
+
+
+class Point(Struct):
+    value: int
+    decode_tok_s: float
+    speedup: float
+    efficiency: float | None  # speed-up ÷ the growth in threads
+
+
+class Sweep(Struct):
+    axis: str
+    label: str
+    points: list[Point]
+    explanation: str
+
+
+class Benchmark(Struct, kw_only=True):
+    results: list[Result]
+    machine: Machine
+    sweeps: list[Sweep] = []
+    recommendation: str | None = None
+    gate: Gate | None = None
+    verdict: Verdict | None = None  # the gate's
+    quality_reference: str | None = None
+    warnings: list[str] = []
+    interrupted: bool = False
