@@ -81,7 +81,7 @@ def options(*names: str, lists: Collection[str] = ()) -> Callable[[F], F]:
         for name in reversed(names):
             flags, kind, metavar, text = OPTIONS[name]
             if name in lists:
-                kind, metavar = values.ListOf(kind), f"{metavar},..."
+                kind, metavar = values.ListOf(kind, unique=name != "library"), f"{metavar},..."
             details: dict[str, Any] = {"type": kind, "metavar": metavar} if kind else {"is_flag": True}
             command = click.option(*flags.split(), name, help=text, default=None, **details)(command)
         return command

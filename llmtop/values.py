@@ -70,8 +70,8 @@ class ListOf(click.ParamType):  # type: ignore[type-arg]
 
     name = "list"
 
-    def __init__(self, kind: Any) -> None:
-        self.kind = click.types.convert_type(kind)
+    def __init__(self, kind: Any, *, unique: bool = True) -> None:
+        self.kind, self.unique = click.types.convert_type(kind), unique
 
     def expand(self, item: str, name: str | None) -> list[str]:
         if item == "sweep" and name == "threads":
@@ -85,4 +85,5 @@ class ListOf(click.ParamType):  # type: ignore[type-arg]
         items = [each for item in value.split(",") for each in self.expand(item.strip(), param.name if param else None)]
         if len(items) > MAX_LIST:
             self.fail(f"a list holds at most {MAX_LIST} values.", param, ctx)
-        return list(dict.fromkeys(self.kind.convert(item, param, ctx) for item in items))
+        values = [self.kind.convert(item, param, ctx) for item in items]
+        return list(dict.fromkeys(values)) if self.unique else values

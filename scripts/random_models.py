@@ -4,6 +4,7 @@ Matrices are scaled by 1/√(row length) and norm weights stay near 1; otherwise
 """
 
 import ctypes
+import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -43,7 +44,9 @@ def attention(spec: Spec, *, norms: bool = False, size: int = 0, query_copies: i
     size = size or spec.head_size
     rows = {"attn_q": query_copies * spec.heads * size, "attn_k": spec.kv_heads * size, "attn_v": spec.kv_heads * size}
     rows = {"attn_qkv": sum(rows.values())} if spec.fused and not spec.experts else rows
-    shapes: Shapes = {name: (count, spec.width) for name, count in rows.items()} | {"attn_output": (spec.width, spec.heads * size)}
+    shapes: Shapes = {name: (count, spec.width) for name, count in rows.items()} | {
+        "attn_output": (spec.width, spec.heads * size)
+    }
     return shapes | ({"attn_q_norm": (size,), "attn_k_norm": (size,)} if norms else {})
 
 
@@ -57,7 +60,10 @@ def mlp(spec: Spec) -> Shapes:
         return dense(spec)
     shapes = {name: (spec.experts, *shape) for name, shape in dense(spec, "_exps").items()}
     if spec.fused:
-        shapes = {"ffn_gate_up_exps": (spec.experts, 2 * spec.hidden, spec.width), "ffn_down_exps": shapes["ffn_down_exps"]}
+        shapes = {
+            "ffn_gate_up_exps": (spec.experts, 2 * spec.hidden, spec.width),
+            "ffn_down_exps": shapes["ffn_down_exps"],
+        }
     return shapes | {"ffn_gate_inp": (spec.experts, spec.width)}
 
 
@@ -79,18 +85,27 @@ def gemma3(spec: Spec, _layer: int) -> Shapes:
 
 
 def gemma4(spec: Spec, layer: int) -> Shapes:
-    slides, extra = spec.keys[".attention.sliding_window_pattern"][layer], spec.keys[".embedding_length_per_layer_input"]
+    slides, extra = (
+        spec.keys[".attention.sliding_window_pattern"][layer],
+        spec.keys[".embedding_length_per_layer_input"],
+    )
     shapes = gemma3(spec, layer) | attention(spec, norms=True, size=spec.keys[".attention.key_length_swa"] * slides)
     if spec.experts:
         shapes |= mlp(spec) | norms(spec, "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2", "ffn_gate_inp.scale")
-        shapes = {name: shape for name, shape in shapes.items() if slides or name != "attn_v"} | {"ffn_down_exps.scale": (spec.experts,)}
+        shapes = {name: shape for name, shape in shapes.items() if slides or name != "attn_v"} | {
+            "ffn_down_exps.scale": (spec.experts,)
+        }
     if extra:
         shapes |= {"inp_gate": (extra, spec.width), "proj": (spec.width, extra), "post_norm": (spec.width,)}
     return shapes | {"layer_output_scale": (1,)}
 
 
 def lfm2(spec: Spec, layer: int) -> Shapes:
-    mixer: Shapes = {"conv": (spec.width, 3), "in_proj": (3 * spec.width, spec.width), "out_proj": (spec.width, spec.width)}
+    mixer: Shapes = {
+        "conv": (spec.width, 3),
+        "in_proj": (3 * spec.width, spec.width),
+        "out_proj": (spec.width, spec.width),
+    }
     mixer = {f"shortconv.{name}": shape for name, shape in mixer.items()}
     return norms(spec, "ffn_norm") | dense(spec) | (attention(spec, norms=True) if layer % 2 else mixer)
 
@@ -101,7 +116,11 @@ def gpt_oss(spec: Spec, _layer: int) -> Shapes:
 
 def qwen35(spec: Spec, layer: int) -> Shapes:
     heads, size, width = spec.value_heads, spec.state_size, spec.width
-    mixer: Shapes = {"attn_qkv": (2 * heads * size, width), "attn_gate": (heads * size, width), "ssm_out": (width, heads * size)}
+    mixer: Shapes = {
+        "attn_qkv": (2 * heads * size, width),
+        "attn_gate": (heads * size, width),
+        "ssm_out": (width, heads * size),
+    }
     mixer |= {"ssm_conv1d": (2 * heads * size, 4), "ssm_dt.bias": (heads,), "ssm_a": (heads,), "ssm_norm": (size,)}
     mixer |= {"ssm_alpha": (heads, width), "ssm_beta": (heads, width)}
     if layer % 4 == 3 or layer >= spec.layers - spec.keys.get(".nextn_predict_layers", 0):
@@ -136,27 +155,41 @@ def metadata(spec: Spec) -> dict[str, Any]:
         **{".feed_forward_length": spec.hidden, ".attention.layer_norm_rms_epsilon": 1e-5, ".rope.freq_base": 5000.0},
         **{".attention.head_count": spec.heads, ".attention.head_count_kv": spec.kv_heads},
         **{".attention.key_length": spec.head_size, ".attention.value_length": spec.head_size},
-        **{"general.name": f"random {spec.architecture}", "tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens},
+        **{
+            "general.name": f"random {spec.architecture}",
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.tokens": tokens,
+        },
         "tokenizer.ggml.scores": [-float(number) for number in range(len(tokens))],
         "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (len(tokens) - 259),
     }
     if spec.experts:
-        keys |= {".expert_count": spec.experts, ".expert_used_count": spec.used, ".expert_feed_forward_length": spec.hidden}
+        keys |= {
+            ".expert_count": spec.experts,
+            ".expert_used_count": spec.used,
+            ".expert_feed_forward_length": spec.hidden,
+        }
     if spec.architecture.startswith("qwen35"):
         ssm = {"conv_kernel": 4, "state_size": spec.state_size, "time_step_rank": spec.value_heads}
         ssm |= {"group_count": spec.value_heads // 2, "inner_size": spec.value_heads * spec.state_size}
         eighth = spec.head_size // 16
         keys |= {f".ssm.{key}": value for key, value in ssm.items()} | {".rope.dimension_count": spec.head_size // 2}
-        keys |= {".rope.dimension_sections": [2 * eighth, eighth, eighth, 0], ".expert_shared_feed_forward_length": spec.hidden}
+        keys |= {
+            ".rope.dimension_sections": [2 * eighth, eighth, eighth, 0],
+            ".expert_shared_feed_forward_length": spec.hidden,
+        }
     if spec.architecture == "lfm2":
-        keys |= {".shortconv.l_cache": 3, ".attention.head_count_kv": [n % 2 * spec.kv_heads for n in range(spec.layers)]}
+        keys |= {
+            ".shortconv.l_cache": 3,
+            ".attention.head_count_kv": [n % 2 * spec.kv_heads for n in range(spec.layers)],
+        }
     return {key: value for key, value in (keys | spec.keys).items() if value is not None}
 
 
 def weights(spec: Spec) -> Iterator[tuple[str, np.ndarray]]:
     random = np.random.default_rng(spec.seed)
     for name, shape in tensor_shapes(spec).items():
-        values = random.standard_normal(shape, np.float32)
+        values: np.ndarray = random.standard_normal(shape, np.float32)
         if "rope_" in name or name.endswith("ssm_a"):
             values = (1 + np.abs(values)) * (-0.2 if name.endswith("ssm_a") else 1)
         elif "norm" in name or "scale" in name:
@@ -187,10 +220,10 @@ def write_model(path: Path, spec: Spec, tensors: Iterable[tuple[str, np.ndarray]
 
 def quantize(source: Path, target: Path, mix: str) -> Path:
     """With llama.cpp, since `gguf` cannot write K-quants."""
-    import llama_cpp
+    llama_cpp = importlib.import_module("llama_cpp")
 
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}")
-    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(options)):  # type: ignore[arg-type]
+    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(options)):
         raise RuntimeError(f"llama.cpp could not quantize {source}")
     return target

@@ -22,32 +22,7 @@ from tui.sources import Replay
 
 CELL_WIDTH, CELL_HEIGHT = 9, 18
 VIEWS = {"overview": "1", "layers": "2", "tokens": "3", "roofline": "4", "memory": "5"}
-FILM = [
-    "",
-    "",
-    "",
-    "",
-    "enter",
-    "",
-    "enter",
-    "",
-    "escape",
-    "escape",
-    "a",
-    "",
-    "0",
-    "2",
-    "",
-    "s",
-    "",
-    "3",
-    "",
-    "",
-    "4",
-    "",
-    "5",
-    "",
-]
+FILM = ",,,,enter,,enter,,escape,escape,a,,0,2,,s,,3,,,4,,5,".split(",")  # noqa: SIM905 (the key before each frame)
 
 
 def glyph(character: str, x: int, y: int, colour: str, style: Style) -> str:
@@ -69,13 +44,14 @@ def picture(app: App[None]) -> Image.Image:
             style = style or Style()
             front, back = (c.get_truecolor().hex if c else "#000" for c in (style.color, style.bgcolor))
             front, back = (back, front) if style.reverse else (front, back)
-            box = f'x="{x * CELL_WIDTH}" y="{y * CELL_HEIGHT}" width="{cell_len(text) * CELL_WIDTH}" height="{CELL_HEIGHT}"'
-            backs.append(f'<rect {box} fill="{back}"/>')
+            corner, width = f'x="{x * CELL_WIDTH}" y="{y * CELL_HEIGHT}"', cell_len(text) * CELL_WIDTH
+            backs.append(f'<rect {corner} width="{width}" height="{CELL_HEIGHT}" fill="{back}"/>')
             for character in text:
                 fronts += [glyph(character, x, y, front, style)] * (character != " ")
                 x += cell_len(character)
     size = f'width="{app.size.width * CELL_WIDTH}" height="{app.size.height * CELL_HEIGHT}"'
-    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="DejaVu Sans Mono" font-size="15">{"".join(backs + fronts)}</svg>'
+    font = 'font-family="DejaVu Sans Mono" font-size="15"'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(backs + fronts)}</svg>'
     png = subprocess.run(["rsvg-convert"], input=svg.encode(), capture_output=True, check=True).stdout
     return Image.open(io.BytesIO(png)).convert("RGB")
 

@@ -25,7 +25,9 @@ FAMILIES = {
     "llama": Spec(),
     "llama tied, aligned to 128": Spec(tied=True, keys={"general.alignment": 128}),
     "llama with biases": Spec(biases=(*QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down")),
-    "llama with default head size": Spec(head_size=16, keys={".attention.key_length": None, ".attention.value_length": None}),
+    "llama with default head size": Spec(
+        head_size=16, keys={".attention.key_length": None, ".attention.value_length": None}
+    ),
     "llama with arrays of heads": Spec(keys={".attention.head_count": [4, 4], ".attention.head_count_kv": [2, 2]}),
     "llama 3 rope factors": Spec(extra=FREQUENCIES),
     "llama linear": Spec(keys={".rope.scaling.type": "linear", ".rope.scaling.factor": 4.0}),
@@ -46,7 +48,9 @@ FAMILIES = {
     "qwen35 with a drafting block": Spec("qwen35", layers=5, keys={".nextn_predict_layers": 1}, extra=NEXTN),
     "qwen35moe": Spec("qwen35moe", layers=4, experts=6),
     "qwen35moe fused": Spec("qwen35moe", layers=4, experts=6, fused=True),
-    "gemma3": Spec("gemma3", layers=7, tied=True, keys=WINDOW | {".rope.scaling.type": "linear", ".rope.scaling.factor": 8.0}),
+    "gemma3": Spec(
+        "gemma3", layers=7, tied=True, keys=WINDOW | {".rope.scaling.type": "linear", ".rope.scaling.factor": 8.0}
+    ),
     "gemma3 27B's scale": Spec("gemma3", layers=62, width=32, hidden=32, tied=True, keys=WINDOW),
     "gemma4": Spec("gemma4", layers=4, tied=True, keys=GEMMA4, extra=FREQUENCIES),
     "gemma4 with shared caches and layer embeddings": Spec(
@@ -56,9 +60,15 @@ FAMILIES = {
         extra=FREQUENCIES | PER_LAYER,
     ),
     "gemma4 with experts": Spec("gemma4", layers=4, experts=4, fused=True, keys=GEMMA4, extra=FREQUENCIES),
-    "phi3 short": Spec("phi3", head_size=16, fused=True, keys=PHI | {".rope.scaling.original_context_length": 4096}, extra=LONGROPE),
-    "phi3 long": Spec("phi3", head_size=16, fused=True, keys=PHI | {".rope.scaling.original_context_length": 32}, extra=LONGROPE),
-    "granite": Spec("granite", keys={".logit_scale": 0.5, ".residual_scale": 0.3, ".embedding_scale": 12.0, ".attention.scale": 0.1}),
+    "phi3 short": Spec(
+        "phi3", head_size=16, fused=True, keys=PHI | {".rope.scaling.original_context_length": 4096}, extra=LONGROPE
+    ),
+    "phi3 long": Spec(
+        "phi3", head_size=16, fused=True, keys=PHI | {".rope.scaling.original_context_length": 32}, extra=LONGROPE
+    ),
+    "granite": Spec(
+        "granite", keys={".logit_scale": 0.5, ".residual_scale": 0.3, ".embedding_scale": 12.0, ".attention.scale": 0.1}
+    ),
     "lfm2": Spec("lfm2", layers=4, head_size=16, tied=True),
     "gpt-oss": Spec(
         "gpt-oss",

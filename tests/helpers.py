@@ -2,7 +2,9 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,16 @@ from engine.settings import Settings
 
 DATA = Path(__file__).parent / "data"
 COMMAND = str(Path(sys.executable).with_name("llmtop"))
+TEXTS = [
+    "The keeper's lamp wasn't lit, and THEY'RE sure it's the thing that he'd seen.  Twice!\n\nWhy?",
+    "def getHTTPResponse(x):\n\tif x<=3 and x!=y[0]:\r\n        return {'a/b': x**2}  # ok\n",
+    "1 12 123 1234567 3.14159 -0.5e10 2026-12-26 $1,000.00 ½ ٣٤٥",
+    "灯台の光は海を照らす。你好，世界！안녕하세요 Привет, мир. नमस्ते สวัสดี café e\u0301",
+    "🙂🚀 👩\u200d🔬 🇳🇴 ❤️ a🙂b",
+    "<s>special <|im_end|> tokens</s>",
+    "   leading, and trailing \t \n  ",
+    "",
+]
 IDS = np.random.default_rng(1).integers(3, 320, 40).tolist()
 
 
@@ -25,7 +37,9 @@ def our_logits(path, ids=IDS, **settings):
 
 def run(*arguments, code=0, env=None, **options):
     command = [COMMAND, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=300, **options)
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=300, **options
+    )
     assert result.returncode == code, result.stderr + result.stdout[-2000:]
     assert "Traceback" not in result.stderr
     return result
@@ -40,3 +54,39 @@ def refusal(*arguments, code=2, **options):
     assert not result.stdout
     (line,) = result.stderr.splitlines()
     return line
+
+
+def write_safetensors(path, tensors):
+    ends = np.cumsum([0, *(values.nbytes for values in tensors.values())]).tolist()
+    index = {
+        name: {"dtype": "F32", "shape": values.shape, "data_offsets": ends[number : number + 2]}
+        for number, (name, values) in enumerate(tensors.items())
+    }
+    text = json.dumps(index).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + b"".join(v.tobytes() for v in tensors.values()))
+
+
+@contextmanager
+def serving(answer):
+    """A server on loopback. `answer(path, body)` gives the status, the content and the headers."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, content, headers = answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
+            self.send_response(status)
+            for name, value in {"Content-Length": len(content), **headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(content * (self.command != "HEAD"))
+
+        do_HEAD = do_POST = do_GET  # noqa: N815
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -28,7 +28,13 @@ def plain_llama_logits(path, ids):
     weights = {t.name: gguf.dequantize(t.data, t.tensor_type).astype(np.float64) for t in reader.tensors}
     layers, heads, kv_heads, base, epsilon = (
         reader.fields[f"llama.{key}"].contents()
-        for key in ("block_count", "attention.head_count", "attention.head_count_kv", "rope.freq_base", "attention.layer_norm_rms_epsilon")
+        for key in (
+            "block_count",
+            "attention.head_count",
+            "attention.head_count_kv",
+            "rope.freq_base",
+            "attention.layer_norm_rms_epsilon",
+        )
     )
 
     def norm(x, name):
@@ -52,3 +58,10 @@ def plain_llama_logits(path, ids):
         gate, up = (norm(x, f"{layer}.ffn_norm") @ weights[f"{layer}.ffn_{name}.weight"].T for name in ("gate", "up"))
         x = x + (gate / (1 + np.exp(-gate)) * up) @ weights[f"{layer}.ffn_down.weight"].T
     return norm(x, "output_norm") @ weights.get("output.weight", weights["token_embd.weight"]).T
+
+
+def llama_cpp_ids(path, texts):
+    from llama_cpp import Llama
+
+    model = Llama(str(path), vocab_only=True, verbose=False)
+    return [model.tokenize(text.encode(), special=True) for text in texts]

@@ -33,7 +33,11 @@ def tolerance_for(types: Iterable[tuple[str, str]], *, same_arithmetic: bool) ->
     pairs = set(types)
     if same_arithmetic and all(a == b for a, b in pairs):
         return EXACT
-    each = (next(t for starts, t in TOLERANCES.items() if kind.startswith(starts))[a != b] for a, b in pairs for kind in (a, b))
+    each = (
+        next(t for starts, t in TOLERANCES.items() if kind.startswith(starts))[a != b]
+        for a, b in pairs
+        for kind in (a, b)
+    )
     return max(each, key=lambda tolerance: tolerance.kl, default=EXACT)
 
 
@@ -59,10 +63,14 @@ def agreement(
     listed = np.arange(len(ours)) if ids is None else ids
     top, other_top = int(ours.argmax()), int(listed[theirs.argmax()])
     if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
-        return Agreement(position=position, kl=None, top=top, other_top=other_top, largest_difference=None, verdict="not finite")
+        return Agreement(
+            position=position, kl=None, top=top, other_top=other_top, largest_difference=None, verdict="not finite"
+        )
     q, p = log_softmax(ours[listed]), log_softmax(theirs)
     if their_logprobs is not None:
-        q, p = (np.append(x, np.log(max(1 - np.exp(x).sum(), 1e-4))) for x in (log_softmax(ours)[listed], their_logprobs))
+        q, p = (
+            np.append(x, np.log(max(1 - np.exp(x).sum(), 1e-4))) for x in (log_softmax(ours)[listed], their_logprobs)
+        )
         q, p = log_softmax(q), log_softmax(p)
     # A token that the other side does not list is at most as likely as its last one.
     their_gap = theirs.max() - theirs[listed == top].min(initial=theirs.max() if top in listed else theirs.min())
@@ -84,7 +92,9 @@ class StageError(NamedTuple):
 
 def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     with np.errstate(all="ignore"):
-        error = np.linalg.norm(ours.astype(np.float64) - theirs) / max(float(np.linalg.norm(theirs.astype(np.float64))), 1e-12)
+        error = np.linalg.norm(ours.astype(np.float64) - theirs) / max(
+            float(np.linalg.norm(theirs.astype(np.float64))), 1e-12
+        )
     return float(error) if np.isfinite(error) else np.inf
 
 

@@ -9,7 +9,8 @@ from engine.kernels.elementwise import apply, times
 
 def forward(net: Network) -> Floats:
     embedding, attention, residual, logit = (
-        net.file.get(key, float, 0.0) for key in (".embedding_scale", ".attention.scale", ".residual_scale", ".logit_scale")
+        net.file.get(key, float, 0.0)
+        for key in (".embedding_scale", ".attention.scale", ".residual_scale", ".logit_scale")
     )
     rope = read_rope(net, interleaved=True) if net.file.get(".rope.scaling.finetuned", bool, True) else None
     x = net.embed(scale=embedding or 1.0)

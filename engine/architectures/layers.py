@@ -46,7 +46,18 @@ def self_attention(
     window: int | None = None, scale: float | None = None, has_sinks: bool = False,
 ) -> Floats:  # fmt: skip
     q, k, v = project_qkv(net, x)
-    mixed = attend(net, q, k, v, rope, query_rope=query_rope, norm_heads=norm_heads, window=window, scale=scale, has_sinks=has_sinks)
+    mixed = attend(
+        net,
+        q,
+        k,
+        v,
+        rope,
+        query_rope=query_rope,
+        norm_heads=norm_heads,
+        window=window,
+        scale=scale,
+        has_sinks=has_sinks,
+    )
     return net.linear("attn_output", mixed, net.width)
 
 
@@ -56,7 +67,9 @@ def gated_mlp(net: Network, x: Floats, activation: Formula = swiglu, suffix: str
     return net.linear(f"ffn_down{suffix}", elementwise.apply(net.tape, "ffn_act", activation, gate, up), net.width)
 
 
-def expert_linear(net: Network, name: str, x: Floats, route: Route, shape: tuple[int, int, int], parts: tuple[str, ...] = ()) -> Floats:
+def expert_linear(
+    net: Network, name: str, x: Floats, route: Route, shape: tuple[int, int, int], parts: tuple[str, ...] = ()
+) -> Floats:
     out = experts.expert_matmul(net.tape, name, net.tensor(f"{name}.weight", *shape), x, route, parts)
     if not net.has(f"{name}.bias"):
         return out
@@ -67,7 +80,9 @@ def expert_linear(net: Network, name: str, x: Floats, route: Route, shape: tuple
 def expert_mlp(net: Network, x: Floats, activation: Formula = swiglu, *, router_input: Floats | None = None) -> Floats:
     count, used = net.file.size(".expert_count", most=MAX_EXPERTS), net.this_layer(".expert_used_count")
     net.require(0 < used <= count, f"{used} of {count} experts are used")
-    route = experts.route(net.tape, net.linear("ffn_gate_inp", x if router_input is None else router_input, count), used)
+    route = experts.route(
+        net.tape, net.linear("ffn_gate_inp", x if router_input is None else router_input, count), used
+    )
     hidden = net.tensor("ffn_down_exps.weight", count, net.width, None).shape[2]
     names = "ffn_gate_exps", "ffn_up_exps"
     if net.has("ffn_gate_up_exps.weight"):

@@ -100,7 +100,9 @@ class Network:
 
     def unembed(self, x: Floats) -> Floats:
         name = "output.weight" if self.has("output.weight") else "token_embd.weight"
-        return self.biased("output", matmul(self.tape, "output", self.tensor(name, self.file.vocabulary_size, self.width), x))
+        return self.biased(
+            "output", matmul(self.tape, "output", self.tensor(name, self.file.vocabulary_size, self.width), x)
+        )
 
     def head(self, x: Floats, norm: str = "output_norm") -> Floats:
         return self.unembed(self.norm(norm, self.last_token(norm, x)))

@@ -1,11 +1,16 @@
 """Qwen 3.5, dense or with experts: three layers in four are Gated DeltaNet, the others attention with a gate.
 
-Its rope has sections for images. For text they all hold the same position, which makes it plain rope.
+Its rope has sections for images. For text, each pair that belongs to a section turns with the position.
 """
+
+from dataclasses import replace
+
+import numpy as np
 
 from engine.architectures.layers import attend, feed_forward, gated_mlp, project_qkv
 from engine.architectures.network import Network
 from engine.architectures.positions import head_size, read_rope
+from engine.architectures.refusals import unsupported
 from engine.kernels.arrays import Floats
 from engine.kernels.elementwise import add, apply, sigmoid_gate, swiglu, unzip
 from engine.kernels.recurrent import delta_rule, short_convolution
@@ -21,15 +26,21 @@ def gated_attention(net: Network, x: Floats, rope: Rope) -> Floats:
 
 
 def delta_net(net: Network, x: Floats) -> Floats:
-    size, key_heads, heads = (net.file.size(f".ssm.{key}", most=1024) for key in ("state_size", "group_count", "time_step_rank"))
+    size, key_heads, heads = (
+        net.file.size(f".ssm.{key}", most=1024) for key in ("state_size", "group_count", "time_step_rank")
+    )
     net.require(heads % key_heads == 0, f"{heads} value heads cannot share {key_heads} key heads")
-    qkv, gate = net.linears(x, {"attn_qkv": (2 * key_heads + heads) * size, "attn_gate": heads * size}, fused="attn_qkv_gate")
+    qkv, gate = net.linears(
+        x, {"attn_qkv": (2 * key_heads + heads) * size, "attn_gate": heads * size}, fused="attn_qkv_gate"
+    )
     beta, alpha = net.linears(x, {"ssm_beta": heads, "ssm_alpha": heads}, fused="ssm_beta_alpha")
     taps = net.floats("ssm_conv1d.weight", qkv.shape[1], net.file.size(".ssm.conv_kernel", least=2, most=16))
     qkv = short_convolution(net.tape, "ssm_conv1d", qkv, *taps, silu=True)
     (rates, rate_tensor), (biases, bias_tensor) = net.floats("ssm_a", heads), net.floats("ssm_dt.bias", heads)
     mixed = delta_rule(net.tape, qkv, alpha, beta, rates, biases, size, net.epsilon, [rate_tensor, bias_tensor])
-    return net.linear("ssm_out", apply(net.tape, "ssm_gating", swiglu, gate, net.norm("ssm_norm", mixed, size)), net.width)
+    return net.linear(
+        "ssm_out", apply(net.tape, "ssm_gating", swiglu, gate, net.norm("ssm_norm", mixed, size)), net.width
+    )
 
 
 def mlp_with_shared_expert(net: Network, x: Floats) -> Floats:
@@ -40,8 +51,19 @@ def mlp_with_shared_expert(net: Network, x: Floats) -> Floats:
     return apply(net.tape, "ffn_combine", add, routed, apply(net.tape, "ffn_combine", sigmoid_gate, shared, gate))
 
 
+def text_rope(net: Network) -> Rope:
+    """Pairs go to the first three sections in turn. One that finds its section full stays at position 0."""
+    rope, sections = read_rope(net), net.file.numbers(".rope.dimension_sections", 3)
+    if net.file.get(".rope.section_order", str, "tyxz") != "tyxz":
+        raise unsupported(net.file, "the key rope.section_order")
+    if sections is None or sections.sum() <= 0:
+        return rope
+    sectors = np.arange(len(rope.frequencies)) % int(sections.sum())
+    return replace(rope, frequencies=rope.frequencies * (sectors < 3 * sections[sectors % 3]))
+
+
 def forward(net: Network) -> Floats:
-    rope = read_rope(net)
+    rope = text_rope(net)
     x = net.embed()
     for _ in net.layers():
         normed = net.norm("attn_norm", x)

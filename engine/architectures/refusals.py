@@ -10,7 +10,9 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys((".attn_logit_softcapping", ".final_logit_softcapping", ".router_logit_softcapping"), (0,)),
     **dict.fromkeys((".attention.max_alibi_bias", ".attention.clamp_kqv", ".attention.scale"), (0,)),
     **dict.fromkeys((".attention.temperature_scale", ".attention.shared_kv_layers", ".attention.kv_lora_rank"), (0,)),
-    **dict.fromkeys((".swiglu_clamp_exp", ".swiglu_clamp_shexp", ".rope.scaling.alpha", ".use_parallel_residual"), (0,)),
+    **dict.fromkeys(
+        (".swiglu_clamp_exp", ".swiglu_clamp_shexp", ".rope.scaling.alpha", ".use_parallel_residual"), (0,)
+    ),
     **dict.fromkeys((".logit_scale", ".residual_scale", ".embedding_scale", ".expert_weights_scale"), (0, 1)),
     **dict.fromkeys((".expert_group_count", ".expert_gating_func"), (0, 1)),
     **dict.fromkeys((".rope.scaling.yarn_attn_factor", ".expert_weights_norm", ".attention.value_scale"), (1,)),

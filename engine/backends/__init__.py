@@ -21,7 +21,9 @@ BACKENDS = {
 def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progress: Progress = silent) -> Backend:
     """`positions` is how many tokens the context must hold."""
     if settings.engine not in BACKENDS:
-        raise InputError(f"There is no engine '{settings.engine}'. Set --engine or LLMTOP_ENGINE to {' or '.join(BACKENDS)}.")
+        raise InputError(
+            f"There is no engine '{settings.engine}'. Set --engine or LLMTOP_ENGINE to {' or '.join(BACKENDS)}."
+        )
     context = choose_context(file, settings.context, positions)
     settings = replace(settings, threads=settings.threads or usable_cores(), context=context)
     warning = check_fit(file, settings)

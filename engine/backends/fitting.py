@@ -24,4 +24,8 @@ def check_fit(file: ModelFile, settings: Settings) -> str | None:
     if sizes.bytes_per_token + state > free:
         cure = "a smaller context (-c)" if sizes.bytes_per_token < free else "a smaller model or quantization"
         raise InputError(f"{file.path} does not fit in memory: {needs}, and {free / 1e9:,.1f} GB free. Use {cure}.")
-    return f"{needs} exceed the {free / 1e9:,.1f} GB that are free: expect paging." if file.weight_bytes + state > free else None
+    return (
+        f"{needs} exceed the {free / 1e9:,.1f} GB that are free: expect paging."
+        if file.weight_bytes + state > free
+        else None
+    )

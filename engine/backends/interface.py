@@ -48,6 +48,9 @@ class Backend(Protocol):
 
     def set_threads(self, threads: int) -> None: ...
 
+    def rest(self) -> None:
+        """Return once no thread of the engine spins, so that another process can be timed."""
+
     def memory(self) -> Memory: ...
 
     def close(self) -> None: ...

@@ -69,12 +69,14 @@ class NumpyBackend:
                 plant_delay(tape, *self.settings.delay)
         return self.passes[rows, all_logits]
 
+    def running_pool(self) -> Pool:
+        self.pool = self.pool or Pool(self.compiler, self.settings.threads)
+        return self.pool
+
     def program(self, tape: Tape) -> Program:
-        if self.pool is None:
-            self.pool = Pool(self.compiler, self.settings.threads)
         if tape not in self.programs:
             self.compiler.prepare((job.code for operation in tape.operations for job in operation.jobs), self.progress)
-            self.programs[tape] = Program(tape, self.pool, self.slots, self.times)
+            self.programs[tape] = Program(tape.operations, self.running_pool(), self.slots, self.times)
             if self.programs[tape].in_numpy:
                 threadpool_limits(self.settings.threads)  # BLAS would take every core
         return self.programs[tape]
@@ -105,7 +107,11 @@ class NumpyBackend:
         self.times.fill(0)
         routes = self.last.routes
         experts = {layer: sorted(set(route.experts[: self.tokens].ravel().tolist())) for layer, route in routes.items()}
-        sizes = {self.slots[stage]: size * len(experts[n]) for n, route in routes.items() for stage, size in route.expert_bytes.items()}
+        sizes = {
+            self.slots[stage]: size * len(experts[n])
+            for n, route in routes.items()
+            for stage, size in route.expert_bytes.items()
+        }
         return Trace(times, sizes if self.tokens > 1 else {}, experts)
 
     def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
@@ -127,6 +133,9 @@ class NumpyBackend:
         batches = len(self.passes) > 1
         self.settings, self.passes, self.programs = replace(self.settings, threads=threads), {}, {}
         self.compile(batches)
+
+    def rest(self) -> None:
+        self.running_pool().rest()
 
     def memory(self) -> Memory:
         return Memory(self.state.bytes_at(self.position), sum(tape.scratch_bytes for tape in self.programs))

@@ -43,8 +43,14 @@ def measure_quality(
 ) -> tuple[str | None, dict[str, Verification]]:
     from engine.bench.verify import verify
 
-    by_model = {cell.request.model: cell for cell in reversed(cells) if cell.model and not cell.error and cell.engine not in PEERS}
-    sizes = {name: cell.model.weight_bytes / max(1, cell.model.parameters) for name, cell in by_model.items() if cell.model}
+    by_model = {
+        cell.request.model: cell
+        for cell in reversed(cells)
+        if cell.model and not cell.error and cell.engine not in PEERS
+    }
+    sizes = {
+        name: cell.model.weight_bytes / max(1, cell.model.parameters) for name, cell in by_model.items() if cell.model
+    }
     reference, results = reference or max(sizes, key=sizes.__getitem__, default=None), {}
     for name, cell in by_model.items():
         own = cell.request.settings
@@ -57,7 +63,11 @@ def measure_quality(
 
 
 def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benchmark:
-    bench, outcome, quality = Bench(cells, progress, method.timeout), Benchmark(results=[], machine=this_machine()), dict[str, Verification]()
+    bench, outcome, quality = (
+        Bench(cells, progress, method.timeout),
+        Benchmark(results=[], machine=this_machine()),
+        dict[str, Verification](),
+    )
     try:
         describe(cells, progress)
         if all(cell.error for cell in cells):
@@ -69,7 +79,9 @@ def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benc
             outcome.verdict = outcome.gate.verdict if outcome.gate else None
         bench.close()
         if method.quality:
-            outcome.quality_reference, quality = measure_quality(cells, method.quality, method.reference, progress, outcome.warnings)
+            outcome.quality_reference, quality = measure_quality(
+                cells, method.quality, method.reference, progress, outcome.warnings
+            )
     except KeyboardInterrupt:
         outcome.interrupted = True
     finally:

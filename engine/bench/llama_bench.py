@@ -29,11 +29,15 @@ class LlamaBench:
             "-fa": None if settings.flash_attention is None else int(settings.flash_attention),
         }
         self.command = [cell.program, *(str(word) for pair in flags.items() if pair[1] is not None for word in pair)]
-        cell.includes = "the forward pass on random tokens, no sampling; its decode starts at the depth, not after the prompt"
+        cell.includes = (
+            "the forward pass on random tokens, no sampling; its decode starts at the depth, not after the prompt"
+        )
 
     def run(self) -> Sample:
         try:
-            result = subprocess.run(self.command, capture_output=True, timeout=self.timeout, stdin=subprocess.DEVNULL, check=False)
+            result = subprocess.run(
+                self.command, capture_output=True, timeout=self.timeout, stdin=subprocess.DEVNULL, check=False
+            )
             if result.returncode:
                 said = result.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
                 raise EngineError(f"{self.cell.program} exited with {result.returncode}: {said}")

@@ -45,7 +45,9 @@ def describe(cells: list[Cell], progress: Progress) -> None:
         for cell in (cell for cell in cells if cell.request.model == model):
             load, cell.error = cell.request.load, problem
             if problem is None:
-                positions = max(cell.request.settings.context, 4096, load.depth + (load.prompt_tokens or 0) + (load.tokens or 0))
+                positions = max(
+                    cell.request.settings.context, 4096, load.depth + (load.prompt_tokens or 0) + (load.tokens or 0)
+                )
                 cell.model, cell.memory_bytes = info, 2 * info.weight_bytes + sizes.state_at(positions) + PROCESS_BYTES
 
 

@@ -88,14 +88,22 @@ def time_scenario(case: Scenario, pool: Pool, runs: int) -> Timing:
     """The sequences of a batch are independent, as heads are, so they are laid side by side as more heads."""
     heads, kv_heads, random = case.batch * case.heads, case.batch * case.kv_heads, np.random.default_rng(0)
     q = random.standard_normal((case.queries, heads * case.key_size), np.float32)
-    k, v = (random.standard_normal((case.keys, kv_heads * size), np.float32) for size in (case.key_size, case.value_size))
-    plan, scale, position = Plan(pool.compiler.target, pool.threads, case.keys, cache_type=np.float32), case.key_size**-0.5, case.keys - case.queries
+    k, v = (
+        random.standard_normal((case.keys, kv_heads * size), np.float32) for size in (case.key_size, case.value_size)
+    )
+    plan, scale, position = (
+        Plan(pool.compiler.target, pool.threads, case.keys, cache_type=np.float32),
+        case.key_size**-0.5,
+        case.keys - case.queries,
+    )
     filling, tape = Tape(plan, case.keys), Tape(plan, case.queries)
     cache = kv_store(filling, k, v, kv_heads)
     filling.operations[0].reference(0, case.keys)
     out = attention(tape, q, cache, scale, length=None if case.causal else case.keys, tile=case.tile)
     program = Program(tape.operations, pool, {tape.operations[0].stage.identity: 0}, np.zeros(1, np.int64))
-    hidden = np.arange(case.keys) > np.arange(position, case.keys)[:, None] if case.causal and case.queries > 1 else None
+    hidden = (
+        np.arange(case.keys) > np.arange(position, case.keys)[:, None] if case.causal and case.queries > 1 else None
+    )
     keys, values = map(np.ascontiguousarray, cache.read(0, case.keys))
     naive_ms = least_ms(lambda: naive_attention(q, keys, values, scale, hidden, None), runs)
     tiled_ms = least_ms(lambda: program.run(position, case.queries), runs)

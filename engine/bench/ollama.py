@@ -62,13 +62,22 @@ class Ollama:
         self.cell, self.timeout, self.first_words = cell, timeout, random.sample(WORDS, len(WORDS))
         settings, load = cell.request.settings, cell.request.load
         if load.depth or load.audio or settings.flash_attention is not None or settings.cache_type != "f16":
-            raise EngineError("Ollama's API cannot set a depth, audio, flash attention or a cache type. Leave those out.")
+            raise EngineError(
+                "Ollama's API cannot set a depth, audio, flash attention or a cache type. Leave those out."
+            )
         cell.version = f"Ollama {self.call('version', None)[0].version}"
         cell.includes = "its own counters, with sampling, on a new text for each run; first token as its client sees it"
-        blob = re.search(r"^FROM .*sha256[-:](\w{64})", self.call("show", {"model": cell.program})[0].modelfile, re.MULTILINE)
+        blob = re.search(
+            r"^FROM .*sha256[-:](\w{64})", self.call("show", {"model": cell.program})[0].modelfile, re.MULTILINE
+        )
         progress("Comparing Ollama's weights", 0, 0)
         cell.same_weights = blob[1] == file_digest(cell.model.path) if blob and cell.model else None
-        self.options = {"temperature": 0, "repeat_penalty": 1, "num_thread": settings.threads, "num_gpu": settings.gpu_layers}
+        self.options = {
+            "temperature": 0,
+            "repeat_penalty": 1,
+            "num_thread": settings.threads,
+            "num_gpu": settings.gpu_layers,
+        }
         self.options |= {"num_ctx": settings.context or max(4096, 2 * (load.prompt_tokens or 0) + (load.tokens or 0))}
         self.options |= {"num_batch": settings.batch} if settings.batch else {}
         self.words = load.prompt_tokens or 1
@@ -79,18 +88,24 @@ class Ollama:
         """The last line of the answer, and the seconds until its first."""
         start, first, answer, read = time.perf_counter(), 0.0, Answer(), 0
         try:
-            request = urllib.request.Request(f"{address()}/api/{endpoint}", body and msgspec.json.encode(body) or None)
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=self.timeout) as stream:
+            request = urllib.request.Request(f"{address()}/api/{endpoint}", msgspec.json.encode(body) if body else None)
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                request, timeout=self.timeout
+            ) as stream:
                 while line := stream.readline(MAX_ANSWER_BYTES):
                     first, read = first or time.perf_counter() - start, read + len(line)
                     if time.perf_counter() - start > self.timeout or read >= MAX_ANSWER_BYTES:
                         raise TimeoutError("timed out")
                     answer = msgspec.json.decode(line, type=Answer) if line.strip() else answer
         except urllib.error.HTTPError as error:
-            raise EngineError(f"Ollama answered {error.code}: {error.read(200).decode(errors='replace').strip()}") from None
+            raise EngineError(
+                f"Ollama answered {error.code}: {error.read(200).decode(errors='replace').strip()}"
+            ) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
-            raise EngineError(f"No answer from Ollama: {cause}. Start `ollama serve`, or set OLLAMA_HOST or --timeout.") from None
+            raise EngineError(
+                f"No answer from Ollama: {cause}. Start `ollama serve`, or set OLLAMA_HOST or --timeout."
+            ) from None
         if answer.error:
             raise EngineError(f"Ollama failed: {answer.error[:200]}")
         return answer, first
@@ -99,7 +114,15 @@ class Ollama:
         """Ollama counts a cached prefix and does not time it, so no two prompts begin alike."""
         self.first_words.append(self.first_words.pop(0))
         prompt = " ".join([self.first_words[0], *random.choices(WORDS, k=self.words - 1), CONTINUATION])
-        return self.call("generate", {"model": self.cell.program, "prompt": prompt, "raw": True, "options": self.options | {"num_predict": tokens}})
+        return self.call(
+            "generate",
+            {
+                "model": self.cell.program,
+                "prompt": prompt,
+                "raw": True,
+                "options": self.options | {"num_predict": tokens},
+            },
+        )
 
     def run(self) -> Sample:
         wanted = self.cell.request.load.tokens or 1

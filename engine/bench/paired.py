@@ -20,7 +20,10 @@ LEAST_SECONDS = 3
 def pin(bench: Bench) -> list[Resident]:
     """Loads both cells for the turns, unless one is an outside program or they do not fit together."""
     cells = bench.cells
-    if any(cell.engine in PEERS or cell.error for cell in cells) or sum(cell.memory_bytes for cell in cells) > bench.budget:
+    if (
+        any(cell.engine in PEERS or cell.error for cell in cells)
+        or sum(cell.memory_bytes for cell in cells) > bench.budget
+    ):
         return []
     cores = physical_cores()[: max(cell.request.settings.threads for cell in cells)]
     residents = []
@@ -58,4 +61,12 @@ def by_rounds(a: Cell, b: Cell) -> TimeRatio | None:
 
 
 def gate(ratio: TimeRatio, threshold: float, method: str, pairs: int) -> Gate:
-    return Gate(ratio.verdict(threshold), ratio.ratio, ratio.interval, ratio.smallest_detectable_change(threshold), threshold, method, pairs)
+    return Gate(
+        ratio.verdict(threshold),
+        ratio.ratio,
+        ratio.interval,
+        ratio.smallest_detectable_change(threshold),
+        threshold,
+        method,
+        pairs,
+    )

@@ -19,10 +19,10 @@ def serve(link: Link, request: Request, cores: list[int]) -> None:
         os.sched_setaffinity(0, cores)  # before any thread of the engine is started
     from engine.analysis.report import Analysis
     from engine.model.sources import resolve
-    from engine.profiling.launch import open_loop
+    from engine.profiling.loop import Loop
     from engine.profiling.steps import Step
 
-    loop = open_loop(resolve(request.model, link.progress), request.settings, request.load, link.progress)
+    loop = Loop(resolve(request.model, link.progress), request.settings, request.load, link.progress)
     steps = list(loop.prepare())
     link.send(loop.header(None))
 
@@ -56,7 +56,11 @@ class Resident:
         except BaseException:
             self.close()
             raise
-        cell.model, cell.settings, cell.version = header.model, header.settings, f"{header.engine.title} {header.engine.version}"
+        cell.model, cell.settings, cell.version = (
+            header.model,
+            header.settings,
+            f"{header.engine.title} {header.engine.version}",
+        )
         cell.includes = "the forward pass and sampling, timed in the process"
 
     def ask(self, command: str | None) -> Any:

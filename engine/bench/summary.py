@@ -57,7 +57,7 @@ def result_of(cell: Cell, baseline: Cell) -> Result:
         gpu_layers=settings.gpu_layers,
         delay=str(AXES["--delay"](cell)) if settings.delay else None,
         runs=len(cell.samples),
-        **{name: mean(cell, name) for name in ("decode_tok_s", "forward_tok_s", "prefill_tok_s", "ttft_ms", "rtf")},  # type: ignore[arg-type]
+        **{name: mean(cell, name) for name in ("decode_tok_s", "forward_tok_s", "prefill_tok_s", "ttft_ms", "rtf")},
         decode_deviation=deviation(cell, "decode_tok_s"),
         decode_samples=values(cell, "decode_tok_s"),
         prefill_deviation=deviation(cell, "prefill_tok_s"),
@@ -81,7 +81,13 @@ def varying(cells: list[Cell]) -> list[str]:
 def grouped(cells: list[Cell], axes: list[str]) -> dict[str, list[Cell]]:
     groups = defaultdict(list)
     for cell in cells:
-        groups[" ".join(f"{axis * axis.startswith('-')} {AXES[axis](cell)}".strip() for axis in axes if AXES[axis](cell) not in ("", None))].append(cell)
+        groups[
+            " ".join(
+                f"{axis * axis.startswith('-')} {AXES[axis](cell)}".strip()
+                for axis in axes
+                if AXES[axis](cell) not in ("", None)
+            )
+        ].append(cell)
     return groups
 
 
@@ -92,10 +98,19 @@ def stage_ms(cell: Cell) -> dict[str, float]:
 
 def explain_threads(cells: list[Cell], points: list[Point]) -> str:
     few, many, growth = stage_ms(cells[0]), stage_ms(cells[-1]), points[-1].value / points[0].value
-    large = sorted((name for name in many if few.get(name) and many[name] >= 0.02 * sum(many.values())), key=lambda name: -many[name])
+    large = sorted(
+        (name for name in many if few.get(name) and many[name] >= 0.02 * sum(many.values())),
+        key=lambda name: -many[name],
+    )
     stuck = [f"{name} ({few[name] / many[name]:.2f}×)" for name in large if few[name] / many[name] < SCALES * growth]
     total = f"From {points[0].value} to {points[-1].value} threads decode gains {points[-1].speedup:.2f}×."
-    return total if not many else f"{total} These stop scaling: {', '.join(stuck[:6])}." if stuck else f"{total} Every large stage scales."
+    return (
+        total
+        if not many
+        else f"{total} These stop scaling: {', '.join(stuck[:6])}."
+        if stuck
+        else f"{total} Every large stage scales."
+    )
 
 
 def explain_depth(cells: list[Cell], points: list[Point]) -> str:
@@ -104,7 +119,8 @@ def explain_depth(cells: list[Cell], points: list[Point]) -> str:
     if not all(attention):
         return "This program does not tell its stages."
     if (over := next((number for number, ms in enumerate(excess) if ms > 0), None)) is None:
-        return f"At depth {points[-1].value:,} attention takes {attention[-1] / (attention[-1] - excess[-1]):.0%} of the weights' time."
+        share = attention[-1] / (attention[-1] - excess[-1])
+        return f"At depth {points[-1].value:,} attention takes {share:.0%} of the weights' time."
     if not over:
         return f"Attention outweighs the weights from depth {points[0].value:,}."
     return f"Attention overtakes the weights between depth {points[over - 1].value:,} and {points[over].value:,}."
@@ -117,7 +133,9 @@ def sweeps(cells: list[Cell]) -> Iterator[Sweep]:
             line = dict(sorted({int(str(AXES[axis](cell))): cell for cell in group}.items()))
             speeds = {value: mean(cell, "decode_tok_s") or 0 for value, cell in line.items()}
             least, base = next(iter(speeds.items()))
-            points = [Point(n, s, s / base, s / base * least / n if axis == "--threads" else None) for n, s in speeds.items()]
+            points = [
+                Point(n, s, s / base, s / base * least / n if axis == "--threads" else None) for n, s in speeds.items()
+            ]
             if len(points) > 1:
                 yield Sweep(axis[2:], label, points, explain([*line.values()], points))
 
@@ -125,14 +143,22 @@ def sweeps(cells: list[Cell]) -> Iterator[Sweep]:
 def recommend(cells: list[Cell]) -> str | None:
     """For the heaviest load: the flags on which the fastest cell differs from those that it clearly beats."""
     cells = [cell for cell in cells if mean(cell, "decode_tok_s")]
-    heaviest = max(([AXES[axis](cell) or 0 for axis in LOAD_AXES] for cell in cells), default=None, key=lambda load: [int(str(n)) for n in load])
+    heaviest = max(
+        ([AXES[axis](cell) or 0 for axis in LOAD_AXES] for cell in cells),
+        default=None,
+        key=lambda load: [int(str(n)) for n in load],
+    )
     rivals = [cell for cell in cells if [AXES[axis](cell) or 0 for axis in LOAD_AXES] == heaviest]
     if len(rivals) < 2:
         return None
     best = max(rivals, key=lambda cell: mean(cell, "decode_tok_s") or 0)
     beaten = [cell for cell in rivals if (ratio := by_rounds(best, cell)) and ratio.verdict(LEAST_GAIN) == "slower"]
     # An axis is settled when every cell that differs from the best in it is clearly slower.
-    axes = [axis for axis in varying(rivals) if all(cell in beaten for cell in rivals if AXES[axis](cell) != AXES[axis](best))]
+    axes = [
+        axis
+        for axis in varying(rivals)
+        if all(cell in beaten for cell in rivals if AXES[axis](cell) != AXES[axis](best))
+    ]
     if not axes:
         return None
     if best.engine in PEERS:

@@ -73,7 +73,8 @@ def sigmoid_gate(x: Any, gate: Any) -> Any:
 @formula(flops=9)
 def clamped_swiglu(gate: Any, up: Any) -> Any:
     """gpt-oss's."""
-    least, most = (maths.minimum, maths.maximum) if isinstance(gate, Value) else (np.minimum, np.maximum)
+    library: Any = maths if isinstance(gate, Value) else np
+    least, most = library.minimum, library.maximum
     gate = least(gate, 7.0)
     return gate * sigmoid(gate * 1.702) * (most(least(up, 7.0), -7.0) + 1)
 
@@ -88,7 +89,11 @@ def map_elements(work: Work, out: Pointer, *operands: Pointer | Value, rule: For
     for token in work.my_tokens():
         for start, lanes in strides(widths[0], target().lanes):
             values = [
-                o if isinstance(o, Value) else (o.row(token) + start).load(lanes) if width > 1 else o.row(token)[0].splat(lanes)
+                o
+                if isinstance(o, Value)
+                else (o.row(token) + start).load(lanes)
+                if width > 1
+                else o.row(token)[0].splat(lanes)
                 for o, width in zip(operands, widths, strict=True)
             ]
             (out.row(token) + start).store(rule.compute(*values))
@@ -104,7 +109,7 @@ def apply(
     in_place: bool = True,
     cost: Cost | None = None,
 ) -> Floats:
-    """rule(x, *others), by default written over `x`. An array with one axis serves every token, one column every element."""
+    """rule(x, *others), by default over `x`. An array with one axis serves every token, one column every element."""
     out = x[...] if in_place else tape.buffer(name, x.shape)
     operands = [x, *(o if isinstance(o, float) else np.broadcast_to(o, x.shape) for o in others)]
 
@@ -141,7 +146,10 @@ def unzip(tape: Tape, name: str, x: Floats, size: int) -> tuple[Floats, Floats]:
         for side, out in enumerate((first, second)):
             out[:tokens] = x[:tokens].reshape(tokens, count, 2, size)[:, :, side].reshape(tokens, -1)
 
-    jobs = [copy_stretches(source, out, count, size=size, stride=2 * size) for source, out in ((x, first), (x[:, size:], second))]
+    jobs = [
+        copy_stretches(source, out, count, size=size, stride=2 * size)
+        for source, out in ((x, first), (x[:, size:], second))
+    ]
     tape.add(name, x, reference, [tape.by_rows(job, x) for job in jobs], Cost())
     return first, second
 

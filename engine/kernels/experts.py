@@ -11,7 +11,7 @@ import numpy as np
 
 from engine.kernels.arrays import Floats
 from engine.kernels.codegen.flow import Variable, loop, repeat, strides, when
-from engine.kernels.codegen.kernel import Work, kernel
+from engine.kernels.codegen.kernel import Job, Work, kernel
 from engine.kernels.codegen.maths import exp, fma, maximum
 from engine.kernels.codegen.target import target
 from engine.kernels.codegen.values import F32, Pointer, Value, constant, index
@@ -77,7 +77,7 @@ def routed_matvec(
     work: Work, weights: Pointer, rows: Value, values: Pointer, scales: Pointer, sums: Pointer, chosen: Pointer,
     out: Pointer, pieces: Value, sharing: Value, *, kind: str, width: int, batch: bool,
 ) -> None:  # fmt: skip
-    """A chunk is a piece of one expert's rows, which stays in cache for all its tokens. `sharing` slots have one input."""
+    """A chunk is some of one expert's rows, which stay in cache for all its tokens. `sharing` slots have one input."""
     owner, piece = work.chunk // pieces, work.chunk % pieces
     with pairs_of(work, chosen, owner, batch) as (expert, pair):
         inputs = [array.row(pair // sharing) for array in (values, scales, sums)]
@@ -85,7 +85,9 @@ def routed_matvec(
         multiply_rows(kind, width, weights.row(expert * rows), ends, inputs, out + pair * rows)
 
 
-def expert_matmul(tape: Tape, name: str, weight: Tensor, x: Floats, choice: Route, parts: tuple[str, ...] = ()) -> Floats:
+def expert_matmul(
+    tape: Tape, name: str, weight: Tensor, x: Floats, choice: Route, parts: tuple[str, ...] = ()
+) -> Floats:
     """`weight` is [expert][row][column]. `x` holds one input for each token, or one for each slot."""
     (experts, rows, width), used = weight.shape, choice.experts.shape[1]
     out, each, size = tape.buffer(name, (len(x), used * rows)), x.shape[1] // width, weight.data.nbytes // experts
@@ -97,7 +99,7 @@ def expert_matmul(tape: Tape, name: str, weight: Tensor, x: Floats, choice: Rout
             multiply(x[:tokens].reshape(tokens, each, width)[token, slot % each], weight, result, expert * rows)
             out.reshape(-1, used, rows)[token, slot] = result
 
-    jobs = []
+    jobs: list[Job] = []
     if has_kernels(weight.type):
         inputs, jobs = packed(tape, x, group_size(weight), 1, each)
         owners = experts if len(x) > 1 else used

@@ -52,7 +52,9 @@ def row_dot(kind: str, width: int, row: Pointer, values: Pointer, scales: Pointe
     return block_dot(kind, width, row, values, scales, sums)
 
 
-def multiply_rows(kind: str, width: int, weights: Pointer, ends: tuple[Value, Value], inputs: list[Pointer], out: Pointer) -> None:
+def multiply_rows(
+    kind: str, width: int, weights: Pointer, ends: tuple[Value, Value], inputs: list[Pointer], out: Pointer
+) -> None:
     for row in loop(*ends):
         out[row] = row_dot(kind, width, weights.row(row), *inputs)
 

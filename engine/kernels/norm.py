@@ -47,7 +47,9 @@ def rms_norm(tape: Tape, name: str, x: Floats, gain: Floats, epsilon: float, ten
 
 
 @kernel
-def standardize(work: Work, x: Pointer, gain: Pointer, bias: Pointer, epsilon: Value, out: Pointer, *, size: int) -> None:
+def standardize(
+    work: Work, x: Pointer, gain: Pointer, bias: Pointer, epsilon: Value, out: Pointer, *, size: int
+) -> None:
     step = 4 * target().lanes
     for token in work.my_tokens():
         source, destination, total = x.row(token), out.row(token), Variable(constant(0, F32, step))
@@ -62,7 +64,9 @@ def standardize(work: Work, x: Pointer, gain: Pointer, bias: Pointer, epsilon: V
             (destination + start).store(fma(scaled, (gain + start).load(lanes), (bias + start).load(lanes)))
 
 
-def layer_norm(tape: Tape, name: str, x: Floats, gain: Floats, bias: Floats, epsilon: float, tensors: Sequence[Tensor]) -> Floats:
+def layer_norm(
+    tape: Tape, name: str, x: Floats, gain: Floats, bias: Floats, epsilon: float, tensors: Sequence[Tensor]
+) -> Floats:
     out = tape.buffer(name, x.shape)
 
     def reference(_position: int, tokens: int) -> None:

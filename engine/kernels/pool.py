@@ -24,7 +24,7 @@ from engine.kernels.codegen.values import I32, I64, VOID, Index, Pointer, Value,
 # The shared state is rows of 128 bytes, so that no two threads write to one cache line without need.
 ROW_WORDS = 16
 SETTINGS, FINISHED, FIRST_THREAD = range(3)  # rows
-THREADS, TABLE, CLOCK, YIELD, BUSY, CLOSED = range(6)  # words of SETTINGS
+THREADS, TABLE, CLOCK, YIELD, BUSY, CLOSED, RESTING = range(7)  # words of SETTINGS
 RANGE, SCRATCH = 0, 8  # words of a thread's row. RANGE packs the job's number, its next chunk and its end.
 CHUNK_BITS = 20
 CHUNK_MASK = (1 << CHUNK_BITS) - 1
@@ -144,9 +144,8 @@ def serve(work: Work, state: Pointer) -> None:
             now = read_clock(state[CLOCK])
             just_worked = spins.value.equals(SPINS_BEFORE_YIELD + 1)
             busy_at.value = where((shared(state + BUSY) > 0) | just_worked, now, busy_at.value)
-            awake.value = ((now - busy_at.value < IDLE_NS_BEFORE_SLEEP) & shared(state + CLOSED).equals(0)).unsigned(
-                I64
-            )
+            is_wanted = (shared(state + CLOSED) | shared(state + RESTING)).equals(0)
+            awake.value = (is_wanted & (now - busy_at.value < IDLE_NS_BEFORE_SLEEP)).unsigned(I64)
 
 
 class Call:
@@ -191,13 +190,17 @@ class Pool:
         return Call(self.compiler, run_table(self.state, table, len(table), times))
 
     def run(self, table: Call, timed: bool) -> None:
-        self.settings[BUSY] = 1
+        self.settings[RESTING], self.settings[BUSY] = 0, 1
         try:
             if not self.wanted.is_set():
                 self.wanted.set()
             table(timed)
         finally:
             self.settings[BUSY] = 0
+
+    def rest(self) -> None:
+        """Send the helpers to sleep now."""
+        self.settings[RESTING] = 1
 
     def close(self) -> None:
         self.settings[CLOSED] = 1

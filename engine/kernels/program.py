@@ -25,18 +25,20 @@ Segment = Callable[[bool], None]
 class Program:
     """Neighbouring vector operations become one native call. `times[slots[identity]]` gains each stage's time."""
 
-    def __init__(self, tape: Tape, pool: Pool, slots: Mapping[Any, int], times: NDArray[np.int64]) -> None:
-        self.tape, self.pool, self.slots, self.times = tape, pool, slots, times
+    def __init__(
+        self, operations: list[Operation], pool: Pool, slots: Mapping[Any, int], times: NDArray[np.int64]
+    ) -> None:
+        self.operations, self.pool, self.slots, self.times = operations, pool, slots, times
         self.cursor = np.zeros(2, np.int64)
         self.position = self.tokens = 0
         self.clock_reads = 0  # in one timed run
-        self.in_numpy = [operation for operation in tape.operations if not operation.jobs]
+        self.in_numpy = [operation for operation in operations if not operation.jobs]
         self.segments: list[Segment] = []
-        for is_native, operations in groupby(tape.operations, lambda operation: bool(operation.jobs)):
+        for is_native, neighbours in groupby(operations, lambda operation: bool(operation.jobs)):
             if is_native:
-                self.segments.append(self.native([*operations]))
+                self.segments.append(self.native([*neighbours]))
             else:
-                self.segments += [partial(self.interpret, operation) for operation in operations]
+                self.segments += [partial(self.interpret, operation) for operation in neighbours]
         self.clock_reads += 2 * len(self.in_numpy)
         self.singles: list[Segment] = []
 
@@ -66,7 +68,7 @@ class Program:
             for segment in self.segments:
                 segment(timed)
             return
-        operations = self.tape.operations
+        operations = self.operations
         self.singles = self.singles or [self.native([o]) if o.jobs else partial(self.interpret, o) for o in operations]
         for operation, segment in zip(operations, self.singles, strict=True):
             segment(timed)

@@ -65,7 +65,9 @@ def update_memories(
         for start, lanes in strides(size, target().registers // 4 * target().lanes):
             recalled, read = (Variable(constant(0, F32, lanes)) for _ in range(2))
             for element in loop(0, size):
-                recalled.value = fma((memories.row(head) + element * size + start).load(lanes), k[element], recalled.value)
+                recalled.value = fma(
+                    (memories.row(head) + element * size + start).load(lanes), k[element], recalled.value
+                )
             change = ((v + start).load(lanes) - recalled.value * (decay * k_scale)) * strength
             for element in loop(0, size):
                 place = memories.row(head) + element * size + start
@@ -87,7 +89,9 @@ def delta_rule(
     def reference(_position: int, tokens: int) -> None:
         for token in range(tokens):
             q, k, v = np.split(qkv[token].reshape(-1, size), [key_heads, 2 * key_heads])
-            q, k = (np.tile(x / np.sqrt((x * x).sum(1, keepdims=True) + epsilon), (heads // key_heads, 1)) for x in (q, k))
+            q, k = (
+                np.tile(x / np.sqrt((x * x).sum(1, keepdims=True) + epsilon), (heads // key_heads, 1)) for x in (q, k)
+            )
             memories[...] *= np.exp(rates * np.logaddexp(0, alpha[token] + biases))[:, None, None]
             change = (v - np.einsum("hk,hkv->hv", k, memories)) * sigmoid(beta[token])[:, None]
             memories[...] += k[:, :, None] * change[:, None, :]

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from engine.errors import InputError
 from engine.model import dialects
-from engine.model.kinds import check_is_language_model
 from engine.model.header import HeaderParser, Strings, Tensor
+from engine.model.kinds import check_is_language_model
 
 T = TypeVar("T", int, float, str, bool)
 MAX_LAYERS = 1024
@@ -76,7 +76,9 @@ class ModelFile:
         if count <= 1:
             self.paths = self.paths[:1]
         elif count != len(self.paths):
-            raise InputError(f"{self.path} is one of {count} shards. Keep their names, NAME-00001-of-{count:05}.gguf and so on.")
+            raise InputError(
+                f"{self.path} is one of {count} shards. Keep their names, NAME-00001-of-{count:05}.gguf and so on."
+            )
         for path in self.paths[1:]:
             self.tensors |= HeaderParser(path, map_gguf(path)).parse()[1]
         if len(self.tensors) != self.get("split.tensors.count", int, len(self.tensors)):

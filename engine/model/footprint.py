@@ -45,10 +45,16 @@ def cached_elements(file: ModelFile, layer: int, heads: int, kv_heads: int) -> i
 
 
 def recurrent_elements(file: ModelFile, layer: int) -> int:
-    taps = next(filter(None, (file.tensors.get(f"blk.{layer}.{n}.weight") for n in ("ssm_conv1d", "shortconv.conv"))), None)
+    taps = next(
+        filter(None, (file.tensors.get(f"blk.{layer}.{n}.weight") for n in ("ssm_conv1d", "shortconv.conv"))), None
+    )
     if taps is None:
         return 0
-    return taps.weights - len(taps.data) + (largest(file, ".ssm.inner_size") or 0) * (largest(file, ".ssm.state_size") or 0)
+    return (
+        taps.weights
+        - len(taps.data)
+        + (largest(file, ".ssm.inner_size") or 0) * (largest(file, ".ssm.state_size") or 0)
+    )
 
 
 def footprint(file: ModelFile, cache_type: str = "f16") -> Footprint:

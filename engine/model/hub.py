@@ -21,7 +21,9 @@ CHECKPOINT_FILES = re.compile(
 
 def matching(names: Iterable[str], quant: str | None) -> list[str]:
     """The GGUF files of language models whose names end in this quantization, or else hold it."""
-    names = sorted(name for name in names if name.lower().endswith(".gguf") and not re.search("mmproj|imatrix\\.", name.lower()))
+    names = sorted(
+        name for name in names if name.lower().endswith(".gguf") and not re.search("mmproj|imatrix\\.", name.lower())
+    )
     if not quant:
         return names
     start = rf"(?:^|[-_./]){re.escape(quant)}"
@@ -31,7 +33,9 @@ def matching(names: Iterable[str], quant: str | None) -> list[str]:
 
 def choose(names: list[str], quant: str | None) -> list[str]:
     """All parts of one GGUF model."""
-    options = [matching(names, quant)] if quant else [*(matching(names, each) for each in PREFERRED), matching(names, None)]
+    options = (
+        [matching(names, quant)] if quant else [*(matching(names, each) for each in PREFERRED), matching(names, None)]
+    )
     first = next((files[0] for files in options if files), None)
     if first is None or not (part := SHARD.fullmatch(first)):
         return [first] if first else []
@@ -51,7 +55,9 @@ def cached(repository: str, quant: str | None) -> Path | None:
     root = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
     with suppress(OSError, InputError):
         folder = root / "snapshots" / (root / "refs/main").read_text().strip()
-        if names := choose([path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()], quant):
+        if names := choose(
+            [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()], quant
+        ):
             return shards_of(folder / names[0])[0]
         if is_whole_checkpoint(folder):
             return folder
@@ -75,7 +81,10 @@ def download(repository: str, quant: str | None, progress: Progress) -> Path:
     if not names and (others := matching(listed, None)):
         raise InputError(f"{repository} has no {quant} file. Choose from: {', '.join(others[:12])}.")
     if not names:  # weights last: once they are there, so is the rest
-        names = sorted(filter(CHECKPOINT_FILES.fullmatch, listed), key=lambda name: (name.endswith("tensors"), name != "config.json"))
+        names = sorted(
+            filter(CHECKPOINT_FILES.fullmatch, listed),
+            key=lambda name: (name.endswith("tensors"), name != "config.json"),
+        )
         if "config.json" not in names or not names[-1].endswith(".safetensors"):
             raise InputError(f"{repository} holds no GGUF file and no safetensors model. Give another repository.")
     paths = []

@@ -23,7 +23,11 @@ def local(path: Path, quant: str | None, progress: Progress, name: str = "") -> 
         return path
     files = hub.matching([file.name for file in path.iterdir()], quant)
     if len(firsts := [file for file in files if not (part := SHARD.fullmatch(file)) or int(part["number"]) == 1]) != 1:
-        found = f"several models ({', '.join(firsts[:4])})" if firsts else "no GGUF file, nor safetensors with a config.json"
+        found = (
+            f"several models ({', '.join(firsts[:4])})"
+            if firsts
+            else "no GGUF file, nor safetensors with a config.json"
+        )
         raise InputError(f"The folder {path} holds {found}. Give the path of one model.")
     return path / firsts[0]
 

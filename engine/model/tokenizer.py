@@ -68,7 +68,10 @@ class Tokenizer:
         # In gpt-oss, <|end|> only closes one message of an answer.
         texts = [text for text in self.end_texts if not (text == b"<|end|>" and b"<|return|>" in self.ids)]
         listed = self.file.numbers("tokenizer.ggml.eos_token_ids", 0)
-        return frozenset([token for token in (*named, *([] if listed is None else listed.tolist())) if token is not None] + [self.ids[text] for text in texts])
+        return frozenset(
+            [token for token in (*named, *([] if listed is None else listed.tolist())) if token is not None]
+            + [self.ids[text] for text in texts]
+        )
 
     @cached_property
     def specials(self) -> list[tuple[str, int]]:

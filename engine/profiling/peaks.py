@@ -38,10 +38,15 @@ def best_ns(pool: Pool, job: Job, trials: int) -> int:
     return min(durations)
 
 
+def sweep_bytes() -> int:
+    """A buffer of this size pushes everything else out of the caches."""
+    return min(max(LEAST_BUFFER_BYTES, TIMES_THE_CACHE * (this_machine().cache_bytes or 0)), free_memory() // 2)
+
+
 def measure_peaks(_link: Link, threads: int) -> Peaks:
     target, chunks = host_target(), 16 * threads
     pool, out = Pool(compiler_for(target), threads), np.zeros((chunks, 32), np.float32)
-    size = min(max(LEAST_BUFFER_BYTES, TIMES_THE_CACHE * (this_machine().cache_bytes or 0)), free_memory() // 2)
+    size = sweep_bytes()
     size -= size % (chunks * 4096)
     memory, inputs = np.ones(size, np.uint8), np.full(1024, 0.5, np.float32)
     reads = (probes.read_streams(memory, size, out, streams=n, ahead=ahead).split(chunks) for n, ahead in READ_PATTERNS)

@@ -23,7 +23,7 @@ class Candidate(Struct, array_like=True, gc=False):
 
 
 class Counters(Struct, omit_defaults=True, gc=False):
-    """Of the worker process. Sizes are as of the step's end; faults, switches and CPU time are since the step before."""
+    """Of the worker. Sizes are as of the step's end; faults, switches and CPU time are since the step before."""
 
     rss: Count | None = None
     peak_rss: Count | None = None

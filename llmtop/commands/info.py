@@ -22,19 +22,33 @@ def document(info: "Info") -> Document:
 
     alike = defaultdict(list)
     for tensor in info.tensors:
-        alike[re.sub(r"\.\d+\.", ".N.", tensor.name), " × ".join(map(str, tensor.shape)), tensor.type].append(tensor.bytes)
-    rows = [[*key, str(len(sizes)), size(sum(sizes)), percent(sum(sizes) / info.weight_bytes, 1)] for key, sizes in alike.items()]
+        alike[re.sub(r"\.\d+\.", ".N.", tensor.name), " × ".join(map(str, tensor.shape)), tensor.type].append(
+            tensor.bytes
+        )
+    rows = [
+        [*key, str(len(sizes)), size(sum(sizes)), percent(sum(sizes) / info.weight_bytes, 1)]
+        for key, sizes in alike.items()
+    ]
     ceiling = f"{figure(info.ceiling_tok_s, 'tok/s')} at the measured {figure(info.peak_gb_s, 'GB/s')}"
     counts = [
         ("a token reads", f"{size(info.bytes_per_token)} of weights"),
-        ("KV cache", f"{size(info.kv_bytes_per_token)} a token, {size(info.kv_bytes_at_context)} at {info.context:,} tokens"),
+        (
+            "KV cache",
+            f"{size(info.kv_bytes_per_token)} a token, {size(info.kv_bytes_at_context)} at {info.context:,} tokens",
+        ),
         *[("recurrent state", size(info.recurrent_bytes))] * bool(info.recurrent_bytes),
-        ("fits", f"{'yes' if info.fits else 'no'}: it needs {size(info.needed_bytes)}, and {size(info.free_bytes)} are free"),
+        (
+            "fits",
+            f"{'yes' if info.fits else 'no'}: it needs {size(info.needed_bytes)}, and {size(info.free_bytes)} are free",
+        ),
         ("ceiling", ceiling if info.ceiling_tok_s else "n/a until a profile has measured this machine's peaks"),
     ]
     weights = f"{size(info.weight_bytes)}, {figure(info.bits_per_weight)} bits each: {info.mix}"
     return [
-        Facts(info.name, [("model", shape_of(info)), ("weights", weights), ("context", f"{info.trained_context or 'n/a'}")]),
+        Facts(
+            info.name,
+            [("model", shape_of(info)), ("weights", weights), ("context", f"{info.trained_context or 'n/a'}")],
+        ),
         Facts("Counted from shapes", counts),
         Table("Tensors", ("<name", "shape", "<type", "count", "bytes", "share"), rows),
     ]

@@ -73,5 +73,6 @@ class Roofline(Pane):
             canvas.points([x], [y], ink.group(row.group), MARKERS.get(phase, "■"))
         legend = [f"{MARKERS.get(phase, '■')} {phase}" for phase in dict.fromkeys(point[3] for point in points)]
         legend += ["GFLOP/s against FLOP/byte*", f"slope {figure(peaks.gb_s, 'GB/s')}"]
-        self.footnote = f"decode at {percent(report.roofline.efficiency)} of its roof, grade {report.roofline.grade or 'n/a'} · *counted"
+        efficiency, grade = percent(report.roofline.efficiency), report.roofline.grade or "n/a"
+        self.footnote = f"decode at {efficiency} of its roof, grade {grade} · *counted"
         return [those_that_fit([Text(words, ink.dim) for words in legend], width), *canvas.lines()]

@@ -74,7 +74,7 @@ class TimeByLayer(Pane):
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         totals = moment.totals
         members = gather(
-            totals, lambda s: (s.group, s.layer or 0), lambda s: s.layer is not None and in_focus(s, moment.focus)
+            totals, lambda s: (str(s.group), s.layer or 0), lambda s: s.layer is not None and in_focus(s, moment.focus)
         )
         if not members:
             return self.say("No layer has a stage in this focus." if totals.steps else moment.nothing_traced)

@@ -19,7 +19,7 @@ def far_under_the_roof(report: Report) -> Finding | None:
         engine=report.engine,
         gain=row.share * (1 - (row.efficiency or 0)),
         summary=f"{row.name} takes {row.share:.0%} of a token and reaches {row.efficiency:.0%} of its roof.",
-        evidence=f"It does {row.gb_s or 0:.1f} GB/s and {row.gflop_s or 0:.1f} GFLOP/s, in calls of {row.mean_us:,.0f} µs.",
+        evidence=f"It does {row.gb_s or 0:.1f} GB/s and {row.gflop_s or 0:.1f} GFLOP/s, {row.mean_us:,.0f} µs a call.",
         advice=next(advice, "Compare another engine or quantization with llmtop bench."),
     )
 

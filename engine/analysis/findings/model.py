@@ -42,7 +42,7 @@ def large_head(report: Report) -> Finding | None:
         engine=report.engine,
         gain=head.share * 0.45,
         summary=f"The output head takes {head.share:.0%} of a token.",
-        evidence=f"It reads {(head.bytes_per_token or 0) / 1e6:.0f} MB of {'/'.join(head.types)} weights for each token.",
+        evidence=f"It reads {(head.bytes_per_token or 0) / 1e6:.0f} MB of {'/'.join(head.types)} weights a token.",
         advice="Store it in fewer bits, with llama-quantize's --output-tensor-type and --token-embedding-type.",
     )
 
@@ -52,12 +52,13 @@ def attention_overtakes(report: Report) -> Finding | None:
     weights = sum(row.share for row in report.stages if row.matmul)
     if attention < 0.25 or attention < weights / 2:
         return None
+    verb = "has overtaken" if attention > weights else "is catching up with"
     other = "off" if report.settings.flash_attention else "on"
     return Finding(
         name="attention_at_depth",
         engine=report.engine,
         gain=attention * 0.6,
-        summary=f"Attention {'has overtaken' if attention > weights else 'is catching up with'} the weights at position {report.decode.last_position:,}.",
+        summary=f"Attention {verb} the weights at position {report.decode.last_position:,}.",
         evidence=f"attn_core takes {attention:.0%} of a token and grows with the context; matmuls take {weights:.0%}.",
         advice=f"Shorten the context, or compare --flash-attn {other} and another --cache-type with llmtop bench.",
     )

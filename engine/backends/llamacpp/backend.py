@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from engine.stages import Stage
 
 DEFAULT_BATCH = 512
 DEFAULT_TRACE_EVERY = 8
+NAP_SECONDS = 0.005
 FLASH_ATTENTION = {None: -1, False: 0, True: 1}
 
 
@@ -59,7 +61,8 @@ class LlamaCppBackend:
             device=gpu.name if gpu else None,
             device_bytes=gpu.memory_bytes if gpu else None,
             tracing_is_free=False,
-            notes=("This llama.cpp has no usable GPU, so it runs on the processor.",) * (bool(settings.gpu_layers) and not gpu),
+            notes=("This llama.cpp has no usable GPU, so it runs on the processor.",)
+            * (bool(settings.gpu_layers) and not gpu),
         )
         self.tracer = Tracer(self.library, on_host=not gpu) if self.settings.trace_every else None
         self.stages: list[Stage] = []
@@ -77,12 +80,17 @@ class LlamaCppBackend:
             return True
 
         options = self.api.llama_model_default_params()
-        options.n_gpu_layers, options.progress_callback = self.settings.gpu_layers, self.api.llama_progress_callback(report)
+        options.n_gpu_layers, options.progress_callback = (
+            self.settings.gpu_layers,
+            self.api.llama_progress_callback(report),
+        )
         if not self.settings.gpu_layers:  # or a GPU build would still send large batches to the device
             self.no_devices = (ctypes.c_void_p * 1)()
             options.devices = ctypes.addressof(self.no_devices)
         if not (model := self.api.llama_model_load_from_file(os.fsencode(self.file.paths[0]), options)):
-            raise InputError(f"llama.cpp cannot load {self.file.path}: {self.library.first_error()}. Update it, or use another file.")
+            raise InputError(
+                f"llama.cpp cannot load {self.file.path}: {self.library.first_error()}. Update it, or use another file."
+            )
         return model
 
     def make_context(self) -> Any:
@@ -116,7 +124,11 @@ class LlamaCppBackend:
         batch = self.batch
         batch.n_tokens = self.tokens = len(ids)
         for place, token in enumerate(ids):
-            batch.token[place], batch.pos[place], batch.logits[place] = token, self.position + place, place >= len(ids) - outputs
+            batch.token[place], batch.pos[place], batch.logits[place] = (
+                token,
+                self.position + place,
+                place >= len(ids) - outputs,
+            )
             batch.n_seq_id[place], batch.seq_id[place][0] = 1, 0
         if code := self.api.llama_decode(self.context, batch):
             raise EngineError(f"llama.cpp failed to decode ({code}): {self.library.first_error()}. Try other settings.")
@@ -194,6 +206,14 @@ class LlamaCppBackend:
     def set_threads(self, threads: int) -> None:
         self.api.llama_set_n_threads(self.context, threads, threads)
         self.settings = replace(self.settings, threads=threads)
+
+    def rest(self) -> None:
+        """Its idle threads spin for some milliseconds, and nothing can tell them to stop."""
+        for _ in range(50):
+            before = time.process_time()
+            time.sleep(NAP_SECONDS)
+            if time.process_time() - before < NAP_SECONDS / 4:
+                return
 
     def memory(self) -> Memory:
         return Memory(None if self.settings.gpu_layers else self.footprint.state_at(self.position), None)

@@ -31,7 +31,10 @@ def attention_cost(node: Node) -> Cost:
     heads = node.sources[0].lengths[2] if is_flash else node.lengths[2]
     for cache in (source for source in node.sources if cache_of(source) in ("k", "v") and source.lengths[2]):
         size = cache.lengths[1 if cache_of(cache) == "v" and not is_flash else 0]
-        cost += Cost(Amount(per_position=round(size * cache.lengths[2] * cache.element_bytes)), Amount(per_position=2 * size * heads))
+        cost += Cost(
+            Amount(per_position=round(size * cache.lengths[2] * cache.element_bytes)),
+            Amount(per_position=2 * size * heads),
+        )
     return cost
 
 
@@ -44,7 +47,9 @@ def node_cost(node: Node, named: Named, tokens: int) -> Cost:
     if weight and node.op in PRODUCTS:
         used, experts = (node.lengths[1], weight.shape[0]) if node.op == "MUL_MAT_ID" else (1, 1)
         flops = 2 * weight.weights * used // experts
-        return Cost(Amount(weight.data.nbytes * used // experts), Amount(flops) if named.name == "output" else Amount(0, flops))
+        return Cost(
+            Amount(weight.data.nbytes * used // experts), Amount(flops) if named.name == "output" else Amount(0, flops)
+        )
     if weight and node.op == "GET_ROWS":
         return Cost(Amount(per_token=weight.data.shape[1]), Amount(per_token=weight.shape[-1]))
     return Cost(Amount(per_token=8 * node.elements // tokens), Amount(per_token=node.elements // tokens))

@@ -50,7 +50,9 @@ class Library:
         handles = [api.llama_cpp._lib, *(ctypes.CDLL(str(path)) for path in self.folder.glob("ggml*.dll"))]
         self.ggml: dict[str, Any] = {}
         for name, (result, *arguments) in GGML_FUNCTIONS.items():
-            self.ggml[name] = next((handle[name] for handle in handles if hasattr(handle, name)), None) or handles[0][name]
+            self.ggml[name] = (
+                next((handle[name] for handle in handles if hasattr(handle, name)), None) or handles[0][name]
+            )
             self.ggml[name].restype, self.ggml[name].argtypes = result, arguments
         if not self.ggml["ggml_backend_dev_count"]():  # a build whose backends are plug-ins
             self.ggml["ggml_backend_load_all_from_path"](os.fsencode(self.folder))
@@ -76,8 +78,12 @@ class Library:
     def instructions(self) -> tuple[str, tuple[str, ...]]:
         """The best that the build uses, and those of this processor that it lacks."""
         built = self.features.split()
-        missing = tuple(name for name, feature in INSTRUCTIONS.items() if feature in host_features() and name not in built)
-        return next((name for name in reversed(INSTRUCTIONS) if name in built), "scalar").lower().replace("_", "-"), missing
+        missing = tuple(
+            name for name, feature in INSTRUCTIONS.items() if feature in host_features() and name not in built
+        )
+        return next((name for name in reversed(INSTRUCTIONS) if name in built), "scalar").lower().replace(
+            "_", "-"
+        ), missing
 
     def gpu(self) -> Device | None:
         devices = [self.ggml["ggml_backend_dev_get"](n) for n in range(self.ggml["ggml_backend_dev_count"]())]

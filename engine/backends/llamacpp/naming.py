@@ -65,7 +65,7 @@ def by_weight(node: Node, weight: Tensor) -> Named:
     match = WEIGHT.fullmatch(weight.name)
     assert match is not None
     name = "output" if match[2] == "token_embd" and node.op in PRODUCTS else RENAMED.get(match[2], match[2])
-    return Named(match[1] and int(match[1]), name, weight)
+    return Named(int(match[1]) if match[1] else None, name, weight)
 
 
 def by_place(node: Node, before: str) -> str:
@@ -78,7 +78,12 @@ def by_place(node: Node, before: str) -> str:
         return "ssm_state"
     if node.op == "SOFT_MAX" and not before.startswith("ffn"):
         return "attn_core"
-    if node.op == "ADD" and before != "ffn_route" and not before.startswith("per_layer") and not is_inner_sum(node, before):
+    if (
+        node.op == "ADD"
+        and before != "ffn_route"
+        and not before.startswith("per_layer")
+        and not is_inner_sum(node, before)
+    ):
         return "residual"
     if node.op in ACTIVATIONS and before.startswith(("ffn_gate", "ffn_up")) and before != "ffn_gate_inp":
         return "ffn_act"

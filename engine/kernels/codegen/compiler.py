@@ -20,7 +20,9 @@ CHECKSUM_BYTES = 32
 
 @cache
 def source_digest() -> str:
-    sources = sorted([*Path(__file__).parents[1].rglob("*.py"), *Path(__file__).parents[2].glob("backends/llamacpp/*.py")])
+    sources = sorted(
+        [*Path(__file__).parents[1].rglob("*.py"), *Path(__file__).parents[2].glob("backends/llamacpp/*.py")]
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

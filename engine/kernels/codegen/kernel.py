@@ -15,7 +15,21 @@ from numpy.typing import NDArray
 from engine.kernels.codegen.flow import loop
 from engine.kernels.codegen.maths import minimum
 from engine.kernels.codegen.target import TARGET, Target
-from engine.kernels.codegen.values import ADDRESS, BUILDER, F32, I8, I16, I32, I64, VOID, Index, Pointer, Value, emit, index
+from engine.kernels.codegen.values import (
+    ADDRESS,
+    BUILDER,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    VOID,
+    Index,
+    Pointer,
+    Value,
+    emit,
+    index,
+)
 
 # A job is a row of 64-bit words: these fields, then two words for each argument (value or address; row stride).
 FUNCTION, CHUNKS, STAGE, CURSOR, ROWS, ARGUMENTS = range(6)

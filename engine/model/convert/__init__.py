@@ -36,7 +36,9 @@ def converted(folder: Path, name: str, quant: str | None, progress: Progress, on
     sources = sorted({*checkpoint.files, *folder.glob("*.json"), *folder.glob("*.jinja")})
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources if path.exists()]
     digest = hashlib.sha256(ascii((REVISION, stamps)).encode()).hexdigest()[:8]
-    target = cache_folder("models") / f"{re.sub(r'[^A-Za-z0-9._-]', '_', name)[:80]}-{digest}-{quant or 'original'}.gguf"
+    target = (
+        cache_folder("models") / f"{re.sub(r'[^A-Za-z0-9._-]', '_', name)[:80]}-{digest}-{quant or 'original'}.gguf"
+    )
     if is_whole(target):
         return target
     try:
@@ -48,7 +50,9 @@ def converted(folder: Path, name: str, quant: str | None, progress: Progress, on
                 with replacing(target) as scratch:
                     write(plan(checkpoint), scratch, name, quant, progress)
     except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror or error}. Free some space, or set LLMTOP_CACHE.") from None
+        raise InputError(
+            f"Cannot write {target}: {error.strerror or error}. Free some space, or set LLMTOP_CACHE."
+        ) from None
     except (KeyError, ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{folder} is incomplete or inconsistent ({error!r}). Download it again.") from None
     return target

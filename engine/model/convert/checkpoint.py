@@ -36,7 +36,9 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             (first, last), shape, kind = entry["data_offsets"], tuple(entry["shape"]) or (1,), entry["dtype"]
             if kind not in ELEMENT_BYTES:
                 raise InputError(f"{path} holds {kind} weights, and llmtop converts floats. Get the unquantized model.")
-            rows = np.asarray(data[start + first : start + last]).reshape(math.prod(shape[:-1]), shape[-1] * ELEMENT_BYTES[kind])
+            rows = np.asarray(data[start + first : start + last]).reshape(
+                math.prod(shape[:-1]), shape[-1] * ELEMENT_BYTES[kind]
+            )
             tensors[name] = Tensor(name, shape, kind, rows)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{path} is missing, cut short or a Git LFS pointer. Download it again.") from None
@@ -47,11 +49,17 @@ class Checkpoint:
     def __init__(self, folder: Path, only: Path | None = None) -> None:
         self.folder, self.config = folder, read_json(folder / "config.json")
         index = folder / "model.safetensors.index.json"
-        parts = {Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()} if index.exists() else set()
+        parts = (
+            {Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()}
+            if index.exists()
+            else set()
+        )
         if parts and (only is None or only.name in parts):
             self.files = [folder / name for name in sorted(parts)]
         else:
-            self.files = [only] if only else sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+            self.files = (
+                [only] if only else sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+            )
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for path in self.files for name, tensor in read_safetensors(path).items()}

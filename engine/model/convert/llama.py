@@ -32,11 +32,16 @@ def llama3_divisors(rope: dict[str, Any], base: float, size: int) -> np.ndarray:
 def add_rope(conversion: Conversion, checkpoint: Checkpoint, size: int) -> None:
     config = checkpoint.config
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    base, kind = float(rope.get("rope_theta") or config.get("rope_theta", 10000)), rope.get("rope_type") or rope.get("type")
+    base, kind = (
+        float(rope.get("rope_theta") or config.get("rope_theta", 10000)),
+        rope.get("rope_type") or rope.get("type"),
+    )
     conversion.metadata |= {".rope.freq_base": base, ".rope.dimension_count": size}
     if kind == "llama3":
         conversion.tensors["rope_freqs.weight"] = float_tensor("rope_freqs.weight", llama3_divisors(rope, base, size))
-    elif kind == "linear" or (kind == "yarn" and all(rope.get(key, usual) == usual for key, usual in YARN_DEFAULTS.items())):
+    elif kind == "linear" or (
+        kind == "yarn" and all(rope.get(key, usual) == usual for key, usual in YARN_DEFAULTS.items())
+    ):
         original = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
         scaling = {"type": kind, "factor": float(rope["factor"]), "original_context_length": original}
         conversion.metadata |= {f".rope.scaling.{key}": value for key, value in scaling.items()}
@@ -48,7 +53,10 @@ def plan(checkpoint: Checkpoint) -> Conversion:
     config = checkpoint.config
     if config.get("hidden_act", "silu") != "silu":
         raise refuse(checkpoint, f"the activation '{config['hidden_act']}'")
-    heads = {"attn_q": config["num_attention_heads"], "attn_k": config.get("num_key_value_heads") or config["num_attention_heads"]}
+    heads = {
+        "attn_q": config["num_attention_heads"],
+        "attn_k": config.get("num_key_value_heads") or config["num_attention_heads"],
+    }
     size = config.get("head_dim") or config["hidden_size"] // heads["attn_q"]
     metadata = {
         ".block_count": config["num_hidden_layers"],

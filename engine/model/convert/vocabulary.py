@@ -58,5 +58,7 @@ def vocabulary_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
         ranks = {pair.replace(" ", ""): rank for rank, pair in reversed(list(enumerate(merges)))}
         keys |= {"model": "llama", "scores": [-float(ranks.get(token, len(merges))) for token in tokens]}
     else:
-        keys |= {"model": "gpt2", "pre": pretokenizer_name(tokenizer.get("pre_tokenizer"))} | ({"merges": merges} if merges else {})
+        keys |= {"model": "gpt2", "pre": pretokenizer_name(tokenizer.get("pre_tokenizer"))} | (
+            {"merges": merges} if merges else {}
+        )
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | special_keys(checkpoint, tokenizer, tokens)

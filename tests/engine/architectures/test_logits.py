@@ -49,9 +49,13 @@ def test_a_planted_fault_is_seen(family, monkeypatch, fault):
     if fault == "rope":
         monkeypatch.setattr(llama, "read_rope", lambda net, **_: positions.read_rope(net, interleaved=False))
     elif fault == "norm":
-        monkeypatch.setattr(network, "rms_norm", lambda tape, n, x, gain, *rest: norm(tape, n, x, gain + (n == "attn_k_norm"), *rest))
+        monkeypatch.setattr(
+            network, "rms_norm", lambda tape, n, x, gain, *rest: norm(tape, n, x, gain + (n == "attn_k_norm"), *rest)
+        )
     else:
-        monkeypatch.setattr(gemma3, "windows", lambda net, period: [w and w + 1 for w in positions.windows(net, period)])
+        monkeypatch.setattr(
+            gemma3, "windows", lambda net, period: [w and w + 1 for w in positions.windows(net, period)]
+        )
     assert np.abs(our_logits(path) - llama_cpp_logits(path, IDS)).max() > 10 * tolerance(name)
 
 
@@ -98,11 +102,21 @@ def test_ollamas_spellings_and_vision_tensors_change_nothing(tmp_path, family):
     path = family("gpt-oss")
 
     def ollama_name(name):
-        return name.replace("attn_output", "attn_out").replace("post_attention_norm", "ffn_norm").replace("sinks.weight", "sinks")
+        return (
+            name.replace("attn_output", "attn_out")
+            .replace("post_attention_norm", "ffn_norm")
+            .replace("sinks.weight", "sinks")
+        )
 
     spec = FAMILIES["gpt-oss"]
-    tensors = [(ollama_name(name), values) for name, values in weights(spec)] + [("v.patch.weight", np.ones(4, np.float32))]
-    blob = write_model(tmp_path / "sha256-abc", replace(spec, architecture="gptoss", keys=spec.keys | {".rope.scaling.type": None}), tensors)
+    tensors = [(ollama_name(name), values) for name, values in weights(spec)] + [
+        ("v.patch.weight", np.ones(4, np.float32))
+    ]
+    blob = write_model(
+        tmp_path / "sha256-abc",
+        replace(spec, architecture="gptoss", keys=spec.keys | {".rope.scaling.type": None}),
+        tensors,
+    )
     np.testing.assert_array_equal(our_logits(blob), our_logits(path))
 
 

@@ -1,0 +1,1 @@
+"""Comparisons, sweeps, micro-benchmarks and outside peers."""

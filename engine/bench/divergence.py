@@ -1,0 +1,66 @@
+"""Finds the first stage at which two backends part, by running both a token at a time with taps."""
+
+import math
+
+import numpy as np
+
+from engine.analysis.agreement import Identity, StageError, first_jump, relative_error
+from engine.backends.interface import Backend
+from engine.bench.verdict import Divergence
+from engine.progress import Progress
+from engine.stages import Stage
+
+WITHOUT_WEIGHTS = ("attn_core", "ffn_act", "residual")  # whose outputs every engine lays out alike
+
+
+class Outputs:
+    """One token's activations. Of a stage that takes several operations, the last one counts."""
+
+    def __init__(self, backend: Backend, token: int) -> None:
+        self.values: dict[Identity, np.ndarray] = {}
+        self.not_finite: Stage | None = None
+        backend.all_logits([token], self.tap)
+
+    def tap(self, stage: Stage, output: np.ndarray) -> None:
+        hidden = np.isneginf(output) if stage.name in ("attn_core", "ffn_route") else False  # by a mask
+        if self.not_finite is None and not (np.isfinite(output) | hidden).all():
+            self.not_finite = stage
+        if stage.tensors or stage.name in WITHOUT_WEIGHTS:
+            self.values.pop(stage.identity, None)  # keeps the order in which stages end
+            self.values[stage.identity] = output.ravel().copy()
+
+
+def stage_errors(ours: Outputs, theirs: Outputs) -> list[StageError]:
+    return [
+        StageError(identity, relative_error(values, other))
+        for identity, values in ours.values.items()
+        if (other := theirs.values.get(identity)) is not None and other.shape == values.shape
+    ]
+
+
+def by_layer(errors: list[StageError]) -> dict[int, float]:
+    largest: dict[int, float] = {}
+    for (_, layer, _), error in errors:
+        if layer is not None and math.isfinite(error):
+            largest[layer] = max(error, largest.get(layer, 0))
+    return largest
+
+
+def find_divergence(
+    backends: tuple[Backend, Backend], ids: list[int], floor: float, progress: Progress
+) -> tuple[Divergence | None, dict[int, float]]:
+    """Both backends must be empty. Without a divergence, the errors are those of the last token."""
+    errors: list[StageError] = []
+    for position, token in enumerate(ids):
+        progress("Comparing activations", position, len(ids))
+        ours, theirs = (Outputs(backend, token) for backend in backends)
+        errors = stage_errors(ours, theirs)
+        for side, stage in (("the model", ours.not_finite), ("the other side", theirs.not_finite)):
+            if stage:
+                detail = f"NaN or infinity first appears here, in {side}"
+                return Divergence(position, stage.layer, stage.name, detail), by_layer(errors)
+        if jump := first_jump(errors, floor):
+            before = max((stage.error for stage in errors[: errors.index(jump)]), default=0)
+            detail = f"its output is off by {jump.error:.2%}, and those before it by at most {before:.2%}"
+            return Divergence(position, *jump.identity[1:], detail), by_layer(errors)
+    return None, by_layer(errors)

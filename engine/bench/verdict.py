@@ -1,0 +1,26 @@
+"""The result of `verify`, which is also its JSON format."""
+
+from msgspec import Struct
+
+from engine.analysis.agreement import Agreement, Tolerance
+
+
+class Divergence(Struct):
+    """A file of logits holds no activations, so against one there is no layer or stage."""
+
+    position: int
+    layer: int | None
+    stage: str | None
+    detail: str
+
+
+class Verification(Struct, kw_only=True):
+    passed: bool
+    kl_mean: float | None
+    top1_agreement: float
+    first_divergence: Divergence | None = None
+    model: str
+    against: str
+    tolerance: Tolerance
+    positions: list[Agreement]
+    error_by_layer: dict[int, float] = {}  # the largest relative error of each, at the first divergence

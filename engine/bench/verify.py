@@ -1,0 +1,154 @@
+"""Gives two sides the same ids, and says how far their logits are apart."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from engine.analysis.agreement import Agreement, Tolerance, agreement, tolerance_for
+from engine.backends import open_backend
+from engine.bench.divergence import find_divergence
+from engine.bench.text import SAMPLE_TEXT
+from engine.bench.verdict import Divergence, Verification
+from engine.child import Link
+from engine.errors import InputError
+from engine.model.file import ModelFile
+from engine.model.sources import resolve
+from engine.model.tokenizer import Tokenizer, load_tokenizer
+from engine.profiling.logits import logits_of
+from engine.profiling.logits_format import Logits, Position
+from engine.profiling.messages import Request
+from engine.profiling.prompts import filler, prompt_ids
+from engine.profiling.recording import is_recording
+from engine.settings import ENGINES, Load, Settings
+
+BATCH = 32  # each token of a batch holds a row of logits
+FILLER_TOKENS = 64
+MAX_LOGITS_BYTES = 2 << 30
+
+
+def has_prompt(load: Load) -> bool:
+    return any(prompt is not None for prompt in (load.prompt, load.ids, load.prompt_tokens))
+
+
+def ids_to_compare(tokenizer: Tokenizer, load: Load, context: int) -> list[int]:
+    if has_prompt(load):
+        return prompt_ids(tokenizer, replace(load, raw=True))
+    try:
+        ids = tokenizer.encode(SAMPLE_TEXT)
+    except InputError:  # an unknown tokenizer
+        ids = []
+    return (ids or filler(FILLER_TOKENS, tokenizer.file.vocabulary_size))[: context or None]
+
+
+def verdict(model: str, against: str, tolerance: Tolerance, positions: list[Agreement]) -> Verification:
+    divergences = [row.kl for row in positions if row.kl is not None]
+    kl_mean = statistics.fmean(divergences) if len(divergences) == len(positions) else None
+    wrong = [row for row in positions if row.verdict in ("differs", "not finite")]
+    result = Verification(
+        passed=not wrong and kl_mean is not None and kl_mean <= tolerance.kl,
+        kl_mean=kl_mean,
+        top1_agreement=statistics.fmean(row.verdict == "same" for row in positions),
+        model=model,
+        against=against,
+        tolerance=tolerance,
+        positions=positions,
+    )
+    if not result.passed:
+        first = next((row for row in positions if row in wrong[:1] or (row.kl or 0) > tolerance.kl), positions[0])
+        result.first_divergence = Divergence(first.position, None, None, "the logits leave the tolerance here")
+    return result
+
+
+def read_logits(path: Path, vocabulary: int) -> Logits:
+    cure = "Give it the shape that `llmtop logits --format json` writes"
+    try:
+        if path.stat().st_size > MAX_LOGITS_BYTES:
+            raise ValueError("it is larger than 2 GB")
+        theirs = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=Logits)
+    except OSError as error:
+        raise InputError(f"Cannot open {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is no file of logits: {error}. {cure}.") from None
+    places = [number if row.position is None else row.position for number, row in enumerate(theirs.positions)]
+    if not places or len(set(places)) < len(places) or not all(0 <= place < len(theirs.ids) for place in places):
+        raise InputError(f"{path} needs one entry in `positions` for each id that it checks. {cure}.")
+    for place, row in zip(places, theirs.positions, strict=True):
+        row.position = place
+        if not row.top or not all(0 <= entry.id < vocabulary for entry in row.top):
+            raise InputError(f"{path} lists no token, or one that this model lacks, at position {place}. {cure}.")
+    return theirs
+
+
+def listed_agreement(place: int, ours: np.ndarray, theirs: Position, tolerance: Tolerance) -> Agreement:
+    entries = list({entry.id: entry for entry in theirs.top}.values())
+    logits = np.array([entry.logit for entry in entries], float)  # None becomes NaN
+    logprobs = np.array([entry.logprob for entry in entries], float)
+    ids = np.array([entry.id for entry in entries])
+    return agreement(place, ours, logits, tolerance, ids, logprobs if np.isfinite(logprobs).all() else None)
+
+
+def against_logits(
+    link: Link, file: ModelFile, request: Request, path: Path, overrides: Mapping[str, float]
+) -> Verification:
+    if has_prompt(request.load):
+        raise InputError(f"{path} brings its own ids. Leave the prompt out.")
+    theirs = read_logits(path, file.vocabulary_size)
+    ids = prompt_ids(load_tokenizer(file), Load(ids=tuple(theirs.ids)))
+    backend = open_backend(file, request.settings, len(ids), link.progress)
+    tolerance = replace(tolerance_for(paired_types(file, file), same_arithmetic=False), **overrides)
+    listed = {row.position: row for row in theirs.positions}
+    rows = enumerate(logits_of(backend, ids))
+    positions = [listed_agreement(place, ours, listed[place], tolerance) for place, ours in rows if place in listed]
+    return verdict(f"{file.path} on {backend.info.title}", str(path), tolerance, positions)
+
+
+def paired_types(file: ModelFile, other: ModelFile) -> Iterator[tuple[str, str]]:
+    return ((tensor.type, other.tensors.get(name, tensor).type) for name, tensor in file.running_tensors().items())
+
+
+def other_side(link: Link, file: ModelFile, settings: Settings, against: str) -> tuple[ModelFile, Settings]:
+    common = Settings(threads=settings.threads, context=settings.context, batch=settings.batch)
+    if against.lower() == "reference":
+        return file, replace(common, kernels="reference", cache_type="f32")
+    if against.lower() in ENGINES:
+        cache_type = settings.cache_type if settings.cache_type in ("f16", "f32") else "f16"
+        return file, replace(common, engine=against.lower(), cache_type=cache_type, library=settings.library)
+    other = ModelFile(resolve(against, link.progress))
+    if other.vocabulary_size != file.vocabulary_size or load_tokenizer(other).tokens != load_tokenizer(file).tokens:
+        raise InputError(f"{file.path} and {other.path} have different vocabularies. Compare files of one model.")
+    return other, settings
+
+
+def verify(
+    link: Link, request: Request, against: str, overrides: Mapping[str, float], find_cause: bool = True
+) -> Verification:
+    file = ModelFile(resolve(request.model, link.progress))
+    request = request._replace(settings=replace(request.settings, batch=request.settings.batch or BATCH))
+    if is_recording(path := Path(against).expanduser()):
+        return against_logits(link, file, request, path, overrides)
+    ids = ids_to_compare(load_tokenizer(file), request.load, request.settings.context)
+    other, other_settings = other_side(link, file, request.settings, against)
+    settings = request.settings
+    if other_settings.engine == "llama.cpp" and settings.engine != "llama.cpp":  # --library is for that side
+        settings = replace(settings, library=None)
+    elif other_settings.engine != "llama.cpp":
+        other_settings = replace(other_settings, library=None)
+    ours = open_backend(file, settings, len(ids), link.progress)
+    theirs = open_backend(other, other_settings, len(ids), link.progress)
+    same_arithmetic, empty = settings == other_settings, (ours.snapshot(), theirs.snapshot())
+    tolerance = replace(tolerance_for(paired_types(file, other), same_arithmetic=same_arithmetic), **overrides)
+    positions = []
+    for place, pair in enumerate(zip(logits_of(ours, ids), logits_of(theirs, ids), strict=True)):
+        link.progress("Comparing logits", place, len(ids))
+        positions.append(agreement(place, *pair, tolerance))
+    result = verdict(f"{file.path} on {ours.info.title}", f"{other.path} on {theirs.info.title}", tolerance, positions)
+    if not result.passed and find_cause:
+        ours.restore(empty[0])
+        theirs.restore(empty[1])
+        cause, result.error_by_layer = find_divergence((ours, theirs), ids, tolerance.activation, link.progress)
+        result.first_divergence = cause or result.first_divergence
+    return result

@@ -1,0 +1,102 @@
+"""llmtop micro matmul and llmtop micro attention"""
+
+from typing import Any
+
+import click
+from msgspec.structs import asdict
+
+from engine.machine import usable_cores
+from engine.settings import MAX_RUNS
+from llmtop.exports.document import Document, Lines, Table
+from llmtop.options import model_argument, options, output_options, settled, take_model
+from llmtop.output import Output
+from llmtop.terminal import progress_bar
+from llmtop.values import Whole
+from tui.text import counted, figure, size
+
+RUNS: dict[str, Any] = {"type": Whole(1, MAX_RUNS), "metavar": "N", "show_default": True}
+
+
+@click.group()
+def micro() -> None:
+    """Time the numpy engine's kernels alone."""
+
+
+@micro.command()
+@model_argument
+@options("threads", "kernels")
+@click.option("-r", "--runs", **RUNS, default=21, help="Each time is the median of N calls.")
+@output_options("text", "json", "csv", "markdown")
+def matmul(runs: int, **given: Any) -> None:
+    """A model's matrix products for one token, with the weights in cache and out of it.
+
+    \b
+    Example:
+      llmtop micro matmul model.gguf -t 4
+    """
+    from engine.bench.micro_matmul import time_products
+    from engine.child import isolated
+    from llmtop.requests import make_request
+
+    model = take_model(given)
+    output = Output(given, model)
+    with progress_bar() as progress:
+        result = isolated(time_products, make_request(model, settled(given)), runs, progress=progress)
+    rows = [
+        [
+            *(row.name, row.cache + " †" * (row.cache == "in" and row.fits_in_cache is False)),
+            *map(figure, (row.weight_mb, row.mmacs, row.ms, row.mmac_s, row.gb_s)),
+            figure(row.tok_s) if row.tok_s else "",
+        ]
+        for row in result.results
+    ]
+    title = f"{result.model} on {result.engine}, {counted(result.threads, 'thread')}, {result.processor}"
+    notes = [
+        f"Each time is the median of {runs} calls. 'in' repeats a call; 'out' sweeps the cache before each.",
+        "* counted from shapes and types. † larger than the cache, so repeating cannot keep it there.",
+    ]
+    columns = "<part", "<cache", "MB*", "MMACs*", "ms", "MMAC/s", "GB/s", "tok/s"
+    document: Document = [Table(title, columns, rows), Lines("", notes)]
+    output.emit(result, lambda: document, lambda: [asdict(row) for row in result.results])
+
+
+@micro.command()
+@options("threads")
+@click.option("-r", "--runs", **RUNS, default=5, help="Each time is the least of N calls.")
+@click.option("--sweeps/--no-sweeps", default=True, help="Also sweep length, head size and tile.")
+@output_options("text", "json", "csv", "markdown")
+def attention(threads: int | None, runs: int, sweeps: bool, **given: Any) -> None:
+    """Naive attention on BLAS against the tiled kernel that --flash-attn on runs.
+
+    \b
+    Example:
+      llmtop micro attention --no-sweeps
+    """
+    from engine.bench.micro_attention import time_attention
+    from engine.child import isolated
+
+    output = Output(given)
+    with progress_bar() as progress:
+        result = isolated(time_attention, threads or usable_cores(), runs, sweeps, progress=progress)
+
+    def table(title: str, *, causal: bool) -> Table:
+        rows = [
+            [
+                *(row.name, row.shape, figure(row.naive_ms), figure(row.tiled_ms), f"{row.speedup:.2f}×"),
+                f"{figure(row.naive_gflop_s)} / {figure(row.tiled_gflop_s)}",
+                f"{size(row.naive_scratch_bytes)} / {size(row.tiled_scratch_bytes)}",
+                f"{row.largest_difference:.0e}",
+            ]
+            for row in result.results
+            if row.causal == causal
+        ]
+        columns = "<case", "<shape", "naive ms", "tiled ms", "speed-up", "GFLOP/s", "scratch*", "largest Δ"
+        return Table(title, columns, rows)
+
+    notes = [
+        f"{result.engine}, {counted(result.threads, 'thread')}, {result.processor}; the least of {runs} calls.",
+        "A shape is batch × heads/KV heads, then queries × keys × head size. Pairs are naive / tiled.",
+        "GFLOP/s counts no masked work, on either side. * counted from shapes.",
+    ]
+    document: Document = [table("Causal", causal=True), table("Sweeps, not causal", causal=False), Lines("", notes)]
+    output.emit(result, lambda: document, lambda: [asdict(row) for row in result.results])

@@ -1,0 +1,40 @@
+"""Writes docs/schemas/ from the types that read and write each format: `python scripts/schemas.py`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from engine.analysis.diff import Diff
+from engine.analysis.results import Report
+from engine.bench.results import Benchmark
+from engine.bench.verdict import Verification
+from engine.profiling.logits_format import Logits
+from engine.profiling.recording import Document
+
+FOLDER = Path(__file__).parent.parent / "docs/schemas"
+FORMATS = {
+    "recording": Document,
+    "report": Report,
+    "diff": Diff,
+    "logits": Logits,
+    "verify": Verification,
+    "bench": Benchmark,
+}
+
+
+def nanoseconds(_kind: type) -> dict[str, Any]:
+    """The one array in these formats."""
+    return {"type": "array", "items": {"type": "integer", "minimum": 0}}
+
+
+def schema_text(kind: type) -> str:
+    schema = msgspec.json.schema(kind, schema_hook=nanoseconds)
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=1) + "\n"
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, kind in FORMATS.items():
+        (FOLDER / f"{name}.json").write_text(schema_text(kind))

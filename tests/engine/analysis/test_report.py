@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from pytest import approx
+
+from engine.analysis.gates import GATES, apply_gates
+from engine.analysis.intervals import student_t
+from engine.analysis.report import build_report
+from engine.analysis.totals import Totals
+from engine.profiling.steps import Changes, Counters, Surroundings
+from engine.stages import Amount, Cost, Stage
+from tests.synthetic import HEADER, recording
+
+
+def test_speeds_and_stages():
+    report = build_report(recording())
+    rows = {row.name: row for row in report.stages}
+    assert (report.decode.tokens, report.decode.first_position, report.decode.last_position) == (100, 8, 27)
+    assert (report.decode.tok_s, report.decode.forward_tok_s) == approx((100, 1000 / 9.9))
+    assert (report.prefill.tok_s, report.ttft_ms) == approx((8000 / 39.3, 39.4))
+    up = rows["ffn_up"]
+    assert (up.calls, up.ms_per_token, up.share, up.gb_s, up.gflop_s, up.ns_per_weight) == approx((200, 5, 0.5, 10, 20, 0.1))
+    assert (up.bound, up.bytes_per_token, up.efficiency) == ("memory", 50e6, approx(10 / 12))
+    assert rows["attn_core"].bytes_per_token == approx(2 * 1000 * np.mean(range(9, 29)))
+    assert report.unattributed_share == approx(0.01)
+    assert sum(row.share for row in report.decode.groups) == approx(0.99)
+    assert (report.roofline.ceiling_tok_s, report.roofline.grade) == (approx(12e9 / 90.037e6), "B")
+    assert report.memory.peak_rss_mb == 250
+
+
+def test_percentiles_are_samples_and_say_when_they_are_too_few():
+    made = recording(runs=1, tokens=40)
+    for number, step in enumerate(made.steps[1:], 1):
+        step.wall_ns = 10_000_000 + number * 1_000_000
+    latency = build_report(made).decode.latency_ms
+    assert (latency.min, latency.p50, latency.p95, latency.p99, latency.too_few_for) == (11, 30, 48, 50, ["p99"])
+
+
+def test_a_window_limits_the_positions_counted():
+    stage = Stage("attn_core", "attn", 0, cost=Cost(Amount(per_position=1), Amount(per_position=1), window=5))
+    step = replace(recording().steps[0], position=2, tokens=6, stage_ns=np.array([1]))
+    totals = Totals([stage], [step])
+    assert (totals.bytes[0], totals.flops[0]) == (8, 3 + 4 + 5 + 5 + 5 + 5)
+
+
+def test_efficiency_is_never_clamped():
+    assert "Above 100%" in build_report(recording(scale=0.5)).roofline.note
+    cached = build_report(recording(scale=0.5, machine=replace(HEADER.machine, cache_bytes=1 << 30))).roofline
+    assert cached.fits_in_cache and cached.efficiency == approx(1.5, abs=0.01)
+
+
+def test_gpu_stages_are_not_held_against_the_processor():
+    report = build_report(recording(stages=[replace(s, device="CUDA0") if s.matmul else s for s in HEADER.stages]))
+    assert report.roofline.efficiency is None and report.stages[0].efficiency is None
+
+
+def test_a_slow_token_and_a_slow_layer_are_explained():
+    made = recording()
+    made.steps[30].stage_ns[4] += 50_000_000
+    made.steps[30].wall_ns += 50_000_000
+    (slow,) = build_report(made, slowest=1).slowest
+    assert (slow.run, slow.stage, slow.stage_extra_ms, slow.times_median) == (1, "attn_q", approx(50), approx(6))
+    assert build_report(made, "attn").decode.layers[1].outlier
+
+
+def test_figures_of_different_settings_are_not_mixed():
+    made = recording(runs=1, tokens=10, scale=2)
+    later = recording(runs=1, tokens=30).steps
+    later[0].changes = Changes(replace(HEADER.settings, threads=4))
+    made.steps += later
+    report = build_report(made)
+    assert (report.threads, report.decode.tok_s, report.roofline.peak_gb_s) == (4, approx(100), None)
+
+
+def test_where_tracing_is_dear_speeds_come_from_untraced_steps():
+    made = recording(engine=replace(HEADER.engine, tracing_is_free=False))
+    for step in made.steps[::2]:
+        step.stage_ns, step.wall_ns = None, 8_000_000
+    report = build_report(made)
+    assert (report.decode.tok_s, report.overhead_share) == approx((125, 0.2))
+
+
+def test_gates():
+    report = build_report(recording())
+    apply_gates(report, {"throughput": 99, "p50": 10.1, "memory": 249})
+    assert [gate.passed for gate in report.assertions] == [True, True, False] and not report.passed
+    empty = build_report(recording(runs=0))
+    apply_gates(empty, dict.fromkeys(GATES, 1e9))
+    assert [(gate.actual, gate.passed) for gate in empty.assertions] == [(None, False)] * len(GATES)
+
+
+@pytest.mark.parametrize(("freedom", "tabled"), [(1, 63.657), (4, 4.604), (30, 2.750), (1000, 2.581)])
+def test_students_t(freedom, tabled):
+    assert student_t(freedom) == approx(tabled, rel=1e-3)
+
+
+CASES = {
+    "bandwidth": ({}, {"scale": 3}),
+    "large_head": ({"times": {"output": 4}}, {}),
+    "attention_at_depth": ({"times": {"attn_core": 6}}, {}),
+    "paging": ({"extras": {"counters": Counters(major_faults=40)}}, {"extras": {"counters": Counters(minor_faults=400)}}),
+    "busy_machine": tuple({"extras": {"surroundings": Surroundings(core_load=[1] * cores, others_load=1)}} for cores in (2, 8)),
+    "too_many_threads": ({"settings": replace(HEADER.settings, threads=4)}, {}),
+    "under_the_roof": ({"times": {"attn_q": 5}}, {}),
+    "slow_build": ({"engine": replace(HEADER.engine, missing_instructions=("AVX2",))}, {}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_finding_appears_only_where_it_holds(name):
+    found, not_found = (build_report(recording(**case)).findings for case in CASES[name])
+    assert name in [finding.name for finding in found]
+    assert name not in [finding.name for finding in not_found]
+    assert [finding.gain for finding in found] == sorted((finding.gain for finding in found), reverse=True)
