@@ -6,6 +6,7 @@ import signal
 import sys
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -29,6 +30,15 @@ class Commands(click.Group):
             args = ["live", *args]
         ctx.meta["arguments"] = list(args)
         return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            code = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # click would exit with 1, which means a failed gate
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+            return CLOSED_PIPE
+        return code
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
@@ -59,9 +69,7 @@ def llmtop() -> None:
 
 def run() -> int:
     try:
-        code = llmtop.main(prog_name="llmtop", standalone_mode=False)
-        sys.stdout.flush()
-        return code or 0
+        return llmtop.main(prog_name="llmtop", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
         return error.exit_code
@@ -74,9 +82,6 @@ def run() -> int:
         return error.exit_code
     except (KeyboardInterrupt, click.Abort):
         return INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-        return CLOSED_PIPE
     except OSError as error:
         warn(f"{error.filename or 'Writing'}: {error.strerror}. Check the path, its permissions and the free space.")
         return 2

@@ -79,7 +79,7 @@ def serving(answer):
             self.end_headers()
             self.wfile.write(content * (self.command != "HEAD"))
 
-        do_HEAD = do_POST = do_GET  # noqa: N815
+        do_HEAD = do_POST = do_GET
 
         def log_message(self, *_):
             pass

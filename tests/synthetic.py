@@ -14,7 +14,9 @@ from engine.stages import SAMPLE, Amount, Cost, Stage, TensorInfo
 def product(name, group, layer, megabytes):
     size = megabytes * 1_000_000
     cost = Cost(Amount(size), Amount(per_token=2 * size))
-    return Stage(name, group, layer, matmul=True, tensors=(TensorInfo(name, (1000, 1000), "Q8_0"),), cost=cost, kernel="vector")
+    return Stage(
+        name, group, layer, matmul=True, tensors=(TensorInfo(name, (1000, 1000), "Q8_0"),), cost=cost, kernel="vector"
+    )
 
 
 def layer(number):
@@ -40,7 +42,11 @@ def recording(runs=5, tokens=20, times=None, scale=1.0, noise=0.0, seed=0, heade
     for run in range(runs):
         drift = 1 + noise * random.standard_normal()
         for number in range(tokens + 1):
-            ns = (base * drift * (1 + noise * random.standard_normal(len(base))) * (1 if number else 4)).round().astype(np.int64)
+            ns = (
+                (base * drift * (1 + noise * random.standard_normal(len(base))) * (1 if number else 4))
+                .round()
+                .astype(np.int64)
+            )
             ns[0] *= bool(number)
             step = Step(
                 run=run, phase="decode" if number else "prefill", start_ns=clock, wall_ns=int(ns.sum() + 1e5 * scale),

@@ -47,7 +47,7 @@ def boxes(name: str, frame: Frame, x: float, depth: int, total_ns: float) -> Ite
         (text for text in (label, name, name.removeprefix("layer ")) if (len(text) + 1) * CHARACTER < width), ""
     )
     yield (
-        f'<g><title>{escape(label)}, {figure(frame.ns / 1e6, "ms")}</title>'
+        f"<g><title>{escape(label)}, {figure(frame.ns / 1e6, 'ms')}</title>"
         f'<rect x="{x:.2f}" y="{y}" width="{width:.2f}" '
         f'height="{ROW - 1}" fill="{blend(frame.colour, "#ffffff", 0.1 * max(0, depth - 2))}"/>'
         f'<text x="{x + 4:.2f}" y="{y + 16}">{escape(shown)}</text></g>\n'

@@ -11,6 +11,8 @@ from engine.backends.llamacpp.library import Library
 from engine.errors import EngineError
 from engine.kernels.arrays import Floats
 
+COMPUTED = 16  # a flag; the nodes of a branch that was not taken hold stale values
+
 
 class Layout(ctypes.Structure):
     """struct ggml_tensor"""
@@ -84,8 +86,8 @@ class Node:
         return str(self.library.ggml["ggml_backend_buffer_name"](buffer).decode(errors="replace"))
 
     def values(self) -> Floats | None:
-        """A copy, if it holds float32."""
-        if self.fields.type != GGMLQuantizationType.F32 or not self.elements:
+        """A copy, if it holds float32 and was computed."""
+        if self.fields.type != GGMLQuantizationType.F32 or not self.elements or not self.fields.flags & COMPUTED:
             return None
         raw = np.empty(self.library.ggml["ggml_nbytes"](self.address), np.uint8)
         self.library.ggml["ggml_backend_tensor_get"](self.address, raw.ctypes.data, 0, len(raw))

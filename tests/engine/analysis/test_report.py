@@ -19,7 +19,9 @@ def test_speeds_and_stages():
     assert (report.decode.tok_s, report.decode.forward_tok_s) == approx((100, 1000 / 9.9))
     assert (report.prefill.tok_s, report.ttft_ms) == approx((8000 / 39.3, 39.4))
     up = rows["ffn_up"]
-    assert (up.calls, up.ms_per_token, up.share, up.gb_s, up.gflop_s, up.ns_per_weight) == approx((200, 5, 0.5, 10, 20, 0.1))
+    assert (up.calls, up.ms_per_token, up.share, up.gb_s, up.gflop_s, up.ns_per_weight) == approx(
+        (200, 5, 0.5, 10, 20, 0.1)
+    )
     assert (up.bound, up.bytes_per_token, up.efficiency) == ("memory", 50e6, approx(10 / 12))
     assert rows["attn_core"].bytes_per_token == approx(2 * 1000 * np.mean(range(9, 29)))
     assert report.unattributed_share == approx(0.01)
@@ -98,8 +100,13 @@ CASES = {
     "bandwidth": ({}, {"scale": 3}),
     "large_head": ({"times": {"output": 4}}, {}),
     "attention_at_depth": ({"times": {"attn_core": 6}}, {}),
-    "paging": ({"extras": {"counters": Counters(major_faults=40)}}, {"extras": {"counters": Counters(minor_faults=400)}}),
-    "busy_machine": tuple({"extras": {"surroundings": Surroundings(core_load=[1] * cores, others_load=1)}} for cores in (2, 8)),
+    "paging": (
+        {"extras": {"counters": Counters(major_faults=40)}},
+        {"extras": {"counters": Counters(minor_faults=400)}},
+    ),
+    "busy_machine": tuple(
+        {"extras": {"surroundings": Surroundings(core_load=[1] * cores, others_load=1)}} for cores in (2, 8)
+    ),
     "too_many_threads": ({"settings": replace(HEADER.settings, threads=4)}, {}),
     "under_the_roof": ({"times": {"attn_q": 5}}, {}),
     "slow_build": ({"engine": replace(HEADER.engine, missing_instructions=("AVX2",))}, {}),

@@ -17,7 +17,9 @@ from scripts.random_models import write_model
 from tests.families import FAMILIES
 
 folder, choose, counts = Path(sys.argv[1]), random.Random(0), [0, 0]
-originals = [write_model(folder / "m.gguf", FAMILIES[name]).read_bytes() for name in ("llama yarn", "qwen35moe", "gemma4")]
+originals = [
+    write_model(folder / "m.gguf", FAMILIES[name]).read_bytes() for name in ("llama yarn", "qwen35moe", "gemma4")
+]
 cap = psutil.Process().memory_info().vms + (1 << 30)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for trial in range(1500):

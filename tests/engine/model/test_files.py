@@ -21,7 +21,9 @@ def test_the_header_reads_as_ggufs_reader_reads_it(tiny):
         mine = ours.tensors[tensor.name]
         assert (mine.shape[::-1], mine.type) == (tuple(tensor.shape), tensor.tensor_type.name)
         assert mine.data.tobytes() == tensor.data.tobytes()
-    assert [t.decode() for t in ours.strings("tokenizer.ggml.tokens").read()] == theirs.fields["tokenizer.ggml.tokens"].contents()
+    assert [t.decode() for t in ours.strings("tokenizer.ggml.tokens").read()] == theirs.fields[
+        "tokenizer.ggml.tokens"
+    ].contents()
 
 
 def with_type(data, number):

@@ -41,7 +41,9 @@ def test_a_converted_llama_equals_a_family_that_rotates_halves(folder, tmp_path)
     """Qwen 2 is Llama with rope as Hugging Face has it."""
     spec = Spec("qwen2", head_size=16)
     (folder / "config.json").write_text(json.dumps(CONFIG | {"head_dim": None}))
-    write_safetensors(folder / "model.safetensors", {".".join(NAMES.get(p, p) for p in n.split(".")): v for n, v in weights(spec)})
+    write_safetensors(
+        folder / "model.safetensors", {".".join(NAMES.get(p, p) for p in n.split(".")): v for n, v in weights(spec)}
+    )
     expected = our_logits(write_model(tmp_path / "halves.gguf", spec))
     for source in (folder, folder / "model.safetensors"):
         np.testing.assert_allclose(our_logits(resolve(str(source), silent)), expected, atol=1e-4)
@@ -75,7 +77,10 @@ def test_ollamas_store_and_the_picker(tiny, tmp_path, monkeypatch):
     (manifests := tmp_path / "store/manifests/registry.ollama.ai/library/tiny").mkdir(parents=True)
     (blob := tmp_path / "store/blobs/sha256-ab12").parent.mkdir()
     blob.write_bytes(tiny.read_bytes())
-    layers = [{"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{name}"} for kind, name in (("template", "00"), ("model", "ab12"))]
+    layers = [
+        {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{name}"}
+        for kind, name in (("template", "00"), ("model", "ab12"))
+    ]
     (manifests / "latest").write_text(json.dumps({"layers": layers}))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
     assert resolve("ollama:Tiny", silent) == resolve("ollama:tiny:latest", silent) == blob
@@ -96,7 +101,11 @@ def test_a_repository_is_downloaded_once_and_then_opens_offline(tiny, tmp_path):
         if "/gated/" in path:
             return 403, b"", {"X-Error-Code": "GatedRepo"}
         if path.startswith("/api/models/me/tiny/tree/"):
-            return 200, json.dumps([{"type": "file", "path": n, "size": len(data), "oid": commit} for n in names]).encode(), {}
+            return (
+                200,
+                json.dumps([{"type": "file", "path": n, "size": len(data), "oid": commit} for n in names]).encode(),
+                {},
+            )
         if path.endswith("/tiny-Q8_0.gguf"):
             return 200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
         return 404, b"", {"X-Error-Code": "RepoNotFound"}

@@ -27,7 +27,9 @@ def byte_pair_keys(pre):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("pre", ["sentencepiece", None, "gpt-2", "smollm", "llama-bpe", "lfm2", "qwen2", "qwen35", "tekken", "gpt-4o"])
+@pytest.mark.parametrize(
+    "pre", ["sentencepiece", None, "gpt-2", "smollm", "llama-bpe", "lfm2", "qwen2", "qwen35", "tekken", "gpt-4o"]
+)
 def test_ids_equal_llama_cpps(tmp_path, pre):
     path = write_model(tmp_path / "model.gguf", Spec() if pre == "sentencepiece" else byte_pair_keys(pre))
     assert list(map(load_tokenizer(ModelFile(path)).encode, TEXTS)) == llama_cpp_ids(path, TEXTS)
@@ -45,8 +47,11 @@ def test_an_unknown_tokenizer_offers_ids(tmp_path):
 
 
 def test_a_chat_has_one_bos(tmp_path):
-    template = "{{ bos_token }}{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}{{ eos_token }}"
-    tokenizer = load_tokenizer(ModelFile(write_model(tmp_path / "m.gguf", Spec(keys={"tokenizer.chat_template": template}))))
+    template = "{{ bos_token }}{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+    template += "{{ eos_token }}"
+    tokenizer = load_tokenizer(
+        ModelFile(write_model(tmp_path / "m.gguf", Spec(keys={"tokenizer.chat_template": template})))
+    )
     assert [tokenizer.label(token) for token in encode_chat(tokenizer, "a")] == ["<s>", " a", "</s>"]
     assert render("{{ strftime_now('%Y') | length }}", "", "", "") == "4"
 

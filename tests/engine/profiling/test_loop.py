@@ -28,7 +28,9 @@ def test_greedy_tokens_and_their_candidates_equal_plain_numpys(family):
         chances = np.exp(logits) / np.exp(logits).sum()
         assert (step.position, step.token) == (len(ids), logits.argmax())
         assert [candidate.id for candidate in step.top] == np.argsort(-logits)[:8].tolist()
-        assert (step.log_sum_exp, step.entropy) == pytest.approx((np.log(np.exp(logits).sum()), -chances @ np.log(chances)), abs=1e-3)
+        assert (step.log_sum_exp, step.entropy) == pytest.approx(
+            (np.log(np.exp(logits).sum()), -chances @ np.log(chances)), abs=1e-3
+        )
         assert 0 < step.stage_ns.sum() <= step.wall_ns
         ids.append(step.token)
 
@@ -36,7 +38,9 @@ def test_greedy_tokens_and_their_candidates_equal_plain_numpys(family):
 def test_matmul_bytes_are_those_of_the_matrices(tiny):
     header, steps = one_run(tiny, Load(prompt_tokens=4, tokens=1))
     counted = Totals(header.stages, steps[-1:]).bytes[[stage.matmul for stage in header.stages]].sum()
-    assert counted == sum(t.n_bytes for t in gguf.GGUFReader(tiny).tensors if len(t.shape) == 2 and "embd" not in t.name)
+    assert counted == sum(
+        t.n_bytes for t in gguf.GGUFReader(tiny).tensors if len(t.shape) == 2 and "embd" not in t.name
+    )
 
 
 def test_an_expert_layer_counts_the_experts_that_ran(family):
@@ -70,6 +74,8 @@ def test_a_full_context_ends_the_run(tiny):
 )
 def test_sampling(options, weights):
     logits = np.log(np.array([0.1, 0.5, 0.25, 0.15], np.float32))
-    first, again = ([sample(logits) for _ in range(2000)] for sample in (Sampler(Sampling(**options)) for _ in range(2)))
+    first, again = (
+        [sample(logits) for _ in range(2000)] for sample in (Sampler(Sampling(**options)) for _ in range(2))
+    )
     assert first == again
     np.testing.assert_allclose(np.bincount(first, minlength=4) / 2000, np.divide(weights, sum(weights)), atol=0.035)

@@ -83,7 +83,11 @@ def test_a_short_write_is_rolled_back(tmp_path):
             save(tmp_path / "run.json", recording())
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert len(json.loads((tmp_path / "run.json").read_text())["steps"]) == len(read_recording(tmp_path / "run.json").steps) > 3
+    assert (
+        len(json.loads((tmp_path / "run.json").read_text())["steps"])
+        == len(read_recording(tmp_path / "run.json").steps)
+        > 3
+    )
 
 
 def test_version_1_opens_whole():

@@ -1,0 +1,139 @@
+import hashlib
+import json
+import random
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from engine.bench import paired, summary
+from engine.bench.cells import Cell, Sample
+from engine.bench.micro_attention import SCENARIOS, time_scenario
+from engine.bench.ollama import address
+from engine.kernels.codegen.compiler import compiler_for
+from engine.kernels.codegen.target import host_target
+from engine.kernels.pool import Pool
+from engine.progress import silent
+from llmtop.requests import make_request
+from scripts.random_models import Spec, write_model
+from tests.helpers import refusal, run, run_json, serving
+
+SHORT = "-n", 4, "--prompt-tokens", 8, "-r", 2
+
+
+def test_a_matrix_keeps_its_finished_cells(tiny):
+    results = run_json("bench", tiny, "missing.gguf", "-t", "1-2", *SHORT)["results"]
+    assert [(row["threads"], row["runs"]) for row in results] == [(1, 2), (1, 0), (2, 2), (2, 0)]
+    assert results[1]["decode_tok_s"] is None and "no file" in results[1]["error"]
+    assert results[0]["decode_tok_s"] == pytest.approx(sum(results[0]["decode_samples"]) / 2)
+
+
+def test_sweeps_are_plotted(tiny):
+    text = run("bench", tiny, "-t", "1,2", "-d", "0,40", *SHORT).stdout
+    assert "parallel efficiency" in text and "Decode tok/s by depth" in text
+
+
+def test_quality_is_against_the_most_precise_file(tiny, tmp_path):
+    exact, coarse = (write_model(tmp_path / f"{kind}.gguf", Spec(kind=kind)) for kind in ("F32", "Q4_0"))
+    result = run_json("bench", coarse, tiny, exact, "--quality", "-t", 1, *SHORT)
+    divergences = [row["kl_mean"] for row in result["results"]]
+    assert result["quality_reference"] == str(exact) and divergences[0] > divergences[1] > divergences[2] == 0
+
+
+def test_the_gate_takes_turns_between_two_processes(tiny):
+    flags = "--delay", "none,ffn_up=1", "--fail-on-regression", 1000, "--budget", 0, "-t", 1
+    gate = run_json("bench", tiny, *flags, *SHORT)["gate"]
+    assert (gate["method"], gate["pairs"]) == ("alternating tokens", 2)
+    assert "compares two cells" in refusal("bench", tiny, "--fail-on-regression", 5)
+
+
+class Side:
+    """Tokens on a made-up clock, of which one in ten loses a time slice."""
+
+    def __init__(self, ns, seed):
+        self.ns, self.random = ns, random.Random(seed)
+
+    def turn(self):
+        return self.ns * self.random.gauss(1, 0.03) * (5 if self.random.random() < 0.1 else 1)
+
+
+@pytest.mark.parametrize(("ns", "verdict"), [(100, "no change"), (110, "slower"), (90, "faster")])
+def test_turns_see_through_stolen_time(monkeypatch, ns, verdict):
+    monkeypatch.setattr(paired, "LEAST_SECONDS", 0)
+    ratio, _ = paired.take_turns(SimpleNamespace(progress=silent), [Side(100, 0), Side(ns, 1)], 0.05, 600)
+    assert ratio.verdict(0.05) == verdict
+
+
+def cell(speeds, stages=None, matmul_ms=None, **options):
+    samples = [Sample(speed, None, stage_ms=stages, matmul_ms=matmul_ms) for speed in speeds]
+    return Cell(make_request("my model.gguf", options), "numpy", samples=samples)
+
+
+def test_only_a_clear_winner_is_recommended():
+    slow, noisy = cell([50, 51, 49, 50, 50], threads=1), cell([70, 110, 80, 100, 75], threads=4)
+    fast = cell([90, 91, 89, 90, 91], threads=2)
+    assert summary.recommend([slow, fast]) == "llmtop 'my model.gguf' --threads 2"
+    assert summary.recommend([fast, noisy]) is None
+
+
+def test_sweeps_explain_themselves():
+    one, four = cell([50], {"ffn_up": 16, "rope": 4}, threads=1), cell([125], {"ffn_up": 4, "rope": 4}, threads=4)
+    (sweep,) = summary.sweeps([one, four])
+    assert sweep.points[1].efficiency == 0.625 and sweep.explanation.endswith("stop scaling: rope (1.00×).")
+    (sweep,) = summary.sweeps([cell([9], {"attn_core": 1 + d / 100}, 10, depth=d, threads=1) for d in (0, 500, 2000)])
+    assert "between depth 500 and 2,000" in sweep.explanation
+
+
+def test_llama_bench_binaries(tiny, tmp_path):
+    rows = [{"n_prompt": 8, "n_gen": 0, "avg_ts": 700.0}, {"n_prompt": 0, "n_gen": 4, "avg_ts": 70.0}]
+    programs = {"good": f"print({json.dumps(rows)!r})", "failing": "exit('no model')", "other": "print('hello')"}
+    for name, code in programs.items():
+        (tmp_path / name).write_text(f"#!{sys.executable}\n{code}")
+        (tmp_path / name).chmod(0o755)
+    paths = ",".join(str(tmp_path / name) for name in (*programs, "absent"))
+    good, *others = run_json("bench", tiny, "--llama-bench", paths, *SHORT)["results"]
+    assert (good["decode_tok_s"], good["prefill_tok_s"], good["ttft_ms"]) == (70, 700, None)
+    for row, cause in zip(others, ("no model", "did not print", "Cannot run"), strict=True):
+        assert row["decode_tok_s"] is None and cause in row["error"]
+
+
+def test_ollama_never_gets_the_same_start_twice(tiny):
+    starts, paths = [], set()
+
+    def answer(path, body):
+        paths.add(path)
+        if path == "/api/generate":
+            starts.append(json.loads(body)["prompt"].split()[0])
+        counters = {"eval_count": 4, "eval_duration": 10**8, "prompt_eval_count": 8, "prompt_eval_duration": 10**7}
+        modelfile = f"FROM /blobs/sha256-{hashlib.sha256(tiny.read_bytes()).hexdigest()}\n"
+        return 200, json.dumps({"done": True, "modelfile": modelfile, **counters}).encode(), {}
+
+    with serving(answer) as host:
+        row = run_json("bench", tiny, "--ollama-model", "tiny", *SHORT, env={"OLLAMA_HOST": host})["results"][1]
+    assert (row["decode_tok_s"], row["prefill_tok_s"], row["same_weights"]) == (40, 800, True)
+    assert len(set(starts)) == len(starts) and paths == {"/api/version", "/api/show", "/api/generate"}
+    with serving(lambda *_: (404, b"no such model", {})) as host:
+        row = run_json("bench", tiny, "--ollama-model", "tiny", *SHORT, env={"OLLAMA_HOST": host})["results"][1]
+    assert row["decode_tok_s"] is None and "no such model" in row["error"]
+
+
+@pytest.mark.parametrize(
+    ("host", "url"), [("", "http://127.0.0.1:11434"), ("0.0.0.0:9", "http://127.0.0.1:9"), ("https://a/", "https://a")]
+)
+def test_ollamas_address(monkeypatch, host, url):
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    assert address() == url
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
+def test_tiled_attention_equals_naive_in_every_scenario(scenario):
+    assert time_scenario(scenario, Pool(compiler_for(host_target()), 1), 1).largest_difference < 1e-4
+
+
+def test_micro_matmul_counts_the_real_shapes(tiny):
+    results = run_json("micro", "matmul", tiny, "-r", 1)["results"]
+    macs = {"head": 320 * 64, "one layer's MLP": 3 * 96 * 64, "one layer's attention": (128 + 64 + 64 + 128) * 64}
+    macs["forward pass"] = 2 * sum(macs.values()) - macs["head"]
+    assert {(row["name"], row["cache"]): round(row["mmacs"] * 1e6) for row in results} == {
+        (name, cache): count for name, count in macs.items() for cache in ("in", "out")
+    }

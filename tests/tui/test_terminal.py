@@ -1,0 +1,66 @@
+"""The installed command in a real terminal."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import pexpect
+import psutil
+import pyte
+import pytest
+
+import llmtop
+from tests.helpers import COMMAND
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+LEAVES_THE_SCREEN = b"\x1b[?1049l"
+
+
+def start(*arguments, term="xterm-256color"):
+    return pexpect.spawn(
+        COMMAND, [*map(str, arguments)], dimensions=(24, 80), env=os.environ | {"TERM": term}, timeout=120
+    )
+
+
+def wait_for(terminal, text):
+    screen = pyte.Screen(80, 24)
+    stream, deadline = pyte.ByteStream(screen), time.monotonic() + 120
+    while text not in "\n".join(screen.display):
+        assert time.monotonic() < deadline, "\n".join(screen.display)
+        stream.feed(terminal.read_nonblocking(1 << 16, 120))
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(600):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return True
+            time.sleep(0.05)
+        return False
+    return True
+
+
+@pytest.mark.parametrize("ending", ["q", "ctrl-c", "closed terminal", "kill -9"])
+def test_every_ending_leaves_a_recording_and_no_worker(tiny, tmp_path, ending):
+    terminal = start(tiny, "-t", 1, "--record", tmp_path / "run.json")
+    wait_for(terminal, "ffn_")
+    terminal.send("m")
+    wait_for(terminal, "Stages › mlp")
+    processes = [psutil.Process(terminal.pid), *psutil.Process(terminal.pid).children()]
+    if ending in ("q", "ctrl-c"):
+        terminal.send("q" if ending == "q" else "\x03")
+        assert b"Recorded to" in terminal.read().partition(LEAVES_THE_SCREEN)[2]
+        assert terminal.wait() == (0 if ending == "q" else 130)
+    elif ending == "kill -9":
+        terminal.kill(signal.SIGKILL)
+    else:
+        terminal.ptyproc.fileobj.close()
+    assert len(processes) == 2 and all(map(is_gone, processes))
+    assert llmtop.profile(tmp_path / "run.json").decode.tokens > 0
+
+
+def test_a_dumb_terminal_gets_the_table(tiny):
+    output = start(tiny, "-n", 2, term="dumb").read()
+    assert b"Stages of decode" in output and b"\x1b" not in output
