@@ -45,7 +45,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Load(Struct, frozen=True, kw_only=True):
-    """What the engine is given to do. At most one of `prompt`, `ids`, `prompt_tokens` and `audio` is set."""
+    """What the engine is given to do. At most one of `prompt`, `ids` and `prompt_tokens` is set."""
 
     prompt: str | None = None
     ids: tuple[int, ...] | None = None

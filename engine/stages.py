@@ -63,7 +63,7 @@ class Stage(Struct, frozen=True):
 
 SAMPLE = Stage("sample", "sample", kernel="numpy")
 GROUP_BY_PREFIX: dict[Group, tuple[str, ...]] = {
-    "embedding": ("token_embd", "position_embd", "per_layer_", "inp_gate", "proj", "conv"),
+    "embedding": ("token_embd", "position_embd", "per_layer_", "inp_gate", "proj", "conv", "mel"),
     "attn": ("attn_", "rope", "kv_store", "ssm_", "shortconv", "cross_"),
     "mlp": ("ffn_",),
     "head": ("output",),

@@ -53,7 +53,9 @@ OPTIONS = {
     "audio": Option("--audio", str, "FILE", "Speech for a Whisper model: WAV, FLAC, MP3 or Ogg."),
     "language": Option("--language", str, "CODE", "Of the speech, such as en. Default: detected."),
     "raw": Option("--raw", None, "", "Use no chat template."),
-    "tokens": Option("-n --tokens --n-predict --n-gen", TOKENS, "N", "Decode exactly N tokens in each run."),
+    "tokens": Option(
+        "-n --tokens --n-predict --n-gen", TOKENS, "N", "Decode exactly N tokens a run; for speech, at most N a window."
+    ),
     "depth": Option("-d --depth --n-depth", TOKENS, "N", "Tokens in the context before the prompt."),
     "warmup": Option("--warmup", Whole(0, MAX_RUNS), "N", "Short runs that are not measured. Default: 1."),
     "runs": Option("-r --runs --repetitions", Whole(1, MAX_RUNS), "N", "How often to run the prompt."),

@@ -13,7 +13,7 @@ from engine.settings import Load, Sampling, Settings
 
 T = TypeVar("T", bound=msgspec.Struct)
 FilePath = str | os.PathLike[str]
-PROMPT_OPTIONS = ("prompt", "ids", "prompt_tokens", "audio")
+PROMPT_OPTIONS = ("prompt", "ids", "prompt_tokens")
 
 
 class Options(TypedDict, total=False):

@@ -1,24 +1,24 @@
 """Makes the table of docs/performance.md: `python -m scripts.benchmark FOLDER [--gemma FILE]`.
 
-Both engines run in `llmtop bench`, interleaved, on 2 threads. The numpy engine has its timers on. llama.cpp runs with
+Both engines run as cells of `llmtop bench`, interleaved, on 2 threads. The numpy engine has its timers on. llama.cpp runs with
 no callback, with flash attention on and off, and the faster of the two counts. The models (5 GB) are kept in FOLDER.
 """
 
-import json
 import statistics
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
+from engine.bench.benchmark import Method, run_benchmark
+from engine.bench.cells import Cell
 from engine.model.file import ModelFile
 from engine.model.footprint import footprint
 from engine.model.sources import DEMO, resolve
 from engine.profiling.peaks import peaks_for
 from engine.progress import silent
+from llmtop.requests import make_request
 from scripts.random_models import Spec, quantize, write_model
 
 THREADS = 2
@@ -47,18 +47,14 @@ def make_models(folder: Path) -> Iterator[Path]:
         yield from paths.values()
 
 
-def bench(model: Path, runs: int, *flags: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The numpy engine's row, and llama.cpp's rows."""
-    command = [sys.executable, "-m", "llmtop", "bench", str(model), "-t", str(THREADS), "-r", str(runs), *flags]
-    command += ["--engine", "numpy,llama.cpp", "--flash-attn", "on,off", "--format", "json"]
-    rows = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["results"]
-    ours = next(row for row in rows if row["engine"] == "numpy" and row["flash_attn"])
-    return ours, [row for row in rows if row["engine"] != "numpy"]
-
-
-def compared(model: Path, runs: int, figure: str, *flags: str) -> tuple[float, float]:
-    ours, theirs = bench(model, runs, *flags)
-    return ours[figure], max(row[figure] for row in theirs)
+def compared(model: Path, runs: int, figure: str, **load: int) -> tuple[float, float]:
+    """The numpy engine's figure, and the better of llama.cpp's."""
+    peers = [{"engine": "llama.cpp", "trace_every": 0, "flash_attention": flash} for flash in (True, False)]
+    sides: list[dict[str, Any]] = [{"engine": "numpy"}, *peers]
+    cells = [Cell(make_request(model, side | load | {"threads": THREADS}), side["engine"]) for side in sides]
+    results = run_benchmark(cells, Method(runs, 3600, None, 0, None, None), silent).results
+    ours, *theirs = (getattr(result, figure) for result in results)
+    return ours, max(theirs)
 
 
 @click.command()
@@ -75,8 +71,8 @@ def main(folder: Path, gemma: Path | None, runs: int) -> None:
         + "|"
     )
     for model in models:
-        decode = compared(model, runs, "decode_tok_s", "--prompt-tokens", "16", "-n", "64")
-        prefill = compared(model, runs, "prefill_tok_s", "--prompt-tokens", "512", "-n", "1")
+        decode = compared(model, runs, "decode_tok_s", prompt_tokens=16, tokens=64)
+        prefill = compared(model, runs, "prefill_tok_s", prompt_tokens=512, tokens=1)
         shares = " / ".join(
             f"{speed * footprint(ModelFile(model)).bytes_per_token / peak / 1e9:.0%}" for speed in decode
         )
@@ -90,7 +86,7 @@ def main(folder: Path, gemma: Path | None, runs: int) -> None:
         )
     )
     for model in (models[0], models[3]):
-        a, b = compared(model, runs, "decode_tok_s", "--prompt-tokens", "1", "-n", "32", "--depth", "4096")
+        a, b = compared(model, runs, "decode_tok_s", prompt_tokens=1, tokens=32, depth=4096)
         print(f"{model.stem} at depth 4096: {a:.1f} / {b:.1f}, {a / b:.2f}×", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Writes docs/schemas/ from the types that read and write each format: `python scripts/schemas.py`."""
+"""Writes docs/schemas/ from the types that read and write each format: `python -m scripts.schemas`."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Makes screenshots/ from one real run: `python scripts/screenshots.py [MODEL]`.
+"""Makes screenshots/ from one real run: `python -m scripts.screenshots [MODEL]`.
 
 Needs rsvg-convert, the DejaVu fonts and Pillow.
 """

@@ -44,7 +44,8 @@ def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, 
     parts = [Text.assemble(("focus: ", ink.dim), (focus, f"bold {ink.groups.get(focus, ink.text)}"))]
     if window:
         step, context = window.now.step, window.header.settings.context
-        parts.append(Text(f"{step.position + step.tokens:>{len(str(context))}}/{context}"))
+        used = step.position + step.tokens  # an encoder's rows are not in the context
+        parts += [Text(f"{used:>{len(str(context))}}/{context}")] * (used <= context)
         parts.append(Text(fit(printable(step.phase), 7), ink.dim))
     shown = [
         part

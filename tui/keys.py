@@ -24,7 +24,7 @@ KEYS = [
     key("shift+tab", "next_pane(-1)", "Previous pane"),
     key("r", "record", "Start or stop recording", "record"),
     key("s", "cycle", "Change order or colouring", "sort"),
-    key("d", "phase", "Decode or prefill stages", "phase"),
+    key("d", "phase", "Stages of the next phase", "phase"),
     key("1", "view(0)", "Overview"),
     key("2", "view(1)", "Layers"),
     key("3", "view(2)", "Tokens"),

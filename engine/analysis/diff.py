@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from engine.analysis.intervals import TimeRatio, Verdict, margin_of_difference, unpaired_ratio
 from engine.analysis.phases import by_run, undisturbed
-from engine.analysis.report import Analysis, main_stretch
+from engine.analysis.report import Analysis, main_stretch, real_time_factor
 from engine.analysis.results import Report
 from engine.analysis.spikes import UNATTRIBUTED, summed_by
 from engine.analysis.totals import ratio
@@ -59,9 +59,10 @@ class Figure(Struct):
 
 
 class StageChange(Struct, kw_only=True):
-    """Of the median token. Ratios are B's time ÷ A's."""
+    """Of the median step of a phase. Ratios are B's time ÷ A's."""
 
     name: str
+    phase: str
     a_ms: float | None
     b_ms: float | None
     ratio: float | None
@@ -74,7 +75,7 @@ class StageChange(Struct, kw_only=True):
 
 class Diff(Struct, kw_only=True):
     verdict: Verdict
-    ratio: float  # B's time for a token ÷ A's
+    ratio: float  # B's time ÷ A's, for a token or for a second of speech
     interval: tuple[float, float] | None
     smallest_detectable_change: float | None
     threshold: float
@@ -82,9 +83,9 @@ class Diff(Struct, kw_only=True):
     engines: tuple[str, str]
     differences: list[Difference]
     figures: list[Figure]
-    stages: list[StageChange]  # of decode, those that explain the change first
+    stages: list[StageChange]  # of each phase but prefill, those that explain the change first
     phases: dict[str, Verdict]  # the total of each other phase that both have
-    regressed: bool  # decode, or one of its stages, is slower
+    regressed: bool  # the total, or one of the stages, is slower
 
 
 class Side(NamedTuple):
@@ -94,6 +95,10 @@ class Side(NamedTuple):
     def times(self, phase: str) -> list[float]:
         steps = undisturbed(self.header, self.analysis.steps[phase])
         return [sum(s.wall_ns for s in some) / max(1, sum(s.tokens for s in some)) for some in samples(steps, phase)]
+
+    def real_time_factors(self) -> list[float]:
+        runs = by_run(step for steps in self.analysis.steps.values() for step in steps)
+        return list(filter(None, map(real_time_factor, runs)))
 
 
 def samples(steps: Sequence[Step], phase: str = "decode") -> Sequence[Sequence[Step]]:
@@ -122,10 +127,10 @@ def shared_partition(*sides: Sequence[Stage]) -> dict[str, str]:
     }
 
 
-def median_ms(side: Side, partition: dict[str, str]) -> dict[str, np.ndarray]:
+def median_ms(side: Side, phase: str, partition: dict[str, str]) -> dict[str, np.ndarray]:
     """By name, a median for each sample: it is blind to the few tokens in which the system took a core away."""
     keys = [partition[stage.label] for stage in side.header.stages]
-    pieces = samples(side.analysis.totals["decode"].steps)
+    pieces = samples(side.analysis.totals[phase].steps, phase)
     sums = [
         summed_by(keys, some[:: len(some) // TOKENS_FOR_A_MEDIAN + 1]) for some in pieces[:: len(pieces) // 256 + 1]
     ]
@@ -135,11 +140,11 @@ def median_ms(side: Side, partition: dict[str, str]) -> dict[str, np.ndarray]:
     }
 
 
-def stage_changes(a: Side, b: Side, total: Verdict, threshold: float, drift: float) -> list[StageChange]:
-    if not all(side.analysis.totals["decode"].steps for side in (a, b)):
+def stage_changes(a: Side, b: Side, phase: str, total: Verdict, threshold: float, drift: float) -> list[StageChange]:
+    if not all(side.analysis.totals[phase].steps for side in (a, b)):
         return []
     partition = shared_partition(a.header.stages, b.header.stages)
-    ms_a, ms_b = median_ms(a, partition), median_ms(b, partition)
+    ms_a, ms_b = median_ms(a, phase, partition), median_ms(b, phase, partition)
     token_a, token_b = (np.maximum(sum(ms.values()), 1e-9) for ms in (ms_a, ms_b))
     changes = []
     for name in ms_a | ms_b:
@@ -152,6 +157,7 @@ def stage_changes(a: Side, b: Side, total: Verdict, threshold: float, drift: flo
             changes.append(
                 StageChange(
                     name=name,
+                    phase=phase,
                     a_ms=ratio(before.mean(), 1),
                     b_ms=ratio(after.mean(), 1),
                     ratio=ratio(after.mean(), before.mean()),
@@ -197,9 +203,17 @@ def compare(first: Recording, second: Recording, threshold: float, drift: float)
         if steps and b.analysis.steps.get(phase)
     }
     reports = a.analysis.report, b.analysis.report
-    total = totals.pop("decode")
-    total = total._replace(ratio=ratio(reports[0].decode.tok_s, reports[1].decode.tok_s) or total.ratio)
-    stages = stage_changes(a, b, total.verdict(threshold), threshold, drift)
+    stages = [
+        change
+        for phase in (phase for phase in totals if phase != "prefill")
+        for change in stage_changes(a, b, phase, totals[phase].verdict(threshold), threshold, drift)
+    ]
+    stages.sort(key=lambda change: change.verdict not in ("slower", "faster"))
+    if all(report.rtf for report in reports):
+        total = unpaired_ratio(a.real_time_factors(), b.real_time_factors(), drift)
+    else:
+        total = totals.pop("decode")
+        total = total._replace(ratio=ratio(reports[0].decode.tok_s, reports[1].decode.tok_s) or total.ratio)
     figures = [Figure(name, *map(attrgetter(name), reports)) for name in FIGURES]
     return Diff(
         verdict=total.verdict(threshold),

@@ -22,6 +22,7 @@ GATES = {
     "p99": Gate("decode.latency_ms.p99", "<=", "ms", "99th percentile of token latency"),
     "ttft": Gate("ttft_ms", "<=", "ms", "time to first token"),
     "memory": Gate("memory.peak_rss_mb", "<=", "MB", "peak RSS"),
+    "rtf": Gate("rtf", "<=", "ratio", "real-time factor of speech"),
 }
 
 

@@ -2,7 +2,20 @@
 
 from collections.abc import Callable
 
-from engine.architectures import gemma3, gemma4, gpt_oss, granite, lfm2, llama, mistral3, phi3, qwen2, qwen3, qwen35
+from engine.architectures import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    lfm2,
+    llama,
+    mistral3,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen35,
+    whisper,
+)
 from engine.architectures.network import Network
 from engine.architectures.refusals import check_nothing_left_out, unsupported
 from engine.kernels.arrays import Floats
@@ -23,6 +36,7 @@ ARCHITECTURES: dict[str, Callable[[Network], Floats]] = {
     "granite": granite.forward,
     "lfm2": lfm2.forward,
     "gpt-oss": gpt_oss.forward,
+    "whisper": whisper.forward,
 }
 
 

@@ -9,9 +9,9 @@ from engine.errors import InputError
 from engine.kernels import elementwise
 from engine.kernels.arrays import Floats
 from engine.kernels.matmul import dequantize, embed, matmul
-from engine.kernels.norm import rms_norm
+from engine.kernels.norm import layer_norm, rms_norm
 from engine.kernels.tape import Tape
-from engine.model.file import ModelFile
+from engine.model.file import MAX_LAYERS, ModelFile
 from engine.model.header import Tensor
 
 
@@ -21,11 +21,14 @@ class Network:
     def __init__(self, file: ModelFile, tape: Tape, *, all_logits: bool = False) -> None:
         self.file, self.tape, self.all_logits = file, tape, all_logits
         self.width = file.size(".embedding_length")
-        self.epsilon = file.get(".attention.layer_norm_rms_epsilon", float)
         self.used: set[str] = set()
 
-    def layers(self) -> Iterator[int]:
-        for layer in range(self.file.layers):
+    @property
+    def epsilon(self) -> float:
+        return self.file.get(".attention.layer_norm_rms_epsilon", float)
+
+    def layers(self, count_key: str = "") -> Iterator[int]:
+        for layer in range(self.file.size(count_key, most=MAX_LAYERS) if count_key else self.file.layers):
             self.tape.layer = layer
             yield layer
         self.tape.layer = None
@@ -34,7 +37,8 @@ class Network:
         return self.file.per_layer(key, default)[self.tape.layer or 0]
 
     def full_name(self, name: str) -> str:
-        return name if self.tape.layer is None else f"blk.{self.tape.layer}.{name}"
+        prefix = "enc." if self.tape.stack == "encoder" else ""
+        return prefix + (name if self.tape.layer is None else f"blk.{self.tape.layer}.{name}")
 
     def has(self, name: str) -> bool:
         return self.full_name(name) in self.file.tensors
@@ -88,6 +92,11 @@ class Network:
     def norm(self, name: str, x: Floats, size: int | None = None) -> Floats:
         gain, tensor = self.floats(f"{name}.weight", size or x.shape[1])
         return rms_norm(self.tape, name, x, gain, self.epsilon, [tensor])
+
+    def layer_norm(self, name: str, x: Floats) -> Floats:
+        (gain, gains), (bias, biases) = (self.floats(f"{name}.{part}", x.shape[1]) for part in ("weight", "bias"))
+        epsilon = self.file.get(".attention.layer_norm_epsilon", float)
+        return layer_norm(self.tape, name, x, gain, bias, epsilon, [gains, biases])
 
     def residual(self, x: Floats, update: Floats, scale: float = 0.0) -> Floats:
         if scale:

@@ -16,6 +16,7 @@ BACKENDS = {
     "numpy": "engine.backends.numpy_backend:NumpyBackend",
     "llama.cpp": "engine.backends.llamacpp.backend:LlamaCppBackend",
 }
+LISTENERS = {"numpy": "engine.backends.speech_backend:SpeechBackend"}
 
 
 def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progress: Progress = silent) -> Backend:
@@ -24,9 +25,12 @@ def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progre
         raise InputError(
             f"There is no engine '{settings.engine}'. Set --engine or LLMTOP_ENGINE to {' or '.join(BACKENDS)}."
         )
+    backends = LISTENERS if file.hears else BACKENDS
+    if settings.engine not in backends:
+        raise InputError(f"{settings.engine} cannot run a speech model. Use --engine {' or '.join(backends)}.")
     context = choose_context(file, settings.context, positions)
     settings = replace(settings, threads=settings.threads or usable_cores(), context=context)
     warning = check_fit(file, settings)
-    backend: Backend = pkgutil.resolve_name(BACKENDS[settings.engine])(file, settings, progress)
+    backend: Backend = pkgutil.resolve_name(backends[settings.engine])(file, settings, progress)
     backend.info = replace(backend.info, notes=(*backend.info.notes, *filter(None, [warning])))
     return backend

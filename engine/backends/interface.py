@@ -54,3 +54,12 @@ class Backend(Protocol):
     def memory(self) -> Memory: ...
 
     def close(self) -> None: ...
+
+
+class Listener(Backend, Protocol):
+    """The backend of a model that hears. Each step gives the number of rows that it made."""
+
+    def spectrogram(self, samples: Floats, *, traced: bool = False) -> int: ...
+
+    def encode(self, *, traced: bool = False) -> int:
+        """Of the last spectrogram. Tokens attend to the result from now on."""

@@ -49,7 +49,14 @@ class NumpyBackend:
         self.passes: dict[tuple[int, bool], Pass] = {}
         self.programs: dict[Tape, Program] = {}
         self.last, self.tokens = self.recorded(1).tape, 0
-        self.stages = self.last.stages()
+        self.front = self.with_delay(*self.record_front())
+        self.stages = [stage for tape in (*self.front, self.last) for stage in tape.stages()]
+        known = dict.fromkeys(stage.label for stage in self.stages if stage.kernel == "vector")
+        if settings.delay and settings.delay[0] not in known:
+            choices = ", ".join(known) or "none here"
+            raise InputError(
+                f"--delay found no vector kernel in a stage '{settings.delay[0]}'. Choose from: {choices}."
+            )
         self.slots: dict[Hashable, int] = {stage.identity: slot for slot, stage in enumerate(self.stages)}
         self.times = np.zeros(len(self.stages), np.int64)
         instructions = self.compiler.target.name if settings.kernels == "vector" else "reference"
@@ -61,12 +68,21 @@ class NumpyBackend:
         plan = Plan(self.compiler.target, settings.threads, settings.context, vector, flash, CACHE_TYPES[cache])
         return Tape(plan, rows, self.state)
 
+    def record_front(self) -> list[Tape]:
+        """The passes that come before the decoder's."""
+        return []
+
+    def with_delay(self, *tapes: Tape) -> tuple[Tape, ...]:
+        if self.settings.delay:
+            for tape in tapes:
+                plant_delay(tape, *self.settings.delay)
+        return tapes
+
     def recorded(self, rows: int, all_logits: bool = False) -> Pass:
         if (rows, all_logits) not in self.passes:
             tape = self.new_tape(rows)
             self.passes[rows, all_logits] = Pass(tape, record_forward(self.file, tape, all_logits=all_logits))
-            if self.settings.delay:
-                plant_delay(tape, *self.settings.delay)
+            self.with_delay(tape)
         return self.passes[rows, all_logits]
 
     def running_pool(self) -> Pool:
@@ -83,8 +99,8 @@ class NumpyBackend:
 
     def compile(self, batches: bool) -> None:
         program = self.program(self.recorded(1).tape)
-        if batches:
-            self.program(self.recorded(self.settings.batch).tape)
+        for tape in (*self.front, *([self.recorded(self.settings.batch).tape] if batches else ())):
+            self.program(tape)
         self.info = replace(self.info, timer_ns=round(program.clock_reads * clock_cost_ns(program.pool)))
 
     def run(self, tape: Tape, ids: list[int], traced: bool, tap: Tap | None = None) -> None:
@@ -132,6 +148,7 @@ class NumpyBackend:
         self.close()
         batches = len(self.passes) > 1
         self.settings, self.passes, self.programs = replace(self.settings, threads=threads), {}, {}
+        self.front = self.with_delay(*self.record_front())
         self.compile(batches)
 
     def rest(self) -> None:

@@ -32,8 +32,9 @@ def run_gate(bench: Bench, method: Method, threshold: float) -> Gate | None:
     if any(cell.error for cell in bench.cells):
         return None
     if sides:
+        turn = "transcriptions" if bench.cells[0].request.load.audio else "tokens"
         ratio, pairs = paired.take_turns(bench, sides, threshold, method.seconds)
-        return paired.gate(ratio, threshold, "alternating tokens", pairs)
+        return paired.gate(ratio, threshold, f"alternating {turn}", pairs)
     rounds = paired.by_rounds(*bench.cells)
     return paired.gate(rounds, threshold, "alternating runs", method.runs) if rounds else None
 

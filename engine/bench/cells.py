@@ -21,6 +21,11 @@ class Sample(NamedTuple):
     stage_ms: dict[str, float] | None = None
     matmul_ms: float | None = None
 
+    @property
+    def speed(self) -> float | None:
+        """What cells are compared by: seconds of sound a second, or else tokens a second."""
+        return 1 / self.rtf if self.rtf else self.decode_tok_s
+
 
 @dataclass(eq=False)
 class Cell:

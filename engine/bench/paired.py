@@ -56,7 +56,7 @@ def take_turns(bench: Bench, sides: list[Resident], threshold: float, seconds: f
 def by_rounds(a: Cell, b: Cell) -> TimeRatio | None:
     """Each round is a pair."""
     rounds = zip(a.samples, b.samples, strict=False)
-    logs = [math.log(x.decode_tok_s / y.decode_tok_s) for x, y in rounds if x.decode_tok_s and y.decode_tok_s]
+    logs = [math.log(x.speed / y.speed) for x, y in rounds if x.speed and y.speed]
     return from_logarithms(logs) if logs else None
 
 

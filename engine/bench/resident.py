@@ -18,29 +18,34 @@ def serve(link: Link, request: Request, cores: list[int]) -> None:
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)  # before any thread of the engine is started
     from engine.analysis.report import Analysis
-    from engine.model.sources import resolve
-    from engine.profiling.loop import Loop
-    from engine.profiling.steps import Step
+    from engine.profiling.opening import open_loop
 
-    loop = Loop(resolve(request.model, link.progress), request.settings, request.load, link.progress)
+    loop = open_loop(request, link.progress)
+    loop.stepper.traces_prefill = loop.backend.info.tracing_is_free  # or one run's prefill would be slowed
     steps = list(loop.prepare())
     link.send(loop.header(None))
 
-    def tokens() -> Iterator[Step]:
+    def turns() -> Iterator[int]:
         while True:
-            yield from (step for step in loop.run() if step.phase == "decode")
+            if request.load.audio:
+                yield sum(step.wall_ns for step in loop.run())
+            else:
+                yield from (step.wall_ns for step in loop.run() if step.phase == "decode")
 
-    endless = tokens()
+    endless = turns()
     while True:
         if link.receive() == TURN:
-            answer: Any = next(endless).wall_ns
+            answer: Any = next(endless)
         else:
             header = loop.header(None)
             for step in (steps := list(loop.run())):
                 header = header.after(step)
             report = Analysis(header, steps).report
             speeds = report.decode.tok_s, report.prefill.tok_s, report.ttft_ms, report.decode.forward_tok_s
-            stages = {row.name: row.ms_per_token or 0 for row in report.stages}
+            phases = (report.decode, *report.other_phases.values())
+            stages = {
+                row.name: row.total_ms / max(1, report.decode.traced_tokens) for phase in phases for row in phase.stages
+            }
             matmuls = sum(row.ms_per_token or 0 for row in report.stages if row.matmul)
             answer = Sample(*speeds, report.memory.peak_rss_mb, report.rtf, stages, matmuls)
         loop.backend.rest()
@@ -84,7 +89,7 @@ class Resident:
         return sample
 
     def turn(self) -> int:
-        """The nanoseconds of one more token."""
+        """The nanoseconds of one more token, or for speech of one more run."""
         return int(self.ask(TURN))
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ class Result(Struct, kw_only=True):
     ttft_ms: float | None = None
     peak_rss_mb: float | None = None
     rtf: float | None = None
-    ratio: float | None = None  # its decode speed ÷ the first cell's, paired by round
+    ratio: float | None = None  # its speed ÷ the first cell's, paired by round: of decode, or for speech of whole runs
     ratio_interval: tuple[float, float] | None = None
     weight_bytes: int | None = None
     types: str | None = None
@@ -56,6 +56,7 @@ class Point(Struct):
     decode_tok_s: float
     speedup: float
     efficiency: float | None  # speed-up ÷ the growth in threads
+    rtf: float | None = None
 
 
 class Sweep(Struct):

@@ -103,7 +103,7 @@ def explain_threads(cells: list[Cell], points: list[Point]) -> str:
         key=lambda name: -many[name],
     )
     stuck = [f"{name} ({few[name] / many[name]:.2f}×)" for name in large if few[name] / many[name] < SCALES * growth]
-    total = f"From {points[0].value} to {points[-1].value} threads decode gains {points[-1].speedup:.2f}×."
+    total = f"From {points[0].value} to {points[-1].value} threads the speed gains {points[-1].speedup:.2f}×."
     return (
         total
         if not many
@@ -127,14 +127,21 @@ def explain_depth(cells: list[Cell], points: list[Point]) -> str:
 
 
 def sweeps(cells: list[Cell]) -> Iterator[Sweep]:
-    cells = [cell for cell in cells if mean(cell, "decode_tok_s")]
+    cells = [cell for cell in cells if mean(cell, "speed")]
     for axis, explain in (("--threads", explain_threads), ("--depth", explain_depth)):
         for label, group in grouped(cells, [other for other in varying(cells) if other != axis]).items():
             line = dict(sorted({int(str(AXES[axis](cell))): cell for cell in group}.items()))
-            speeds = {value: mean(cell, "decode_tok_s") or 0 for value, cell in line.items()}
+            speeds = {value: mean(cell, "speed") or 0 for value, cell in line.items()}
             least, base = next(iter(speeds.items()))
             points = [
-                Point(n, s, s / base, s / base * least / n if axis == "--threads" else None) for n, s in speeds.items()
+                Point(
+                    value=value,
+                    decode_tok_s=mean(line[value], "decode_tok_s") or 0,
+                    speedup=speed / base,
+                    efficiency=speed / base * least / value if axis == "--threads" else None,
+                    rtf=mean(line[value], "rtf"),
+                )
+                for value, speed in speeds.items()
             ]
             if len(points) > 1:
                 yield Sweep(axis[2:], label, points, explain([*line.values()], points))
@@ -142,7 +149,7 @@ def sweeps(cells: list[Cell]) -> Iterator[Sweep]:
 
 def recommend(cells: list[Cell]) -> str | None:
     """For the heaviest load: the flags on which the fastest cell differs from those that it clearly beats."""
-    cells = [cell for cell in cells if mean(cell, "decode_tok_s")]
+    cells = [cell for cell in cells if mean(cell, "speed")]
     heaviest = max(
         ([AXES[axis](cell) or 0 for axis in LOAD_AXES] for cell in cells),
         default=None,
@@ -151,7 +158,7 @@ def recommend(cells: list[Cell]) -> str | None:
     rivals = [cell for cell in cells if [AXES[axis](cell) or 0 for axis in LOAD_AXES] == heaviest]
     if len(rivals) < 2:
         return None
-    best = max(rivals, key=lambda cell: mean(cell, "decode_tok_s") or 0)
+    best = max(rivals, key=lambda cell: mean(cell, "speed") or 0)
     beaten = [cell for cell in rivals if (ratio := by_rounds(best, cell)) and ratio.verdict(LEAST_GAIN) == "slower"]
     # An axis is settled when every cell that differs from the best in it is clearly slower.
     axes = [

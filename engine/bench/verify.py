@@ -127,6 +127,8 @@ def verify(
     link: Link, request: Request, against: str, overrides: Mapping[str, float], find_cause: bool = True
 ) -> Verification:
     file = ModelFile(resolve(request.model, link.progress))
+    if file.hears:
+        raise InputError(f"verify compares text models. For {file.name}, use `llmtop logits` with --audio.")
     request = request._replace(settings=replace(request.settings, batch=request.settings.batch or BATCH))
     if is_recording(path := Path(against).expanduser()):
         return against_logits(link, file, request, path, overrides)

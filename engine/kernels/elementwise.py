@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from engine.errors import InputError
 from engine.kernels.arrays import Floats
 from engine.kernels.codegen import maths
 from engine.kernels.codegen.flow import loop, strides
@@ -29,6 +30,10 @@ class Formula:
 
 def formula(flops: int) -> Callable[[Callable[..., Any]], Formula]:
     return lambda compute: Formula(compute, flops)
+
+
+def library_of(x: Any) -> Any:
+    return maths if isinstance(x, Value) else np
 
 
 def sigmoid(x: Any) -> Any:
@@ -60,6 +65,17 @@ def geglu(gate: Any, up: Any) -> Any:
     return gelu(gate) * up
 
 
+@formula(flops=18)
+def exact_gelu(x: Any) -> Any:
+    """x Φ(x). The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 1e-7."""
+    size = library_of(x).maximum(x, -x)
+    t, tail = 1 / (size * 0.2316419 + 1), library_of(x).exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+    series = t * 1.330274429
+    for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
+        series = (series + coefficient) * t
+    return library_of(x).maximum(x, 0.0) - size * tail * series
+
+
 @formula(flops=2)
 def add_scaled(x: Any, y: Any, scale: Any) -> Any:
     return x + y * scale
@@ -73,8 +89,7 @@ def sigmoid_gate(x: Any, gate: Any) -> Any:
 @formula(flops=9)
 def clamped_swiglu(gate: Any, up: Any) -> Any:
     """gpt-oss's."""
-    library: Any = maths if isinstance(gate, Value) else np
-    least, most = library.minimum, library.maximum
+    least, most = library_of(gate).minimum, library_of(gate).maximum
     gate = least(gate, 7.0)
     return gate * sigmoid(gate * 1.702) * (most(least(up, 7.0), -7.0) + 1)
 
@@ -106,11 +121,11 @@ def apply(
     x: Floats,
     *others: Floats | float,
     tensors: Sequence[Tensor] = (),
-    in_place: bool = True,
+    out: Floats | None = None,
     cost: Cost | None = None,
 ) -> Floats:
     """rule(x, *others), by default over `x`. An array with one axis serves every token, one column every element."""
-    out = x[...] if in_place else tape.buffer(name, x.shape)
+    out = x[...] if out is None else out
     operands = [x, *(o if isinstance(o, float) else np.broadcast_to(o, x.shape) for o in others)]
 
     def reference(_position: int, tokens: int) -> None:
@@ -127,6 +142,27 @@ def apply(
 def add_bias(tape: Tape, name: str, x: Floats, bias: Floats, tensor: Tensor) -> Floats:
     """Part of a matmul's stage, whose cost stays that of its matrix."""
     return apply(tape, name, add, x, bias, tensors=[tensor], cost=Cost())
+
+
+@kernel
+def add_position_rows(work: Work, x: Pointer, table: Pointer, *, width: int) -> None:
+    for token in work.my_tokens():
+        for start, lanes in strides(width, target().lanes):
+            place = x.row(token) + start
+            place.store(place.load(lanes) + (table.row(work.position + token) + start).load(lanes))
+
+
+def add_positions(tape: Tape, x: Floats, table: Floats, tensor: Tensor) -> Floats:
+    """Learned positions, of which there are no more than the table has rows."""
+    if tape.plan.context > len(table) and not tape.always_full:
+        raise InputError(f"This model knows {len(table):,} positions. Use a context (-c) of that many or fewer.")
+
+    def reference(position: int, tokens: int) -> None:
+        x[:tokens] += table[position : position + tokens]
+
+    job = tape.by_rows(add_position_rows(x, table, width=x.shape[1]), x)
+    tape.add("position_embd", x, reference, [job], streaming(x.shape[1], 3, 1), [tensor])
+    return x[...]
 
 
 @kernel

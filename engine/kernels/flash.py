@@ -188,4 +188,4 @@ def merge_splits(
                 merged = Variable(constant(0, F32, lanes))
                 for part in loop(index(0), end, stride):
                     merged.value = fma((first + part + start).load(lanes), first[part + size], merged.value)
-                (out.row(token) + head * size + start).store(merged.value * (total.value.like(1) / total.value))
+                (out.row(token) + head * size + start).store(merged.value * (1 / total.value))

@@ -1,6 +1,7 @@
 """The KV cache. Keys lie in blocks of 16 positions, transposed, so that one vector holds one element of many keys."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,20 +66,33 @@ def store_positions(
                 (values.row(head) + position * value_size + start).store(value)
 
 
-def kv_store(tape: Tape, k: Floats, v: Floats, heads: int) -> KVCache:
-    """Add the step's keys and values to this layer's cache."""
-    key_size, value_size = k.shape[1] // heads, v.shape[1] // heads
-    length, dtype = round_up(tape.plan.context, MAX_TILE), tape.plan.cache_type
-    keys = tape.kept(tape.state.caches, "keys", (heads, length // KEY_BLOCK, key_size, KEY_BLOCK), dtype)
-    values = tape.kept(tape.state.caches, "values", (heads, length, value_size), dtype)
+def shapes(heads: int, key_size: int, value_size: int, positions: int) -> dict[str, tuple[int, ...]]:
+    length = round_up(positions, MAX_TILE)
+    return {"keys": (heads, length // KEY_BLOCK, key_size, KEY_BLOCK), "values": (heads, length, value_size)}
+
+
+def fixed_cache(tape: Tape, heads: int, size: int, positions: int, *, kept: bool) -> KVCache:
+    """One that a single step fills. Unless it is `kept` for later steps, every layer reuses it."""
+    make = partial(tape.kept, tape.state.heard) if kept else tape.buffer
+    return KVCache(*(make(*named, tape.plan.cache_type) for named in shapes(heads, size, size, positions).items()))
+
+
+def store(tape: Tape, name: str, k: Floats, v: Floats, cache: KVCache) -> KVCache:
+    heads, sizes = cache.heads, {"key_size": cache.key_size, "value_size": cache.value_size}
 
     def reference(position: int, tokens: int) -> None:
         blocks, columns = np.divmod(np.arange(position, position + tokens), KEY_BLOCK)
-        keys[:, blocks, :, columns] = k[:tokens].reshape(tokens, heads, key_size)
-        values[:, position : position + tokens] = v[:tokens].reshape(tokens, heads, value_size).swapaxes(0, 1)
+        cache.keys[:, blocks, :, columns] = k[:tokens].reshape(tokens, heads, -1)
+        cache.values[:, position : position + tokens] = v[:tokens].reshape(tokens, heads, -1).swapaxes(0, 1)
 
-    cache = KVCache(keys, values)
-    tape.state.position_bytes[tape.stack, tape.layer] = cache.bytes_per_position
-    job = tape.by_rows(store_positions(k, v, keys, values, heads, key_size=key_size, value_size=value_size), k)
-    tape.add("kv_store", k, reference, [job], Cost(Amount(per_token=cache.bytes_per_position)))
+    job = tape.by_rows(store_positions(k, v, cache.keys, cache.values, heads, **sizes), k)
+    tape.add(name, k, reference, [job], Cost(Amount(per_token=cache.bytes_per_position)))
     return cache
+
+
+def kv_store(tape: Tape, k: Floats, v: Floats, heads: int) -> KVCache:
+    """Add the step's keys and values to this layer's cache."""
+    named = shapes(heads, k.shape[1] // heads, v.shape[1] // heads, tape.plan.context)
+    cache = KVCache(*(tape.kept(tape.state.caches, name, shape, tape.plan.cache_type) for name, shape in named.items()))
+    tape.state.position_bytes[tape.stack, tape.layer] = cache.bytes_per_position
+    return store(tape, "kv_store", k, v, cache)

@@ -28,7 +28,7 @@ def normalize(work: Work, x: Pointer, gain: Pointer, epsilon: Value, out: Pointe
     for token in work.my_tokens():
         for head in loop(0, heads):
             source, destination = x.row(token) + head * size, out.row(token) + head * size
-            factor = epsilon.like(1) / sqrt(sum_of_squares(source, size) / size + epsilon)
+            factor = 1 / sqrt(sum_of_squares(source, size) / size + epsilon)
             for start, lanes in strides(size, 4 * target().lanes):
                 (destination + start).store((source + start).load(lanes) * factor * (gain + start).load(lanes))
 
@@ -58,7 +58,7 @@ def standardize(
         mean = fold(total.value) / size
         for start, lanes in strides(size, step):
             (destination + start).store((source + start).load(lanes) - mean)
-        factor = epsilon.like(1) / sqrt(sum_of_squares(destination, size) / size + epsilon)
+        factor = 1 / sqrt(sum_of_squares(destination, size) / size + epsilon)
         for start, lanes in strides(size, step):
             scaled = (destination + start).load(lanes) * factor
             (destination + start).store(fma(scaled, (gain + start).load(lanes), (bias + start).load(lanes)))

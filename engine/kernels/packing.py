@@ -52,7 +52,7 @@ def pack_input(
             floats = (source + block * group).load(group)
             # Compared as integers, NaN is the largest magnitude, so it reaches the output through the scale.
             scale = fold(floats.view(I32) & 0x7FFFFFFF, maximum).view(F32) / 127
-            rounded = nearest(floats * where(scale > 1e-37, scale.like(1) / scale, 0))
+            rounded = nearest(floats * where(scale > 1e-37, 1 / scale, 0))
             fours, destination = rounded.to(I8).view(I32), values.row(number).view(I32) + block * (group // 4 * tile)
             if tile == 1:
                 destination.store(fours)

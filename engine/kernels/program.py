@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import InputError
 from engine.kernels.codegen.flow import repeat, when
 from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.values import Value
@@ -88,11 +87,8 @@ def plant_delay(tape: Tape, label: str, milliseconds: float) -> None:
     places = [
         place for place, operation in enumerate(tape.operations) if operation.stage.label == label and operation.jobs
     ]
-    if not places:
-        known = ", ".join(dict.fromkeys(operation.stage.label for operation in tape.operations if operation.jobs))
-        raise InputError(f"--delay found no vector kernel in a stage '{label}'. Choose from: {known or 'none here'}.")
-    job = spin(clock_address(), round(milliseconds * 1e6 / len(places)))
     for place in places:
+        job = spin(clock_address(), round(milliseconds * 1e6 / len(places)))
         tape.operations[place] = replace(tape.operations[place], jobs=[*tape.operations[place].jobs, job])
 
 

@@ -55,11 +55,11 @@ def update_memories(
     out: Pointer, key_heads: Value, epsilon: Value, *, size: int,
 ) -> None:  # fmt: skip
     """A chunk is one value head, whose memory is [key element][value element]."""
-    head, one = work.chunk, epsilon.like(1)
+    head = work.chunk
     for token in loop(0, work.tokens):
         q = qkv.row(token) + head % key_heads * size
         k, v = q + key_heads * size, qkv.row(token) + (key_heads * 2 + head) * size
-        q_scale, k_scale = (one / sqrt(sum_of_squares(vector, size) + epsilon) for vector in (q, k))
+        q_scale, k_scale = (1 / sqrt(sum_of_squares(vector, size) + epsilon) for vector in (q, k))
         decay = exp(rates[head] * softplus(alpha.row(token)[head] + biases[head]))
         strength = sigmoid(beta.row(token)[head]) * k_scale
         for start, lanes in strides(size, target().registers // 4 * target().lanes):

@@ -49,10 +49,12 @@ class State:
 
     caches: dict[Hashable, NDArray[Any]] = field(default_factory=dict)  # a slot for each position
     recurrent: dict[Hashable, Floats] = field(default_factory=dict)  # overwritten by every token
+    heard: dict[Hashable, NDArray[Any]] = field(default_factory=dict)  # written whole by an encoder
     position_bytes: dict[Hashable, int] = field(default_factory=dict)  # of each layer's cache
 
     def bytes_at(self, position: int) -> int:
-        return position * sum(self.position_bytes.values()) + sum(array.nbytes for array in self.recurrent.values())
+        fixed = sum(array.nbytes for array in (*self.recurrent.values(), *self.heard.values()))
+        return position * sum(self.position_bytes.values()) + fixed
 
 
 @dataclass
@@ -74,6 +76,7 @@ class Tape:
         self.memo: dict[Hashable, Any] = {}  # lets operations share work, such as a quantized input
         self.scratch_bytes = 0
         self.last_token_only = False  # from the head on
+        self.always_full = False  # every step fills all rows, as an encoder's does
         self.routes: dict[int, Route] = {}  # by layer
         self.ids = self.buffer("ids", (rows,), np.int64)
 
@@ -110,8 +113,10 @@ class Tape:
         kernel: str = "",
     ) -> None:
         jobs = jobs if self.plan.vector else ()
-        if self.last_token_only:
-            cost = Cost(once(cost.bytes), once(cost.flops))
+        if self.last_token_only or self.always_full:
+            rows = len(output) if self.always_full else 1
+            size, flops = (Amount(each.fixed + rows * each.per_token) for each in (cost.bytes, cost.flops))
+            cost = Cost(size, flops)
         infos = tuple(TensorInfo(tensor.name, tensor.shape, tensor.type) for tensor in tensors)
         kernel = kernel or ("vector" if jobs else "numpy")
         stage = Stage(name, group_of(name), self.layer, self.stack, matmul, infos, cost, parts, kernel)
@@ -127,11 +132,6 @@ class Tape:
                 stage = replace(earlier, cost=earlier.cost + stage.cost, tensors=tensors)
             stages[stage.identity] = stage
         return list(stages.values())
-
-
-def once(amount: Amount) -> Amount:
-    """The head runs for the last token of a step only."""
-    return Amount(amount.fixed + amount.per_token)
 
 
 def streaming(width: int, arrays: int, flops_each: int, weight_bytes: int = 0) -> Cost:

@@ -149,6 +149,14 @@ class ModelFile:
         return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(idle)}
 
     @property
+    def hears(self) -> bool:
+        return self.architecture == "whisper"
+
+    def encoder_tensors(self) -> set[str]:
+        """Those that are read once for each window of sound, and not for each token."""
+        return {name for name in self.tensors if re.match(r"enc\.|blk\.\d+\.cross_[kv]\.", name)}
+
+    @property
     def vocabulary_size(self) -> int:
         return len(self.tensor("token_embd.weight").data)
 

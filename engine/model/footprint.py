@@ -22,12 +22,12 @@ class Footprint(NamedTuple):
 
 def weight_bytes_per_token(file: ModelFile) -> int:
     experts, used = largest(file, ".expert_count") or 1, largest(file, ".expert_used_count") or 1
-    total = 0
+    total, once = 0, file.encoder_tensors()
     for name, tensor in file.running_tensors().items():
         if name in LOOKED_UP:
             is_head = name == "token_embd.weight" and "output.weight" not in file.tensors
             total += tensor.data.shape[1] + is_head * tensor.data.nbytes
-        elif not name.startswith("enc."):
+        elif name not in once:
             total += tensor.data.nbytes * used // experts if "_exps." in name else tensor.data.nbytes
     return total
 

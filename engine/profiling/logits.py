@@ -14,7 +14,7 @@ from engine.model.sources import resolve
 from engine.model.tokenizer import load_tokenizer
 from engine.profiling.logits_format import Entry, Logits, Position
 from engine.profiling.messages import Request
-from engine.profiling.prompts import prompt_ids
+from engine.profiling.prompts import check_audio, prompt_ids
 
 
 def logits_of(backend: Backend, ids: list[int]) -> Iterator[Floats]:
@@ -25,9 +25,14 @@ def logits_of(backend: Backend, ids: list[int]) -> Iterator[Floats]:
 
 def top_logits(link: Link, request: Request) -> Logits:
     file = ModelFile(resolve(request.model, link.progress))
+    check_audio(file, request.load)
     tokenizer = load_tokenizer(file)
     ids = prompt_ids(tokenizer, request.load)
     backend = open_backend(file, request.settings, len(ids), link.progress)
+    if request.load.audio:
+        from engine.profiling.speech import hear_first_window  # text models need not load the sound libraries
+
+        hear_first_window(backend, request.load.audio)
     rank, positions = Ranker(compiler_for(host_target()), file.vocabulary_size, request.load.top), []
     for position, logits in enumerate(logits_of(backend, ids)):
         link.progress("Running the prompt", position, len(ids))

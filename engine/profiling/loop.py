@@ -17,7 +17,7 @@ from engine.model.file import ModelFile
 from engine.model.summary import describe_model
 from engine.model.tokenizer import load_tokenizer
 from engine.profiling.counters import Meter
-from engine.profiling.prompts import describe_prompt, filler, prompt_ids
+from engine.profiling.prompts import check_audio, describe_prompt, filler, prompt_ids
 from engine.profiling.sampling import Sampler
 from engine.profiling.stepper import Stepper
 from engine.profiling.steps import Header, Step
@@ -34,10 +34,10 @@ class Loop:
         self.load, self.progress = load, progress
         progress("Loading the model", 0, 0)
         self.file = ModelFile(path)
-        self.tokenizer = load_tokenizer(self.file)
-        self.ids = prompt_ids(self.tokenizer, load)
-        answer = load.tokens if load.tokens is not None else 1 if settings.context else ROOM_FOR_AN_ANSWER
-        self.backend = open_backend(self.file, settings, load.depth + len(self.ids) + answer, progress)
+        check_audio(self.file, load)
+        self.tokenizer, self.asked = load_tokenizer(self.file), settings
+        self.ids: list[int] = []
+        self.backend = open_backend(self.file, settings, self.read_prompt(), progress)
         loaded = perf_counter_ns()
         self.backend.compile(batches=len(self.ids) > 1 or load.depth > 1)
         self.stepper = Stepper(self.backend, self.tokenizer, load.top, origin)
@@ -48,6 +48,16 @@ class Loop:
         self.meter = Meter(self.file.paths)
         self.start = self.backend.snapshot()
         self.runs = count()
+
+    def read_prompt(self) -> int:
+        """Sets `ids`, and gives the positions that a run needs."""
+        load, self.ids = self.load, prompt_ids(self.tokenizer, self.load)
+        answer = load.tokens if load.tokens is not None else 1 if self.asked.context else ROOM_FOR_AN_ANSWER
+        return load.depth + len(self.ids) + answer
+
+    def sampler(self) -> Sampler:
+        """Each run draws from the next seed."""
+        return Sampler(replace(self.load.sampling, seed=self.load.sampling.seed + self.stepper.run))
 
     def header(self, peaks: Peaks | None) -> Header:
         return Header(
@@ -79,7 +89,7 @@ class Loop:
         return step
 
     def prepare(self) -> Iterator[Step]:
-        """Fill the context to its depth, then warm up: each time one batch of the prompt and a few tokens."""
+        """Fill the context to its depth, then warm up."""
         yield from map(self.metered, self.setup)
         for step in self.stepper.take_in(filler(self.load.depth, self.file.vocabulary_size), "depth"):
             self.progress("Filling the context", self.backend.position, self.load.depth)
@@ -87,21 +97,23 @@ class Loop:
         self.start = self.backend.snapshot()
         for done in range(self.load.warmup):
             self.progress("Warming up", done, self.load.warmup)
-            self.backend.restore(self.start)
-            yield from map(self.metered, islice(self.stepper.take_in(self.ids, "warmup"), 1))
-            sampler = Sampler(self.load.sampling)
-            for _ in range(min(WARMUP_TOKENS, self.backend.settings.context - self.backend.position)):
-                yield self.metered(self.stepper.decode(sampler, "warmup"))
+            yield from map(self.metered, self.warm_up())
+
+    def warm_up(self) -> Iterator[Step]:
+        """One batch of the prompt, and a few tokens."""
+        self.backend.restore(self.start)
+        yield from islice(self.stepper.take_in(self.ids, "warmup"), 1)
+        for _ in range(min(WARMUP_TOKENS, self.backend.settings.context - self.backend.position)):
+            yield self.stepper.decode(self.sampler(), "warmup")
 
     def run(self) -> Iterator[Step]:
-        """One prompt and its answer. Each run draws from the next seed."""
+        """One prompt and its answer."""
         self.stepper.run = next(self.runs)
         self.backend.restore(self.start)
         for number, step in enumerate(self.stepper.take_in(self.ids, "prefill")):
             step.prompt = None if number else describe_prompt(self.load)
             yield self.metered(step, closely=not number)
-        sampler = Sampler(replace(self.load.sampling, seed=self.load.sampling.seed + self.stepper.run))
-        exact = self.load.tokens
+        sampler, exact = self.sampler(), self.load.tokens
         for left in reversed(range(self.backend.settings.context - self.backend.position if exact is None else exact)):
             step = self.stepper.decode(sampler)
             is_last = not left or (exact is None and step.token in self.tokenizer.end_tokens)

@@ -1,6 +1,7 @@
 """From the load that the user asked for to token ids."""
 
 from engine.errors import InputError
+from engine.model.file import ModelFile
 from engine.model.tokenizer import Tokenizer
 from engine.settings import Load
 
@@ -11,6 +12,13 @@ FILLER_STRIDE = 7919  # a prime, so that the filler visits the whole vocabulary 
 def filler(count: int, vocabulary: int) -> list[int]:
     """A fixed prompt that needs no tokenizer."""
     return [(300 + FILLER_STRIDE * position) % vocabulary for position in range(count)]
+
+
+def check_audio(file: ModelFile, load: Load) -> None:
+    if file.hears and load.audio is None:
+        raise InputError(f"{file.name} transcribes speech. Give it some with --audio FILE.")
+    if load.audio is not None and not file.hears:
+        raise InputError(f"{file.name} is a text model. Leave out --audio, or use one such as openai/whisper-tiny.")
 
 
 def prompt_ids(tokenizer: Tokenizer, load: Load) -> list[int]:

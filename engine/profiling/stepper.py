@@ -20,6 +20,7 @@ class Stepper:
     def __init__(self, backend: Backend, tokenizer: Tokenizer, top: int, origin_ns: int) -> None:
         self.backend, self.tokenizer, self.origin_ns = backend, tokenizer, origin_ns
         self.run = self.decoded = 0
+        self.traces_prefill = True
         self.logits: Floats = np.zeros(0, np.float32)
         self.rank = Ranker(compiler_for(host_target()), tokenizer.file.vocabulary_size, top)
         self.characters = codecs.getincrementaldecoder("utf-8")("replace")
@@ -59,7 +60,7 @@ class Stepper:
         self.characters.reset()
         for first in range(0, len(ids), self.backend.settings.batch):
             batch, position = ids[first : first + self.backend.settings.batch], self.backend.position
-            traced = phase == "prefill" and self.is_traced(self.run, first=True)
+            traced = phase == "prefill" and self.traces_prefill and self.is_traced(self.run, first=True)
             start = perf_counter_ns()
             self.logits = self.backend.forward(batch, traced=traced)
             yield self.finish(phase, start, position, len(batch), traced=traced)

@@ -9,8 +9,6 @@ from pathlib import Path
 from engine.child import Link
 from engine.descriptions import Peaks
 from engine.errors import InputError
-from engine.model.sources import resolve
-from engine.profiling.loop import Loop
 from engine.profiling.messages import (
     Command,
     Finished,
@@ -24,6 +22,7 @@ from engine.profiling.messages import (
     Request,
     SetThreads,
 )
+from engine.profiling.opening import open_loop
 from engine.profiling.peaks import peaks_for
 from engine.profiling.recording import Recorder
 from engine.profiling.steps import Changes, Step
@@ -35,7 +34,7 @@ SECONDS_BETWEEN_FLUSHES = 0.1  # each one wakes the parent, which then competes 
 class Worker:
     def __init__(self, link: Link, request: Request) -> None:
         self.link, self.request = link, request
-        self.loop = Loop(resolve(request.model, link.progress), request.settings, request.load, link.progress)
+        self.loop = open_loop(request, link.progress)
         self.header = self.loop.header(self.peaks(again=request.measure_peaks))  # as of the backlog's first step
         self.backlog: deque[Step] = deque()
         self.recorder: Recorder | None = None

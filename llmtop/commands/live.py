@@ -47,7 +47,9 @@ def show(name: str, given: dict[str, Any], *, replaying: bool) -> int:
         speed = given.pop("speed", 1.0)
         source = Replay(steps_of(name, given, lambda *_: None, warn), speed)
     else:  # the worker starts now, and loads the model while Textual is imported
-        source = Live(make_request(name, {"runs": 1 if "tokens" in given else None} | given, interactive=True))
+        source = Live(
+            make_request(name, {"runs": 1 if given.keys() & {"tokens", "audio"} else None} | given, interactive=True)
+        )
     try:
         from llmtop.api import read
         from tui.app import Dashboard

@@ -15,12 +15,13 @@ from tui.text import number, token_text
 
 @click.command()
 @model_argument
-@options(*ENGINE, *PROMPT, "top", "raw")
+@options(*ENGINE, *PROMPT, "audio", "top", "raw")
 @output_options("text", "json", "csv", "markdown")
 def logits(**given: Any) -> None:
     """The likeliest next tokens after each position of a prompt.
 
-    No chat template is used. Text gets a BOS token as llama.cpp adds it; --ids get none.
+    No chat template is used. Text gets a BOS token as llama.cpp adds it; --ids get none. A speech model
+    first hears the first window of --audio.
 
     \b
     Examples:

@@ -36,7 +36,7 @@ def results_table(results: list[Result], cells: list[Cell]) -> Table:
             ]
         )
     columns = "#", "<model", "<engine", "threads", *(axis[2:] for axis in axes), "decode tok/s", "prefill tok/s"
-    return Table("Results", (*columns, *["RTF"] * has_audio, "TTFT ms", "peak RSS", "<decode ÷ first (99%)"), rows)
+    return Table("Results", (*columns, *["RTF"] * has_audio, "TTFT ms", "peak RSS", "<speed ÷ first (99%)"), rows)
 
 
 def quality_table(benchmark: Benchmark) -> Table:
@@ -51,8 +51,9 @@ def quality_table(benchmark: Benchmark) -> Table:
 
 def sweep_parts(benchmark: Benchmark, axis: str) -> Document:
     sweeps = [sweep for sweep in benchmark.sweeps if sweep.axis == axis]
+    measure = "Real-time factor" if any(row.rtf for row in benchmark.results) else "Decode tok/s"
     series = {
-        sweep.label or "decode": ([p.value for p in sweep.points], [p.decode_tok_s for p in sweep.points])
+        sweep.label or measure: ([p.value for p in sweep.points], [p.rtf or p.decode_tok_s for p in sweep.points])
         for sweep in sweeps
     }
     rows = [
@@ -61,7 +62,7 @@ def sweep_parts(benchmark: Benchmark, axis: str) -> Document:
         for p in sweep.points
     ]
     return [
-        Plot(f"Decode tok/s by {axis}", axis, dict(series)),
+        Plot(f"{measure} by {axis}", axis, dict(series)),
         Table("", ("<", axis, "speed-up", *["parallel efficiency"] * (axis == "threads")), rows),
         Lines("", [f"{sweep.label}: " * bool(sweep.label) + sweep.explanation for sweep in sweeps]),
     ]
@@ -72,7 +73,7 @@ def gate_facts(gate: Gate) -> Facts:
         "Gate",
         [
             ("verdict", gate.verdict),
-            ("B ÷ A", f"{gate.ratio:.3f} of the time for a token; 99% interval {interval(gate.interval, form='.3f')}"),
+            ("B ÷ A", f"{gate.ratio:.3f} of the time; 99% interval {interval(gate.interval, form='.3f')}"),
             ("method", f"{counted(gate.pairs, 'pair')} of {gate.method}; threshold {gate.threshold * 100:g}%"),
             ("could detect", f"a change of {percent(gate.smallest_detectable_change, 1)} or more"),
         ],
@@ -98,5 +99,5 @@ def document(benchmark: Benchmark, cells: list[Cell]) -> Document:
         *sweep_parts(benchmark, "depth"),
         Lines("What the figures include", method),
         *([gate_facts(benchmark.gate)] if benchmark.gate else []),
-        Lines("Fastest decode", list(filter(None, advice))),
+        Lines("Fastest", list(filter(None, advice))),
     ]

@@ -13,14 +13,20 @@ def document(diff: Diff) -> Document:
     figures = [[f.name, figure(f.a), figure(f.b), number(f.b / f.a if f.a and f.b else None, 2)] for f in diff.figures]
     stages = [
         [
-            *(row.name, figure(row.a_ms), figure(row.b_ms), number(row.ratio, 2), interval(row.interval)),
+            *(
+                row.name + f" ({row.phase})" * (row.phase != "decode"),
+                figure(row.a_ms),
+                figure(row.b_ms),
+                number(row.ratio, 2),
+                interval(row.interval),
+            ),
             *(interval(row.share_interval, 100, "+.1f"), row.verdict),
         ]
         for row in diff.stages
     ]
     verdict = [
-        ("decode", diff.verdict),
-        ("B ÷ A", f"{diff.ratio:.3f} of the time for a token; 99% interval {interval(diff.interval)}"),
+        ("total", diff.verdict),
+        ("B ÷ A", f"{diff.ratio:.3f} of the time; 99% interval {interval(diff.interval)}"),
         ("method", f"threshold {diff.threshold * 100:g}%, drift allowance {diff.drift * 100:g}%"),
         *diff.phases.items(),
     ]
@@ -34,7 +40,7 @@ def document(diff: Diff) -> Document:
         Table("What differs", ("<setting", "<A", "<B"), [[d.name, d.a, d.b] for d in diff.differences]),
         Table(f"Totals: A on {diff.engines[0]}, B on {diff.engines[1]}", ("<figure", "A", "B", "B ÷ A"), figures),
         Table(
-            "Stages of the median token, judged by their change in share",
+            "Stages of the median step, judged by their change in share",
             ("<stage", "A ms", "B ms", "B ÷ A", "99% interval", "share, points", "<verdict"),
             stages,
         ),

@@ -65,7 +65,7 @@ def exp(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return x.like(1) / (exp(-x) + 1)
+    return 1 / (exp(-x) + 1)
 
 
 def softplus(x: Value) -> Value:

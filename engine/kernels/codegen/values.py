@@ -81,6 +81,9 @@ class Value:
     def __truediv__(self, other: Operand) -> "Value":
         return self.binary(other, "", "fdiv")
 
+    def __rtruediv__(self, other: float) -> "Value":
+        return self.like(other) / self
+
     def __floordiv__(self, other: Operand) -> "Value":
         return self.binary(other, "udiv")
 

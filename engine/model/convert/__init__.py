@@ -9,13 +9,17 @@ from filelock import FileLock
 
 from engine.errors import InputError
 from engine.files import cache_folder, replacing
-from engine.model.convert import llama
+from engine.model.convert import llama, whisper
 from engine.model.convert.checkpoint import Checkpoint, read_json
 from engine.model.convert.writing import Conversion, write
 from engine.model.file import ModelFile
 from engine.progress import Progress
 
-CONVERTERS: dict[str, Callable[[Checkpoint], Conversion]] = {"llama": llama.plan, "mistral": llama.plan}
+CONVERTERS: dict[str, Callable[[Checkpoint], Conversion]] = {
+    "llama": llama.plan,
+    "mistral": llama.plan,
+    "whisper": whisper.plan,
+}
 TYPES = ("Q8_0", "F32", "F16", "BF16")
 REVISION = 1  # raised when a converter's output changes, so that cached files are made again
 

@@ -1,0 +1,16 @@
+"""From a request to the loop that serves it."""
+
+from engine.model.sources import resolve
+from engine.profiling.loop import Loop
+from engine.profiling.messages import Request
+from engine.progress import Progress
+
+
+def open_loop(request: Request, progress: Progress) -> Loop:
+    kind = Loop
+    if request.load.audio is not None:
+        from engine.profiling import audio, speech  # text models need not load the sound libraries
+
+        next(audio.windows(request.load.audio))  # a bad file is refused before a model is downloaded
+        kind = speech.SpeechLoop
+    return kind(resolve(request.model, progress), request.settings, request.load, progress)
