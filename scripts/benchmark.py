@@ -1,7 +1,7 @@
 """Makes the table of docs/performance.md: `python -m scripts.benchmark FOLDER [--gemma FILE]`.
 
-Both engines run as cells of `llmtop bench`, interleaved, on 2 threads. The numpy engine has its timers on. llama.cpp runs with
-no callback, with flash attention on and off, and the faster of the two counts. The models (5 GB) are kept in FOLDER.
+Both engines run as cells of `llmtop bench`, interleaved, on 2 threads. The numpy engine has its timers on. llama.cpp
+runs with no callback, with flash attention on and off, and the faster counts. The models (5 GB) are kept in FOLDER.
 """
 
 import statistics

@@ -1,19 +1,21 @@
 """Weight formats, each described once. Every matrix kernel is generated from these descriptions.
 
 A block format stores `weight = scale * (quant - offset) + minimum`, with a scale and perhaps a minimum for each group
-of weights. It says how to get 32 quants (a run) as bytes, and how to get the scales of up to 256 weights (a span).
+of weights. It says where the bits of 32 quants (a run) lie, and how to get the scales of up to 256 weights (a span).
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from engine.kernels.bitfields import RUN, Bits, Field, FifthBits, Nibbles, fetch, half_at, halves_at
 from engine.kernels.codegen.flow import strides
-from engine.kernels.codegen.target import ByteDot, from_half, look_up
-from engine.kernels.codegen.values import F32, I1, I8, I16, I32, Pointer, Value, join, vector, where
+from engine.kernels.codegen.target import ByteDot, from_half, look_up, target
+from engine.kernels.codegen.values import F32, I8, I16, I32, Pointer, Value, vector, where
 
-RUN, SPAN = 32, 256
+SPAN = 256
 Scales = tuple[Value, Value | None]  # scales, minimums
 
 
@@ -22,7 +24,7 @@ class Span:
     start: Value  # in weights, from the beginning of the row
     source: Pointer
     size: int  # in bytes
-    runs: Iterator[Value]  # ready for ByteDot
+    runs: Iterator[tuple[int, Value]]  # the offset in the span, and the quants of one or more runs, ready for ByteDot
     scales: Value
     minimums: Value | None  # the offset is folded into them
 
@@ -31,15 +33,26 @@ class BlockFormat:
     top: int  # the largest quant
     offset = 0
     group = 32
+    is_signed = False  # its bits or its table give a quant less 128
+    table: tuple[int, ...] = ()  # that the bits choose from
 
     def __init__(self) -> None:
         self.block_weights, self.block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[type(self).__name__]]
 
-    def run(self, block: Pointer, number: int) -> Value:
+    def run(self, number: int) -> list[Field]:
         raise NotImplementedError
 
     def scales(self, blocks: list[Pointer]) -> Scales:
         raise NotImplementedError
+
+    def quants(self, blocks: list[Pointer]) -> Iterator[tuple[int, Value]]:
+        together = 4 * target().lanes // RUN  # as many runs as a vector holds
+        runs = [(block, self.run(number)) for block in blocks for number in range(self.block_weights // RUN)]
+        for first in range(0, len(runs), together):
+            sources, fields = zip(*runs[first : first + together], strict=True)
+            bits = reduce(Value.__or__, (fetch(sources, alike) for alike in zip(*fields, strict=True)))
+            bits = look_up(self.table, bits) if self.table else bits
+            yield first * RUN, bits if self.is_signed == ByteDot.centred(self.top) else bits ^ 128
 
     def spans(self, row: Pointer, width: int) -> Iterator[Span]:
         flip = 128 if ByteDot.centred(self.top) else 0
@@ -49,64 +62,37 @@ class BlockFormat:
             scales, minimums = self.scales(blocks)
             if self.offset != flip:
                 minimums = scales * (flip - self.offset)
-            runs = (self.run(b, number) ^ flip for b in blocks for number in range(self.block_weights // RUN))
-            yield Span(start, source, len(blocks) * self.block_bytes, runs, scales, minimums)
-
-
-def halves_at(blocks: list[Pointer], offset: int) -> Value:
-    """One float16 of each block."""
-    return from_half(vector([(block + offset).view(I16).load() for block in blocks]))
-
-
-def half_at(block: Pointer, offset: int) -> Value:
-    return halves_at([block], offset).lane(0)
-
-
-def nibbles(source: Pointer) -> Value:
-    """16 bytes: their low halves are quants 0 to 15, their high halves 16 to 31."""
-    packed = source.load(16)
-    return (join(packed, packed).view(I32) >> [0, 0, 0, 0, 4, 4, 4, 4]).view(I8) & 15
-
-
-def fifth_bits(source: Pointer) -> Value:
-    bits = source.view(I32).load().view(I1)
-    return where(bits, bits.unsigned(I8).like(16), 0)
-
-
-def field(source: Pointer, shift: int, bits: int, to: int = 0) -> Value:
-    """From each of 32 bytes, `bits` bits at `shift`, moved to bit `to`."""
-    words = source.load(RUN).view(I16)  # x86 cannot shift bytes, and the mask removes what crosses over
-    return (words >> shift - to if shift >= to else words << to - shift).view(I8) & ((1 << bits) - 1) << to
+            yield Span(start, source, len(blocks) * self.block_bytes, self.quants(blocks), scales, minimums)
 
 
 class Q8_0(BlockFormat):
     """float16 scale, 32 signed bytes."""
 
-    top, offset = 255, 128
+    top, offset, is_signed = 255, 128, True
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return (block + 2).load(RUN) ^ 128
+    def run(self, number: int) -> list[Field]:
+        return [Bits(2)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
-        return halves_at(blocks, 0), None
+        return halves_at(blocks, 0, self.block_bytes), None
 
 
 class Q4_0(Q8_0):
     """float16 scale, 16 bytes of nibbles."""
 
-    top, offset = 15, 8
+    top, offset, is_signed = 15, 8, False
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return nibbles(block + 2)
+    def run(self, number: int) -> list[Field]:
+        return [Nibbles(2)]
 
 
-class Q5_0(Q8_0):
+class Q5_0(Q4_0):
     """float16 scale, 32 fifth bits, 16 bytes of nibbles."""
 
     top, offset = 31, 16
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return nibbles(block + 6) | fifth_bits(block + 2)
+    def run(self, number: int) -> list[Field]:
+        return [Nibbles(6), FifthBits(2)]
 
 
 class Q4_1(BlockFormat):
@@ -114,11 +100,11 @@ class Q4_1(BlockFormat):
 
     top = 15
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return nibbles(block + 4)
+    def run(self, number: int) -> list[Field]:
+        return [Nibbles(4)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
-        return halves_at(blocks, 0), halves_at(blocks, 2)
+        return halves_at(blocks, 0, self.block_bytes), halves_at(blocks, 2, self.block_bytes)
 
 
 class Q5_1(Q4_1):
@@ -126,8 +112,8 @@ class Q5_1(Q4_1):
 
     top = 31
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return nibbles(block + 8) | fifth_bits(block + 4)
+    def run(self, number: int) -> list[Field]:
+        return [Nibbles(8), FifthBits(4)]
 
 
 class Q4_K(BlockFormat):
@@ -135,8 +121,8 @@ class Q4_K(BlockFormat):
 
     top = 15
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return field(block + 16 + RUN * (number // 2), 4 * (number % 2), 4)
+    def run(self, number: int) -> list[Field]:
+        return [Bits(16 + RUN * (number // 2), 4 * (number % 2), 4)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
         (block,) = blocks
@@ -156,8 +142,8 @@ class Q5_K(Q4_K):
 
     top = 31
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return super().run(block + 32, number) | field(block + 16, number, 1, to=4)
+    def run(self, number: int) -> list[Field]:
+        return [Bits(48 + RUN * (number // 2), 4 * (number % 2), 4), Bits(16, number, 1, to=4)]
 
 
 class Q6_K(BlockFormat):
@@ -165,10 +151,10 @@ class Q6_K(BlockFormat):
 
     top, offset, group = 63, 32, 16
 
-    def run(self, block: Pointer, number: int) -> Value:
+    def run(self, number: int) -> list[Field]:
         half, quarter = divmod(number, 4)
-        low = field(block + 64 * half + RUN * (quarter % 2), 4 * (quarter // 2), 4)
-        return low | field(block + 128 + RUN * half, 2 * quarter, 2, to=4)
+        low = Bits(64 * half + RUN * (quarter % 2), 4 * (quarter // 2), 4)
+        return [low, Bits(128 + RUN * half, 2 * quarter, 2, to=4)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
         return (blocks[0] + 192).load(16).to(I32).to(F32) * half_at(blocks[0], 208), None
@@ -179,8 +165,8 @@ class Q2_K(BlockFormat):
 
     top, group = 3, 16
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return field(block + 16 + RUN * (number // 4), 2 * (number % 4), 2)
+    def run(self, number: int) -> list[Field]:
+        return [Bits(16 + RUN * (number // 4), 2 * (number % 4), 2)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
         both = blocks[0].load(16).unsigned(I32)
@@ -192,8 +178,8 @@ class Q3_K(BlockFormat):
 
     top, offset, group = 7, 4, 16
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return field(block + 32 + RUN * (number // 4), 2 * (number % 4), 2) | field(block, number, 1, to=2)
+    def run(self, number: int) -> list[Field]:
+        return [Bits(32 + RUN * (number // 4), 2 * (number % 4), 2), Bits(0, number, 1, to=2)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
         low = (blocks[0] + 96).load(8).pick(n % 8 for n in range(16)).unsigned(I32) >> [n // 8 * 4 for n in range(16)]
@@ -204,17 +190,17 @@ class Q3_K(BlockFormat):
 class IQ4_NL(Q8_0):
     """float16 scale, 16 bytes of nibbles that choose among 16 signed values."""
 
-    values = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+    table = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return look_up(list(self.values), nibbles(block + 2)) ^ 128
+    def run(self, number: int) -> list[Field]:
+        return [Nibbles(2)]
 
 
 class IQ4_XS(IQ4_NL):
     """float16 factor, 8 six-bit scales as 2 bytes of pairs and 4 of nibbles, 8 × 16 bytes of nibbles as in IQ4_NL."""
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return super().run(block + 6 + 16 * number, 0)
+    def run(self, number: int) -> list[Field]:
+        return [Nibbles(8 + 16 * number)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
         high = (blocks[0] + 2).view(I16).load().unsigned(I32).splat(8) >> range(0, 16, 2)
@@ -226,9 +212,10 @@ class MXFP4(BlockFormat):
     """An exponent byte, 16 bytes of four-bit floats. Their values are doubled here, so the scale is halved."""
 
     top, offset = 24, 12
+    table = tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 
-    def run(self, block: Pointer, number: int) -> Value:
-        return look_up([12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)], nibbles(block + 1))
+    def run(self, number: int) -> list[Field]:
+        return [Nibbles(1)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
         exponents = vector([block.load() for block in blocks]).unsigned(I32)
@@ -256,11 +243,11 @@ def dequantize_row(kind: str, row: Pointer, width: int) -> Iterator[tuple[Value,
         return
     layout = BLOCK_FORMATS[kind]
     for span in layout.spans(row, width):
-        for number, quants in enumerate(span.runs):
-            groups = [(number * RUN + lane) // layout.group for lane in range(RUN)]
+        for first, quants in span.runs:
+            groups = [(first + lane) // layout.group for lane in range(len(quants))]
             wide = quants.to(I32) if ByteDot.centred(layout.top) else quants.unsigned(I32)
             weights = wide.to(F32) * span.scales.pick(groups)
-            yield span.start + number * RUN, weights if span.minimums is None else weights + span.minimums.pick(groups)
+            yield span.start + first, weights if span.minimums is None else weights + span.minimums.pick(groups)
 
 
 def has_kernels(kind: str) -> bool:

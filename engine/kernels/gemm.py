@@ -13,7 +13,7 @@ from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.maths import ceil_div, fma, minimum
 from engine.kernels.codegen.target import ByteDot, Target, target
 from engine.kernels.codegen.values import F32, I8, I32, Pointer, Value, constant
-from engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, RUN, dequantize_row
+from engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, dequantize_row
 from engine.kernels.matvec import prefetch
 
 PANEL_ROWS = 16
@@ -55,8 +55,8 @@ class Panel:
         layout = BLOCK_FORMATS[self.kind]
         for span in layout.spans(source, self.width):
             prefetch(span.source, span.size)
-            for run, quants in enumerate(span.runs):
-                (self.row(number) + span.start + run * RUN).store(quants)
+            for first, quants in span.runs:
+                (self.row(number) + span.start + first).store(quants)
             (self.scales(number) + span.start // layout.group).store(span.scales)
             if span.minimums is not None:
                 self.has_minimums = True

@@ -16,7 +16,7 @@ from engine.kernels.tape import Tape
 from engine.model.header import Tensor
 from engine.stages import Amount, Cost
 
-CHUNK_BYTES = 24 << 10  # of weights: about 2 µs, so that no thread waits long for another's last chunk
+CHUNK_BYTES = 16 << 10  # of weights: about 1 µs, so that no thread waits long for another's last chunk
 MAX_CHUNKS = 4096
 REFERENCE_WEIGHTS = 1 << 20  # dequantized at a time
 

@@ -5,11 +5,10 @@ from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.maths import fma, fold, padded
 from engine.kernels.codegen.target import ByteDot, target
 from engine.kernels.codegen.values import F32, Pointer, Value, constant
-from engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, RUN, load_weights
+from engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, load_weights
 
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 4096
 CACHE_LINE = 64
-LANES = RUN // 4  # one run of bytes gives this many sums
 
 
 def prefetch(source: Pointer, size: int) -> None:
@@ -18,21 +17,21 @@ def prefetch(source: Pointer, size: int) -> None:
 
 
 def block_dot(kind: str, width: int, row: Pointer, values: Pointer, scales: Pointer, sums: Pointer) -> Value:
-    layout = BLOCK_FORMATS[kind]
-    totals = [Variable(constant(0, F32, LANES)) for _ in range(2)]  # two chains hide the latency of fma
+    layout, lanes = BLOCK_FORMATS[kind], target().lanes
+    totals = [Variable(constant(0, F32, lanes)) for _ in range(2)]  # two chains hide the latency of fma
     for span in layout.spans(row, width):
         prefetch(span.source, span.size)
         first_group, groups = span.start // layout.group, len(span.scales)
         both_scales = span.scales * (scales + first_group).load(groups)
-        for number, quants in enumerate(span.runs):
-            dot, total = ByteDot(layout.top, LANES), totals[number % 2]
-            dot.add(quants, (values + span.start + number * RUN).load(RUN))
-            scale = both_scales.pick((number * RUN + 4 * lane) // layout.group for lane in range(LANES))
-            total.value = fma(dot.total().to(F32), scale, total.value)
+        for number, (first, quants) in enumerate(span.runs):
+            dot, total = ByteDot(layout.top, len(quants) // 4), totals[number % 2]
+            dot.add(quants, (values + span.start + first).load(len(quants)))
+            scale = both_scales.pick((first + byte) // layout.group for byte in range(0, len(quants), 4))
+            total.value = fma(padded(dot.total().to(F32), lanes), padded(scale, lanes), total.value)
         if span.minimums is not None:
             terms = span.minimums * (sums + first_group).load(groups)
-            for start in range(0, groups, LANES):
-                totals[start // LANES].value += padded(terms.pick(range(start, min(start + LANES, groups))), LANES)
+            for start in range(0, groups, lanes):
+                totals[start // lanes].value += padded(terms.pick(range(start, min(start + lanes, groups))), lanes)
     return fold(totals[0].value + totals[1].value)
 
 
@@ -61,15 +60,7 @@ def multiply_rows(
 
 @kernel
 def matvec(
-    work: Work,
-    weights: Pointer,
-    rows: Value,
-    values: Pointer,
-    scales: Pointer,
-    sums: Pointer,
-    out: Pointer,
-    *,
-    kind: str,
-    width: int,
-) -> None:
+    work: Work, weights: Pointer, rows: Value, values: Pointer, scales: Pointer, sums: Pointer, out: Pointer,
+    *, kind: str, width: int,
+) -> None:  # fmt: skip
     multiply_rows(kind, width, weights, work.share(rows), [values, scales, sums], out)

@@ -29,6 +29,7 @@ RANGE, SCRATCH = 0, 8  # words of a thread's row. RANGE packs the job's number, 
 CHUNK_BITS = 20
 CHUNK_MASK = (1 << CHUNK_BITS) - 1
 CHUNKS_TO_WAKE = 2  # a thread gets at least this many, so small stages involve few threads
+MOST_CHUNKS_CLAIMED = 32
 SPINS_BEFORE_YIELD = 200  # about 5 µs
 IDLE_NS_BEFORE_SLEEP = 3_000_000
 
@@ -88,18 +89,24 @@ def wait_a_moment(state: Pointer, spins: Variable) -> None:
 
 
 def work_off(state: Pointer, me: Value) -> None:
-    """Run chunks of my own range, then of everyone else's."""
+    """Run chunks of my own range, then of everyone else's, claiming a quarter of what is left at a time."""
     threads, finished = state[THREADS], Variable(0)
     scratch = state.row(me + FIRST_THREAD)[SCRATCH]
     for distance in loop(0, threads):
         word, mine = state.row((me + distance) % threads + FIRST_THREAD) + RANGE, distance.equals(0)
         with repeat(lambda: has_chunks(shared(word))):  # noqa: B023 (called at once)
             seen = shared(word)
-            with when(has_chunks(seen)), when(replace_if(word, seen, where(mine, seen + (1 << CHUNK_BITS), seen - 1))):
+            first, end = seen >> CHUNK_BITS & CHUNK_MASK, seen & CHUNK_MASK
+            count = minimum((end - first) // 4 + 1, MOST_CHUNKS_CLAIMED)
+            with (
+                when(first < end),
+                when(replace_if(word, seen, where(mine, seen + (count << CHUNK_BITS), seen - count))),
+            ):
                 job = Pointer.at(shared(state + TABLE), I64) + (seen >> 2 * CHUNK_BITS) * JOB_WORDS
-                chunk = where(mine, seen >> CHUNK_BITS, seen - 1) & CHUNK_MASK
-                call(job[FUNCTION], VOID, job.address, chunk, scratch)
-                finished.value += 1
+                first = where(mine, first, end - count)
+                for chunk in loop(first, first + count):
+                    call(job[FUNCTION], VOID, job.address, chunk, scratch)
+                finished.value += count
     with when(finished.value > 0):
         emit().atomic_rmw("add", typed(state.row(FINISHED)), finished.value.ir, "acq_rel")
 

@@ -21,7 +21,15 @@ from engine.progress import Progress
 
 LEAST_BUFFER_BYTES = 512 << 20
 TIMES_THE_CACHE = 4
-READ_PATTERNS = ((1, 2048), (2, 2048), (4, 1024), (8, 512), (8, 0))  # streams, bytes prefetched ahead
+READ_PATTERNS = (
+    (1, 2048),
+    (1, 4096),
+    (1, 8192),
+    (2, 2048),
+    (4, 1024),
+    (8, 512),
+    (8, 0),
+)  # streams, bytes prefetched ahead
 TRIALS = 4
 ROUNDS = 20_000
 

@@ -1,6 +1,7 @@
 """Instruction sets, and the few operations that differ between them."""
 
 import os
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, reduce
@@ -117,10 +118,11 @@ def stored_as(destination: Pointer, x: Value) -> Value:
     return to_half(x) if destination.element == I16 else x
 
 
-def look_up(table: list[int], indexes: Value) -> Value:
-    """32 bytes out of a table of 16."""
+def look_up(table: Sequence[int], indexes: Value) -> Value:
+    """32 or 64 bytes out of a table of 16."""
     if target().is_x86 and target().dot != "plain":
-        return intrinsic("llvm.x86.avx2.pshuf.b", indexes.ir.type, constant(table * 2, I8), indexes)
+        name = "llvm.x86.avx2.pshuf.b" if len(indexes) == 32 else "llvm.x86.avx512.pshuf.b.512"
+        return intrinsic(name, indexes.ir.type, constant([*table] * (len(indexes) // 16), I8), indexes)
     entries = constant(table, I8)
     if target().dot == "sdot":
         return join(*(intrinsic("llvm.aarch64.neon.tbl1.v16i8", entries.ir.type, entries, h) for h in halves(indexes)))
