@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, reduce
 
+import numpy as np
 from llvmlite import binding
 
 from engine.errors import InputError
@@ -68,7 +69,8 @@ def host_features() -> frozenset[str]:
         features = {name for name, present in binding.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM cannot list them on every system
         features = set()
-    if binding.get_process_triple().startswith("arm64-apple"):
+    extensions = np.show_config("dicts")["SIMD Extensions"]  # LLVM does not detect Arm's dot products
+    if "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ())):
         features |= {"neon", "dotprod"}
     return frozenset(features)
 
