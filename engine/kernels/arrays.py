@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 Floats = NDArray[np.float32]
+CACHE_LINE = 64
 ALIGNMENT = 128
 LARGE = 1 << 20
 

@@ -7,13 +7,13 @@ all threads work on a single token.
 
 from dataclasses import dataclass
 
+from engine.kernels.arrays import CACHE_LINE
 from engine.kernels.codegen.flow import Variable, loop, strides, when
 from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.maths import ceil_div, exp, fma, fold, maximum, minimum
 from engine.kernels.codegen.target import load_floats, target
 from engine.kernels.codegen.values import BITS, F32, I32, Pointer, Value, constant, index, where
 from engine.kernels.kv_cache import KEY_BLOCK
-from engine.kernels.matvec import CACHE_LINE
 
 NO_SCORE = -1e30  # finite, so that subtracting it from itself gives no NaN
 PARTIAL_EXTRA = 16  # floats after the values: the largest score, the sum, and padding to a cache line

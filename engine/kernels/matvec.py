@@ -1,5 +1,6 @@
 """A matrix times one vector: decode's kernel. It is bound by memory, so it reads each row once, in order."""
 
+from engine.kernels.arrays import CACHE_LINE
 from engine.kernels.codegen.flow import Variable, loop, strides
 from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.maths import fma, fold, padded
@@ -8,7 +9,6 @@ from engine.kernels.codegen.values import F32, Pointer, Value, constant
 from engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, load_weights
 
 PREFETCH_BYTES = 4096
-CACHE_LINE = 64
 
 
 def prefetch(source: Pointer, size: int) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.kernels.arrays import aligned
+from engine.kernels.arrays import CACHE_LINE, aligned
 from engine.kernels.codegen.compiler import Compiler
 from engine.kernels.codegen.flow import Variable, loop, repeat, when
 from engine.kernels.codegen.kernel import CHUNKS, FUNCTION, JOB_WORDS, STAGE, Job, Work, kernel
@@ -119,6 +119,10 @@ def run_table(work: Work, state: Pointer, table: Pointer, count: Value, times: P
     for number in loop(0, count):
         job = table.row(number)
         chunks = job[CHUNKS]
+        # The last token's weights have pushed the table and the times out of the cache.
+        for line in range(0, 8 * JOB_WORDS, CACHE_LINE):
+            table.row(number + 3).prefetch(line)
+        (times + job[STAGE]).prefetch(CACHE_LINE)
         takers = minimum(state[THREADS], chunks // CHUNKS_TO_WAKE)
         with when(takers <= 1):
             for chunk in loop(0, chunks):

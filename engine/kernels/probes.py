@@ -2,12 +2,12 @@
 
 from functools import reduce
 
+from engine.kernels.arrays import CACHE_LINE
 from engine.kernels.codegen.flow import Variable, loop
 from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.maths import fma, fold
 from engine.kernels.codegen.target import ByteDot, target
 from engine.kernels.codegen.values import F32, I8, I32, Pointer, Value, constant
-from engine.kernels.matvec import CACHE_LINE
 
 CHAINS = 10  # independent sums: enough for two units with a latency of up to five cycles
 
