@@ -44,12 +44,15 @@ class Link:
     def __init__(self) -> None:
         self.output = os.fdopen(os.dup(1), "wb", 1 << 20)
         os.dup2(2, 1)  # what native libraries print must not land among the messages
+        # On Windows, a thread that waits on descriptor 0 hangs the import of numpy, whose runtime inspects it.
+        self.input = os.fdopen(os.dup(0), "rb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen(self) -> None:
         with suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
-                self.inbox.put(pickle.load(sys.stdin.buffer))
+                self.inbox.put(pickle.load(self.input))
         self.inbox.put(None)
         _thread.interrupt_main()  # the parent is gone; unwinding removes half-written files
         time.sleep(GRACE_SECONDS)
@@ -75,7 +78,7 @@ def serve() -> None:
     link = Link()
     try:
         try:
-            function, arguments = pickle.load(sys.stdin.buffer)
+            function, arguments = pickle.load(link.input)
             threading.Thread(target=link.listen, daemon=True).start()
             link.send(Returned(function(link, *arguments)))
         except LlmtopError as error:
@@ -101,6 +104,7 @@ class Child:
             # Idle BLAS threads spin for a while after numpy is imported, on the cores that are being measured.
             env={"OPENBLAS_THREAD_TIMEOUT": "16", **os.environ, **(env or {})},
             start_new_session=True,  # Ctrl-C and Ctrl-Z reach the parent alone, and never land inside a timed step
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
         )
         self.closing = False
         self.send((function, arguments))

@@ -61,3 +61,4 @@ class Peaks(Struct, frozen=True, kw_only=True):
     integer_gop_s: Rate  # 8-bit multiply-adds, two operations each
     buffer_bytes: int = 0
     measured: str = ""
+    disturbed: bool = False  # other processes were busy meanwhile, so these may be low

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from engine import __version__
 from engine.errors import LlmtopError
 from llmtop.commands import COMMANDS
 from llmtop.terminal import warn
+from llmtop.values import file_names
 
 INTERRUPTED = 130
 CLOSED_PIPE = 141
@@ -24,8 +26,9 @@ class Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         first = args[0] if args else ""
-        if first not in (*self.commands, "-h", "--help", "--version") and not ctx.resilient_parsing:
-            if not Path(first).exists() and (close := get_close_matches(first, self.commands, 1, 0.75)):
+        if first not in (*self.commands, "-h", "--help", "--version") and (args or not ctx.resilient_parsing):
+            close = get_close_matches(first, self.commands, 1, 0.75)
+            if close and not Path(first).exists() and not ctx.resilient_parsing:
                 raise click.UsageError(f"There is no command or file '{first}'. Did you mean '{close[0]}'?")
             args = ["live", *args]
         ctx.meta["arguments"] = list(args)
@@ -39,6 +42,9 @@ class Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
             return CLOSED_PIPE
         return code
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        return super().shell_complete(ctx, incomplete) or file_names(incomplete=incomplete)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
@@ -90,6 +96,9 @@ def run() -> int:
 def main() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # idle BLAS threads would spin on the cores being measured
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the caller; a file that we open must not take its number
+            setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115 (open until the exit)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.exit(run())

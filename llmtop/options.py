@@ -85,6 +85,7 @@ def options(*names: str, lists: Collection[str] = ()) -> Callable[[F], F]:
             if name in lists:
                 kind, metavar = values.ListOf(kind, unique=name != "library"), f"{metavar},..."
             details: dict[str, Any] = {"type": kind, "metavar": metavar} if kind else {"is_flag": True}
+            details["shell_complete"] = values.file_names if metavar == "FILE" else None
             command = click.option(*flags.split(), name, help=text, default=None, **details)(command)
         return command
 
@@ -92,8 +93,9 @@ def options(*names: str, lists: Collection[str] = ()) -> Callable[[F], F]:
 
 
 def model_argument(command: F) -> F:
-    command = click.option("-m", "--model", "named_model", metavar="MODEL", help="Another way to give MODEL.")(command)
-    return click.argument("model", required=False, type=click.Path(readable=False))(command)
+    text = "Another way to give MODEL."
+    command = click.option("-m", "--model", "named_model", type=values.PATH, metavar="MODEL", help=text)(command)
+    return click.argument("model", required=False, type=values.PATH)(command)
 
 
 def take_model(given: dict[str, Any]) -> str:

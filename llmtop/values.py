@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from engine.machine import usable_cores
 from engine.settings import MAX_PROMPT_BYTES
 
 MAX_LIST = 256
+PATH = click.Path(readable=False)  # for the shell to complete; whoever opens it says what is wrong with it
 
 
 class Number(click.FloatRange):
@@ -28,6 +30,11 @@ class Whole(click.IntRange):
 
     def _describe_range(self) -> str:
         return f"{self.min} to {self.max}"
+
+
+def file_names(_context: object = None, _parameter: object = None, incomplete: str = "") -> list[CompletionItem]:
+    """Leaves the completion to the shell."""
+    return [CompletionItem(incomplete, type="file")]
 
 
 def switch(text: str) -> bool | None:

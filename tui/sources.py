@@ -15,6 +15,7 @@ from tui.history import History
 from tui.text import counted, figure
 
 SLOWEST, FASTEST = 1 / 16, 256
+NOTICES_KEPT = 5
 LONGEST_WAIT_NS = 2_000_000_000  # a replay shortens longer steps, and leaves out the pauses between them
 
 
@@ -29,6 +30,7 @@ class Source:
         self.status: Status | None = Status("Starting", 0, 0)
         self.error: LlmtopError | None = None
         self.notices: list[str] = []
+        self.last_notices: deque[str] = deque(maxlen=NOTICES_KEPT)  # for a user who was away while they showed
         self.recording: Path | None = None
         self.recorded: list[Path] = []
         self.speed = 1.0
@@ -62,7 +64,7 @@ class Source:
         first = (
             f"{header.model.name} {header.model.main_type}, {header.engine.title}: {'; '.join(speeds) or 'no tokens'}"
         )
-        return [first, *(f"Recorded to {path}" for path in self.recorded)]
+        return [first, *(f"Recorded to {path}" for path in self.recorded), *dict.fromkeys(self.last_notices)]
 
 
 class Live(Source):
@@ -94,6 +96,7 @@ class Live(Source):
                     self.status = message
                 case messages.Notice(text):
                     self.notices.append(text)
+                    self.last_notices.append(text)
                 case messages.RecordingTo(path):
                     self.recording, self.wants_recording = path, path is not None
                     self.recorded += [path] if path else []

@@ -5,7 +5,7 @@ import mmap
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +46,19 @@ def map_gguf(path: Path) -> mmap.mmap:
     raise InputError(next(f"{path} is {verdict}." for starts, verdict in LOOKALIKES if start.startswith(starts)))
 
 
+class Stamp(NamedTuple):
+    inode: int
+    modified_ns: int
+
+
+def stamp(path: Path) -> Stamp | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return Stamp(status.st_ino, status.st_mtime_ns)
+
+
 def shards_of(path: Path) -> list[Path]:
     """All parts of a split model, by the name of any."""
     if not (name := SHARD.fullmatch(path.name)):
@@ -64,6 +77,7 @@ class ModelFile:
         self.path = path
         self.keys_read: set[str] = set()
         self.paths = shards_of(path)
+        self.stamps = {part: stamp(part) for part in self.paths}
         self.metadata, self.tensors = HeaderParser(self.paths[0], map_gguf(self.paths[0])).parse()
         self.join_shards()
         check_is_language_model(path, self.metadata, self.tensors)
@@ -83,6 +97,11 @@ class ModelFile:
             self.tensors |= HeaderParser(path, map_gguf(path)).parse()[1]
         if len(self.tensors) != self.get("split.tensors.count", int, len(self.tensors)):
             raise InputError(f"The shards of {self.path} do not belong together. Download them again.")
+
+    def is_overwritten(self) -> bool:
+        """A file that was deleted or replaced stays mapped as it was. One that is written to changes under the map."""
+        pairs = ((then, stamp(part)) for part, then in self.stamps.items())
+        return any(then and now and now.inode == then.inode and now != then for then, now in pairs)
 
     def full_key(self, key: str) -> str:
         return self.architecture + key if key.startswith(".") else key

@@ -3,10 +3,11 @@
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from time import perf_counter_ns
+from time import perf_counter_ns, time
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from engine.child import Link, isolated
 from engine.descriptions import Peaks
@@ -17,6 +18,7 @@ from engine.kernels.codegen.kernel import Job
 from engine.kernels.codegen.target import host_target
 from engine.kernels.pool import Pool
 from engine.machine import free_memory, this_machine
+from engine.profiling.counters import Meter
 from engine.progress import Progress
 
 LEAST_BUFFER_BYTES = 512 << 20
@@ -32,6 +34,8 @@ READ_PATTERNS = (
 )  # streams, bytes prefetched ahead
 TRIALS = 4
 ROUNDS = 20_000
+DISTURBING_CORES = 0.6
+SECONDS_TO_KEEP_DISTURBED = 600
 
 
 def best_ns(pool: Pool, job: Job, trials: int) -> int:
@@ -61,7 +65,8 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
     operations = 2 * probes.CHAINS * target.lanes * ROUNDS * chunks
     floats = probes.multiply_floats(inputs, ROUNDS, out).split(chunks)
     integers = probes.multiply_bytes(inputs, ROUNDS // 8, out).split(chunks)
-    return Peaks(
+    meter = Meter([])
+    peaks = Peaks(
         threads=threads,
         gb_s=round(size / min(best_ns(pool, job, TRIALS) for job in reads), 2),
         gflop_s=round(operations / best_ns(pool, floats, 10 * TRIALS), 1),
@@ -69,6 +74,8 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
         buffer_bytes=size,
         measured=datetime.now().astimezone().isoformat(timespec="seconds"),
     )
+    around = meter.surroundings(now=True)
+    return replace(peaks, disturbed=bool(around and (around.others_load or 0) > DISTURBING_CORES))
 
 
 def cache_path(threads: int) -> Path:
@@ -77,7 +84,9 @@ def cache_path(threads: int) -> Path:
 
 def known_peaks(threads: int) -> Peaks | None:
     try:
-        return msgspec.json.decode(cache_path(threads).read_bytes(), type=Peaks)
+        path = cache_path(threads)
+        peaks = msgspec.json.decode(path.read_bytes(), type=Peaks)
+        return None if peaks.disturbed and time() - path.stat().st_mtime > SECONDS_TO_KEEP_DISTURBED else peaks
     except (OSError, ValueError):
         return None
 

@@ -40,6 +40,7 @@ class Worker:
         self.recorder: Recorder | None = None
         self.changes: Changes | None = None
         self.paused = self.finished = False
+        self.file_is_intact = True
         self.tokens_granted, self.flushed_at = 0, 0.0
         self.preparation = self.loop.prepare()
         self.steps = self.all_steps()
@@ -106,12 +107,19 @@ class Worker:
             self.link.send(step, flush=flush)
             self.flushed_at = time.monotonic() if flush else self.flushed_at
 
+    def check_file(self) -> None:
+        if self.file_is_intact and self.loop.file.is_overwritten():
+            self.file_is_intact = False
+            self.link.send(Notice(f"{self.loop.file.path} changed while in use, so tokens may be wrong. Start again."))
+
     def turn(self) -> None:
         if self.finished or (self.paused and not self.tokens_granted) or not self.link.inbox.empty():
             self.obey(self.link.receive())
         elif step := next(self.steps, None):
             self.tokens_granted -= bool(self.tokens_granted) and step.phase == "decode"
             self.publish(step)
+            if step.surroundings:
+                self.check_file()
         else:
             self.finished = True
             self.link.send(Finished())

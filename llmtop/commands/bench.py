@@ -14,7 +14,7 @@ from engine.settings import Load
 from llmtop.options import options, output_options, settled
 from llmtop.output import Output
 from llmtop.terminal import progress_bar, warn
-from llmtop.values import ListOf, Number
+from llmtop.values import PATH, ListOf, Number
 
 if TYPE_CHECKING:
     from engine.bench.cells import Cell
@@ -54,8 +54,10 @@ def make_cells(models: list[str], binaries: list[str], ollama_models: list[str],
 
 
 @click.command()
-@click.argument("models", nargs=-1, type=click.Path(readable=False), metavar="MODEL...")
-@click.option("-m", "--model", "named_models", multiple=True, metavar="MODEL", help="Another way to give a MODEL.")
+@click.argument("models", nargs=-1, type=PATH, metavar="MODEL...")
+@click.option(
+    "-m", "--model", "named_models", multiple=True, type=PATH, metavar="MODEL", help="Another way to give a MODEL."
+)
 @options(*OURS, *SHARED, lists=(*OURS, *SHARED))
 @options("context", "kernels", "trace_every", "tokens", "warmup", "runs", "audio", "language")
 @click.option("--llama-bench", "binaries", type=ListOf(str, unique=False), metavar="PATH,...", help="Binaries to run.")
@@ -64,7 +66,7 @@ def make_cells(models: list[str], binaries: list[str], ollama_models: list[str],
 @click.option("--fail-on-regression", "gate", type=Number(0, 1000), metavar="PERCENT", help="Exit 1 if B is slower.")
 @click.option("--budget", type=Number(0, 1e6), metavar="SECONDS", help=f"For that gate. Default: {DEFAULT_BUDGET}.")
 @click.option("--quality", is_flag=True, help="Add KL divergence and top-token agreement.")
-@click.option("--reference", metavar="MODEL", help="For --quality. Default: the most precise file.")
+@click.option("--reference", type=PATH, metavar="MODEL", help="For --quality. Default: the most precise file.")
 @options("prompt_file", "prompt")
 @output_options("text", "json", "csv", "markdown")
 def bench(

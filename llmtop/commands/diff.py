@@ -10,14 +10,14 @@ from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
 from llmtop.options import output_options
 from llmtop.output import Output
 from llmtop.terminal import warn
-from llmtop.values import Number
+from llmtop.values import PATH, Number
 
 PERCENT: dict[str, Any] = {"type": Number(0, 1000), "metavar": "PERCENT"}
 
 
 @click.command()
-@click.argument("a", type=click.Path(readable=False))
-@click.argument("b", type=click.Path(readable=False))
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
 @click.option("--threshold", **PERCENT, help=f"The least change that matters. Default: {DEFAULT_THRESHOLD * 100:g}.")
 @click.option("--drift", **PERCENT, default=DEFAULT_DRIFT * 100, show_default=True, help="Allowed between recordings.")
 @click.option("--fail-on-regression", "gate", **PERCENT, help="That threshold; exit 1 if B or a stage is slower.")

@@ -12,7 +12,7 @@ from llmtop.commands.profile import print_profile
 from llmtop.options import MEASUREMENT, F, choice, model_argument, options, output_options, settled, take_model
 from llmtop.output import Output
 from llmtop.terminal import warn
-from llmtop.values import Number
+from llmtop.values import PATH, Number
 from tui.text import printable
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 def dashboard_options(command: F) -> F:
     command = click.option("--theme", type=choice("dark", "light"), help="Default: dark.")(command)
-    return click.option("--baseline", metavar="FILE", help="A recording to show each stage's change against.")(command)
+    text = "A recording to show each stage's change against."
+    return click.option("--baseline", type=PATH, metavar="FILE", help=text)(command)
 
 
 def has_screen() -> bool:
@@ -101,7 +102,7 @@ def live(**given: Any) -> int:
 
 
 @click.command()
-@click.argument("file", type=click.Path(readable=False))
+@click.argument("file", type=PATH)
 @options("focus")
 @click.option("--speed", type=Number(1 / 16, 256), metavar="TIMES", help="Default: 1, as it was recorded.")
 @dashboard_options

@@ -9,7 +9,7 @@ from llmtop.exports.document import Document, Facts, Plot, Table
 from llmtop.options import ENGINE, PROMPT, model_argument, options, output_options, settled, take_model
 from llmtop.output import Output
 from llmtop.terminal import progress_bar
-from llmtop.values import Number
+from llmtop.values import PATH, Number
 from tui.text import number, percent
 
 if TYPE_CHECKING:
@@ -70,7 +70,11 @@ def document(result: "Verification") -> Document:
 @click.command()
 @model_argument
 @click.option(
-    "--against", default="reference", metavar="WHAT", help="llama.cpp, reference (default), OTHER.gguf or LOGITS.json."
+    "--against",
+    type=PATH,
+    default="reference",
+    metavar="WHAT",
+    help="llama.cpp, reference (default), OTHER.gguf or LOGITS.json.",
 )
 @options(*ENGINE, *PROMPT, "raw")
 @click.option(

@@ -122,9 +122,26 @@ def test_a_users_own_engine_py_is_not_imported(tiny, tmp_path):
     assert "engine.py hides llmtop's own package" in script.stderr
 
 
-def test_the_shell_completes_commands():
-    env = {"_LLMTOP_COMPLETE": "bash_complete", "COMP_WORDS": "llmtop pro", "COMP_CWORD": "1"}
-    assert run(env=env).stdout.splitlines()[0] == "plain,profile"
+@pytest.mark.parametrize(
+    ("line", "offer"),
+    [
+        ("pro", "plain,profile"),
+        ("./mo", "file,./mo"),
+        ("model.gguf --thr", "plain,--threads"),
+        ("profile model.gguf --record r", "file,r"),
+        ("verify model.gguf --against o", "file,o"),
+    ],
+)
+def test_the_shell_completes(line, offer):
+    env = {"_LLMTOP_COMPLETE": "bash_complete", "COMP_WORDS": f"llmtop {line}", "COMP_CWORD": str(len(line.split()))}
+    assert run(env=env).stdout.splitlines() == [offer]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
+def test_closed_standard_streams_do_no_harm(tiny, tmp_path):
+    command = ["sh", "-c", '"$@" <&- >&- 2>&-', "sh", COMMAND, "profile", tiny, "-n", "2", "--record", "run.json"]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
+    assert llmtop.profile(tmp_path / "run.json").decode.tokens == 2
 
 
 def test_the_python_api(tiny, tmp_path):

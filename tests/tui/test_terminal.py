@@ -1,6 +1,7 @@
 """The installed command in a real terminal."""
 
 import os
+import shutil
 import signal
 import sys
 import time
@@ -64,3 +65,18 @@ def test_every_ending_leaves_a_recording_and_no_worker(tiny, tmp_path, ending):
 def test_a_dumb_terminal_gets_the_table(tiny):
     output = start(tiny, "-n", 2, term="dumb").read()
     assert b"Stages of decode" in output and b"\x1b" not in output
+
+
+def test_a_model_that_is_overwritten_in_use_is_reported_and_one_that_is_cut_ends_the_run(tiny, tmp_path):
+    model = shutil.copy(tiny, tmp_path / "m.gguf")
+    terminal = start(model, "-t", 1, "--record", tmp_path / "run.json")
+    wait_for(terminal, "ffn_")
+    with model.open("r+b") as file:
+        file.seek(-64, os.SEEK_END)
+        file.write(bytes(64))
+    wait_for(terminal, "again.")
+    os.truncate(model, 0)
+    wait_for(terminal, "The worker died (SIGBUS)")
+    terminal.send("q")
+    assert b"changed while in use" in terminal.read().partition(LEAVES_THE_SCREEN)[2]
+    assert terminal.wait() == 3 and llmtop.profile(tmp_path / "run.json").decode.tokens > 0

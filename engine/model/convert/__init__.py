@@ -54,9 +54,8 @@ def converted(folder: Path, name: str, quant: str | None, progress: Progress, on
                 with replacing(target) as scratch:
                     write(plan(checkpoint), scratch, name, quant, progress)
     except OSError as error:
-        raise InputError(
-            f"Cannot write {target}: {error.strerror or error}. Free some space, or set LLMTOP_CACHE."
-        ) from None
+        cause = error.strerror or "there is no room for it"  # numpy reports a short write with no error number
+        raise InputError(f"Cannot write {target}: {cause}. Free some space, or set LLMTOP_CACHE.") from None
     except (KeyError, ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{folder} is incomplete or inconsistent ({error!r}). Download it again.") from None
     return target
