@@ -29,8 +29,14 @@ def nanoseconds(_kind: type) -> dict[str, Any]:
     return {"type": "array", "items": {"type": "integer", "minimum": 0}}
 
 
+def null_last(node: dict[str, Any]) -> dict[str, Any]:
+    """Releases of msgspec order the alternatives differently."""
+    node.get("anyOf", []).sort(key=lambda alternative: alternative == {"type": "null"})
+    return node
+
+
 def schema_text(kind: type) -> str:
-    schema = msgspec.json.schema(kind, schema_hook=nanoseconds)
+    schema = json.loads(json.dumps(msgspec.json.schema(kind, schema_hook=nanoseconds)), object_hook=null_last)
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=1) + "\n"
 
 

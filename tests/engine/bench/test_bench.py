@@ -41,7 +41,7 @@ def test_quality_is_against_the_most_precise_file(tiny, tmp_path):
 
 
 def test_the_gate_takes_turns_between_two_processes(tiny):
-    flags = "--delay", "none,ffn_up=1", "--fail-on-regression", 1000, "--budget", 0, "-t", 1
+    flags = "--delay", "ffn_up=1,none", "--fail-on-regression", 1000, "--budget", 0, "-t", 1
     gate = run_json("bench", tiny, *flags, *SHORT)["gate"]
     assert (gate["method"], gate["pairs"]) == ("alternating tokens", 2)
     assert "compares two cells" in refusal("bench", tiny, "--fail-on-regression", 5)
