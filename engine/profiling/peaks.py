@@ -3,7 +3,7 @@
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from time import perf_counter_ns, time
+from time import perf_counter_ns, sleep, time
 
 import msgspec
 import numpy as np
@@ -32,7 +32,9 @@ READ_PATTERNS = (
     (8, 512),
     (8, 0),
 )  # streams, bytes prefetched ahead
-TRIALS = 4
+TRIALS = 3
+# Bandwidth depends on the cores that the threads run on, by half on some virtual machines. A nap lets them move.
+NAPS, NAP_SECONDS = 8, 0.1
 ROUNDS = 20_000
 DISTURBING_CORES = 0.6
 SECONDS_TO_KEEP_DISTURBED = 600
@@ -65,12 +67,17 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
     operations = 2 * probes.CHAINS * target.lanes * ROUNDS * chunks
     floats = probes.multiply_floats(inputs, ROUNDS, out).split(chunks)
     integers = probes.multiply_bytes(inputs, ROUNDS // 8, out).split(chunks)
-    meter = Meter([])
+    meter, durations = Meter([]), []
+    read = min(reads, key=lambda job: best_ns(pool, job, TRIALS))
+    for _ in range(NAPS):
+        sleep(NAP_SECONDS)
+        durations.append([best_ns(pool, job, TRIALS) for job in (read, floats, integers)])
+    read_ns, float_ns, integer_ns = map(min, zip(*durations, strict=True))
     peaks = Peaks(
         threads=threads,
-        gb_s=round(size / min(best_ns(pool, job, TRIALS) for job in reads), 2),
-        gflop_s=round(operations / best_ns(pool, floats, 10 * TRIALS), 1),
-        integer_gop_s=round(4 * operations / best_ns(pool, integers, 10 * TRIALS), 1),
+        gb_s=round(size / read_ns, 2),
+        gflop_s=round(operations / float_ns, 1),
+        integer_gop_s=round(4 * operations / integer_ns, 1),
         buffer_bytes=size,
         measured=datetime.now().astimezone().isoformat(timespec="seconds"),
     )
