@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+import time
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, ClassVar
@@ -24,7 +25,8 @@ from tui.text import printable
 from tui.themes import PALETTES, THEMES
 from tui.views import View, make_views
 
-REDRAW_SECONDS = 0.4
+REDRAW_SECONDS, LONGEST_REDRAW_SECONDS = 0.4, 1.5
+SHARE_OF_A_CORE = 0.07  # where drawing costs more, it happens less often
 POLL_SECONDS = 0.1
 INTERRUPTED = 130
 LIVE_ACTIONS, REPLAY_ACTIONS = ("record", "prompt", "threads"), ("speed",)
@@ -49,7 +51,7 @@ class Dashboard(App[None]):
         self.views, self.top, self.bottom = make_views(), Lines(), Lines()
         self.top.id, self.bottom.id = "top", "bottom"
         self.drawn: object = None
-        self.polls = 0
+        self.drawn_at, self.work_then = time.monotonic(), time.thread_time()
 
     @property
     def view(self) -> View:
@@ -75,7 +77,7 @@ class Dashboard(App[None]):
 
     def tick(self) -> None:
         """A running model is drawn a few times a second, anything else as soon as it changes."""
-        source, self.polls = self.source, self.polls + 1
+        source = self.source
         source.poll()
         while source.notices:
             self.notify(printable(source.notices.pop(0)), markup=False)
@@ -83,12 +85,18 @@ class Dashboard(App[None]):
             self.exit()
         states = (source.status, source.error, source.finished, source.recording, self.size)
         steps = (source.history.arrived, id(source.history.entries[-1:][0]) if source.history.entries else 0)
-        is_due = source.paused or not (self.window and self.window.token) or self.polls * POLL_SECONDS >= REDRAW_SECONDS
+        is_due = source.paused or not (self.window and self.window.token) or self.has_rested()
         if self.drawn != (states, steps) and (is_due or source.finished or source.error):
-            self.drawn, self.polls = (states, steps), 0
+            self.drawn, self.work_then = (states, steps), time.thread_time()
             self.draw()
 
+    def has_rested(self) -> bool:
+        earned = (time.thread_time() - self.work_then) / SHARE_OF_A_CORE
+        wait = min(max(REDRAW_SECONDS, earned), LONGEST_REDRAW_SECONDS)
+        return time.monotonic() - self.drawn_at >= wait - POLL_SECONDS / 2
+
     def draw(self) -> None:
+        self.drawn_at = time.monotonic()
         source, ink, width = self.source, PALETTES[self.theme], self.size.width - 2
         past = source.history.past()
         if past and (self.window is None or self.window.now is not past[-1]):

@@ -9,6 +9,9 @@ from contextlib import asynccontextmanager
 import pytest
 from msgspec.structs import replace
 from rich.cells import cell_len
+from rich.console import Console
+from rich.style import Style
+from rich.text import Text
 
 import llmtop
 from llmtop.requests import make_request
@@ -17,6 +20,7 @@ from tests.synthetic import HEADER, recording
 from tui.app import Dashboard
 from tui.history import KEPT_STEPS, History
 from tui.keys import KEYS
+from tui.panes.base import segments
 from tui.picker import Picker
 from tui.sources import Live, Replay
 
@@ -155,3 +159,17 @@ async def test_the_picker_offers_what_is_here(tiny, tmp_path, monkeypatch):
         assert "does not attach" in screen(app) and "[b]Tiny.GGUF" in screen(app)
         await pilot.press("j", "enter")
     assert app.return_value == "[b]Tiny.GGUF"
+
+
+def test_lines_are_styled_as_rich_styles_them():
+    def by_character(pieces):
+        return [(character, piece.style) for piece in pieces for character in piece.text]
+
+    draws, base = random.Random(1), Style.parse("white on black")
+    for _ in range(200):
+        line = Text("灯台 keeper's lamp", draws.choice(["", "dim"]), end="")
+        for _ in range(draws.randrange(5)):
+            line.stylize(draws.choice(["bold", "#ff0000", "blue on green"]), *sorted(draws.sample(range(20), 2)))
+        expected = Text.assemble(line, end="")
+        expected.stylize_before(base)
+        assert by_character(segments(line, base)) == by_character(expected.render(Console()))

@@ -1,7 +1,13 @@
 """What every pane shares: it draws a moment as lines, and only the lines that changed are sent to the terminal."""
 
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
 from typing import ClassVar
 
+from rich.segment import Segment
+from rich.style import Style
 from rich.text import Text
 from textual import events
 from textual.geometry import Region
@@ -12,12 +18,30 @@ from tui.moment import Moment
 from tui.text import printable
 
 
+@lru_cache(maxsize=4096)
+def layered(*styles: str | Style) -> Style:
+    return Style.chain(*(Style.parse(style) if isinstance(style, str) else style for style in styles))
+
+
+def segments(line: Text, base: Style) -> Iterator[Segment]:
+    """As `Text.render`, which mixes its styles anew for every line and so would take half of the app's time."""
+    cuts = sorted({0, len(line), *(end for span in line.spans for end in span[:2] if end < len(line))})
+    layers: list[list[str | Style]] = [[base, line.style] for _ in cuts[1:]]
+    for start, end, style in line.spans:
+        for layer in layers[bisect_left(cuts, start) : bisect_left(cuts, end)]:
+            layer.append(style)
+    plain = line.plain
+    for (start, end), layer in zip(pairwise(cuts), layers, strict=True):
+        yield Segment(plain[start:end], layered(*layer))
+
+
 class Lines(Widget):
     ALLOW_SELECT = False
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes=classes)
         self.lines: list[Text] = []
+        self.base = Style()
 
     def set_lines(self, lines: list[Text]) -> None:
         before, self.lines = self.lines, lines
@@ -25,15 +49,13 @@ class Lines(Widget):
         if changed:
             self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self.base = self.rich_style  # takes as long to work out as a line does to draw
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        if y >= len(self.lines):
-            return Strip.blank(self.size.width, self.rich_style)
-        line = Text.assemble(self.lines[y], end="")  # makes the line's own style a span
-        return (
-            Strip(line.render(self.app.console))
-            .apply_style(self.rich_style)
-            .adjust_cell_length(self.size.width, self.rich_style)
-        )
+        line = self.lines[y] if y < len(self.lines) else Text()
+        return Strip(segments(line, self.base)).adjust_cell_length(self.size.width, self.base)
 
 
 class Pane(Lines, can_focus=True):

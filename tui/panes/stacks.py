@@ -1,6 +1,7 @@
 """Columns of time, stacked by group: against position, and against layer."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 from rich.text import Text
@@ -34,11 +35,14 @@ def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: 
     lines = []
     for y, (uppers, lowers) in enumerate((levels[:, None, None] > tops).sum(2).reshape(rows, 2, -1).tolist()):
         line = Text.assemble((f"{figure(top) if y == 0 else 'ms' if y == 1 else '':>{AXIS - 1}} ", ink.dim))
-        for upper, lower in zip(uppers, lowers, strict=True):
+        for (upper, lower), alike in groupby(zip(uppers, lowers, strict=True)):
             above, below = colours[upper], colours[lower]
             glyph = " " if not below else "█" if above == below else "▄"
-            line.append(glyph * (each - (each > 1)), below + f" on {above}" * (bool(above) and above != below))
-            line.append(" " * (each > 1))
+            style, count = below + f" on {above}" * (bool(above) and above != below), len([*alike])
+            if each == 1:
+                line.append(glyph * count, style)
+            else:
+                line.append_tokens([(glyph * (each - 1), style), (" ", None)] * count)
         lines.append(line)
     legend = those_that_fit(
         [Text(f"■ {name}", ink.group(name)) for name in names], width - AXIS - len("".join(ends)) - 4, " "
