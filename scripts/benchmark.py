@@ -64,20 +64,18 @@ def compared(model: Path, runs: int, figure: str, **load: int) -> tuple[float, f
 def main(folder: Path, gemma: Path | None, runs: int) -> None:
     folder.mkdir(exist_ok=True)
     models = [*make_models(folder), *filter(None, [gemma])]
-    peak, ratios = peaks_for(THREADS, silent, again=True).gb_s, []
-    print(
-        f"Bandwidth: {peak} GB/s\n\n| model | decode | ratio | of bandwidth | prefill 512 | ratio |\n|---"
-        + "|--:" * 5
-        + "|"
-    )
+    ratios = []
+    print("| model | decode | ratio | of bandwidth | prefill 512 | ratio |\n|---" + "|--:" * 5 + "|")
     for model in models:
+        before = peaks_for(THREADS, silent, again=True).gb_s  # a shared machine's bandwidth changes by the minute
         decode = compared(model, runs, "decode_tok_s", prompt_tokens=16, tokens=64)
+        peak = max(before, peaks_for(THREADS, silent, again=True).gb_s)
         prefill = compared(model, runs, "prefill_tok_s", prompt_tokens=512, tokens=1)
         shares = " / ".join(
             f"{speed * footprint(ModelFile(model)).bytes_per_token / peak / 1e9:.0%}" for speed in decode
         )
         cells = [f"{a:,.1f} / {b:,.1f} | {a / b:.2f}×" for a, b in (decode, prefill)]
-        print(f"| {model.stem} | {cells[0]} | {shares} | {cells[1]} |", flush=True)
+        print(f"| {model.stem} | {cells[0]} | {shares} of {peak:.0f} GB/s | {cells[1]} |", flush=True)
         if not model.name.startswith(NOT_IN_THE_SET):
             ratios.append([a / b for a, b in (decode, prefill)])
     print(

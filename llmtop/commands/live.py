@@ -1,5 +1,6 @@
 """llmtop MODEL and llmtop replay"""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -58,6 +59,7 @@ def show(name: str, given: dict[str, Any], *, replaying: bool) -> int:
         if "baseline" in looks:
             looks["baseline"] = read(looks["baseline"], warn)
         app = Dashboard(source, **looks)
+        gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
         app.run()
     finally:
         source.close()

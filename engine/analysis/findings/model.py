@@ -13,22 +13,25 @@ def bound_by_bandwidth(report: Report) -> Finding | None:
     gb_s = sum(row.bytes_per_token or 0 for row in matmuls) / ms / 1e6
     if share < 0.5 or gb_s < 0.3 * roof.peak_gb_s:
         return None
+    evidence = f"They read {gb_s:.1f} GB/s; the measured peak is {roof.peak_gb_s:.1f} GB/s."
     if gb_s < 0.55 * roof.peak_gb_s:
         return Finding(
             name="below_bandwidth",
             engine=report.engine,
             gain=share * 0.15,
             summary=f"Matmuls take {share:.0%} of a token and use only {gb_s / roof.peak_gb_s:.0%} of the bandwidth.",
-            evidence=f"They read {gb_s:.1f} GB/s; the measured peak is {roof.peak_gb_s:.1f} GB/s.",
+            evidence=evidence,
             advice="Compare thread counts and weight types with llmtop bench.",
         )
+    if gb_s > roof.peak_gb_s:
+        evidence += " So the model is partly in cache, or the peak is stale: run with --measure-peaks."
     small = report.model.main_type.startswith(SMALL_TYPES)
     return Finding(
         name="bandwidth",
         engine=report.engine,
         gain=share * (0.2 if small else 0.4),
         summary=f"Matmuls take {share:.0%} of a token at {gb_s / roof.peak_gb_s:.0%} of this machine's bandwidth.",
-        evidence=f"They read {gb_s:.1f} GB/s; the measured peak is {roof.peak_gb_s:.1f} GB/s.",
+        evidence=evidence,
         advice="Try a smaller model or faster memory." if small else "Try a smaller quantization, such as Q4_0.",
     )
 

@@ -119,3 +119,9 @@ def test_a_finding_appears_only_where_it_holds(name):
     assert name in [finding.name for finding in found]
     assert name not in [finding.name for finding in not_found]
     assert [finding.gain for finding in found] == sorted((finding.gain for finding in found), reverse=True)
+
+
+@pytest.mark.parametrize(("scale", "is_said"), [(1, False), (0.2, True)])
+def test_more_than_the_peak_bandwidth_is_explained(scale, is_said):
+    (finding,) = (each for each in build_report(recording(scale=scale)).findings if each.name == "bandwidth")
+    assert ("the peak is stale" in finding.evidence) == is_said
