@@ -12,7 +12,8 @@ from engine.bench.resident import Resident
 from engine.bench.results import Gate
 from engine.machine import physical_cores
 
-BLOCK = 24  # pairs of turns; their median is one sample, which a stolen time slice does not move
+BLOCK = 24  # pairs of turns, whose trimmed mean is one sample
+TRIMMED = 3  # at each end, so that a stolen time slice moves little
 LEAST_BLOCKS = 10
 LEAST_SECONDS = 3
 
@@ -44,7 +45,7 @@ def take_turns(bench: Bench, sides: list[Resident], threshold: float, seconds: f
         times = {side: side.turn() for side in random.sample(sides, 2)}
         pairs.append(math.log(times[sides[1]] / times[sides[0]]))
         if len(pairs) % BLOCK == 0:
-            blocks.append(statistics.median(pairs[-BLOCK:]))
+            blocks.append(statistics.fmean(sorted(pairs[-BLOCK:])[TRIMMED:-TRIMMED]))
             bench.progress("Taking turns", int(spent), int(seconds))
             if len(blocks) >= LEAST_BLOCKS and spent >= LEAST_SECONDS:
                 ratio = from_logarithms(blocks)

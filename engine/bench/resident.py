@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
+from itertools import cycle, islice
 from typing import Any
 
 from engine.bench.cells import Cell, Sample
@@ -14,9 +15,14 @@ from engine.progress import Progress
 RUN, TURN = "run", "turn"
 
 
-def serve(link: Link, request: Request, cores: list[int]) -> None:
+def run_on(cores: list[int]) -> None:
+    """Binds the calling thread, and those that it starts from now on."""
     if cores and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cores)  # before any thread of the engine is started
+        os.sched_setaffinity(0, cores)
+
+
+def serve(link: Link, request: Request, cores: list[int]) -> None:
+    run_on(cores)  # before any thread of the engine is started
     from engine.analysis.report import Analysis
     from engine.profiling.opening import open_loop
 
@@ -32,9 +38,12 @@ def serve(link: Link, request: Request, cores: list[int]) -> None:
             else:
                 yield from (step.wall_ns for step in loop.run() if step.phase == "decode")
 
-    endless = turns()
+    endless, starts = turns(), cycle(cores)
     while True:
         if link.receive() == TURN:
+            # Left alone, one side settles on the core of a busy neighbour, and the other side on a free one.
+            run_on([*islice(starts, 1)])
+            run_on(cores)
             answer: Any = next(endless)
         else:
             header = loop.header(None)

@@ -1,12 +1,13 @@
 import hashlib
 import json
+import os
 import random
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from engine.bench import paired, summary
+from engine.bench import paired, resident, summary
 from engine.bench.cells import Cell, Sample
 from engine.bench.micro_attention import SCENARIOS, time_scenario
 from engine.bench.ollama import address
@@ -45,6 +46,16 @@ def test_the_gate_takes_turns_between_two_processes(tiny):
     gate = run_json("bench", tiny, *flags, *SHORT)["gate"]
     assert (gate["method"], gate["pairs"]) == ("alternating tokens", 2)
     assert "compares two cells" in refusal("bench", tiny, "--fail-on-regression", 5)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system pins no threads")
+def test_each_turn_starts_on_the_next_core(tiny, monkeypatch):
+    bindings, commands = [], iter([resident.TURN] * 3)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: bindings.append(cores))
+    link = SimpleNamespace(progress=silent, send=lambda _: None, receive=lambda: next(commands))
+    with pytest.raises(StopIteration):
+        resident.serve(link, make_request(tiny, {"threads": 1, "prompt_tokens": 2}), [4, 6])
+    assert bindings == [[4, 6], [4], [4, 6], [6], [4, 6], [4], [4, 6]]
 
 
 class Side:
