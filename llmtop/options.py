@@ -83,7 +83,8 @@ def options(*names: str, lists: Collection[str] = ()) -> Callable[[F], F]:
         for name in reversed(names):
             flags, kind, metavar, text = OPTIONS[name]
             if name in lists:
-                kind, metavar = values.ListOf(kind, unique=name != "library"), f"{metavar},..."
+                kind = values.ListOf(kind, unique=name != "library")
+                metavar = f"{metavar},..."
             details: dict[str, Any] = {"type": kind, "metavar": metavar} if kind else {"is_flag": True}
             details["shell_complete"] = values.file_names if metavar == "FILE" else None
             command = click.option(*flags.split(), name, help=text, default=None, **details)(command)
@@ -108,7 +109,8 @@ def take_model(given: dict[str, Any]) -> str:
 def settled(given: dict[str, Any]) -> dict[str, Any]:
     """The options that were given, with a prompt file as the prompt."""
     given = {name: value for name, value in given.items() if value is not None}
-    context, prompt = click.get_current_context(), given.get("prompt", "")
+    context = click.get_current_context()
+    prompt = given.get("prompt", "")
     takes_length = any(parameter.name == "prompt_tokens" for parameter in context.command.params)
     spelled_out = any(word.partition("=")[0] == "--prompt" for word in context.meta["arguments"])
     if takes_length and not spelled_out and re.fullmatch(r"[0-9]+(,[0-9]+)*", prompt):

@@ -27,13 +27,17 @@ def progress_bar() -> Iterator[Progress]:
     with bars.Progress(
         *columns, bars.TimeRemainingColumn(), console=Console(stderr=True), transient=True, auto_refresh=False
     ) as bar:
-        task, shown, drawn_at = bar.add_task("Starting", total=None), "", 0.0
+        task = bar.add_task("Starting", total=None)
+        shown = ""
+        drawn_at = 0.0
 
         def report(what: str, done: int, total: int) -> None:
             nonlocal task, shown, drawn_at
             if what != shown:
                 bar.remove_task(task)
-                task, shown, drawn_at = bar.add_task(printable(what), total=total or None), what, 0.0
+                task = bar.add_task(printable(what), total=total or None)
+                shown = what
+                drawn_at = 0.0
             if time.monotonic() > drawn_at + SECONDS_BETWEEN_REDRAWS:
                 bar.update(task, completed=done, refresh=True)
                 drawn_at = time.monotonic()

@@ -82,15 +82,14 @@ def transcript(loop: Loop) -> str:
 
 
 def compare(model: str, theirs: References, paths: list[Path]) -> None:
-    ids, mel = (theirs.start + theirs.ids(paths[0]))[:128], theirs.mel(paths[0])
+    ids = (theirs.start + theirs.ids(paths[0]))[:128]
+    mel = theirs.mel(paths[0])
     expected = theirs.model(mel, decoder_input_ids=torch.tensor([ids])).logits[0].detach().numpy()
     for cache_type in ("f32", "f16"):
         backend: Any = our_loop(model, paths[0], cache_type=cache_type).backend
         hear_first_window(backend, str(paths[0]))
-        mel_gap, gap = (
-            np.abs(backend.mel[1:-1] - mel[0].numpy().T).max(),
-            np.abs(backend.all_logits(ids) - expected).max(),
-        )
+        mel_gap = np.abs(backend.mel[1:-1] - mel[0].numpy().T).max()
+        gap = np.abs(backend.all_logits(ids) - expected).max()
         print(f"{cache_type} cache: largest difference {mel_gap:.1e} in the mel, {gap:.1e} in the logits")
     for path in paths:
         print(
@@ -120,7 +119,8 @@ def race(sides: dict[str, Callable[[], str]], runs: int) -> None:
 @click.option("--runs", default=9)
 def main(model: str, runs: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        paths, theirs = speak(Path(scratch)), References(model, Path(scratch))
+        paths = speak(Path(scratch))
+        theirs = References(model, Path(scratch))
         print(f"{soundfile.info(paths[0]).duration:.1f} s of speech")
         compare(model, theirs, paths)
         ours = {name: partial(transcript, our_loop(name, paths[0], language="en")) for name in (model, f"{model}:Q8_0")}

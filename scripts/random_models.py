@@ -85,10 +85,8 @@ def gemma3(spec: Spec, _layer: int) -> Shapes:
 
 
 def gemma4(spec: Spec, layer: int) -> Shapes:
-    slides, extra = (
-        spec.keys[".attention.sliding_window_pattern"][layer],
-        spec.keys[".embedding_length_per_layer_input"],
-    )
+    slides = spec.keys[".attention.sliding_window_pattern"][layer]
+    extra = spec.keys[".embedding_length_per_layer_input"]
     shapes = gemma3(spec, layer) | attention(spec, norms=True, size=spec.keys[".attention.key_length_swa"] * slides)
     if spec.experts:
         shapes |= mlp(spec) | norms(spec, "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2", "ffn_gate_inp.scale")
@@ -115,7 +113,9 @@ def gpt_oss(spec: Spec, _layer: int) -> Shapes:
 
 
 def qwen35(spec: Spec, layer: int) -> Shapes:
-    heads, size, width = spec.value_heads, spec.state_size, spec.width
+    heads = spec.value_heads
+    size = spec.state_size
+    width = spec.width
     mixer: Shapes = {
         "attn_qkv": (2 * heads * size, width),
         "attn_gate": (heads * size, width),

@@ -27,9 +27,12 @@ FILM = ",,,,enter,,enter,,escape,escape,a,,0,2,,s,,3,,,4,,5,".split(",")  # noqa
 
 def glyph(character: str, x: int, y: int, colour: str, style: Style) -> str:
     """Blocks are drawn as rectangles, which a font would leave gaps between."""
-    left, top, code = x * CELL_WIDTH, y * CELL_HEIGHT, ord(character)
+    left = x * CELL_WIDTH
+    top = y * CELL_HEIGHT
+    code = ord(character)
     if 0x2581 <= code <= 0x258F:
-        height, width = CELL_HEIGHT * min(code - 0x2580, 8) / 8, CELL_WIDTH * min(0x2590 - code, 8) / 8
+        height = CELL_HEIGHT * min(code - 0x2580, 8) / 8
+        width = CELL_WIDTH * min(0x2590 - code, 8) / 8
         box = f'x="{left}" y="{top + CELL_HEIGHT - height}" width="{width}" height="{height}"'
         return f'<rect {box} fill="{colour}" shape-rendering="crispEdges"/>'
     looks = ' font-weight="bold"' * bool(style.bold) + ' opacity="0.6"' * bool(style.dim)
@@ -44,7 +47,8 @@ def picture(app: App[None]) -> Image.Image:
             style = style or Style()
             front, back = (c.get_truecolor().hex if c else "#000" for c in (style.color, style.bgcolor))
             front, back = (back, front) if style.reverse else (front, back)
-            corner, width = f'x="{x * CELL_WIDTH}" y="{y * CELL_HEIGHT}"', cell_len(text) * CELL_WIDTH
+            corner = f'x="{x * CELL_WIDTH}" y="{y * CELL_HEIGHT}"'
+            width = cell_len(text) * CELL_WIDTH
             backs.append(f'<rect {corner} width="{width}" height="{CELL_HEIGHT}" fill="{back}"/>')
             for character in text:
                 fronts += [glyph(character, x, y, front, style)] * (character != " ")

@@ -29,7 +29,8 @@ REDRAW_SECONDS, LONGEST_REDRAW_SECONDS = 0.4, 1.5
 SHARE_OF_A_CORE = 0.07  # where drawing costs more, it happens less often
 POLL_SECONDS = 0.1
 INTERRUPTED = 130
-LIVE_ACTIONS, REPLAY_ACTIONS = ("record", "prompt", "threads"), ("speed",)
+LIVE_ACTIONS = ("record", "prompt", "threads")
+REPLAY_ACTIONS = ("speed",)
 
 
 class Dashboard(App[None]):
@@ -48,10 +49,13 @@ class Dashboard(App[None]):
         self.baseline = Baseline(baseline) if baseline else None
         self.phase, self.view_number = "decode", 0
         self.window: Window | None = None
-        self.views, self.top, self.bottom = make_views(), Lines(), Lines()
+        self.views = make_views()
+        self.top = Lines()
+        self.bottom = Lines()
         self.top.id, self.bottom.id = "top", "bottom"
         self.drawn: object = None
-        self.drawn_at, self.work_then = time.monotonic(), time.thread_time()
+        self.drawn_at = time.monotonic()
+        self.work_then = time.thread_time()
 
     @property
     def view(self) -> View:
@@ -97,7 +101,9 @@ class Dashboard(App[None]):
 
     def draw(self) -> None:
         self.drawn_at = time.monotonic()
-        source, ink, width = self.source, PALETTES[self.theme], self.size.width - 2
+        source = self.source
+        ink = PALETTES[self.theme]
+        width = self.size.width - 2
         past = source.history.past()
         if past and (self.window is None or self.window.now is not past[-1]):
             self.window = Window(past)

@@ -32,7 +32,8 @@ class History:
         before, self.header = self.header, self.header.after(step)
         if step.phase in SETUP_PHASES:
             return
-        last, decodes = self.entries[-1] if self.entries else None, step.phase == "decode"
+        last = self.entries[-1] if self.entries else None
+        decodes = step.phase == "decode"
         if last is None or last.step.run != step.run:
             last = Entry(step, before, [], "", 0)
         starts_anew = before.settings != self.header.settings or (last.step.phase == "decode" and not decodes)
@@ -59,14 +60,17 @@ class History:
 
     def move(self, tokens: int) -> None:
         """Select the token that many later or earlier, or the last one that way."""
-        direction, place, left = (1 if tokens > 0 else -1), self.cursor, abs(tokens)
+        direction = 1 if tokens > 0 else -1
+        place = self.cursor
+        left = abs(tokens)
         for index in range(place + direction, len(self.entries) if tokens > 0 else -1, direction):
             if self.entries[index].step.phase == "decode":
                 place, left = index, left - 1
                 if not left:
                     break
         if place >= 0:
-            self.selected, self.arrived = place, max(self.arrived, place + 1)
+            self.selected = place
+            self.arrived = max(self.arrived, place + 1)
 
     def select(self, step: Step) -> None:
         nearby = range(max(0, self.cursor - KEPT_STEPS), min(self.arrived, self.cursor + KEPT_STEPS))

@@ -31,7 +31,8 @@ class Baseline:
         if then is None or not then.tokens:
             return None
         if now.stages is not self.stages:
-            self.stages, partition = now.stages, shared_partition(then.stages, now.stages)
+            self.stages = now.stages
+            partition = shared_partition(then.stages, now.stages)
             self.keys = [[(s.layer, partition[s.label]) for s in side.stages] for side in (then, now)]
         wanted = {self.keys[1][member] for member in members}
         before, after = ([number for number, key in enumerate(keys) if key in wanted] for keys in self.keys)

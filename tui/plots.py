@@ -34,7 +34,9 @@ class Canvas:
     """On logarithmic axes, every coordinate is given as its logarithm to the base 10."""
 
     def __init__(self, width: int, height: int, ink: Palette) -> None:
-        self.width, self.height, self.ink = max(width, LEAST_WIDTH), max(height, LEAST_HEIGHT), ink
+        self.width = max(width, LEAST_WIDTH)
+        self.height = max(height, LEAST_HEIGHT)
+        self.ink = ink
         self.figure = plotext.figure
         plotext.terminal.limit(False, False)
         self.figure.clear()
@@ -71,7 +73,8 @@ class Canvas:
 
 def line_chart(series: Mapping[str, Series], x_label: str, width: int, height: int) -> list[Text]:
     """For printing: each series has its own marker, since there may be no colour."""
-    canvas, markers = Canvas(width, height, DARK), dict(zip(series, cycle("●○■□▲△◆◇")))
+    canvas = Canvas(width, height, DARK)
+    markers = dict(zip(series, cycle("●○■□▲△◆◇")))
     xs, ys = ([value for pair in series.values() for value in pair[side]] for side in (0, 1))
     canvas.axis("x", min(xs), max(xs), whole=True)
     canvas.axis("y", 0, max(ys))

@@ -91,7 +91,8 @@ class Live(Source):
                     self.finished = False
                     self.status = self.status if message.phase in ("depth", "warmup", "load", "compile") else None
                 case Header():
-                    self.history.header, self.threads = message, message.settings.threads
+                    self.history.header = message
+                    self.threads = message.settings.threads
                 case Status():
                     self.status = message
                 case messages.Notice(text):
@@ -149,14 +150,17 @@ class Replay(Source):
         self.polled_at, self.credit_ns = time.monotonic_ns(), 0.0
 
     def poll(self) -> None:
-        history, before, self.polled_at = self.history, self.polled_at, time.monotonic_ns()
+        history = self.history
+        before = self.polled_at
+        self.polled_at = time.monotonic_ns()
         playing = not self.paused and history.selected is None
         self.credit_ns = self.credit_ns + (self.polled_at - before) * self.speed if playing else 0
         while history.arrived < len(history.entries):
             takes = min(history.entries[history.arrived].step.wall_ns, LONGEST_WAIT_NS)
             if takes > self.credit_ns:
                 break
-            self.credit_ns, history.arrived = self.credit_ns - takes, history.arrived + 1
+            self.credit_ns = self.credit_ns - takes
+            history.arrived = history.arrived + 1
         self.finished = history.arrived == len(history.entries)
 
     def toggle_pause(self) -> None:
@@ -164,12 +168,16 @@ class Replay(Source):
         if self.history.selected is None:
             super().toggle_pause()
         else:
-            self.history.arrived, self.history.selected, self.paused = self.history.selected + 1, None, False
+            self.history.arrived = self.history.selected + 1
+            self.history.selected = None
+            self.paused = False
         self.credit_ns = 0
 
     def one_token(self) -> None:
         self.history.move(1)
-        self.history.arrived, self.history.selected, self.paused = self.history.cursor + 1, None, True
+        self.history.arrived = self.history.cursor + 1
+        self.history.selected = None
+        self.paused = True
 
     def to_end(self) -> None:
         if self.history.selected is None:

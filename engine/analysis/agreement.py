@@ -61,7 +61,8 @@ def agreement(
 ) -> Agreement:  # fmt: skip
     """With `ids`, the other side gives only those tokens, and all the rest count as one."""
     listed = np.arange(len(ours)) if ids is None else ids
-    top, other_top = int(ours.argmax()), int(listed[theirs.argmax()])
+    top = int(ours.argmax())
+    other_top = int(listed[theirs.argmax()])
     if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
         return Agreement(
             position=position, kl=None, top=top, other_top=other_top, largest_difference=None, verdict="not finite"

@@ -23,17 +23,26 @@ ENOUGH_RUNS = 5
 PIECES = 8  # into which the tokens are cut when there are too few runs
 TOKENS_FOR_A_MEDIAN = 1024
 COMPARED = (
-    *("model.name", "model.architecture", "model.mix", "model.parameters", "engine_info.title", "engine_info.version"),
-    *("threads", "settings.context", "settings.batch", "settings.flash_attention", "settings.cache_type"),
-    *(
-        "settings.gpu_layers",
-        "settings.delay",
-        "settings.library",
-        "machine.processor",
-        "machine.cores",
-        "machine.system",
-    ),
-    *("decode.first_position", "decode.last_position", "audio_s"),
+    "model.name",
+    "model.architecture",
+    "model.mix",
+    "model.parameters",
+    "engine_info.title",
+    "engine_info.version",
+    "threads",
+    "settings.context",
+    "settings.batch",
+    "settings.flash_attention",
+    "settings.cache_type",
+    "settings.gpu_layers",
+    "settings.delay",
+    "settings.library",
+    "machine.processor",
+    "machine.cores",
+    "machine.system",
+    "decode.first_position",
+    "decode.last_position",
+    "audio_s",
 )
 FIGURES = (
     "decode.tok_s",
@@ -144,11 +153,13 @@ def stage_changes(a: Side, b: Side, phase: str, total: Verdict, threshold: float
     if not all(side.analysis.totals[phase].steps for side in (a, b)):
         return []
     partition = shared_partition(a.header.stages, b.header.stages)
-    ms_a, ms_b = median_ms(a, phase, partition), median_ms(b, phase, partition)
+    ms_a = median_ms(a, phase, partition)
+    ms_b = median_ms(b, phase, partition)
     token_a, token_b = (np.maximum(sum(ms.values()), 1e-9) for ms in (ms_a, ms_b))
     changes = []
     for name in ms_a | ms_b:
-        before, after = ms_a.get(name, 0 * token_a), ms_b.get(name, 0 * token_b)
+        before = ms_a.get(name, 0 * token_a)
+        after = ms_b.get(name, 0 * token_b)
         if before.any() or after.any():
             share_a, share_b = before / token_a, after / token_b
             margin = margin_of_difference(share_a.tolist(), share_b.tolist()) + SHARE_ALLOWANCE

@@ -43,7 +43,8 @@ def roof_ns(totals: Totals, members: list[int], peaks: Peaks) -> tuple[float, fl
 def hotspot(totals: Totals, name: str, members: list[int], peaks: Peaks | None) -> Hotspot:
     stages = [totals.stages[member] for member in members]
     ns, calls, size, flops = (float(a[members].sum()) for a in (totals.ns, totals.calls, totals.bytes, totals.flops))
-    devices, matmul = sorted({stage.device for stage in stages}), all(stage.matmul for stage in stages)
+    devices = sorted({stage.device for stage in stages})
+    matmul = all(stage.matmul for stage in stages)
     bound: Bound | None = None
     efficiency = None
     if peaks and devices == ["cpu"]:

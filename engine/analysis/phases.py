@@ -52,7 +52,9 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
     timed = undisturbed(header, steps)
     runs = [speed for run in by_run(timed) if (speed := tokens_per_second(run))]
     forward_ns = sum(max(0, step.wall_ns - step.sample_ns) for step in timed)
-    size, flops, speed = float(totals.bytes.sum()), float(totals.flops.sum()), tokens_per_second(timed)
+    size = float(totals.bytes.sum())
+    flops = float(totals.flops.sum())
+    speed = tokens_per_second(timed)
     return Phase(
         tokens=sum(step.tokens for step in steps),
         traced_tokens=totals.tokens,

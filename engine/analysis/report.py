@@ -59,7 +59,8 @@ def memory_use(header: Header, steps: Sequence[Step], measured: Sequence[Step]) 
         counts = present(getattr(step.counters, name, None) for step in measured)
         return sum(counts) if counts else None
 
-    counters, surroundings = present(step.counters for step in steps), present(step.surroundings for step in steps)
+    counters = present(step.counters for step in steps)
+    surroundings = present(step.surroundings for step in steps)
     return MemoryUse(
         peak_rss_mb=ratio(max((c.peak_rss or c.rss or 0 for c in counters), default=0), 1e6),
         rss_mb=last(counters, "rss"),
@@ -138,7 +139,9 @@ class Analysis:
 
 
 def narrow_phase(phase: Phase, focused: Phase) -> None:
-    phase.stages, phase.groups, phase.layers = focused.stages, focused.groups, focused.layers
+    phase.stages = focused.stages
+    phase.groups = focused.groups
+    phase.layers = focused.layers
 
 
 def main_stretch(recording: Recording) -> tuple[Header, list[Step], list[str]]:

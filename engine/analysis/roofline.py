@@ -16,7 +16,9 @@ def roofline(header: Header, decode: Phase, totals: Totals) -> Roofline:
         roof.note = "This machine's peaks were not measured."
         return roof
     peaks, ran = header.peaks, np.flatnonzero(totals.calls).tolist()
-    roof.peak_gb_s, roof.peak_gflop_s, roof.peak_integer_gop_s = peaks.gb_s, peaks.gflop_s, peaks.integer_gop_s
+    roof.peak_gb_s = peaks.gb_s
+    roof.peak_gflop_s = peaks.gflop_s
+    roof.peak_integer_gop_s = peaks.integer_gop_s
     if any(header.stages[stage].device != "cpu" for stage in ran):
         roof.note = "Stages ran on a GPU, to which the processor's roofs do not apply."
         return roof

@@ -28,7 +28,8 @@ class Growth(NamedTuple):
 
 def summed_by(keys: Sequence[str], steps: Sequence[Step]) -> dict[str, np.ndarray]:
     """Each step's milliseconds under each key; `keys` has one for each stage."""
-    matrix, names = stage_matrix(steps, len(keys)) / 1e6, np.array(keys)
+    matrix = stage_matrix(steps, len(keys)) / 1e6
+    names = np.array(keys)
     sums = {key: matrix[:, names == key].sum(1) for key in dict.fromkeys(keys)}
     return sums | {UNATTRIBUTED: np.array([step.wall_ns for step in steps]) / 1e6 - matrix.sum(1)}
 
@@ -51,9 +52,12 @@ class MedianToken:
 def slowest_tokens(stages: Sequence[Stage], steps: Sequence[Step], count: int) -> list[SlowToken]:
     if not count or not steps:
         return []
-    typical, median_ns, tokens = MedianToken(stages, steps), median(step.wall_ns for step in steps), []
+    typical = MedianToken(stages, steps)
+    median_ns = median(step.wall_ns for step in steps)
+    tokens = []
     for step in heapq.nlargest(count, steps, key=lambda step: step.wall_ns):
-        grown, counters = next(iter(typical.growth(step)), None), step.counters or Counters()
+        grown = next(iter(typical.growth(step)), None)
+        counters = step.counters or Counters()
         tokens.append(
             SlowToken(
                 run=step.run,

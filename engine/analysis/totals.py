@@ -32,11 +32,13 @@ class Costs:
         """Bytes and FLOPs of each stage, over the steps in which it ran."""
         position, tokens = np.array([(step.position, step.tokens) for step in steps], float).T
         ran = ran.astype(float)
-        calls, all_tokens = ran.sum(0), np.einsum("s,sk->k", tokens, ran)
+        calls = ran.sum(0)
+        all_tokens = np.einsum("s,sk->k", tokens, ran)
         read, attended = np.zeros((2, len(calls)))
         for window in np.unique(self.windows[self.bytes[2] + self.flops[2] > 0]):
             # The first `growing` tokens see one more position each; the rest see a whole window.
-            growing, alike = np.clip(window - position, 0, tokens), self.windows == window
+            growing = np.clip(window - position, 0, tokens)
+            alike = self.windows == window
             pairs = growing * position + growing * (growing + 1) / 2 + (tokens - growing) * window
             read[alike] = np.einsum("s,sk->k", np.minimum(position, window - 1) + tokens, ran[:, alike])
             attended[alike] = np.einsum("s,sk->k", pairs, ran[:, alike])
@@ -51,11 +53,13 @@ class Totals:
     """Arrays with an element for each stage. Steps that were not traced are left out."""
 
     def __init__(self, stages: Sequence[Stage], steps: Sequence[Step]) -> None:
-        self.stages, self.steps = stages, [step for step in steps if step.stage_ns is not None]
+        self.stages = stages
+        self.steps = [step for step in steps if step.stage_ns is not None]
         self.tokens = sum(step.tokens for step in self.steps)
         self.wall_ns = sum(step.wall_ns for step in self.steps)
         self.ns, self.calls, self.bytes, self.flops, self.most_ns = np.zeros((5, len(stages)))
-        self.least_ns, costs = np.full(len(stages), np.inf), Costs(stages)
+        self.least_ns = np.full(len(stages), np.inf)
+        costs = Costs(stages)
         for first in range(0, len(self.steps), STEPS_AT_A_TIME):
             some = self.steps[first : first + STEPS_AT_A_TIME]
             matrix = stage_matrix(some, len(stages))

@@ -11,7 +11,8 @@ from engine.kernels.elementwise import clamped_swiglu
 def forward(net: Network) -> Floats:
     if net.has("blk.0.ffn_gate_up_exps.weight"):  # Ollama's first files interleave the two row by row
         raise unsupported(net.file, "fused gate and up experts")
-    far_rope, near_rope = read_rope(net), read_rope(net, base=net.file.get(".rope.freq_base_swa", float, 0.0))
+    far_rope = read_rope(net)
+    near_rope = read_rope(net, base=net.file.get(".rope.freq_base_swa", float, 0.0))
     window_of = windows(net, period=2)
     x = net.embed()
     for layer in net.layers():

@@ -33,9 +33,11 @@ def attend(
 ) -> Floats:  # fmt: skip
     (heads, kv_heads), size = head_counts(net), head_size(net)
     if norm_heads:
-        q, k = net.norm("attn_q_norm", q, size), net.norm("attn_k_norm", k, size)
+        q = net.norm("attn_q_norm", q, size)
+        k = net.norm("attn_k_norm", k, size)
     if rope:
-        q, k = rotate(net.tape, q, heads, query_rope or rope), rotate(net.tape, k, kv_heads, rope)
+        q = rotate(net.tape, q, heads, query_rope or rope)
+        k = rotate(net.tape, k, kv_heads, rope)
     cache = kv_store(net.tape, k, v, kv_heads)
     sinks = net.floats("attn_sinks.weight", heads)[0] if has_sinks else None
     return attention(net.tape, q, cache, scale or size**-0.5, window=window, sinks=sinks)
@@ -78,7 +80,8 @@ def expert_linear(
 
 
 def expert_mlp(net: Network, x: Floats, activation: Formula = swiglu, *, router_input: Floats | None = None) -> Floats:
-    count, used = net.file.size(".expert_count", most=MAX_EXPERTS), net.this_layer(".expert_used_count")
+    count = net.file.size(".expert_count", most=MAX_EXPERTS)
+    used = net.this_layer(".expert_used_count")
     net.require(0 < used <= count, f"{used} of {count} experts are used")
     route = experts.route(
         net.tape, net.linear("ffn_gate_inp", x if router_input is None else router_input, count), used

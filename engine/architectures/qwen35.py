@@ -36,7 +36,8 @@ def delta_net(net: Network, x: Floats) -> Floats:
     beta, alpha = net.linears(x, {"ssm_beta": heads, "ssm_alpha": heads}, fused="ssm_beta_alpha")
     taps = net.floats("ssm_conv1d.weight", qkv.shape[1], net.file.size(".ssm.conv_kernel", least=2, most=16))
     qkv = short_convolution(net.tape, "ssm_conv1d", qkv, *taps, silu=True)
-    (rates, rate_tensor), (biases, bias_tensor) = net.floats("ssm_a", heads), net.floats("ssm_dt.bias", heads)
+    rates, rate_tensor = net.floats("ssm_a", heads)
+    biases, bias_tensor = net.floats("ssm_dt.bias", heads)
     mixed = delta_rule(net.tape, qkv, alpha, beta, rates, biases, size, net.epsilon, [rate_tensor, bias_tensor])
     return net.linear(
         "ssm_out", apply(net.tape, "ssm_gating", swiglu, gate, net.norm("ssm_norm", mixed, size)), net.width
@@ -47,13 +48,15 @@ def mlp_with_shared_expert(net: Network, x: Floats) -> Floats:
     routed = feed_forward(net, x)
     if not net.has("ffn_gate_inp_shexp.weight"):
         return routed
-    shared, gate = gated_mlp(net, x, suffix="_shexp"), net.linear("ffn_gate_inp_shexp", x, 1)
+    shared = gated_mlp(net, x, suffix="_shexp")
+    gate = net.linear("ffn_gate_inp_shexp", x, 1)
     return apply(net.tape, "ffn_combine", add, routed, apply(net.tape, "ffn_combine", sigmoid_gate, shared, gate))
 
 
 def text_rope(net: Network) -> Rope:
     """Pairs go to the first three sections in turn. One that finds its section full stays at position 0."""
-    rope, sections = read_rope(net), net.file.numbers(".rope.dimension_sections", 3)
+    rope = read_rope(net)
+    sections = net.file.numbers(".rope.dimension_sections", 3)
     if net.file.get(".rope.section_order", str, "tyxz") != "tyxz":
         raise unsupported(net.file, "the key rope.section_order")
     if sections is None or sections.sum() <= 0:

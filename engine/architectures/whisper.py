@@ -46,8 +46,10 @@ def spectrogram(net: Network, samples: Floats) -> Floats:
 
 
 def encode(net: Network, mel: Floats) -> None:
-    tape, (heads, size) = net.tape, heads_of(net, ".encoder.attention.head_count")
-    tape.stack, between = "encoder", tape.buffer("conv1 padded", (FRAMES + 2, net.width))
+    tape = net.tape
+    heads, size = heads_of(net, ".encoder.attention.head_count")
+    tape.stack = "encoder"
+    between = tape.buffer("conv1 padded", (FRAMES + 2, net.width))
     convolve(net, "conv1", mel, 1, between[1:-1])
     x = convolve(net, "conv2", between, 2, tape.buffer("x", (POSITIONS, net.width)))
     x = add_positions(tape, x, *net.floats("position_embd.weight", POSITIONS, net.width))
@@ -63,7 +65,8 @@ def encode(net: Network, mel: Floats) -> None:
 
 
 def forward(net: Network) -> Floats:
-    tape, (heads, size) = net.tape, heads_of(net, ".attention.head_count")
+    tape = net.tape
+    heads, size = heads_of(net, ".attention.head_count")
     net.pass_over(*net.file.encoder_tensors())
     x = add_positions(tape, net.embed(), *net.floats("position_embd.weight", None, net.width))
     for _ in net.layers():

@@ -18,7 +18,8 @@ def check_fit(file: ModelFile, settings: Settings) -> str | None:
     """Refuses a model that would read the disk for every token. One whose idle weights do not fit gets a warning."""
     if settings.gpu_layers:
         return None
-    sizes, free = footprint(file, settings.cache_type), free_memory()
+    sizes = footprint(file, settings.cache_type)
+    free = free_memory()
     state = sizes.state_at(settings.context)
     needs = f"{file.weight_bytes / 1e9:,.1f} GB of weights and {state / 1e9:,.1f} GB of KV cache"
     if sizes.bytes_per_token + state > free:

@@ -64,7 +64,9 @@ class NumpyBackend:
 
     def new_tape(self, rows: int) -> Tape:
         settings = self.settings
-        vector, flash, cache = settings.kernels == "vector", bool(settings.flash_attention), settings.cache_type
+        vector = settings.kernels == "vector"
+        flash = bool(settings.flash_attention)
+        cache = settings.cache_type
         plan = Plan(self.compiler.target, settings.threads, settings.context, vector, flash, CACHE_TYPES[cache])
         return Tape(plan, rows, self.state)
 
@@ -147,7 +149,9 @@ class NumpyBackend:
     def set_threads(self, threads: int) -> None:
         self.close()
         batches = len(self.passes) > 1
-        self.settings, self.passes, self.programs = replace(self.settings, threads=threads), {}, {}
+        self.settings = replace(self.settings, threads=threads)
+        self.passes = {}
+        self.programs = {}
         self.front = self.with_delay(*self.record_front())
         self.compile(batches)
 

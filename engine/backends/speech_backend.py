@@ -20,14 +20,16 @@ class SpeechBackend(NumpyBackend):
     def record_front(self) -> list[Tape]:
         mel, encoder = self.new_tape(FRAMES), self.new_tape(FRAMES)
         mel.always_full = encoder.always_full = True
-        earlier, self.mel = self.mel, whisper.spectrogram(Network(self.file, mel), self.samples)
+        earlier = self.mel
+        self.mel = whisper.spectrogram(Network(self.file, mel), self.samples)
         if earlier is not None:  # the threads may change between the two phases
             self.mel[:] = earlier
         whisper.encode(Network(self.file, encoder), self.mel)
         return [mel, encoder]
 
     def spectrogram(self, samples: Floats, *, traced: bool = False) -> int:
-        self.samples[: len(samples)], self.samples[len(samples) :] = samples, 0
+        self.samples[: len(samples)] = samples
+        self.samples[len(samples) :] = 0
         self.program(self.front[0]).run(0, FRAMES, timed=traced)
         return FRAMES
 

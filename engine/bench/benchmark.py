@@ -52,7 +52,8 @@ def measure_quality(
     sizes = {
         name: cell.model.weight_bytes / max(1, cell.model.parameters) for name, cell in by_model.items() if cell.model
     }
-    reference, results = reference or max(sizes, key=sizes.__getitem__, default=None), {}
+    reference = reference or max(sizes, key=sizes.__getitem__, default=None)
+    results = {}
     for name, cell in by_model.items():
         own = cell.request.settings
         request = cell.request._replace(load=load, settings=Settings(engine=own.engine, library=own.library))
@@ -64,11 +65,9 @@ def measure_quality(
 
 
 def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benchmark:
-    bench, outcome, quality = (
-        Bench(cells, progress, method.timeout),
-        Benchmark(results=[], machine=this_machine()),
-        dict[str, Verification](),
-    )
+    bench = Bench(cells, progress, method.timeout)
+    outcome = Benchmark(results=[], machine=this_machine())
+    quality = dict[str, Verification]()
     try:
         describe(cells, progress)
         if all(cell.error for cell in cells):
@@ -92,8 +91,10 @@ def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benc
     for result in outcome.results:
         result.error = result.error or (None if result.runs else "Interrupted before its first run.")
         if compared := quality.get(result.model):
-            result.kl_mean, result.top1_agreement = compared.kl_mean, compared.top1_agreement
+            result.kl_mean = compared.kl_mean
+            result.top1_agreement = compared.top1_agreement
     if bench.idle_loads and (others := statistics.median(bench.idle_loads)) > BUSY_CORES:
         outcome.warnings.append(f"The machine was busy: other processes used {others:.1f} cores between the runs.")
-    outcome.sweeps, outcome.recommendation = list(summary.sweeps(cells)), summary.recommend(cells)
+    outcome.sweeps = list(summary.sweeps(cells))
+    outcome.recommendation = summary.recommend(cells)
     return outcome

@@ -55,7 +55,8 @@ class LlamaBench:
         """Left alone, llama-bench would decode from the depth, where attention is cheaper than after the prompt."""
         load = self.cell.request.load
         prompt = load.prompt_tokens or 1
-        prefill, decode = self.measure(prompt, 0, load.depth), self.measure(0, load.tokens or 1, load.depth + prompt)
+        prefill = self.measure(prompt, 0, load.depth)
+        decode = self.measure(0, load.tokens or 1, load.depth + prompt)
         return Sample(decode, prefill, forward_tok_s=decode)
 
     def close(self) -> None:

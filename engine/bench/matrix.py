@@ -39,7 +39,9 @@ def describe(cells: list[Cell], progress: Progress) -> None:
     for model in dict.fromkeys(cell.request.model for cell in cells if cell.request.model):
         try:
             file = ModelFile(resolve(model, progress))
-            info, sizes, problem = describe_model(file), footprint(file), None
+            info = describe_model(file)
+            sizes = footprint(file)
+            problem = None
         except LlmtopError as error:
             problem = str(error)
         for cell in (cell for cell in cells if cell.request.model == model):
@@ -48,12 +50,15 @@ def describe(cells: list[Cell], progress: Progress) -> None:
                 positions = max(
                     cell.request.settings.context, 4096, load.depth + (load.prompt_tokens or 0) + (load.tokens or 0)
                 )
-                cell.model, cell.memory_bytes = info, 2 * info.weight_bytes + sizes.state_at(positions) + PROCESS_BYTES
+                cell.model = info
+                cell.memory_bytes = 2 * info.weight_bytes + sizes.state_at(positions) + PROCESS_BYTES
 
 
 class Bench:
     def __init__(self, cells: list[Cell], progress: Progress, timeout: float) -> None:
-        self.cells, self.progress, self.timeout = cells, progress, timeout
+        self.cells = cells
+        self.progress = progress
+        self.timeout = timeout
         self.loaded: dict[Cell, Runner] = {}
         self.budget = SHARE_OF_MEMORY * free_memory()
         self.idle_loads: list[float] = []  # cores kept busy by others, while no cell ran

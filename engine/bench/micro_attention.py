@@ -86,16 +86,16 @@ def least_ms(run: Callable[[], object], runs: int) -> float:
 
 def time_scenario(case: Scenario, pool: Pool, runs: int) -> Timing:
     """The sequences of a batch are independent, as heads are, so they are laid side by side as more heads."""
-    heads, kv_heads, random = case.batch * case.heads, case.batch * case.kv_heads, np.random.default_rng(0)
+    heads = case.batch * case.heads
+    kv_heads = case.batch * case.kv_heads
+    random = np.random.default_rng(0)
     q = random.standard_normal((case.queries, heads * case.key_size), np.float32)
     k, v = (
         random.standard_normal((case.keys, kv_heads * size), np.float32) for size in (case.key_size, case.value_size)
     )
-    plan, scale, position = (
-        Plan(pool.compiler.target, pool.threads, case.keys, cache_type=np.float32),
-        case.key_size**-0.5,
-        case.keys - case.queries,
-    )
+    plan = Plan(pool.compiler.target, pool.threads, case.keys, cache_type=np.float32)
+    scale = case.key_size**-0.5
+    position = case.keys - case.queries
     filling, tape = Tape(plan, case.keys), Tape(plan, case.queries)
     cache = kv_store(filling, k, v, kv_heads)
     filling.operations[0].reference(0, case.keys)
@@ -111,8 +111,14 @@ def time_scenario(case: Scenario, pool: Pool, runs: int) -> Timing:
     flops = 2 * heads * (case.key_size + case.value_size) * (pairs - (0 if hidden is None else int(hidden.sum())))
     sizes = f"{case.key_size}" + f"/{case.value_size}" * (case.key_size != case.value_size)
     return Timing(
-        *(case.name, f"{case.batch}×{case.heads}/{case.kv_heads} {case.queries}×{case.keys}×{sizes}", case.causal),
-        *(naive_ms, tiled_ms, naive_ms / tiled_ms, flops / naive_ms / 1e6, flops / tiled_ms / 1e6),
+        case.name,
+        f"{case.batch}×{case.heads}/{case.kv_heads} {case.queries}×{case.keys}×{sizes}",
+        case.causal,
+        naive_ms,
+        tiled_ms,
+        naive_ms / tiled_ms,
+        flops / naive_ms / 1e6,
+        flops / tiled_ms / 1e6,
         naive_scratch_bytes=4 * heads * pairs,
         tiled_scratch_bytes=tape.scratch_bytes - out.nbytes + pool.threads * tape.operations[0].jobs[0].scratch_bytes,
         largest_difference=float(np.abs(out - naive_attention(q, keys, values, scale, hidden, None)).max()),
@@ -120,7 +126,9 @@ def time_scenario(case: Scenario, pool: Pool, runs: int) -> Timing:
 
 
 def time_attention(link: Link, threads: int, runs: int, with_sweeps: bool) -> Timings:
-    pool, cases, results = Pool(compiler_for(host_target()), threads), SCENARIOS + SWEEPS * with_sweeps, []
+    pool = Pool(compiler_for(host_target()), threads)
+    cases = SCENARIOS + SWEEPS * with_sweeps
+    results = []
     threadpool_limits(threads)
     for done, case in enumerate(cases):
         link.progress("Timing attention", done, len(cases))

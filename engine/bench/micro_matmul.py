@@ -66,8 +66,11 @@ def time_products(link: Link, request: Request, runs: int) -> Products:
     backend = open_backend(file, replace(request.settings, engine="numpy"), 1, link.progress)
     assert isinstance(backend, NumpyBackend)
     backend.forward([0])  # leaves real activations in every input
-    tape, pool, cache_bytes = backend.last, backend.running_pool(), this_machine().cache_bytes
-    other, sums = np.ones(sweep_bytes(), np.uint8), np.zeros((16 * pool.threads, 32), np.float32)
+    tape = backend.last
+    pool = backend.running_pool()
+    cache_bytes = this_machine().cache_bytes
+    other = np.ones(sweep_bytes(), np.uint8)
+    sums = np.zeros((16 * pool.threads, 32), np.float32)
     sweep = partial(
         best_ns, pool, probes.read_streams(other, len(other), sums, streams=4, ahead=512).split(len(sums)), 1
     )
@@ -75,13 +78,12 @@ def time_products(link: Link, request: Request, runs: int) -> Products:
     for done, (name, operations) in enumerate(parts.items()):
         link.progress("Timing the products", done, len(parts))
         costs = [operation.stage.cost for operation in operations if operation.stage.matmul]
-        size, macs = (
-            sum(cost.bytes.fixed for cost in costs),
-            sum(cost.flops.fixed + cost.flops.per_token for cost in costs) / 2,
-        )
+        size = sum(cost.bytes.fixed for cost in costs)
+        macs = sum(cost.flops.fixed + cost.flops.per_token for cost in costs) / 2
         run = partial(Program(operations, pool, backend.slots, backend.times).run, 0, 1)
         for cache, before in (("in", run), ("out", sweep)):
-            ms, fits = median_ms(run, before, runs), size < cache_bytes if cache_bytes else None
+            ms = median_ms(run, before, runs)
+            fits = size < cache_bytes if cache_bytes else None
             tok_s = 1000 / ms if operations is tape.operations else None
             results.append(
                 Product(name, cache, fits, size / 1e6, macs / 1e6, ms, macs / ms / 1e3, size / ms / 1e6, tok_s)

@@ -59,7 +59,9 @@ def file_digest(path: str) -> str:
 
 class Ollama:
     def __init__(self, cell: Cell, progress: Progress, timeout: float) -> None:
-        self.cell, self.timeout, self.first_words = cell, timeout, random.sample(WORDS, len(WORDS))
+        self.cell = cell
+        self.timeout = timeout
+        self.first_words = random.sample(WORDS, len(WORDS))
         settings, load = cell.request.settings, cell.request.load
         if load.depth or load.audio or settings.flash_attention is not None or settings.cache_type != "f16":
             raise EngineError(
@@ -86,14 +88,18 @@ class Ollama:
 
     def call(self, endpoint: str, body: dict[str, Any] | None) -> tuple[Answer, float]:
         """The last line of the answer, and the seconds until its first."""
-        start, first, answer, read = time.perf_counter(), 0.0, Answer(), 0
+        start = time.perf_counter()
+        first = 0.0
+        answer = Answer()
+        read = 0
         try:
             request = urllib.request.Request(f"{address()}/api/{endpoint}", msgspec.json.encode(body) if body else None)
             with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
                 request, timeout=self.timeout
             ) as stream:
                 while line := stream.readline(MAX_ANSWER_BYTES):
-                    first, read = first or time.perf_counter() - start, read + len(line)
+                    first = first or time.perf_counter() - start
+                    read = read + len(line)
                     if time.perf_counter() - start > self.timeout or read >= MAX_ANSWER_BYTES:
                         raise TimeoutError("timed out")
                     answer = msgspec.json.decode(line, type=Answer) if line.strip() else answer

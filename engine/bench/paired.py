@@ -40,7 +40,9 @@ def from_logarithms(samples: list[float]) -> TimeRatio:
 
 def take_turns(bench: Bench, sides: list[Resident], threshold: float, seconds: float) -> tuple[TimeRatio, int]:
     """Until the budget is spent, or the interval lies wholly on one side of the threshold with room to spare."""
-    start, pairs, blocks = time.monotonic(), list[float](), list[float]()
+    start = time.monotonic()
+    pairs = list[float]()
+    blocks = list[float]()
     while (spent := time.monotonic() - start) < seconds or len(pairs) < 2:
         times = {side: side.turn() for side in random.sample(sides, 2)}
         pairs.append(math.log(times[sides[1]] / times[sides[0]]))

@@ -70,11 +70,9 @@ class Resident:
         except BaseException:
             self.close()
             raise
-        cell.model, cell.settings, cell.version = (
-            header.model,
-            header.settings,
-            f"{header.engine.title} {header.engine.version}",
-        )
+        cell.model = header.model
+        cell.settings = header.settings
+        cell.version = f"{header.engine.title} {header.engine.version}"
         cell.includes = "the forward pass and sampling, timed in the process"
 
     def ask(self, command: str | None) -> Any:

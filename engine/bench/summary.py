@@ -42,7 +42,9 @@ def deviation(cell: Cell, name: str) -> float | None:
 
 
 def result_of(cell: Cell, baseline: Cell) -> Result:
-    settings, load, ours = cell.settings or cell.request.settings, cell.request.load, cell.same_weights and cell.model
+    settings = cell.settings or cell.request.settings
+    load = cell.request.load
+    ours = cell.same_weights and cell.model
     ratio = by_rounds(cell, baseline)
     return Result(
         model=cell.program if cell.engine == "ollama" else cell.request.model,
@@ -97,7 +99,9 @@ def stage_ms(cell: Cell) -> dict[str, float]:
 
 
 def explain_threads(cells: list[Cell], points: list[Point]) -> str:
-    few, many, growth = stage_ms(cells[0]), stage_ms(cells[-1]), points[-1].value / points[0].value
+    few = stage_ms(cells[0])
+    many = stage_ms(cells[-1])
+    growth = points[-1].value / points[0].value
     large = sorted(
         (name for name in many if few.get(name) and many[name] >= 0.02 * sum(many.values())),
         key=lambda name: -many[name],

@@ -141,7 +141,8 @@ def verify(
         other_settings = replace(other_settings, library=None)
     ours = open_backend(file, settings, len(ids), link.progress)
     theirs = open_backend(other, other_settings, len(ids), link.progress)
-    same_arithmetic, empty = settings == other_settings, (ours.snapshot(), theirs.snapshot())
+    same_arithmetic = settings == other_settings
+    empty = (ours.snapshot(), theirs.snapshot())
     tolerance = replace(tolerance_for(paired_types(file, other), same_arithmetic=same_arithmetic), **overrides)
     positions = []
     for place, pair in enumerate(zip(logits_of(ours, ids), logits_of(theirs, ids), strict=True)):

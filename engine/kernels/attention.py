@@ -46,7 +46,8 @@ def tiled_jobs(
     sinks: Floats | None,
     tile: int,
 ) -> list[Job]:
-    heads, chunks = q.shape[1] // cache.key_size, CHUNKS_PER_THREAD * tape.plan.threads
+    heads = q.shape[1] // cache.key_size
+    chunks = CHUNKS_PER_THREAD * tape.plan.threads
     group, decoding = heads // cache.heads, len(q) == 1
     bundles = -(-group // MAX_ROWS)
     rows = -(-group // bundles) if decoding else MAX_ROWS

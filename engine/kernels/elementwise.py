@@ -69,7 +69,8 @@ def geglu(gate: Any, up: Any) -> Any:
 def exact_gelu(x: Any) -> Any:
     """x Φ(x). The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 1e-7."""
     size = library_of(x).maximum(x, -x)
-    t, tail = 1 / (size * 0.2316419 + 1), library_of(x).exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+    t = 1 / (size * 0.2316419 + 1)
+    tail = library_of(x).exp(x * x * -0.5) * (2 * math.pi) ** -0.5
     series = t * 1.330274429
     for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
         series = (series + coefficient) * t

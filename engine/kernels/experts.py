@@ -27,14 +27,17 @@ from engine.stages import Amount, Cost
 @kernel
 def choose_experts(work: Work, logits: Pointer, count: Value, chosen: Pointer, weights: Pointer, used: Value) -> None:
     for token in work.my_tokens():
-        ids, best, row = chosen.row(token), weights.row(token), logits.row(token)
+        ids = chosen.row(token)
+        best = weights.row(token)
+        row = logits.row(token)
         for slot in loop(0, used):
             ids[slot], best[slot] = slot, -math.inf
         for expert in loop(0, count):
             with when(row[expert] > best[used - 1]):
                 place = Variable(used - 1)
                 with repeat(lambda: (place.value > 0) & (best[maximum(place.value - 1, 0)] < row[expert])):  # noqa: B023
-                    ids[place.value], best[place.value] = ids[place.value - 1], best[place.value - 1]
+                    ids[place.value] = ids[place.value - 1]
+                    best[place.value] = best[place.value - 1]
                     place.value -= 1
                 ids[place.value], best[place.value] = expert, row[expert]
         largest, total = best[0], Variable(constant(0, F32))
@@ -89,8 +92,11 @@ def expert_matmul(
     tape: Tape, name: str, weight: Tensor, x: Floats, choice: Route, parts: tuple[str, ...] = ()
 ) -> Floats:
     """`weight` is [expert][row][column]. `x` holds one input for each token, or one for each slot."""
-    (experts, rows, width), used = weight.shape, choice.experts.shape[1]
-    out, each, size = tape.buffer(name, (len(x), used * rows)), x.shape[1] // width, weight.data.nbytes // experts
+    experts, rows, width = weight.shape
+    used = choice.experts.shape[1]
+    out = tape.buffer(name, (len(x), used * rows))
+    each = x.shape[1] // width
+    size = weight.data.nbytes // experts
 
     def reference(_position: int, tokens: int) -> None:
         for expert in np.unique(choice.experts[:tokens]).tolist():

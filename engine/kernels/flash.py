@@ -79,7 +79,8 @@ def soften(shape: Shape, scores: Pointer, partial: Pointer, first: Value, end: V
         (scores + start).store(masked)
         largest.value = maximum(largest.value, masked)
     before = partial[shape.value_size]
-    now, total = maximum(fold(largest.value, maximum), before), Variable(constant(0, F32, lanes))
+    now = maximum(fold(largest.value, maximum), before)
+    total = Variable(constant(0, F32, lanes))
     with when(now > before):
         shrink = exp(before - now)
         partial[shape.value_size] = now
@@ -130,7 +131,9 @@ def attend_tiles(
     bundles = ceil_div(all_rows, shape.rows)
 
     for piece in loop(work.chunk, bundles * splits * shape.kv_heads, work.chunks):
-        split, bundle, kv_head = piece % splits, piece // splits % bundles, piece // splits // bundles
+        split = piece % splits
+        bundle = piece // splits % bundles
+        kv_head = piece // splits // bundles
 
         def locate(row: Value | int) -> tuple[Value, Value]:
             number = minimum(bundle * shape.rows + row, all_rows - 1)  # noqa: B023 (the loop is emitted once)

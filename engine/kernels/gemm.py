@@ -77,7 +77,9 @@ def multiply_floats(totals: Sums, panel: Panel, first: Value, values: Pointer) -
 
 
 def multiply_bytes(totals: Sums, panel: Panel, first: Value, values: Pointer, scales: Pointer, sums: Pointer) -> None:
-    layout, lanes, tile = BLOCK_FORMATS[panel.kind], target().lanes, tile_tokens(target())
+    layout = BLOCK_FORMATS[panel.kind]
+    lanes = target().lanes
+    tile = tile_tokens(target())
     for group in loop(0, panel.width // layout.group):
         dots = {cell: ByteDot(layout.top, lanes) for cell in totals}
         for four in range(0, layout.group, 4):

@@ -78,7 +78,8 @@ def fixed_cache(tape: Tape, heads: int, size: int, positions: int, *, kept: bool
 
 
 def store(tape: Tape, name: str, k: Floats, v: Floats, cache: KVCache) -> KVCache:
-    heads, sizes = cache.heads, {"key_size": cache.key_size, "value_size": cache.value_size}
+    heads = cache.heads
+    sizes = {"key_size": cache.key_size, "value_size": cache.value_size}
 
     def reference(position: int, tokens: int) -> None:
         blocks, columns = np.divmod(np.arange(position, position + tokens), KEY_BLOCK)

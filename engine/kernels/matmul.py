@@ -56,7 +56,8 @@ def kernel_name(tape: Tape, weight: Tensor) -> str:
 def matmul_jobs(tape: Tape, x: Floats, weight: Tensor, out: Floats) -> list[Job]:
     if not has_kernels(weight.type):
         return []
-    rows, constants = len(weight.data), {"kind": weight.type, "width": x.shape[1]}
+    rows = len(weight.data)
+    constants = {"kind": weight.type, "width": x.shape[1]}
     if len(x) == 1:
         inputs, jobs = packed(tape, x, group_size(weight), 1)
         return [*jobs, matvec(weight.data, rows, *inputs, out, **constants).split(chunks_for(weight.data.nbytes))]
@@ -76,7 +77,8 @@ def matmul(tape: Tape, name: str, weight: Tensor, x: Floats, parts: tuple[str, .
     def reference(_position: int, tokens: int) -> None:
         multiply(x[:tokens], weight, out[:tokens])
 
-    jobs, cost = matmul_jobs(tape, x, weight, out), matmul_cost(weight)
+    jobs = matmul_jobs(tape, x, weight, out)
+    cost = matmul_cost(weight)
     tape.add(name, out, reference, jobs, cost, [weight], matmul=True, parts=parts, kernel=kernel_name(tape, weight))
     return out
 

@@ -21,10 +21,12 @@ def block_dot(kind: str, width: int, row: Pointer, values: Pointer, scales: Poin
     totals = [Variable(constant(0, F32, lanes)) for _ in range(2)]  # two chains hide the latency of fma
     for span in layout.spans(row, width):
         prefetch(span.source, span.size)
-        first_group, groups = span.start // layout.group, len(span.scales)
+        first_group = span.start // layout.group
+        groups = len(span.scales)
         both_scales = span.scales * (scales + first_group).load(groups)
         for number, (first, quants) in enumerate(span.runs):
-            dot, total = ByteDot(layout.top, len(quants) // 4), totals[number % 2]
+            dot = ByteDot(layout.top, len(quants) // 4)
+            total = totals[number % 2]
             dot.add(quants, (values + span.start + first).load(len(quants)))
             scale = both_scales.pick((first + byte) // layout.group for byte in range(0, len(quants), 4))
             total.value = fma(padded(dot.total().to(F32), lanes), padded(scale, lanes), total.value)
@@ -40,7 +42,8 @@ def float_dot(kind: str, width: int, row: Pointer, values: Pointer) -> Value:
     total = Variable(constant(0, F32, step))
     for start, lanes in strides(width, step):
         prefetch(row + start * FLOAT_BYTES[kind], lanes * FLOAT_BYTES[kind])
-        weights, inputs = load_weights(kind, row, start, lanes), (values + start).load(lanes)
+        weights = load_weights(kind, row, start, lanes)
+        inputs = (values + start).load(lanes)
         total.value = fma(padded(weights, step), padded(inputs, step), total.value)
     return fold(total.value)
 

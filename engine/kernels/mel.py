@@ -29,7 +29,8 @@ def mel_filters(bins: int) -> Floats:
 
 def log_mel(tape: Tape, samples: Floats, out: Floats) -> None:
     """`out` is [frame][bin]."""
-    filters, taper = mel_filters(out.shape[1]), np.hanning(FRAME + 1)[:-1].astype(np.float32)
+    filters = mel_filters(out.shape[1])
+    taper = np.hanning(FRAME + 1)[:-1].astype(np.float32)
 
     def reference(_position: int, _tokens: int) -> None:
         frames = sliding_window_view(np.pad(samples, FRAME // 2, "reflect"), FRAME)[::HOP]

@@ -27,7 +27,8 @@ def sum_of_squares(x: Pointer, size: int) -> Value:
 def normalize(work: Work, x: Pointer, gain: Pointer, epsilon: Value, out: Pointer, heads: Value, *, size: int) -> None:
     for token in work.my_tokens():
         for head in loop(0, heads):
-            source, destination = x.row(token) + head * size, out.row(token) + head * size
+            source = x.row(token) + head * size
+            destination = out.row(token) + head * size
             factor = 1 / sqrt(sum_of_squares(source, size) / size + epsilon)
             for start, lanes in strides(size, 4 * target().lanes):
                 (destination + start).store((source + start).load(lanes) * factor * (gain + start).load(lanes))
@@ -52,7 +53,9 @@ def standardize(
 ) -> None:
     step = 4 * target().lanes
     for token in work.my_tokens():
-        source, destination, total = x.row(token), out.row(token), Variable(constant(0, F32, step))
+        source = x.row(token)
+        destination = out.row(token)
+        total = Variable(constant(0, F32, step))
         for start, lanes in strides(size, step):
             total.value += padded((source + start).load(lanes), step)
         mean = fold(total.value) / size

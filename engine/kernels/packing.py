@@ -53,7 +53,8 @@ def pack_input(
             # Compared as integers, NaN is the largest magnitude, so it reaches the output through the scale.
             scale = fold(floats.view(I32) & 0x7FFFFFFF, maximum).view(F32) / 127
             rounded = nearest(floats * where(scale > 1e-37, 1 / scale, 0))
-            fours, destination = rounded.to(I8).view(I32), values.row(number).view(I32) + block * (group // 4 * tile)
+            fours = rounded.to(I8).view(I32)
+            destination = values.row(number).view(I32) + block * (group // 4 * tile)
             if tile == 1:
                 destination.store(fours)
             else:
@@ -75,7 +76,8 @@ def packed(tape: Tape, x: Floats, group: int, tile: int, each: int = 1) -> tuple
     key = "packed", width, group, tile
     if key in tape.memo and tape.memo[key][0] is x:
         return tape.memo[key][1], []
-    tiles, groups = -(-len(inputs) // tile), width // (group or width)
+    tiles = -(-len(inputs) // tile)
+    groups = width // (group or width)
     result = Packed(
         tape.buffer(f"{key} values", (tiles, width * tile), np.int8 if group else np.float32),
         *(tape.buffer(f"{key} {name}", (tiles, groups * tile)) for name in ("scales", "sums")),

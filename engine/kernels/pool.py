@@ -93,7 +93,8 @@ def work_off(state: Pointer, me: Value) -> None:
     threads, finished = state[THREADS], Variable(0)
     scratch = state.row(me + FIRST_THREAD)[SCRATCH]
     for distance in loop(0, threads):
-        word, mine = state.row((me + distance) % threads + FIRST_THREAD) + RANGE, distance.equals(0)
+        word = state.row((me + distance) % threads + FIRST_THREAD) + RANGE
+        mine = distance.equals(0)
         with repeat(lambda: has_chunks(shared(word))):  # noqa: B023 (called at once)
             seen = shared(word)
             first, end = seen >> CHUNK_BITS & CHUNK_MASK, seen & CHUNK_MASK
@@ -115,7 +116,8 @@ def work_off(state: Pointer, me: Value) -> None:
 def run_table(work: Work, state: Pointer, table: Pointer, count: Value, times: Pointer) -> None:
     """`work.chunk` is 1 to add each stage's nanoseconds to `times`, and 0 to leave the clock alone."""
     publish(state + TABLE, table.address)
-    last, expected = Variable(read_clock(state[CLOCK])), Variable(shared(state.row(FINISHED)))
+    last = Variable(read_clock(state[CLOCK]))
+    expected = Variable(shared(state.row(FINISHED)))
     for number in loop(0, count):
         job = table.row(number)
         chunks = job[CHUNKS]
@@ -129,7 +131,8 @@ def run_table(work: Work, state: Pointer, table: Pointer, count: Value, times: P
                 call(job[FUNCTION], VOID, job.address, chunk, state.row(FIRST_THREAD)[SCRATCH])
         with when(takers > 1):
             for thread in loop(0, takers):
-                first, end = thread * chunks // takers, (thread + 1) * chunks // takers
+                first = thread * chunks // takers
+                end = (thread + 1) * chunks // takers
                 publish(state.row(thread + FIRST_THREAD) + RANGE, (number << CHUNK_BITS | first) << CHUNK_BITS | end)
             work_off(state, index(0))
             expected.value += chunks
@@ -145,7 +148,9 @@ def run_table(work: Work, state: Pointer, table: Pointer, count: Value, times: P
 @kernel
 def serve(work: Work, state: Pointer) -> None:
     """Help as thread `work.chunk`, and return once the pool has been idle for a while."""
-    spins, busy_at, awake = Variable(0), Variable(read_clock(state[CLOCK])), Variable(1)
+    spins = Variable(0)
+    busy_at = Variable(read_clock(state[CLOCK]))
+    awake = Variable(1)
     with repeat(lambda: awake.value > 0):
         with when(has_chunks(shared(state.row(work.chunk + FIRST_THREAD) + RANGE))):
             work_off(state, work.chunk)
@@ -166,7 +171,8 @@ class Call:
         self.job, self.cursor = job, np.array([0, 1])  # kept alive for the addresses in `words`
         function = compiler.address(job.code)
         self.words = np.array(job.words(function, self.cursor, 1))
-        self.function, self.address = NATIVE(function), self.words.ctypes.data
+        self.function = NATIVE(function)
+        self.address = self.words.ctypes.data
 
     def __call__(self, chunk: int = 0) -> None:
         self.function(self.address, chunk, None)

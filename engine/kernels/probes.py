@@ -16,7 +16,8 @@ CHAINS = 10  # independent sums: enough for two units with a latency of up to fi
 def read_streams(work: Work, memory: Pointer, size: Value, out: Pointer, *, streams: int, ahead: int) -> None:
     """Reads this chunk's share of `memory` at several places at once, which keeps more loads in flight than one."""
     length = size // work.chunks // streams // CACHE_LINE * CACHE_LINE
-    start, total = memory + work.chunk * streams * length, Variable(constant(0, I32, CACHE_LINE // 4))
+    start = memory + work.chunk * streams * length
+    total = Variable(constant(0, I32, CACHE_LINE // 4))
     for offset in loop(0, length, CACHE_LINE):
         for stream in range(streams):
             source = start + length * stream + offset
@@ -31,7 +32,8 @@ def multiply_floats(work: Work, inputs: Pointer, rounds: Value, out: Pointer) ->
     """2 × CHAINS × lanes operations a round."""
     lanes = target().lanes
     totals = [Variable((inputs + chain).load(lanes)) for chain in range(CHAINS)]
-    factor, addend = inputs.load(lanes), (inputs + lanes).load(lanes)
+    factor = inputs.load(lanes)
+    addend = (inputs + lanes).load(lanes)
     for _ in loop(0, rounds):
         for total in totals:
             total.value = fma(total.value, factor, addend)

@@ -27,7 +27,10 @@ class Program:
     def __init__(
         self, operations: list[Operation], pool: Pool, slots: Mapping[Any, int], times: NDArray[np.int64]
     ) -> None:
-        self.operations, self.pool, self.slots, self.times = operations, pool, slots, times
+        self.operations = operations
+        self.pool = pool
+        self.slots = slots
+        self.times = times
         self.cursor = np.zeros(2, np.int64)
         self.position = self.tokens = 0
         self.clock_reads = 0  # in one timed run

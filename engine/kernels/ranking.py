@@ -44,10 +44,13 @@ def rank_logits(work: Work, ids: Pointer, best: Pointer, count: Value, sums: Poi
                 with when(logits[token] > best[count]):
                     slot = Variable(count)
                     with repeat(lambda: best[slot.value - 1] < logits[token]):  # noqa: B023 (called at once)
-                        best[slot.value], ids[slot.value] = best[slot.value - 1], ids[slot.value - 1]
+                        best[slot.value] = best[slot.value - 1]
+                        ids[slot.value] = ids[slot.value - 1]
                         slot.value -= 1
                     best[slot.value], ids[slot.value] = logits[token], token
-    largest, total, moment = best[1], Variable(constant(0, F32, 16)), Variable(constant(0, F32, 16))
+    largest = best[1]
+    total = Variable(constant(0, F32, 16))
+    moment = Variable(constant(0, F32, 16))
     for start, lanes in strides(size, 16):
         shifted = maximum((logits + start).load(lanes) - largest, -60.0)  # lower ones add nothing, and slowly
         weights = padded(exp(shifted), 16)
@@ -59,7 +62,8 @@ def rank_logits(work: Work, ids: Pointer, best: Pointer, count: Value, sums: Poi
 class Ranker:
     def __init__(self, compiler: Compiler, size: int, count: int) -> None:
         count = min(count, size)
-        self.ids, self.best = np.zeros(count + 1, np.int64), np.full(count + 1, np.inf, np.float32)
+        self.ids = np.zeros(count + 1, np.int64)
+        self.best = np.full(count + 1, np.inf, np.float32)
         self.sums = np.zeros(2, np.float32)
         self.call = Call(compiler, rank_logits(self.ids, self.best, count, self.sums, size=size))
 

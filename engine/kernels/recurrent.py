@@ -36,13 +36,15 @@ def convolve(work: Work, x: Pointer, taps: Pointer, past: Pointer, *, width: int
 
 def short_convolution(tape: Tape, name: str, x: Floats, taps: Floats, tensor: Tensor, *, silu: bool) -> Floats:
     """Each channel against its own last few values, in place. `taps` is [channel][oldest to newest]."""
-    (width, length), by_tap = taps.shape, np.ascontiguousarray(taps.T)
+    width, length = taps.shape
+    by_tap = np.ascontiguousarray(taps.T)
     past = tape.kept(tape.state.recurrent, name, (length - 1, width), np.float32)
 
     def reference(_position: int, tokens: int) -> None:
         inputs = np.concatenate([past, x[:tokens]])
         total = sum(inputs[tap : tap + tokens] * by_tap[tap] for tap in range(length))
-        past[:], x[:tokens] = inputs[tokens:], total * sigmoid(total) if silu else total
+        past[:] = inputs[tokens:]
+        x[:tokens] = total * sigmoid(total) if silu else total
 
     cost = Cost(Amount(taps.nbytes + 2 * past.nbytes, 8 * width), Amount(per_token=2 * taps.size))
     tape.add(name, x, reference, [convolve(x, by_tap, past, width=width, length=length, silu=silu)], cost, [tensor])
@@ -58,7 +60,8 @@ def update_memories(
     head = work.chunk
     for token in loop(0, work.tokens):
         q = qkv.row(token) + head % key_heads * size
-        k, v = q + key_heads * size, qkv.row(token) + (key_heads * 2 + head) * size
+        k = q + key_heads * size
+        v = qkv.row(token) + (key_heads * 2 + head) * size
         q_scale, k_scale = (1 / sqrt(sum_of_squares(vector, size) + epsilon) for vector in (q, k))
         decay = exp(rates[head] * softplus(alpha.row(token)[head] + biases[head]))
         strength = sigmoid(beta.row(token)[head]) * k_scale

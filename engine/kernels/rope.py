@@ -58,12 +58,14 @@ def turn_pairs(
 ) -> None:
     for token in work.my_tokens():
         for start, lanes in strides(pairs, target().lanes):
-            cos, sin = (table.row(token) + start).load(lanes), (table.row(token) + pairs + start).load(lanes)
+            cos = (table.row(token) + start).load(lanes)
+            sin = (table.row(token) + pairs + start).load(lanes)
             for head in loop(0, heads):
                 first = x.row(token) + head * size + (start * 2 if interleaved else start)
                 if interleaved:
                     both = first.load(2 * lanes)
-                    a, b = both.pick(range(0, 2 * lanes, 2)), both.pick(range(1, 2 * lanes, 2))
+                    a = both.pick(range(0, 2 * lanes, 2))
+                    b = both.pick(range(1, 2 * lanes, 2))
                     order = (lane // 2 + lane % 2 * lanes for lane in range(2 * lanes))
                     first.store((a * cos - b * sin).pick(order, a * sin + b * cos))
                 else:
@@ -79,9 +81,12 @@ def rotate(tape: Tape, x: Floats, heads: int, rope: Rope) -> Floats:
     seconds = slice(1, 2 * pairs, 2) if rope.interleaved else slice(pairs, 2 * pairs)
 
     def reference(_position: int, tokens: int) -> None:
-        by_head, cos, sin = x[:tokens].reshape(tokens, heads, size), table[:tokens, :1], table[:tokens, 1:]
+        by_head = x[:tokens].reshape(tokens, heads, size)
+        cos = table[:tokens, :1]
+        sin = table[:tokens, 1:]
         a, b = by_head[..., firsts], by_head[..., seconds]
-        by_head[..., firsts], by_head[..., seconds] = a * cos - b * sin, a * sin + b * cos
+        by_head[..., firsts] = a * cos - b * sin
+        by_head[..., seconds] = a * sin + b * cos
 
     job = tape.by_rows(turn_pairs(x, table, heads, size=size, pairs=pairs, interleaved=rope.interleaved), x)
     tape.add("rope", out, reference, [job], streaming(2 * pairs * heads, 2, 3))

@@ -54,7 +54,8 @@ def to_json(value: Any, **options: Any) -> str:
 @contextmanager
 def bounded(max_characters: int) -> Iterator[None]:
     """Stop template code that runs too long or grows a string past all need. Jinja's sandbox limits neither."""
-    deadline, previous = time.monotonic() + MAX_RENDER_SECONDS, sys.gettrace()
+    deadline = time.monotonic() + MAX_RENDER_SECONDS
+    previous = sys.gettrace()
 
     def watch(_frame: FrameType, event: str, value: Any) -> Any:
         if time.monotonic() > deadline:

@@ -21,7 +21,8 @@ class Footprint(NamedTuple):
 
 
 def weight_bytes_per_token(file: ModelFile) -> int:
-    experts, used = largest(file, ".expert_count") or 1, largest(file, ".expert_used_count") or 1
+    experts = largest(file, ".expert_count") or 1
+    used = largest(file, ".expert_used_count") or 1
     total, once = 0, file.encoder_tensors()
     for name, tensor in file.running_tensors().items():
         if name in LOOKED_UP:

@@ -78,7 +78,8 @@ class HeaderParser:
 
     def parse(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         self.check_version(self.number("<I"))
-        tensor_count, key_count = self.count("tensors", MAX_TENSORS), self.count("keys", MAX_KEYS)
+        tensor_count = self.count("tensors", MAX_TENSORS)
+        key_count = self.count("keys", MAX_KEYS)
         metadata = {self.string(): self.value(self.number("<I")) for _ in range(key_count)}
         entries = [self.tensor_entry() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
@@ -170,7 +171,8 @@ class HeaderParser:
         block_weights, block_bytes = GGML_QUANT_SIZES[type_id]
         if 0 in shape or shape[-1] % block_weights:
             raise self.damaged(f"tensor {name[:80]} has the impossible shape {shape}")
-        rows, row_bytes = math.prod(shape[:-1]), shape[-1] // block_weights * block_bytes
+        rows = math.prod(shape[:-1])
+        row_bytes = shape[-1] // block_weights * block_bytes
         if offset + rows * row_bytes > len(self.buffer):
             raise self.cut(offset + rows * row_bytes)
         data = np.frombuffer(self.buffer, np.uint8, rows * row_bytes, offset).reshape(rows, row_bytes)

@@ -10,7 +10,8 @@ def merge(text: str, rank: Rank) -> list[bytes]:
     """Start from characters and join neighbours, lowest rank and then leftmost first, until no pair has a rank."""
     symbols = [character.encode() for character in text]
     count = len(symbols)
-    before, after = list(range(-1, count - 1)), list(range(1, count + 1))
+    before = list(range(-1, count - 1))
+    after = list(range(1, count + 1))
     queue: list[tuple[float, int, int, int]] = []
 
     def offer(left: int, right: int) -> None:
@@ -23,7 +24,8 @@ def merge(text: str, rank: Rank) -> list[bytes]:
         _, left, right, length = heapq.heappop(queue)
         if not symbols[left] or not symbols[right] or len(symbols[left]) + len(symbols[right]) != length:
             continue  # one side has been merged since
-        symbols[left], symbols[right] = symbols[left] + symbols[right], b""
+        symbols[left] = symbols[left] + symbols[right]
+        symbols[right] = b""
         after[left] = after[right]
         if after[left] < count:
             before[after[left]] = left

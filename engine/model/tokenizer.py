@@ -144,7 +144,8 @@ class SentencePiece(Tokenizer):
     default_bos, default_eos, default_adds_bos = 1, 2, True
 
     def plain(self, text: str) -> list[int]:
-        ids, scores = self.ids, self.file.numbers("tokenizer.ggml.scores", len(self.tokens))
+        ids = self.ids
+        scores = self.file.numbers("tokenizer.ggml.scores", len(self.tokens))
 
         def rank(left: bytes, right: bytes) -> float | None:
             token = ids.get(left + right)

@@ -23,7 +23,8 @@ def blocks(path: Path) -> Iterator[Floats]:
         with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
             if not LOWEST_RATE <= file.samplerate <= HIGHEST_RATE:
                 raise InputError(f"{path} has {file.samplerate:,} samples a second. Resample it to 16 kHz.")
-            resampler, is_last = soxr.ResampleStream(file.samplerate, SAMPLE_RATE, 1), False
+            resampler = soxr.ResampleStream(file.samplerate, SAMPLE_RATE, 1)
+            is_last = False
             while not is_last:
                 mono = file.read(BLOCK_SAMPLES // file.channels, "float32", always_2d=True).mean(1)
                 if not (np.abs(mono) < 1e9).all():

@@ -31,7 +31,9 @@ class Meter:
         self.process = psutil.Process()
         self.weight_files = {str(path.resolve()) for path in weight_files}
         self.totals = self.read_totals()
-        self.cores, self.own_seconds, self.looked_at = core_times(), time.process_time(), time.monotonic()
+        self.cores = core_times()
+        self.own_seconds = time.process_time()
+        self.looked_at = time.monotonic()
         self.peak_rss = 0
         self.resident: int | None = None
 
@@ -64,7 +66,9 @@ class Meter:
         if seconds < SHORTEST_LOAD_SECONDS:
             return Surroundings(free_memory(), self.resident)
         cores, own_seconds = self.cores, self.own_seconds
-        self.cores, self.own_seconds, self.looked_at = core_times(), time.process_time(), time.monotonic()
+        self.cores = core_times()
+        self.own_seconds = time.process_time()
+        self.looked_at = time.monotonic()
         load = [1 - (b[0] - a[0]) / max(b[1] - a[1], 1e-9) for a, b in zip(cores, self.cores, strict=False)]
         others = max(0.0, sum(load) - (self.own_seconds - own_seconds) / seconds)
         return Surroundings(free_memory(), self.resident, [round(core, 2) for core in load], round(others, 2))

@@ -24,7 +24,8 @@ def work(link: Link, request: Request) -> None:
 def measure(request: Request, progress: Progress, warn: Callable[[str], None]) -> Recording:
     """Run a request to its end."""
     steps: list[Step] = []
-    decoded, total = 0, (request.load.tokens or 0) * (request.load.runs or 0)
+    decoded = 0
+    total = (request.load.tokens or 0) * (request.load.runs or 0)
     with start_worker(request) as worker:
         for message in worker.messages():
             match message:

@@ -33,7 +33,8 @@ def top_logits(link: Link, request: Request) -> Logits:
         from engine.profiling.speech import hear_first_window  # text models need not load the sound libraries
 
         hear_first_window(backend, request.load.audio)
-    rank, positions = Ranker(compiler_for(host_target()), file.vocabulary_size, request.load.top), []
+    rank = Ranker(compiler_for(host_target()), file.vocabulary_size, request.load.top)
+    positions = []
     for position, logits in enumerate(logits_of(backend, ids)):
         link.progress("Running the prompt", position, len(ids))
         ranking = rank(logits)

@@ -51,7 +51,8 @@ class Loop:
 
     def read_prompt(self) -> int:
         """Sets `ids`, and gives the positions that a run needs."""
-        load, self.ids = self.load, prompt_ids(self.tokenizer, self.load)
+        load = self.load
+        self.ids = prompt_ids(self.tokenizer, self.load)
         answer = load.tokens if load.tokens is not None else 1 if self.asked.context else ROOM_FOR_AN_ANSWER
         return load.depth + len(self.ids) + answer
 
@@ -73,7 +74,8 @@ class Loop:
 
     def set_prompt(self, prompt: str) -> None:
         load = replace(self.load, prompt=prompt, ids=None, prompt_tokens=None)
-        ids, context = prompt_ids(self.tokenizer, load), self.backend.settings.context
+        ids = prompt_ids(self.tokenizer, load)
+        context = self.backend.settings.context
         if load.depth + len(ids) + (load.tokens or 1) > context:
             raise InputError(f"This prompt of {len(ids):,} tokens does not fit the context of {context:,}. Shorten it.")
         self.backend.compile(batches=True)
@@ -82,10 +84,8 @@ class Loop:
     def metered(self, step: Step, *, closely: bool = False) -> Step:
         if closely:
             self.meter.look_closely()
-        step.counters, step.surroundings = (
-            self.meter.counters(self.backend.memory()),
-            self.meter.surroundings(now=closely),
-        )
+        step.counters = self.meter.counters(self.backend.memory())
+        step.surroundings = self.meter.surroundings(now=closely)
         return step
 
     def prepare(self) -> Iterator[Step]:

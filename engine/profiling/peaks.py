@@ -59,10 +59,12 @@ def sweep_bytes() -> int:
 
 def measure_peaks(_link: Link, threads: int) -> Peaks:
     target, chunks = host_target(), 16 * threads
-    pool, out = Pool(compiler_for(target), threads), np.zeros((chunks, 32), np.float32)
+    pool = Pool(compiler_for(target), threads)
+    out = np.zeros((chunks, 32), np.float32)
     size = sweep_bytes()
     size -= size % (chunks * 4096)
-    memory, inputs = np.ones(size, np.uint8), np.full(1024, 0.5, np.float32)
+    memory = np.ones(size, np.uint8)
+    inputs = np.full(1024, 0.5, np.float32)
     reads = (probes.read_streams(memory, size, out, streams=n, ahead=ahead).split(chunks) for n, ahead in READ_PATTERNS)
     operations = 2 * probes.CHAINS * target.lanes * ROUNDS * chunks
     floats = probes.multiply_floats(inputs, ROUNDS, out).split(chunks)

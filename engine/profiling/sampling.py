@@ -12,7 +12,9 @@ class Sampler:
         self.random = np.random.default_rng(sampling.seed) if sampling.temperature else None
 
     def __call__(self, logits: Floats) -> int:
-        best, top_k, top_p = int(logits.argmax()), self.sampling.top_k, self.sampling.top_p
+        best = int(logits.argmax())
+        top_k = self.sampling.top_k
+        top_p = self.sampling.top_p
         if self.random is None or not np.isfinite(logits[best]):
             return best
         ids = np.argpartition(logits, -top_k)[-top_k:] if 0 < top_k < len(logits) else np.arange(len(logits))

@@ -24,7 +24,8 @@ class Controls:
     """Whisper's control tokens. All that follow the end token are such."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        file, names = tokenizer.file, ("endoftext", "startoftranscript", "translate", "transcribe", "notimestamps")
+        file = tokenizer.file
+        names = ("endoftext", "startoftranscript", "translate", "transcribe", "notimestamps")
         try:
             self.end, self.start, translate, transcribe, untimed = (tokenizer.ids[f"<|{n}|>".encode()] for n in names)
         except KeyError:
@@ -74,7 +75,8 @@ class SpeechLoop(Loop):
 
     def hear(self, sound: Iterator[Floats]) -> Iterator[Step]:
         """Nothing, after the last window. Reading the file is part of the phase `mel`."""
-        backend, traced = cast(Listener, self.backend), self.stepper.is_traced(self.stepper.run, first=True)
+        backend = cast(Listener, self.backend)
+        traced = self.stepper.is_traced(self.stepper.run, first=True)
         start = perf_counter_ns()
         if (samples := next(sound, None)) is not None:
             step = self.stepper.finish("mel", start, 0, backend.spectrogram(samples, traced=traced), traced=traced)
@@ -85,7 +87,9 @@ class SpeechLoop(Loop):
 
     def transcribe(self) -> Iterator[Step]:
         """A decoder that repeats itself ends with the context, or at -n tokens a window."""
-        controls, stepper, sampler = self.controls, self.stepper, self.sampler()
+        controls = self.controls
+        stepper = self.stepper
+        sampler = self.sampler()
         sound, language = windows(self.load.audio or ""), self.language
         while first := next(hearing := self.hear(sound), None):
             first.prompt = Path(self.load.audio or "").name.encode(errors="replace").decode()
@@ -95,7 +99,8 @@ class SpeechLoop(Loop):
             start = [controls.start]
             if language is None:
                 yield from stepper.take_in(start, "prefill")
-                language, start = [max(controls.languages.values(), key=stepper.logits.item)], []
+                language = [max(controls.languages.values(), key=stepper.logits.item)]
+                start = []
             yield from stepper.take_in([*start, *language, *controls.task], "prefill")
             for number in range(self.backend.settings.context - self.backend.position)[: self.load.tokens]:
                 step = stepper.decode(partial(controls.choose, sampler, not number))

@@ -18,7 +18,9 @@ from engine.stages import SAMPLE, Stage
 
 class Stepper:
     def __init__(self, backend: Backend, tokenizer: Tokenizer, top: int, origin_ns: int) -> None:
-        self.backend, self.tokenizer, self.origin_ns = backend, tokenizer, origin_ns
+        self.backend = backend
+        self.tokenizer = tokenizer
+        self.origin_ns = origin_ns
         self.run = self.decoded = 0
         self.traces_prefill = True
         self.logits: Floats = np.zeros(0, np.float32)
@@ -36,7 +38,8 @@ class Stepper:
         return bool(every) and number % (every or 1) == (0 if first or every == 1 else 1)
 
     def finish(self, phase: str, start: int, position: int, tokens: int, *, traced: bool, sample_ns: int = 0) -> Step:
-        wall_ns, start_ns = max(1, perf_counter_ns() - start), start - self.origin_ns
+        wall_ns = max(1, perf_counter_ns() - start)
+        start_ns = start - self.origin_ns
         step = Step(
             run=self.run,
             phase=phase,
@@ -53,20 +56,23 @@ class Stepper:
             step.stage_bytes = {slot + 1: size for slot, size in trace.stage_bytes.items()} or None
             step.experts = trace.experts or None
             if added := self.backend.stages[self.announced :]:
-                step.changes, self.announced = Changes(stages=added), len(self.backend.stages)
+                step.changes = Changes(stages=added)
+                self.announced = len(self.backend.stages)
         return step
 
     def take_in(self, ids: list[int], phase: str) -> Iterator[Step]:
         self.characters.reset()
         for first in range(0, len(ids), self.backend.settings.batch):
-            batch, position = ids[first : first + self.backend.settings.batch], self.backend.position
+            batch = ids[first : first + self.backend.settings.batch]
+            position = self.backend.position
             traced = phase == "prefill" and self.traces_prefill and self.is_traced(self.run, first=True)
             start = perf_counter_ns()
             self.logits = self.backend.forward(batch, traced=traced)
             yield self.finish(phase, start, position, len(batch), traced=traced)
 
     def decode(self, sample: Callable[[Floats], int], phase: str = "decode") -> Step:
-        ranking, position = self.rank(self.logits), self.backend.position
+        ranking = self.rank(self.logits)
+        position = self.backend.position
         traced = phase == "decode" and self.is_traced(self.decoded, first=False)
         self.decoded += phase == "decode"
 
@@ -77,11 +83,14 @@ class Stepper:
         self.logits = self.backend.forward([token], traced=traced)
         step = self.finish(phase, start, position, 1, traced=traced, sample_ns=sampled - start)
 
-        step.token, step.text, step.logit = token, self.characters.decode(self.tokenizer.piece(token)), tidy(logit)
+        step.token = token
+        step.text = self.characters.decode(self.tokenizer.piece(token))
+        step.logit = tidy(logit)
         step.top = [
             Candidate(i, self.tokenizer.label(i), tidy(x)) for i, x in zip(ranking.ids, ranking.logits, strict=True)
         ]
-        step.log_sum_exp, step.entropy = tidy(ranking.log_sum_exp), tidy(ranking.entropy)
+        step.log_sum_exp = tidy(ranking.log_sum_exp)
+        step.entropy = tidy(ranking.entropy)
         return step
 
 

@@ -98,7 +98,8 @@ def bench(
 
     names = [*models, *named_models]
     output, given = Output(given, *names), settled(given)
-    text, runs = given.pop("prompt", None), given.pop("runs", DEFAULT_RUNS)
+    text = given.pop("prompt", None)
+    runs = given.pop("runs", DEFAULT_RUNS)
     if not names and (binaries or not ollama_models):
         raise click.UsageError("Give at least one model: a GGUF file, or `demo`.", click.get_current_context())
     if not quality and (text is not None or reference):
@@ -110,7 +111,8 @@ def bench(
     cells = make_cells(names, binaries or [], ollama_models or [], given)
     if gate is not None and len(cells) != 2:
         raise InputError(f"--fail-on-regression compares two cells, and this matrix has {len(cells)}. Give A and B.")
-    seconds, threshold = DEFAULT_BUDGET if budget is None else budget, None if gate is None else gate / 100
+    seconds = DEFAULT_BUDGET if budget is None else budget
+    threshold = None if gate is None else gate / 100
     method = Method(runs, timeout, threshold, seconds, Load(prompt=text) if quality else None, reference)
     with progress_bar() as progress:
         result = run_benchmark(cells, method, progress)

@@ -76,6 +76,7 @@ def info(**given: Any) -> None:
     output = Output(given, model)
     with progress_bar() as progress:
         file = ModelFile(resolve(model, progress))
-    context, peaks = choose_context(file, given["context"] or 0, 1), known_peaks(given["threads"] or usable_cores())
+    context = choose_context(file, given["context"] or 0, 1)
+    peaks = known_peaks(given["threads"] or usable_cores())
     result = describe(file, context, given["cache_type"] or "f16", free_memory(), peaks)
     output.emit(result, lambda: document(result), lambda: [asdict(tensor) for tensor in result.tensors])

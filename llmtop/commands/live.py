@@ -97,7 +97,8 @@ def live(**given: Any) -> int:
         if given["model"] is None:
             return 0
     model = take_model(given)
-    output, given = Output(given, model, given["record"]), settled(given)
+    output = Output(given, model, given["record"])
+    given = settled(given)
     if not interactive:
         return print_instead(model, given, output)
     return show(model, given, replaying=is_recording(Path(model).expanduser()))

@@ -41,7 +41,10 @@ def logits(**given: Any) -> None:
     rows = [
         [
             *((str(place.position), token_text(place.text)) if not rank else ("", "")),
-            *(str(entry.id), token_text(entry.text), number(entry.logit, 3), number(entry.logprob, 3)),
+            str(entry.id),
+            token_text(entry.text),
+            number(entry.logit, 3),
+            number(entry.logprob, 3),
         ]
         for place in result.positions
         for rank, entry in enumerate(place.top)
@@ -69,7 +72,8 @@ def tokenize(**given: Any) -> None:
     from llmtop.requests import make_load
 
     model = take_model(given)
-    output, text = Output(given, model), make_load(settled(given)).prompt
+    output = Output(given, model)
+    text = make_load(settled(given)).prompt
     if text is None:
         raise InputError("There is no text. Give -p TEXT or -f FILE.")
     with progress_bar() as progress:

@@ -44,7 +44,8 @@ def matmul(runs: int, **given: Any) -> None:
         result = isolated(time_products, make_request(model, settled(given)), runs, progress=progress)
     rows = [
         [
-            *(row.name, row.cache + " †" * (row.cache == "in" and row.fits_in_cache is False)),
+            row.name,
+            row.cache + " †" * (row.cache == "in" and row.fits_in_cache is False),
             *map(figure, (row.weight_mb, row.mmacs, row.ms, row.mmac_s, row.gb_s)),
             figure(row.tok_s) if row.tok_s else "",
         ]
@@ -82,7 +83,11 @@ def attention(threads: int | None, runs: int, sweeps: bool, **given: Any) -> Non
     def table(title: str, *, causal: bool) -> Table:
         rows = [
             [
-                *(row.name, row.shape, figure(row.naive_ms), figure(row.tiled_ms), f"{row.speedup:.2f}×"),
+                row.name,
+                row.shape,
+                figure(row.naive_ms),
+                figure(row.tiled_ms),
+                f"{row.speedup:.2f}×",
                 f"{figure(row.naive_gflop_s)} / {figure(row.tiled_gflop_s)}",
                 f"{size(row.naive_scratch_bytes)} / {size(row.tiled_scratch_bytes)}",
                 f"{row.largest_difference:.0e}",

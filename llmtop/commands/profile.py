@@ -24,7 +24,8 @@ def print_profile(source: str, given: dict[str, Any], output: Output, limits: di
     from llmtop.api import steps_of
     from llmtop.exports import profile as layout
 
-    focus, slowest = given.pop("focus", "all"), given.pop("slowest", 0)
+    focus = given.pop("focus", "all")
+    slowest = given.pop("slowest", 0)
     with progress_bar() as progress:
         recording = steps_of(source, given, progress, warn)
     report = build_report(recording, focus, slowest)

@@ -28,11 +28,17 @@ def results_table(results: list[Result], cells: list[Cell]) -> Table:
         ratio = number(row.ratio, 2) + (f" ({interval(row.ratio_interval)})" if row.ratio_interval else "")
         rows.append(
             [
-                *(str(order), name, row.engine, str(row.threads)),
+                str(order),
+                name,
+                row.engine,
+                str(row.threads),
                 *("" if (value := AXES[axis](cell)) is None else str(value) for axis in axes),
-                *(spread(row.decode_tok_s, row.decode_deviation), spread(row.prefill_tok_s, row.prefill_deviation)),
+                spread(row.decode_tok_s, row.decode_deviation),
+                spread(row.prefill_tok_s, row.prefill_deviation),
                 *[figure(row.rtf)] * has_audio,
-                *(figure(row.ttft_ms), megabytes(row.peak_rss_mb), ratio if row.runs else "failed"),
+                figure(row.ttft_ms),
+                megabytes(row.peak_rss_mb),
+                ratio if row.runs else "failed",
             ]
         )
     columns = "#", "<model", "<engine", "threads", *(axis[2:] for axis in axes), "decode tok/s", "prefill tok/s"

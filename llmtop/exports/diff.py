@@ -13,14 +13,13 @@ def document(diff: Diff) -> Document:
     figures = [[f.name, figure(f.a), figure(f.b), number(f.b / f.a if f.a and f.b else None, 2)] for f in diff.figures]
     stages = [
         [
-            *(
-                row.name + f" ({row.phase})" * (row.phase != "decode"),
-                figure(row.a_ms),
-                figure(row.b_ms),
-                number(row.ratio, 2),
-                interval(row.interval),
-            ),
-            *(interval(row.share_interval, 100, "+.1f"), row.verdict),
+            row.name + f" ({row.phase})" * (row.phase != "decode"),
+            figure(row.a_ms),
+            figure(row.b_ms),
+            number(row.ratio, 2),
+            interval(row.interval),
+            interval(row.share_interval, 100, "+.1f"),
+            row.verdict,
         ]
         for row in diff.stages
     ]

@@ -41,7 +41,9 @@ def frames(report: Report, recording: Recording) -> Frame:
 
 
 def boxes(name: str, frame: Frame, x: float, depth: int, total_ns: float) -> Iterator[str]:
-    width, y, name = frame.ns / total_ns * (WIDTH - 2 * MARGIN), TOP + (4 - depth) * ROW, printable(name)
+    width = frame.ns / total_ns * (WIDTH - 2 * MARGIN)
+    y = TOP + (4 - depth) * ROW
+    name = printable(name)
     label = f"{name} {frame.ns / total_ns:.1%}"
     shown = next(
         (text for text in (label, name, name.removeprefix("layer ")) if (len(text) + 1) * CHARACTER < width), ""

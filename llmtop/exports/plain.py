@@ -42,10 +42,8 @@ def renderable(part: Facts | Table | Lines | Plot, width: int) -> RenderableType
             grid = table.Table.grid(table.Column(style="dim"), table.Column(overflow="fold"), padding=(0, 2))
             rows: Sequence[Sequence[str]] = part.pairs
         case Table():
-            grid, rows = (
-                table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False),
-                part.rows,
-            )
+            grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+            rows = part.rows
             for name in part.columns:
                 grid.add_column(
                     plain(name.lstrip("<")), justify="left" if name[:1] == "<" else "right", overflow="fold"

@@ -85,9 +85,15 @@ def times_table(name: str, phase: Phase) -> Table:
 def rates_table(name: str, phase: Phase) -> Table:
     rows = [
         [
-            *(row.name, "+".join(row.types), size(row.bytes_per_token), figure(row.gb_s)),
-            *(figure(row.macs_per_token and row.macs_per_token / 1e6), figure(row.gflop_s), figure(row.ns_per_weight)),
-            *(row.bound or "n/a", percent(row.efficiency)),
+            row.name,
+            "+".join(row.types),
+            size(row.bytes_per_token),
+            figure(row.gb_s),
+            figure(row.macs_per_token and row.macs_per_token / 1e6),
+            figure(row.gflop_s),
+            figure(row.ns_per_weight),
+            row.bound or "n/a",
+            percent(row.efficiency),
         ]
         for row in phase.stages
     ]
@@ -152,14 +158,13 @@ def memory(report: Report) -> Facts:
 def slowest(report: Report) -> Table:
     rows = [
         [
-            *(
-                str(token.run),
-                str(token.position),
-                token_text(token.text),
-                figure(token.ms),
-                figure(token.times_median),
-            ),
-            *(token.stage or "not traced", figure(token.stage_extra_ms)),
+            str(token.run),
+            str(token.position),
+            token_text(token.text),
+            figure(token.ms),
+            figure(token.times_median),
+            token.stage or "not traced",
+            figure(token.stage_extra_ms),
             f"{number(token.minor_faults, 0)}/{number(token.major_faults, 0)}",
             number(token.involuntary_switches, 0),
         ]
@@ -190,8 +195,13 @@ def document(report: Report) -> Document:
     notes += [f"Only stages in the focus '{report.focus}' are listed."] * (report.focus != "all")
     return [
         *parts,
-        *(groups_table(report), layers_table(report.decode), roofline(report), memory(report), slowest(report)),
-        *(Lines("Findings", findings), Lines("Notes", notes)),
+        groups_table(report),
+        layers_table(report.decode),
+        roofline(report),
+        memory(report),
+        slowest(report),
+        Lines("Findings", findings),
+        Lines("Notes", notes),
         Table("Assertions", ("<gate", "expected", "actual", "<result"), gates),
     ]
 

@@ -29,7 +29,8 @@ def event(name: str, category: str, start_ns: int, ns: int, **details: object) -
 
 
 def export(report: Report, recording: Recording) -> Iterator[str]:
-    header, name = recording.header, f"{report.model.name} on {report.engine_info.title}"
+    header = recording.header
+    name = f"{report.model.name} on {report.engine_info.title}"
     process = {"name": "process_name", "ph": "M", "pid": 1, "tid": 1, "args": {"name": name}}
     yield '{"displayTimeUnit":"ms","traceEvents":[\n' + msgspec.json.encode(process).decode()
     for step in recording.steps:

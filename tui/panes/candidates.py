@@ -29,7 +29,8 @@ class Candidates(Pane):
         name_width = max(3, min(18, width - 16))
         lines = [Text(f"{' token':<{name_width + 1}}{'logit':>7}{'p':>5}", ink.dim)] * (height > 3)
         for candidate in top:
-            chosen, chance = candidate.id == step.token, probability(step, candidate.logit)
+            chosen = candidate.id == step.token
+            chance = probability(step, candidate.logit)
             lines.append(
                 Text.assemble(
                     ("▸" if chosen else " ", ink.accent),

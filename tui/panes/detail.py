@@ -59,7 +59,8 @@ class Detail(Pane):
             if s.stage_ns is not None and s.stage_ns[number:][:1].any()
         ]
         positions, times = np.array(ran).T
-        low, high = times.min(), min(times.max(), 3 * float(np.median(times)))
+        low = times.min()
+        high = min(times.max(), 3 * float(np.median(times)))
         counts, edges = np.histogram(np.minimum(times, high), max(1, half - 8), (low, max(high, low + 0.01)))
         canvas = Canvas(half, height, ink)
         canvas.axis("x", edges[0], edges[-1])

@@ -14,11 +14,14 @@ class Experts(Pane):
     TITLE = "Experts"
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        steps, ink = [step for step in moment.totals.steps if step.experts], moment.ink
+        steps = [step for step in moment.totals.steps if step.experts]
+        ink = moment.ink
         if not steps:
             return self.say("No traced step has told its experts.")
         experts = min(moment.window.header.model.experts or 1, MAX_EXPERTS)
-        columns, latest, lines = buckets(experts, width - 14), steps[-1].experts or {}, []
+        columns = buckets(experts, width - 14)
+        latest = steps[-1].experts or {}
+        lines = []
         for layer, last_used in sorted(latest.items()):
             used = [expert for step in steps for expert in (step.experts or {}).get(layer, ()) if expert < experts]
             counts = np.bincount(np.array(used, int), minlength=experts)

@@ -51,7 +51,9 @@ class Heatmap(Pane):
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         totals, ink = moment.totals, moment.ink
         members = gather(totals, lambda stage: stage.label, lambda stage: in_focus(stage, moment.focus))
-        self.heading, self.footnote, self.grid = f"Layers by {self.measure}", moment.scope, []
+        self.heading = f"Layers by {self.measure}"
+        self.footnote = moment.scope
+        self.grid = []
         if not members:
             return self.say(f"No stage of {moment.focus} ran." if totals.steps else moment.nothing_traced)
         cells = [{ONCE if (n := totals.stages[m].layer) is None else n: m for m in some} for some in members.values()]
@@ -60,13 +62,15 @@ class Heatmap(Pane):
         self.grid = [[row.get(layer) for layer in layers] for row in cells]
         self.name_width = min(max(map(len, members)) + 1, 13 if width < 100 else 24)
         self.cell_width = max(1, min(6, (width - self.name_width) // len(layers)))
-        across, down = max(1, (width - self.name_width) // self.cell_width), max(1, height - 2)
+        across = max(1, (width - self.name_width) // self.cell_width)
+        down = max(1, height - 2)
         if self.announced is None:  # begin on the layers' slowest stage
             self.y = max(range(len(cells)), key=lambda y: totals.ns[cells[y].get(0, [])].sum())
         self.settle()
         self.first_x = scrolled_to(self.first_x, self.x, len(layers), across)
         self.first_y = scrolled_to(self.first_y, self.y, len(cells), down)
-        values, every = self.values(moment), 1 if self.cell_width > 2 else 5
+        values = self.values(moment)
+        every = 1 if self.cell_width > 2 else 5
         # The head would take the whole scale, so the layers set it.
         top = max([values[m] for row in cells for n, m in row.items() if n != ONCE] or values.tolist()) or 1
         shown = layers[self.first_x :][:across]
@@ -109,7 +113,8 @@ class Heatmap(Pane):
         ink, room = moment.ink, self.cell_width
         colour, strength = ink.group(group), min(1.0, value / top)
         if self.measure == "deviation":
-            colour, strength = ink.warm if value > 0 else ink.group("attn"), min(1.0, abs(value) / FULL_DEVIATION)
+            colour = ink.warm if value > 0 else ink.group("attn")
+            strength = min(1.0, abs(value) / FULL_DEVIATION)
         digits = (
             f"{100 * value:+z.0f}"
             if self.measure == "deviation"
@@ -144,7 +149,8 @@ class Heatmap(Pane):
             filled = [
                 x for x, number in enumerate(self.grid[self.y]) if number is not None and (x - self.x) * across > 0
             ]
-            self.x, self.y = min(filled, key=lambda x: abs(x - self.x), default=self.x), self.y + down
+            self.x = min(filled, key=lambda x: abs(x - self.x), default=self.x)
+            self.y = self.y + down
             self.settle()
 
     def drill(self) -> None:
@@ -159,7 +165,8 @@ class Heatmap(Pane):
     def pick(self, x: int, y: int) -> None:
         before = self.x, self.y
         if self.grid and y:
-            self.x, self.y = self.first_x + (x - self.name_width) // self.cell_width, self.first_y + y - 1
+            self.x = self.first_x + (x - self.name_width) // self.cell_width
+            self.y = self.first_y + y - 1
             self.settle()
             if before == (self.x, self.y):
                 self.drill()

@@ -17,7 +17,8 @@ class Memory(Pane):
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         use, ink = moment.window.report.memory, moment.ink
         rss = [entry.step.counters.rss or 0 for entry in moment.window.past if entry.step.counters]
-        parts, label = split(use), labelled("RSS", f"{megabytes(use.rss_mb):<8}", ink)
+        parts = split(use)
+        label = labelled("RSS", f"{megabytes(use.rss_mb):<8}", ink)
         if height >= 6:
             legend = [
                 Text.assemble(

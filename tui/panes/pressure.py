@@ -14,7 +14,9 @@ class Projection(Pane):
     TITLE = "KV cache at full context"
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        header, use, ink = moment.window.header, moment.window.report.memory, moment.ink
+        header = moment.window.header
+        use = moment.window.report.memory
+        ink = moment.ink
         contexts = {"this context": header.settings.context, "trained context": header.model.trained_context}
         lines = [labelled(f"{'in use':<24}", f"{megabytes(use.kv_cache_mb):>8}", ink)]
         for name, context in contexts.items():
@@ -63,7 +65,8 @@ class Cores(Pane):
             return self.say("Load is read twice a second.")
         ink, loads = moment.ink, readings[-1].core_load
         across = max(1, min(-(-len(loads) // height), width // self.CELL))
-        room, tall = width // across - 10, max(1, min(4, height // len(loads)))
+        room = width // across - 10
+        tall = max(1, min(4, height // len(loads)))
         self.footnote = f"others: {figure(readings[-1].others_load, 'cores')}"
         cells = []
         for core, load in enumerate(loads):

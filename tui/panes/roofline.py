@@ -26,7 +26,9 @@ class Roofline(Pane):
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         from tui.plots import Canvas  # plotext is slow to import
 
-        peaks, report, ink = moment.window.header.peaks, moment.window.report, moment.ink
+        peaks = moment.window.header.peaks
+        report = moment.window.report
+        ink = moment.ink
         points = [
             (log10(row.intensity), log10(row.gflop_s), row, phase)
             for phase, figures in report.measured_phases().items()
@@ -37,11 +39,17 @@ class Roofline(Pane):
             return self.say(
                 report.roofline.note or "No traced stage in this focus does arithmetic, or there is no room."
             )
-        slope, roofs = log10(peaks.gb_s), {"float": log10(peaks.gflop_s), "integer": log10(peaks.integer_gop_s)}
-        xs, ys = [point[0] for point in points], [point[1] for point in points]
-        left, right = min(*xs, 0) - 0.2, max(*xs, max(roofs.values()) - slope) + 0.9
-        bottom, top = min(*ys, left + slope) - 0.2, max(*ys, *roofs.values()) + 0.25
-        canvas, columns, rows = Canvas(width, height - 1, ink), width - AXIS - 1, height - 3
+        slope = log10(peaks.gb_s)
+        roofs = {"float": log10(peaks.gflop_s), "integer": log10(peaks.integer_gop_s)}
+        xs = [point[0] for point in points]
+        ys = [point[1] for point in points]
+        left = min(*xs, 0) - 0.2
+        right = max(*xs, max(roofs.values()) - slope) + 0.9
+        bottom = min(*ys, left + slope) - 0.2
+        top = max(*ys, *roofs.values()) + 0.25
+        canvas = Canvas(width, height - 1, ink)
+        columns = width - AXIS - 1
+        rows = height - 3
         canvas.axis("x", left, right, logarithmic=True)
         canvas.axis("y", bottom, top, logarithmic=True)
         for roof in roofs.values():
@@ -73,6 +81,7 @@ class Roofline(Pane):
             canvas.points([x], [y], ink.group(row.group), MARKERS.get(phase, "■"))
         legend = [f"{MARKERS.get(phase, '■')} {phase}" for phase in dict.fromkeys(point[3] for point in points)]
         legend += ["GFLOP/s against FLOP/byte*", f"slope {figure(peaks.gb_s, 'GB/s')}"]
-        efficiency, grade = percent(report.roofline.efficiency), report.roofline.grade or "n/a"
+        efficiency = percent(report.roofline.efficiency)
+        grade = report.roofline.grade or "n/a"
         self.footnote = f"decode at {efficiency} of its roof, grade {grade} · *counted"
         return [those_that_fit([Text(words, ink.dim) for words in legend], width), *canvas.lines()]

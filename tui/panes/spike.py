@@ -15,13 +15,13 @@ class Spike(Pane):
     TITLE = "This token"
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        step, window, ink = moment.window.token, moment.window, moment.ink
+        step = moment.window.token
+        window = moment.window
+        ink = moment.ink
         if step is None:
             return self.say("No token yet.")
-        self.heading, self.footnote = (
-            f"Token {step.position:,} {fit(token_text(step.text), 14).rstrip()}",
-            "against the median",
-        )
+        self.heading = f"Token {step.position:,} {fit(token_text(step.text), 14).rstrip()}"
+        self.footnote = "against the median"
         counters = step.counters or Counters()
         figures = [
             Text(figure(step.wall_ns / 1e6, "ms"), "bold"),

@@ -29,7 +29,8 @@ def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: 
         .reshape(-1, len(ms))
         .cumsum(1)
     )
-    top, each = float(tops.max(initial=1e-9)), max(1, min(6, (width - AXIS) // max(1, len(tops))))
+    top = float(tops.max(initial=1e-9))
+    each = max(1, min(6, (width - AXIS) // max(1, len(tops))))
     levels = (np.arange(2 * rows)[::-1] + 0.5) / (2 * rows) * top
     colours = [*map(ink.group, names), ""]
     lines = []
@@ -38,7 +39,8 @@ def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: 
         for (upper, lower), alike in groupby(zip(uppers, lowers, strict=True)):
             above, below = colours[upper], colours[lower]
             glyph = " " if not below else "█" if above == below else "▄"
-            style, count = below + f" on {above}" * (bool(above) and above != below), len([*alike])
+            style = below + f" on {above}" * (bool(above) and above != below)
+            count = len([*alike])
             if each == 1:
                 line.append(glyph * count, style)
             else:
@@ -82,7 +84,8 @@ class TimeByLayer(Pane):
         )
         if not members:
             return self.say("No layer has a stage in this focus." if totals.steps else moment.nothing_traced)
-        layers, scale = range(1 + max(layer for _, layer in members)), 1e6 * max(1, totals.tokens)
+        layers = range(1 + max(layer for _, layer in members))
+        scale = 1e6 * max(1, totals.tokens)
         ms = {
             group: np.array([totals.ns[members.get((group, n), [])].sum() / scale for n in layers]) for group in ORDER
         }

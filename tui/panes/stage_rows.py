@@ -43,7 +43,8 @@ def table_rows(moment: Moment, parent: Path, order: str, room: int) -> list[Row]
     """At the top, each group with as many of the largest stages as there is room for. A focus skips the groups."""
     if parent or moment.focus != "all":
         return sorted(rows_under(moment, parent, max(2, len(parent) + 1)), key=ORDERS[order])
-    groups, stages = rows_under(moment, (), 1), rows_under(moment, (), 2)
+    groups = rows_under(moment, (), 1)
+    stages = rows_under(moment, (), 2)
     sizes = {group.path: len(group.members) for group in groups}
     stages = sorted((row for row in stages if len(row.members) < sizes[row.path[:1]]), key=ORDERS["time"])
     shown = sorted(stages[: max(0, room - len(groups))], key=ORDERS[order])

@@ -39,9 +39,13 @@ class Stages(Pane):
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         if moment.focus != self.shown_focus:
-            self.shown_focus, self.parent_path, self.trail, self.selected = moment.focus, (), [], ()
+            self.shown_focus = moment.focus
+            self.parent_path = ()
+            self.trail = []
+            self.selected = ()
         crumbs = dict.fromkeys([moment.focus] * (moment.focus != "all") + list(self.parent_path))
-        self.heading, self.footnote = " › ".join([self.TITLE, *crumbs]), f"{moment.scope} · by {self.order}"
+        self.heading = " › ".join([self.TITLE, *crumbs])
+        self.footnote = f"{moment.scope} · by {self.order}"
         at_top = not crumbs
         room = max(1, height - 1 - at_top)
         self.rows = table_rows(moment, self.parent_path, self.order, room)
@@ -52,7 +56,9 @@ class Stages(Pane):
         return self.table(moment, self.rows[self.first :][:room], width, at_top)
 
     def table(self, moment: Moment, rows: list[Row], width: int, at_top: bool) -> list[Text]:
-        ink, totals, change_width = moment.ink, moment.totals, 7 * bool(moment.baseline)
+        ink = moment.ink
+        totals = moment.totals
+        change_width = 7 * bool(moment.baseline)
         columns = {
             name: (cells, text) for name, (cells, least, text) in COLUMNS.items() if width - change_width >= least
         }
@@ -63,11 +69,13 @@ class Stages(Pane):
         bar_width = max(0, spare - 1 - history_width - bool(history_width))
         heading = f"{' stage':<{name_width}} ms/tok  share {'':<{bar_width}}" + " change" * bool(change_width)
         heading += "".join(name.rjust(cells) for name, (cells, _) in columns.items()) + " history" * bool(history_width)
-        lines, largest = [Text(heading[:width], ink.dim)], max(row.figures.share for row in self.rows)
+        lines = [Text(heading[:width], ink.dim)]
+        largest = max(row.figures.share for row in self.rows)
         per_token = stage_matrix(totals.steps, len(totals.stages)) / [[max(1, step.tokens)] for step in totals.steps]
         history = np.array([per_token[part].mean(0) for part in buckets(len(per_token), max(1, history_width))])
         for row in rows:
-            colour, chosen = ink.group(row.figures.group), row is self.rows[self.cursor]
+            colour = ink.group(row.figures.group)
+            chosen = row is self.rows[self.cursor]
             times = history[:, row.members].sum(1)
             change = moment.baseline.change(moment.phase, totals, row.members) if moment.baseline else None
             line = Text.assemble(

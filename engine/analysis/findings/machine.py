@@ -21,7 +21,8 @@ def paging(report: Report) -> Finding | None:
 
 
 def busy_machine(report: Report) -> Finding | None:
-    others, cores = report.others_load or 0, report.logical_cores or report.machine.cores
+    others = report.others_load or 0
+    cores = report.logical_cores or report.machine.cores
     wanted = min(report.threads, cores) + others
     if others < 0.4 or wanted < cores + 0.4:
         return None

@@ -6,8 +6,10 @@ SMALL_TYPES = ("Q2", "Q3", "Q4", "IQ", "TQ", "MXFP4", "NVFP4", "Q1")
 
 
 def bound_by_bandwidth(report: Report) -> Finding | None:
-    matmuls, roof = [row for row in report.stages if row.matmul], report.roofline
-    share, ms = sum(row.share for row in matmuls), sum(row.ms_per_token or 0 for row in matmuls)
+    matmuls = [row for row in report.stages if row.matmul]
+    roof = report.roofline
+    share = sum(row.share for row in matmuls)
+    ms = sum(row.ms_per_token or 0 for row in matmuls)
     if not ms or not roof.peak_gb_s or roof.bound != "memory" or roof.fits_in_cache:
         return None
     gb_s = sum(row.bytes_per_token or 0 for row in matmuls) / ms / 1e6

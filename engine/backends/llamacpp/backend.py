@@ -68,10 +68,12 @@ class LlamaCppBackend:
         self.stages: list[Stage] = []
         self.slots: dict[Hashable, int] = {}
         self.graphs: dict[Hashable, Graph] = {}
-        self.known, self.footprint = numpy_stages(file) if self.tracer else {}, footprint(file, settings.cache_type)
+        self.known = numpy_stages(file) if self.tracer else {}
+        self.footprint = footprint(file, settings.cache_type)
         self.model = self.load_model(progress)
         self.context = self.make_context()
-        self.batch, self.tokens = self.api.llama_batch_init(self.settings.batch, 0, 1), 0
+        self.batch = self.api.llama_batch_init(self.settings.batch, 0, 1)
+        self.tokens = 0
         self.vocabulary = self.api.llama_vocab_n_tokens(self.api.llama_model_get_vocab(self.model))
 
     def load_model(self, progress: Progress) -> Any:
@@ -80,10 +82,8 @@ class LlamaCppBackend:
             return True
 
         options = self.api.llama_model_default_params()
-        options.n_gpu_layers, options.progress_callback = (
-            self.settings.gpu_layers,
-            self.api.llama_progress_callback(report),
-        )
+        options.n_gpu_layers = self.settings.gpu_layers
+        options.progress_callback = self.api.llama_progress_callback(report)
         if not self.settings.gpu_layers:  # or a GPU build would still send large batches to the device
             self.no_devices = (ctypes.c_void_p * 1)()
             options.devices = ctypes.addressof(self.no_devices)
@@ -94,8 +94,11 @@ class LlamaCppBackend:
         return model
 
     def make_context(self) -> Any:
-        settings, options = self.settings, self.api.llama_context_default_params()
-        options.n_ctx, options.n_batch, options.n_ubatch = settings.context, settings.batch, settings.batch
+        settings = self.settings
+        options = self.api.llama_context_default_params()
+        options.n_ctx = settings.context
+        options.n_batch = settings.batch
+        options.n_ubatch = settings.batch
         options.n_threads = options.n_threads_batch = settings.threads
         options.flash_attn_type = FLASH_ATTENTION[settings.flash_attention]
         options.type_k = options.type_v = GGMLQuantizationType[settings.cache_type.upper()]
@@ -124,11 +127,9 @@ class LlamaCppBackend:
         batch = self.batch
         batch.n_tokens = self.tokens = len(ids)
         for place, token in enumerate(ids):
-            batch.token[place], batch.pos[place], batch.logits[place] = (
-                token,
-                self.position + place,
-                place >= len(ids) - outputs,
-            )
+            batch.token[place] = token
+            batch.pos[place] = self.position + place
+            batch.logits[place] = place >= len(ids) - outputs
             batch.n_seq_id[place], batch.seq_id[place][0] = 1, 0
         if code := self.api.llama_decode(self.context, batch):
             raise EngineError(f"llama.cpp failed to decode ({code}): {self.library.first_error()}. Try other settings.")
@@ -149,7 +150,8 @@ class LlamaCppBackend:
         key = addresses.tobytes(), self.tokens > 1
         if key not in self.graphs:
             nodes = [Node(self.library, address) for address in addresses.tolist()]
-            pairs, members = list(zip(nodes, name_nodes(nodes, self.file.tensors), strict=True)), defaultdict(list)
+            pairs = list(zip(nodes, name_nodes(nodes, self.file.tensors), strict=True))
+            members = defaultdict(list)
             for node, named in pairs:
                 members[named[:2]].append((node, named))
             for identity in (identity for identity in members if identity not in self.slots):
@@ -197,7 +199,8 @@ class LlamaCppBackend:
         return self.position, saved
 
     def restore(self, snapshot: Any) -> None:
-        (self.position, saved), memory = snapshot, self.api.llama_get_memory(self.context)
+        self.position, saved = snapshot
+        memory = self.api.llama_get_memory(self.context)
         flags = self.api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
         restored = saved is None or self.api.llama_state_seq_set_data_ext(self.context, saved, len(saved), 0, flags)
         if not restored or not self.api.llama_memory_seq_rm(memory, 0, self.position, -1):

@@ -16,7 +16,10 @@ from engine.kernels.codegen.target import Target, host_target
 from engine.kernels.codegen.values import ADDRESS, I8, I32, I64, VOID, Pointer, Value, call, constant, emit, index
 from engine.kernels.pool import address_of, clock_address, read_clock
 
-MAX_NODES, MAX_OPS, MAX_EXPERTS, MAX_ROUTED = 1 << 17, 256, 1024, 4096
+MAX_NODES = 1 << 17
+MAX_OPS = 256
+MAX_EXPERTS = 1024
+MAX_ROUTED = 4096
 # Words of the state. RECORDS has a node's address and nanoseconds; USED has a byte for each expert of a routed product.
 TRACING, CLOCK, LAST, COUNT, RECORDS, WATCHED, HOOK, ROUTED_OP, ROUTED_COUNT, USED = range(10)
 VIEWS = (b"NONE", b"VIEW", b"RESHAPE", b"PERMUTE", b"TRANSPOSE")  # compute nothing
@@ -40,15 +43,19 @@ def note_experts(state: Pointer, node: Pointer) -> None:
 
 def watch_node(node: Pointer, asks: Value, state: Pointer) -> Value:
     """Asked, it says whether to stop after this node. Called again once the node is done, it must say "go on"."""
-    answer, op = Variable(constant(0, I8)), (node + Layout.op.offset).view(I32).load().to(I64) & MAX_OPS - 1
+    answer = Variable(constant(0, I8))
+    op = (node + Layout.op.offset).view(I32).load().to(I64) & MAX_OPS - 1
     with when(asks & (state[TRACING] > 0)):
         with when(state[LAST].equals(0)):
             state[LAST] = read_clock(state[CLOCK])
         with when(state[COUNT] < MAX_NODES):
             answer.value = Pointer.at(state[WATCHED], I8)[op]
     with when(asks.equals(0)):
-        now, record = read_clock(state[CLOCK]), Pointer.at(state[RECORDS], I64) + state[COUNT] * 2
-        record[0], record[1], state[LAST] = node.address, now - state[LAST], now
+        now = read_clock(state[CLOCK])
+        record = Pointer.at(state[RECORDS], I64) + state[COUNT] * 2
+        record[0] = node.address
+        record[1] = now - state[LAST]
+        state[LAST] = now
         state[COUNT] += 1
         with when(op.equals(state[ROUTED_OP]) & (state[ROUTED_COUNT] < index(MAX_ROUTED))):
             note_experts(state, node)
@@ -72,8 +79,10 @@ class Tracer:
     def __init__(self, library: Library, *, on_host: bool) -> None:
         check_layout(library)
         self.address = compiler_for(host_target()).address(Callback(watch_node, (), ()))
-        self.records, self.watched = np.zeros((MAX_NODES, 2), np.int64), np.ones(MAX_OPS, np.uint8)
-        self.used, self.state = np.zeros((MAX_ROUTED, MAX_EXPERTS), np.uint8), np.zeros(10, np.int64)
+        self.records = np.zeros((MAX_NODES, 2), np.int64)
+        self.watched = np.ones(MAX_OPS, np.uint8)
+        self.used = np.zeros((MAX_ROUTED, MAX_EXPERTS), np.uint8)
+        self.state = np.zeros(10, np.int64)
         self.state[[CLOCK, RECORDS, WATCHED]] = clock_address(), self.records.ctypes.data, self.watched.ctypes.data
         self.state[[USED, ROUTED_OP]] = self.used.ctypes.data, -1
         missing = {*VIEWS, b"MUL_MAT_ID"}

@@ -56,7 +56,8 @@ def node_cost(node: Node, named: Named, tokens: int) -> Cost:
 
 
 def make_stage(members: Sequence[tuple[Node, Named]], tokens: int, known: dict[Hashable, Stage]) -> Stage:
-    nodes, (layer, name, _) = [node for node, _ in members], members[0][1]
+    nodes = [node for node, _ in members]
+    layer, name, _ = members[0][1]
     weights = dict.fromkeys(named.weight for _, named in members if named.weight)
     stage = Stage(
         name,

@@ -17,7 +17,10 @@ ERROR_LEVEL = 4
 GPU_KINDS = (1, 2)  # discrete and integrated, in ggml_backend_dev_type
 # What llama.cpp calls the instructions that matter most, and what LLVM calls them.
 INSTRUCTIONS = {"AVX2": "avx2", "AVX512": "avx512bw", "AVX512_VNNI": "avx512vnni", "NEON": "neon", "DOTPROD": "dotprod"}
-P, TEXT, SIZE, INT = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int
+P = ctypes.c_void_p
+TEXT = ctypes.c_char_p
+SIZE = ctypes.c_size_t
+INT = ctypes.c_int
 GGML_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "ggml_get_name": (P, P),
     "ggml_op_desc": (TEXT, P),
@@ -53,7 +56,8 @@ class Library:
             self.ggml[name] = (
                 next((handle[name] for handle in handles if hasattr(handle, name)), None) or handles[0][name]
             )
-            self.ggml[name].restype, self.ggml[name].argtypes = result, arguments
+            self.ggml[name].restype = result
+            self.ggml[name].argtypes = arguments
         if not self.ggml["ggml_backend_dev_count"]():  # a build whose backends are plug-ins
             self.ggml["ggml_backend_load_all_from_path"](os.fsencode(self.folder))
         api.llama_backend_init()
@@ -63,7 +67,8 @@ class Library:
             self.errors.append(text.decode(errors="replace").strip())
 
     def first_error(self) -> str:
-        said, self.errors = next(iter(self.errors), "it gave no reason"), deque(maxlen=8)
+        said = next(iter(self.errors), "it gave no reason")
+        self.errors = deque(maxlen=8)
         return re.sub(r"^(\w+: )+", "", said)[:300].rstrip(".")
 
     @property

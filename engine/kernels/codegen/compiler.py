@@ -89,7 +89,8 @@ def read_checked(path: Path) -> bytes | None:
         stored = path.read_bytes()
     except OSError:
         return None
-    checksum, code = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
+    checksum = stored[:CHECKSUM_BYTES]
+    code = stored[CHECKSUM_BYTES:]
     return code if hashlib.sha256(code).digest() == checksum else None
 
 

@@ -183,7 +183,8 @@ class ByteDot:
         name = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
         pairs = intrinsic(name, shaped(I16, len(weights) // 2), weights, activations)
         if self.pending is None:
-            self.pending, self.room = pairs, 32767 // (2 * min(self.top, 128) * 127)
+            self.pending = pairs
+            self.room = 32767 // (2 * min(self.top, 128) * 127)
         else:
             self.pending += pairs
         self.room -= 1

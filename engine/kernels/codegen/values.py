@@ -188,7 +188,9 @@ class Pointer:
     """An address with an element type; adding to it moves by elements. `row` moves along an array's first axis."""
 
     def __init__(self, address: Any, element: Type, row_bytes: Value | None = None) -> None:
-        self.ir, self.element, self.row_bytes = address, element, row_bytes
+        self.ir = address
+        self.element = element
+        self.row_bytes = row_bytes
 
     @classmethod
     def at(cls, address: Value, element: Type, row_bytes: Value | None = None) -> "Pointer":

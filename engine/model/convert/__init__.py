@@ -35,7 +35,8 @@ def converter_for(folder: Path, quant: str | None) -> Callable[[Checkpoint], Con
 
 
 def converted(folder: Path, name: str, quant: str | None, progress: Progress, only: Path | None = None) -> Path:
-    plan, quant = converter_for(folder, quant), quant and quant.upper()
+    plan = converter_for(folder, quant)
+    quant = quant and quant.upper()
     checkpoint = Checkpoint(folder, only)
     sources = sorted({*checkpoint.files, *folder.glob("*.json"), *folder.glob("*.jinja")})
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources if path.exists()]

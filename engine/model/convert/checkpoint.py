@@ -33,7 +33,9 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         index.pop("__metadata__", None)
         tensors = {}
         for name, entry in index.items():
-            (first, last), shape, kind = entry["data_offsets"], tuple(entry["shape"]) or (1,), entry["dtype"]
+            first, last = entry["data_offsets"]
+            shape = tuple(entry["shape"]) or (1,)
+            kind = entry["dtype"]
             if kind not in ELEMENT_BYTES:
                 raise InputError(f"{path} holds {kind} weights, and llmtop converts floats. Get the unquantized model.")
             rows = np.asarray(data[start + first : start + last]).reshape(
@@ -47,7 +49,8 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 
 class Checkpoint:
     def __init__(self, folder: Path, only: Path | None = None) -> None:
-        self.folder, self.config = folder, read_json(folder / "config.json")
+        self.folder = folder
+        self.config = read_json(folder / "config.json")
         index = folder / "model.safetensors.index.json"
         parts = (
             {Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()}

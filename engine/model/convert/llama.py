@@ -32,10 +32,8 @@ def llama3_divisors(rope: dict[str, Any], base: float, size: int) -> np.ndarray:
 def add_rope(conversion: Conversion, checkpoint: Checkpoint, size: int) -> None:
     config = checkpoint.config
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    base, kind = (
-        float(rope.get("rope_theta") or config.get("rope_theta", 10000)),
-        rope.get("rope_type") or rope.get("type"),
-    )
+    base = float(rope.get("rope_theta") or config.get("rope_theta", 10000))
+    kind = rope.get("rope_type") or rope.get("type")
     conversion.metadata |= {".rope.freq_base": base, ".rope.dimension_count": size}
     if kind == "llama3":
         conversion.tensors["rope_freqs.weight"] = float_tensor("rope_freqs.weight", llama3_divisors(rope, base, size))

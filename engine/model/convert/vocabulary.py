@@ -26,15 +26,18 @@ def pretokenizer_name(description: Any) -> str:
 
 
 def special_keys(checkpoint: Checkpoint, tokenizer: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
-    config, keys = checkpoint.optional_json("tokenizer_config.json"), dict[str, Any]()
+    config = checkpoint.optional_json("tokenizer_config.json")
+    keys = dict[str, Any]()
     for role in ("bos", "eos"):
-        text, listed = config.get(f"{role}_token"), checkpoint.config.get(f"{role}_token_id")
+        text = config.get(f"{role}_token")
+        listed = checkpoint.config.get(f"{role}_token_id")
         text = text.get("content") if isinstance(text, dict) else text
         token = tokens.index(text) if text in tokens else listed[0] if isinstance(listed, list) else listed
         keys |= {} if token is None else {f"tokenizer.ggml.{role}_token_id": token}
     begins_with_special = '"single": [{"SpecialToken"' in json.dumps(tokenizer.get("post_processor"))
     keys["tokenizer.ggml.add_bos_token"] = bool(begins_with_special or config.get("add_bos_token"))
-    template, beside = config.get("chat_template"), checkpoint.folder / "chat_template.jinja"
+    template = config.get("chat_template")
+    beside = checkpoint.folder / "chat_template.jinja"
     if isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), None)
     template = beside.read_text(encoding="utf-8-sig") if beside.exists() else template
@@ -45,10 +48,12 @@ def vocabulary_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     if not (tokenizer := checkpoint.optional_json("tokenizer.json")):
         return {"tokenizer.ggml.model": "none", ".vocab_size": size}
     model = tokenizer["model"]
-    tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
+    tokens = [f"[PAD{index}]" for index in range(size)]
+    types = [TokenType.UNUSED] * size
     for text, index in model["vocab"].items():
         is_byte = model.get("byte_fallback") and text.encode() in BYTE_TOKENS
-        tokens[index], types[index] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+        tokens[index] = text
+        types[index] = TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in (added for added in tokenizer.get("added_tokens", ()) if added["id"] < size):
         tokens[added["id"]] = added["content"]
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED

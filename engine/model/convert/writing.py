@@ -34,7 +34,8 @@ def stored_type(name: str, tensor: Tensor, quant: str | None) -> GGMLQuantizatio
 
 
 def stored_bytes(tensor: Tensor, kind: GGMLQuantizationType, order: np.ndarray | None) -> np.ndarray:
-    step, source = max(1, WEIGHTS_AT_A_TIME // tensor.shape[-1]), GGMLQuantizationType[tensor.type]
+    step = max(1, WEIGHTS_AT_A_TIME // tensor.shape[-1])
+    source = GGMLQuantizationType[tensor.type]
     pieces = (tensor.data[first : first + step] for first in range(0, len(tensor.data), step))
     data = np.concatenate([gguf.quantize(gguf.dequantize(piece, source), kind) for piece in pieces])
     return data if order is None else data.reshape(len(order), -1)[order]
