@@ -25,9 +25,9 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
     @property
     def main_type(self) -> str:
-        return next(iter(self.types), "") + "+" * (
-            sum(20 * size > self.weight_bytes for size in self.types.values()) > 1
-        )
+        """The type that holds the most bytes, with a plus if another holds more than 5% too."""
+        large = [name for name, size in self.types.items() if size > 0.05 * self.weight_bytes]
+        return next(iter(self.types), "") + ("+" if len(large) > 1 else "")
 
     @property
     def mix(self) -> str:

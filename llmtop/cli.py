@@ -4,6 +4,8 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,17 @@ INTERRUPTED = 130
 CLOSED_PIPE = 141
 
 
+@contextmanager
+def own_code_for_a_closed_pipe() -> Iterator[None]:
+    """click would exit with 1, which means a failed gate."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        raise click.exceptions.Exit(CLOSED_PIPE) from None
+
+
 class Commands(click.Group):
     """Whatever names no command goes to `live`."""
 
@@ -32,16 +45,12 @@ class Commands(click.Group):
                 raise click.UsageError(f"There is no command or file '{first}'. Did you mean '{close[0]}'?")
             args = ["live", *args]
         ctx.meta["arguments"] = list(args)
-        return super().parse_args(ctx, args)
+        with own_code_for_a_closed_pipe():  # --help and --version print here
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        try:
-            code = super().invoke(ctx)
-            sys.stdout.flush()
-        except BrokenPipeError:  # click would exit with 1, which means a failed gate
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
-            return CLOSED_PIPE
-        return code
+        with own_code_for_a_closed_pipe():
+            return super().invoke(ctx)
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         return super().shell_complete(ctx, incomplete) or file_names(incomplete=incomplete)

@@ -10,18 +10,11 @@ import msgspec
 
 from engine.errors import InputError
 from engine.files import replacing
+from llmtop.exports import PROFILE_EXPORTS
 from llmtop.exports.document import Document
 
-BY_EXTENSION = {
-    ".trace.json": "trace",
-    ".trace": "trace",
-    ".json": "json",
-    ".csv": "csv",
-    ".md": "markdown",
-    ".markdown": "markdown",
-    ".svg": "flamegraph",
-}
-FORMAT_WORDS = ("text", "json", "jsonl", "csv", "md", "markdown", "sql", "flamegraph", "trace")
+ENDINGS = PROFILE_EXPORTS | {"json": (".json",), "csv": (".csv",), "markdown": (".md", ".markdown")}
+FORMAT_WORDS = ("text", "jsonl", "md", "sql", *ENDINGS)
 
 
 class Output:
@@ -32,7 +25,7 @@ class Output:
         if self.path == Path("-"):
             self.path = None
         name = self.path.name.lower() if self.path else ""
-        self.format = given.pop("form") or next((f for end, f in BY_EXTENSION.items() if name.endswith(end)), "text")
+        self.format = given.pop("form") or next((f for f, ends in ENDINGS.items() if name.endswith(ends)), "text")
         if self.path:
             self.path = self.path.expanduser()
             self.check(self.path, [Path(path).expanduser().resolve() for path in inputs if path])

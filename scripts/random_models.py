@@ -141,7 +141,8 @@ def tensor_shapes(spec: Spec) -> Shapes:
     shapes |= {} if spec.tied else {"output.weight": (spec.vocabulary, spec.width)}
     for layer in range(spec.layers):
         for name, shape in LAYERS.get(spec.architecture, llama)(spec, layer).items():
-            shapes[f"blk.{layer}.{name}" + ".weight" * (not name.endswith((".scale", ".bias", "ssm_a")))] = shape
+            suffix = "" if name.endswith((".scale", ".bias", "ssm_a")) else ".weight"
+            shapes[f"blk.{layer}.{name}{suffix}"] = shape
             shapes |= {f"blk.{layer}.{name}.bias": shape[:-1]} if name in spec.biases else {}
     return shapes | spec.extra
 

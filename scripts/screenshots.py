@@ -35,7 +35,7 @@ def glyph(character: str, x: int, y: int, colour: str, style: Style) -> str:
         width = CELL_WIDTH * min(0x2590 - code, 8) / 8
         box = f'x="{left}" y="{top + CELL_HEIGHT - height}" width="{width}" height="{height}"'
         return f'<rect {box} fill="{colour}" shape-rendering="crispEdges"/>'
-    looks = ' font-weight="bold"' * bool(style.bold) + ' opacity="0.6"' * bool(style.dim)
+    looks = (' font-weight="bold"' if style.bold else "") + (' opacity="0.6"' if style.dim else "")
     return f'<text x="{left}" y="{top + 14}" fill="{colour}"{looks}>{escape(character)}</text>'
 
 
@@ -51,7 +51,8 @@ def picture(app: App[None]) -> Image.Image:
             width = cell_len(text) * CELL_WIDTH
             backs.append(f'<rect {corner} width="{width}" height="{CELL_HEIGHT}" fill="{back}"/>')
             for character in text:
-                fronts += [glyph(character, x, y, front, style)] * (character != " ")
+                if character != " ":
+                    fronts.append(glyph(character, x, y, front, style))
                 x += cell_len(character)
     size = f'width="{app.size.width * CELL_WIDTH}" height="{app.size.height * CELL_HEIGHT}"'
     font = 'font-family="DejaVu Sans Mono" font-size="15"'

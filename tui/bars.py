@@ -23,7 +23,7 @@ def state(source: Source) -> str:
 
 def title(source: Source, window: Window | None, width: int, ink: Palette) -> Text:
     header = window.header if window else source.history.header
-    right = Text.assemble(("● REC  " * bool(source.recording), f"bold {ink.warm}"), (state(source), ink.accent))
+    right = Text.assemble(("● REC  " if source.recording else "", f"bold {ink.warm}"), (state(source), ink.accent))
     left = Text.assemble(("llmtop  ", f"bold {ink.accent}"))
     if header:
         engine = header.engine.title if width >= 100 else header.engine.name
@@ -45,7 +45,8 @@ def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, 
     if window:
         step, context = window.now.step, window.header.settings.context
         used = step.position + step.tokens  # an encoder's rows are not in the context
-        parts += [Text(f"{used:>{len(str(context))}}/{context}")] * (used <= context)
+        if used <= context:
+            parts.append(Text(f"{used:>{len(str(context))}}/{context}"))
         parts.append(Text(fit(printable(step.phase), 7), ink.dim))
     shown = [
         part

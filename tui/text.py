@@ -26,7 +26,8 @@ def number(value: float | None, decimals: int = 1, unit: str = "") -> str:
 def figure(value: float | None, unit: str = "") -> str:
     """About three significant digits."""
     size = abs(value or 0)
-    return number(value, 0 if size >= 99.95 else 1 if size >= 9.995 else 2 if size >= 0.1 or not size else 3, unit)
+    decimals = sum(size < limit for limit in (99.95, 9.995, 0.1)) if size else 2
+    return number(value, decimals, unit)
 
 
 def percent(share: float | None, decimals: int = 0, sign: str = "") -> str:
@@ -54,4 +55,4 @@ def parameters(count: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,7 +1,12 @@
 """Which stages the user wants to see."""
 
+from typing import TYPE_CHECKING
+
 from engine.errors import InputError
 from engine.stages import Stage
+
+if TYPE_CHECKING:
+    from engine.analysis.results import Hotspot
 
 FOCI = ("all", "attn", "mlp", "matmul", "embedding")
 ALIASES = {"attention": "attn", "ffn": "mlp", "gemm": "matmul", "embed": "embedding"}
@@ -14,5 +19,5 @@ def parse_focus(text: str) -> str:
     return focus
 
 
-def in_focus(stage: Stage, focus: str) -> bool:
+def in_focus(stage: "Stage | Hotspot", focus: str) -> bool:
     return focus in ("all", stage.group) or (focus == "matmul" and stage.matmul)

@@ -109,7 +109,7 @@ def time_scenario(case: Scenario, pool: Pool, runs: int) -> Timing:
     tiled_ms = least_ms(lambda: program.run(position, case.queries), runs)
     pairs = case.queries * case.keys
     flops = 2 * heads * (case.key_size + case.value_size) * (pairs - (0 if hidden is None else int(hidden.sum())))
-    sizes = f"{case.key_size}" + f"/{case.value_size}" * (case.key_size != case.value_size)
+    sizes = f"{case.key_size}" + (f"/{case.value_size}" if case.key_size != case.value_size else "")
     return Timing(
         case.name,
         f"{case.batch}×{case.heads}/{case.kv_heads} {case.queries}×{case.keys}×{sizes}",

@@ -108,13 +108,9 @@ def explain_threads(cells: list[Cell], points: list[Point]) -> str:
     )
     stuck = [f"{name} ({few[name] / many[name]:.2f}×)" for name in large if few[name] / many[name] < SCALES * growth]
     total = f"From {points[0].value} to {points[-1].value} threads the speed gains {points[-1].speedup:.2f}×."
-    return (
-        total
-        if not many
-        else f"{total} These stop scaling: {', '.join(stuck[:6])}."
-        if stuck
-        else f"{total} Every large stage scales."
-    )
+    if stuck:
+        return f"{total} These stop scaling: {', '.join(stuck[:6])}."
+    return f"{total} Every large stage scales." if many else total
 
 
 def explain_depth(cells: list[Cell], points: list[Point]) -> str:

@@ -102,16 +102,15 @@ def softcap(x: Any, cap: Any) -> Any:
 
 @kernel
 def map_elements(work: Work, out: Pointer, *operands: Pointer | Value, rule: Formula, widths: tuple[int, ...]) -> None:
+    def read(operand: Pointer | Value, width: int, token: Value, start: Value, lanes: int) -> Value:
+        if isinstance(operand, Value):
+            return operand
+        row = operand.row(token)
+        return (row + start).load(lanes) if width > 1 else row[0].splat(lanes)
+
     for token in work.my_tokens():
         for start, lanes in strides(widths[0], target().lanes):
-            values = [
-                o
-                if isinstance(o, Value)
-                else (o.row(token) + start).load(lanes)
-                if width > 1
-                else o.row(token)[0].splat(lanes)
-                for o, width in zip(operands, widths, strict=True)
-            ]
+            values = [read(*pair, token, start, lanes) for pair in zip(operands, widths, strict=True)]
             (out.row(token) + start).store(rule.compute(*values))
 
 

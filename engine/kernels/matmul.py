@@ -99,5 +99,6 @@ def embed(tape: Tape, name: str, table: Tensor, scale: float = 1.0) -> Floats:
 
     job = tape.by_rows(embed_rows(table.data, tape.ids, scale, out, kind=table.type, width=width), out)
     cost = Cost(Amount(per_token=table.data.shape[1]), Amount(per_token=width))
-    tape.add(name, out, reference, [job] * has_kernels(table.type), cost, [table], kernel=kernel_name(tape, table))
+    jobs = [job] if has_kernels(table.type) else []
+    tape.add(name, out, reference, jobs, cost, [table], kernel=kernel_name(tape, table))
     return out

@@ -84,7 +84,7 @@ def rotate(tape: Tape, x: Floats, heads: int, rope: Rope) -> Floats:
         by_head = x[:tokens].reshape(tokens, heads, size)
         cos = table[:tokens, :1]
         sin = table[:tokens, 1:]
-        a, b = by_head[..., firsts], by_head[..., seconds]
+        a, b = by_head[..., firsts].copy(), by_head[..., seconds].copy()  # both are overwritten
         by_head[..., firsts] = a * cos - b * sin
         by_head[..., seconds] = a * sin + b * cos
 

@@ -17,7 +17,8 @@ def gpt_oss(metadata: dict[str, Any], tensors: dict[str, Tensor]) -> Contents:
     for name, tensor in tensors.items():
         for old, new in GPT_OSS_TENSORS.items():
             name = name.replace(old, new)
-        name += ".weight" * name.endswith("attn_sinks")
+        if name.endswith("attn_sinks"):
+            name += ".weight"
         renamed[name] = replace(tensor, name=name)
     return {"gpt-oss.rope.scaling.type": "yarn"} | metadata, renamed
 

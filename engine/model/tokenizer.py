@@ -149,7 +149,9 @@ class SentencePiece(Tokenizer):
 
         def rank(left: bytes, right: bytes) -> float | None:
             token = ids.get(left + right)
-            return None if token is None else 0.0 if scores is None else -float(scores[token])
+            if token is None:
+                return None
+            return 0.0 if scores is None else -float(scores[token])
 
         prefix = " " if self.file.get("tokenizer.ggml.add_space_prefix", bool, True) else ""
         return self.look_up(merge((prefix + text).replace(" ", SPACE), rank))

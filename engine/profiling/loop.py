@@ -53,7 +53,8 @@ class Loop:
         """Sets `ids`, and gives the positions that a run needs."""
         load = self.load
         self.ids = prompt_ids(self.tokenizer, self.load)
-        answer = load.tokens if load.tokens is not None else 1 if self.asked.context else ROOM_FOR_AN_ANSWER
+        least = 1 if self.asked.context else ROOM_FOR_AN_ANSWER
+        answer = least if load.tokens is None else load.tokens
         return load.depth + len(self.ids) + answer
 
     def sampler(self) -> Sampler:

@@ -71,9 +71,8 @@ def recent_recordings(most: int = 10) -> list[Path]:
         with suppress(OSError):
             if path.is_file():
                 with path.open("rb") as file:
-                    found += [(path.stat().st_mtime, path)] * bool(
-                        re.match(rb'{"version":\d+,"header":', file.read(32))
-                    )
+                    if re.match(rb'{"version":\d+,"header":', file.read(32)):
+                        found.append((path.stat().st_mtime, path))
     return [path for _, path in sorted(found, reverse=True)[:most]]
 
 

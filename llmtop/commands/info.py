@@ -36,7 +36,7 @@ def document(info: "Info") -> Document:
             "KV cache",
             f"{size(info.kv_bytes_per_token)} a token, {size(info.kv_bytes_at_context)} at {info.context:,} tokens",
         ),
-        *[("recurrent state", size(info.recurrent_bytes))] * bool(info.recurrent_bytes),
+        *([("recurrent state", size(info.recurrent_bytes))] if info.recurrent_bytes else []),
         (
             "fits",
             f"{'yes' if info.fits else 'no'}: it needs {size(info.needed_bytes)}, and {size(info.free_bytes)} are free",

@@ -45,7 +45,7 @@ def matmul(runs: int, **given: Any) -> None:
     rows = [
         [
             row.name,
-            row.cache + " †" * (row.cache == "in" and row.fits_in_cache is False),
+            row.cache + (" †" if row.cache == "in" and row.fits_in_cache is False else ""),
             *map(figure, (row.weight_mb, row.mmacs, row.ms, row.mmac_s, row.gb_s)),
             figure(row.tok_s) if row.tok_s else "",
         ]

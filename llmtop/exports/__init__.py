@@ -8,13 +8,14 @@ if TYPE_CHECKING:
     from engine.analysis.results import Report
     from engine.profiling.steps import Recording
 
-# The formats that `profile` has besides those of every command. Each is imported when it is used.
+# The formats that `profile` has besides those of every command, with the file endings that choose them.
+# Each is the function `export` in the module of that name, which is imported when it is used.
 PROFILE_EXPORTS = {
-    "flamegraph": "llmtop.exports.flamegraph:export",
-    "trace": "llmtop.exports.trace:export",
+    "flamegraph": (".svg",),
+    "trace": (".trace.json", ".trace"),
 }
 
 
 def exporter(name: str) -> "Callable[[Report, Recording], Iterable[str]]":
-    export: Callable[[Report, Recording], Iterable[str]] = pkgutil.resolve_name(PROFILE_EXPORTS[name])
+    export: Callable[[Report, Recording], Iterable[str]] = pkgutil.resolve_name(f"{__name__}.{name}:export")
     return export

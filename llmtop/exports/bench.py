@@ -35,14 +35,16 @@ def results_table(results: list[Result], cells: list[Cell]) -> Table:
                 *("" if (value := AXES[axis](cell)) is None else str(value) for axis in axes),
                 spread(row.decode_tok_s, row.decode_deviation),
                 spread(row.prefill_tok_s, row.prefill_deviation),
-                *[figure(row.rtf)] * has_audio,
+                *([figure(row.rtf)] if has_audio else []),
                 figure(row.ttft_ms),
                 megabytes(row.peak_rss_mb),
                 ratio if row.runs else "failed",
             ]
         )
     columns = "#", "<model", "<engine", "threads", *(axis[2:] for axis in axes), "decode tok/s", "prefill tok/s"
-    return Table("Results", (*columns, *["RTF"] * has_audio, "TTFT ms", "peak RSS", "<speed ÷ first (99%)"), rows)
+    return Table(
+        "Results", (*columns, *(["RTF"] if has_audio else []), "TTFT ms", "peak RSS", "<speed ÷ first (99%)"), rows
+    )
 
 
 def quality_table(benchmark: Benchmark) -> Table:
@@ -63,14 +65,14 @@ def sweep_parts(benchmark: Benchmark, axis: str) -> Document:
         for sweep in sweeps
     }
     rows = [
-        [sweep.label, str(p.value), f"{p.speedup:.2f}×", *[percent(p.efficiency)] * (axis == "threads")]
+        [sweep.label, str(p.value), f"{p.speedup:.2f}×", *([percent(p.efficiency)] if axis == "threads" else [])]
         for sweep in sweeps
         for p in sweep.points
     ]
     return [
         Plot(f"{measure} by {axis}", axis, dict(series)),
-        Table("", ("<", axis, "speed-up", *["parallel efficiency"] * (axis == "threads")), rows),
-        Lines("", [f"{sweep.label}: " * bool(sweep.label) + sweep.explanation for sweep in sweeps]),
+        Table("", ("<", axis, "speed-up", *(["parallel efficiency"] if axis == "threads" else [])), rows),
+        Lines("", [(f"{sweep.label}: " if sweep.label else "") + sweep.explanation for sweep in sweeps]),
     ]
 
 
@@ -91,11 +93,11 @@ def document(benchmark: Benchmark, cells: list[Cell]) -> Document:
     runs = counted(max(row.runs for row in results), "interleaved run")
     method = [f"Mean ± deviation of {runs} on {machine.processor}, {counted(machine.cores, 'core')}."]
     method += dict.fromkeys(
-        f"{row.version}{f' ({row.program})' * bool(row.program)}: {row.includes}{SAME_WEIGHTS[row.same_weights]}."
+        f"{row.version}{f' ({row.program})' if row.program else ''}: {row.includes}{SAME_WEIGHTS[row.same_weights]}."
         for row in results
         if row.runs
     )
-    none_stands_out = "No setting is faster than the others by more than the noise." * (len(results) > 1)
+    none_stands_out = "No setting is faster than the others by more than the noise." if len(results) > 1 else ""
     advice = [] if benchmark.gate else [benchmark.recommendation or none_stands_out]
     return [
         results_table(results, cells),

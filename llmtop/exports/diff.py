@@ -13,7 +13,7 @@ def document(diff: Diff) -> Document:
     figures = [[f.name, figure(f.a), figure(f.b), number(f.b / f.a if f.a and f.b else None, 2)] for f in diff.figures]
     stages = [
         [
-            row.name + f" ({row.phase})" * (row.phase != "decode"),
+            row.name + (f" ({row.phase})" if row.phase != "decode" else ""),
             figure(row.a_ms),
             figure(row.b_ms),
             number(row.ratio, 2),

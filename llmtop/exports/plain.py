@@ -70,7 +70,8 @@ def escape(text: str) -> str:
 
 def as_markdown(document: Document) -> Iterator[str]:
     for part in (part for part in document if part[-1]):
-        yield f"### {escape(part.title)}\n\n" * bool(part.title)
+        if part.title:
+            yield f"### {escape(part.title)}\n\n"
         match part:
             case Plot():
                 yield "".join(f"    {line}\n" for line in draw_plot(part, FILE_WIDTH).splitlines())
@@ -92,7 +93,9 @@ def csv_cell(value: object) -> object:
         value = " ".join(map(str, value))
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)  # a spreadsheet would run a formula
+    if value.lstrip().startswith(FORMULA_STARTS):  # a spreadsheet would run it
+        return "'" + printable(value)
+    return printable(value)
 
 
 def as_csv(rows: list[dict[str, Any]]) -> str:

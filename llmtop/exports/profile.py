@@ -77,7 +77,7 @@ def times_table(name: str, phase: Phase) -> Table:
         + [figure(value) for value in (row.total_ms, row.mean_us, row.min_us, row.max_us)]
         for row in phase.stages
     ]
-    rest = [["unattributed", "", "", percent(phase.unattributed_share, 1), *[""] * 5]] * bool(rows)
+    rest = [["unattributed", "", "", percent(phase.unattributed_share, 1), *[""] * 5]] if rows else []
     columns = "<stage", "<group", "ms/tok", "share", "calls", "total ms", "mean µs", "min µs", "max µs"
     return Table(f"Stages of {name}", columns, rows + rest)
 
@@ -113,7 +113,13 @@ def groups_table(report: Report) -> Table:
 def layers_table(phase: Phase) -> Table:
     """In two halves, side by side."""
     cells = [
-        [str(row.layer), figure(row.ms_per_token), figure(row.gb_s), percent(row.deviation, 0, "+"), "◀" * row.outlier]
+        [
+            str(row.layer),
+            figure(row.ms_per_token),
+            figure(row.gb_s),
+            percent(row.deviation, 0, "+"),
+            "◀" if row.outlier else "",
+        ]
         for row in phase.layers
     ]
     half = -(-len(cells) // 2)
@@ -139,7 +145,7 @@ def roofline(report: Report) -> Facts:
         ("ceiling*", figure(roof.ceiling_tok_s, "tok/s")),
         ("efficiency", f"{percent(roof.efficiency)}, grade {roof.grade or 'n/a'} ({thresholds})"),
     ]
-    return Facts("Roofline of decode", pairs + [("note", roof.note or "")] * bool(roof.note))
+    return Facts("Roofline of decode", [*pairs, ("note", roof.note)] if roof.note else pairs)
 
 
 def memory(report: Report) -> Facts:
@@ -189,10 +195,10 @@ def document(report: Report) -> Document:
         for gate in report.assertions
     ]
     notes = [f"Profiling took {percent(report.overhead_share, 2)} of a traced token.", *report.notes, COUNTED]
-    notes += ["A stage above 100% of its roof found its data in cache."] * any(
-        (row.efficiency or 0) > 1 for phase in report.measured_phases().values() for row in phase.stages
-    )
-    notes += [f"Only stages in the focus '{report.focus}' are listed."] * (report.focus != "all")
+    if any((row.efficiency or 0) > 1 for phase in report.measured_phases().values() for row in phase.stages):
+        notes.append("A stage above 100% of its roof found its data in cache.")
+    if report.focus != "all":
+        notes.append(f"Only stages in the focus '{report.focus}' are listed.")
     return [
         *parts,
         groups_table(report),

@@ -106,11 +106,13 @@ def test_bad_input_gets_one_line(tiny, arguments, cause):
     assert cause in refusal(*(names.get(word, word) for word in arguments.split()))
 
 
-def test_a_closed_pipe_is_quiet():
+@pytest.mark.parametrize(
+    "arguments", [["profile", DATA / "recording-v1.json", "--format", "trace"], ["--help"], ["diff", "-h"]]
+)
+def test_a_closed_pipe_is_quiet(arguments):
     reader, writer = os.pipe()
     os.close(reader)
-    command = [COMMAND, "profile", DATA / "recording-v1.json", "--format", "trace"]
-    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    result = subprocess.run([COMMAND, *arguments], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, b"")
 

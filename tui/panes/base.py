@@ -78,7 +78,7 @@ class Pane(Lines, can_focus=True):
             return
         lines = self.draw(moment, width, height) if moment else self.say(waiting)
         self.offset_rows = max(0, min(self.offset_rows, len(lines) - height))
-        more = " ↓" * (len(lines) > self.offset_rows + height)
+        more = " ↓" if len(lines) > self.offset_rows + height else ""
         self.set_lines(lines[self.offset_rows :][:height])
         if self.captions != (captions := (self.heading, (self.footnote + more).strip())):
             self.captions = captions

@@ -27,14 +27,14 @@ class Candidates(Pane):
         if step.token is not None and all(candidate.id != step.token for candidate in top):  # sampled from the tail
             top = [*top[: max(1, height - 2)], Candidate(step.token, step.text, step.logit), *top[max(1, height - 2) :]]
         name_width = max(3, min(18, width - 16))
-        lines = [Text(f"{' token':<{name_width + 1}}{'logit':>7}{'p':>5}", ink.dim)] * (height > 3)
+        lines = [Text(f"{' token':<{name_width + 1}}{'logit':>7}{'p':>5}", ink.dim)] if height > 3 else []
         for candidate in top:
             chosen = candidate.id == step.token
             chance = probability(step, candidate.logit)
             lines.append(
                 Text.assemble(
                     ("▸" if chosen else " ", ink.accent),
-                    (fit(token_text(candidate.text), name_width), "bold" * chosen),
+                    (fit(token_text(candidate.text), name_width), "bold" if chosen else ""),
                     f"{number(candidate.logit, 2):>7}{percent(chance):>5} ",
                     (bar(chance, width - name_width - 14), ink.accent if chosen else ink.dim),
                 )

@@ -23,7 +23,7 @@ class Detail(Pane):
             return self.say("Choose a cell of the heat map." if totals.steps else moment.nothing_traced)
         stage = totals.stages[number]
         row = hotspot(totals, stage.label, [number], moment.window.header.peaks)
-        self.heading = " › ".join(["Layers", stage.label, *([f"layer {stage.layer}"] * (stage.layer is not None))])
+        self.heading = f"Layers › {stage.label}" + ("" if stage.layer is None else f" › layer {stage.layer}")
         self.footnote = f"{moment.scope} · *counted from shapes"
         tensor = stage.tensors[0] if stage.tensors else None
         facts = [
@@ -71,6 +71,6 @@ class Detail(Pane):
         canvas.axis("x", positions.min(), positions.max(), whole=True)
         canvas.axis("y", 0, times.max())
         canvas.points(positions.tolist(), times.tolist(), colour)
-        caption = "calls by µs" + ", slower ones in the last bar" * bool(times.max() > high)
+        caption = "calls by µs" + (", slower ones in the last bar" if times.max() > high else "")
         captions = Text(f"{fit(caption, half)}  {fit('µs by position', half)}", ink.dim)
         return [captions, *(Text.assemble(a, "  ", b) for a, b in zip_longest(left, canvas.lines(), fillvalue=Text()))]

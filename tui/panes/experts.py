@@ -7,7 +7,7 @@ from tui.glyphs import LEVELS, buckets
 from tui.moment import Moment
 from tui.panes.base import Pane
 
-MAX_EXPERTS = 4096
+MAX_DRAWN = 4096  # a recording's header can claim any number
 
 
 class Experts(Pane):
@@ -18,7 +18,7 @@ class Experts(Pane):
         ink = moment.ink
         if not steps:
             return self.say("No traced step has told its experts.")
-        experts = min(moment.window.header.model.experts or 1, MAX_EXPERTS)
+        experts = min(moment.window.header.model.experts or 1, MAX_DRAWN)
         columns = buckets(experts, width - 14)
         latest = steps[-1].experts or {}
         lines = []

@@ -84,7 +84,7 @@ class Heatmap(Pane):
             line = Text.assemble(
                 (
                     fit(printable(stage.label), self.name_width - 1) + " ",
-                    ink.group(stage.group) + " bold" * (y == self.y),
+                    ink.group(stage.group) + (" bold" if y == self.y else ""),
                 )
             )
             for x, number in list(enumerate(row))[self.first_x :][:across]:
@@ -115,13 +115,9 @@ class Heatmap(Pane):
         if self.measure == "deviation":
             colour = ink.warm if value > 0 else ink.group("attn")
             strength = min(1.0, abs(value) / FULL_DEVIATION)
-        digits = (
-            f"{100 * value:+z.0f}"
-            if self.measure == "deviation"
-            else f"{value:.0f}"
-            if value >= 9.95
-            else f"{value:.1f}"
-        )
+            digits = f"{100 * value:+z.0f}"
+        else:
+            digits = f"{value:.0f}" if value >= 9.95 else f"{value:.1f}"
         digits = f"{value / 1000:.0f}k" if len(digits) >= room and value >= 999.5 else digits
         text = f"{digits} ".rjust(room) if len(digits) < room > 3 else " " * room
         if chosen:

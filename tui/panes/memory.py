@@ -34,7 +34,7 @@ class Memory(Pane):
             legend = [those_that_fit([words["weights"], words["KV"], rest], width, " ")]
         columns = [max(rss[part]) for part in buckets(len(rss), width - label.cell_len)]
         rows = graph(columns, width - label.cell_len, max(1, height - len(legend)), 1.3 * max(columns, default=0))
-        self.footnote = "in MB · " * (height < 6) + f"peak {megabytes(use.peak_rss_mb)}"
+        self.footnote = ("in MB · " if height < 6 else "") + f"peak {megabytes(use.peak_rss_mb)}"
         lines = (
             Text.assemble(" " * label.cell_len if y else label, (row, ink.shade(ink.accent, 0.6)))
             for y, row in enumerate(rows)

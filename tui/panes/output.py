@@ -103,7 +103,7 @@ class Tokens(Pane):
         def style(step: Step) -> str:
             if step is window.token:
                 return "reverse bold"
-            return f"on {ink.shade(ink.warm, 0.6 * min(heat(step), 1))}" + " underline" * (heat(step) > 0.9)
+            return f"on {ink.shade(ink.warm, 0.6 * min(heat(step), 1))}" + (" underline" if heat(step) > 0.9 else "")
 
         return [Text.assemble(*((text, style(step)) for text, step in row)) for row in self.rows[self.first :][:height]]
 

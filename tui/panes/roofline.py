@@ -4,6 +4,7 @@ from math import log10
 
 from rich.text import Text
 
+from engine.analysis.focus import in_focus
 from engine.analysis.results import Hotspot
 from tui.glyphs import those_that_fit
 from tui.moment import Moment
@@ -16,8 +17,7 @@ AXIS = 6
 
 
 def is_shown(row: Hotspot, focus: str) -> bool:
-    in_focus = focus in ("all", row.group) or (focus == "matmul" and row.matmul)
-    return in_focus and row.device == "cpu" and (row.share >= LEAST_SHARE or focus != "all")
+    return in_focus(row, focus) and row.device == "cpu" and (row.share >= LEAST_SHARE or focus != "all")
 
 
 class Roofline(Pane):

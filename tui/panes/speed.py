@@ -71,7 +71,7 @@ class Speed(Pane):
         meter = Text.assemble(
             reached, gauge(share, width - reached.cell_len - 5, ink.accent, ink), f"{percent(share):>5}"
         )
-        self.footnote = f"last {report.decode.tokens:,} tokens · graph 0 to {figure(self.top, 'tok/s')}" * bool(
-            self.top
+        self.footnote = (
+            f"last {report.decode.tokens:,} tokens · graph 0 to {figure(self.top, 'tok/s')}" if self.top else ""
         )
         return [*lines, *(those_that_fit(some, width) for some in sentences), meter][:height]

@@ -36,7 +36,7 @@ class Spike(Pane):
         rows = [row for row in rows if row.name in groups or moment.focus == "all"]
         name_width, roomy = 13 if width < 50 else 20, width >= 40
         largest = max([0.1 * step.wall_ns / 1e6, *(row.extra_ms for row in rows)])
-        lines.append(Text(f"{'stage':<{name_width}}{'ms':>6}{'median' * roomy:>{7 * roomy}}{'extra':>7}", ink.dim))
+        lines.append(Text(f"{'stage':<{name_width}}{'ms':>6}{' median' if roomy else ''}{'extra':>7}", ink.dim))
         for row in rows:
             colour = ink.group(groups.get(row.name, "other"))
             figures_text = f"{figure(row.ms):>6}{figure(row.median_ms).rjust(7) * roomy}{row.extra_ms:>+z7.2f} "

@@ -39,7 +39,7 @@ def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: 
         for (upper, lower), alike in groupby(zip(uppers, lowers, strict=True)):
             above, below = colours[upper], colours[lower]
             glyph = " " if not below else "█" if above == below else "▄"
-            style = below + f" on {above}" * (bool(above) and above != below)
+            style = below + (f" on {above}" if above and above != below else "")
             count = len([*alike])
             if each == 1:
                 line.append(glyph * count, style)

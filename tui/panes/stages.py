@@ -43,7 +43,7 @@ class Stages(Pane):
             self.parent_path = ()
             self.trail = []
             self.selected = ()
-        crumbs = dict.fromkeys([moment.focus] * (moment.focus != "all") + list(self.parent_path))
+        crumbs = dict.fromkeys(([moment.focus] if moment.focus != "all" else []) + list(self.parent_path))
         self.heading = " › ".join([self.TITLE, *crumbs])
         self.footnote = f"{moment.scope} · by {self.order}"
         at_top = not crumbs
@@ -52,7 +52,8 @@ class Stages(Pane):
         if not self.rows:
             return self.say(f"No stage of {moment.focus} ran." if moment.totals.steps else moment.nothing_traced)
         self.first = scrolled_to(self.first, self.cursor, len(self.rows), room)
-        self.footnote += f" · {self.cursor + 1}/{len(self.rows)}" * (len(self.rows) > room)
+        if len(self.rows) > room:
+            self.footnote += f" · {self.cursor + 1}/{len(self.rows)}"
         return self.table(moment, self.rows[self.first :][:room], width, at_top)
 
     def table(self, moment: Moment, rows: list[Row], width: int, at_top: bool) -> list[Text]:
@@ -62,13 +63,16 @@ class Stages(Pane):
         columns = {
             name: (cells, text) for name, (cells, least, text) in COLUMNS.items() if width - change_width >= least
         }
-        self.footnote += " · *counted" * ("bytes*" in columns)
+        if "bytes*" in columns:
+            self.footnote += " · *counted"
         name_width = 13 if width < 60 else 22
         spare = width - name_width - 14 - change_width - sum(cells for cells, _ in columns.values())
         history_width = max(7, spare // 2 - 1) if spare >= 12 else 0
         bar_width = max(0, spare - 1 - history_width - bool(history_width))
-        heading = f"{' stage':<{name_width}} ms/tok  share {'':<{bar_width}}" + " change" * bool(change_width)
-        heading += "".join(name.rjust(cells) for name, (cells, _) in columns.items()) + " history" * bool(history_width)
+        heading = f"{' stage':<{name_width}} ms/tok  share {'':<{bar_width}}" + (" change" if change_width else "")
+        heading += "".join(name.rjust(cells) for name, (cells, _) in columns.items())
+        if history_width:
+            heading += " history"
         lines = [Text(heading[:width], ink.dim)]
         largest = max(row.figures.share for row in self.rows)
         per_token = stage_matrix(totals.steps, len(totals.stages)) / [[max(1, step.tokens)] for step in totals.steps]
@@ -81,8 +85,8 @@ class Stages(Pane):
             line = Text.assemble(
                 ("▸" if chosen else " ", ink.accent),
                 (
-                    fit(" " * row.indented + printable(row.path[-1]), name_width - 1),
-                    colour + " bold" * (len(row.path) == 1),
+                    fit((" " if row.indented else "") + printable(row.path[-1]), name_width - 1),
+                    colour + (" bold" if len(row.path) == 1 else ""),
                 ),
                 f"{figure(row.figures.ms_per_token):>7}{percent(row.figures.share, 1):>7} ",
                 (bar(row.figures.share / largest, bar_width), ink.shade(colour, 0.6 if row.indented else 1)),
@@ -98,7 +102,9 @@ class Stages(Pane):
             lines.append(line)
         rest = 1 - float(totals.ns.sum()) / totals.wall_ns
         ms = figure(rest * totals.wall_ns / totals.tokens / 1e6 if totals.tokens else None)
-        return lines + [Text(f"{' unattributed':<{name_width}}{ms:>7}{percent(rest, 1):>7}", ink.dim)] * at_top
+        if at_top:
+            lines.append(Text(f"{' unattributed':<{name_width}}{ms:>7}{percent(rest, 1):>7}", ink.dim))
+        return lines
 
     def move(self, across: int, down: int) -> None:
         if across:

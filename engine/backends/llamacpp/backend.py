@@ -61,8 +61,11 @@ class LlamaCppBackend:
             device=gpu.name if gpu else None,
             device_bytes=gpu.memory_bytes if gpu else None,
             tracing_is_free=False,
-            notes=("This llama.cpp has no usable GPU, so it runs on the processor.",)
-            * (bool(settings.gpu_layers) and not gpu),
+            notes=(
+                ("This llama.cpp has no usable GPU, so it runs on the processor.",)
+                if settings.gpu_layers and not gpu
+                else ()
+            ),
         )
         self.tracer = Tracer(self.library, on_host=not gpu) if self.settings.trace_every else None
         self.stages: list[Stage] = []

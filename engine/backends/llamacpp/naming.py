@@ -89,8 +89,10 @@ def by_place(node: Node, before: str) -> str:
         return "ffn_act"
     if node.op == "SIGMOID" and node.name.startswith("gate"):
         return "attn_gating"
+    if node.op in NORMS and before.startswith("ssm"):
+        return "ssm_delta"
     if node.op in NORMS:
-        return "ssm_delta" if before.startswith("ssm") else "attn_v_norm" if node.name.startswith("Vcur") else "norm"
+        return "attn_v_norm" if node.name.startswith("Vcur") else "norm"
     if node.name.startswith("ffn_moe_") and before not in FOLLOWERS:
         return "ffn_route"
     return "select_rows" if node.op == "GET_ROWS" and before != "ffn_route" else FOLLOWERS.get(before, "other")

@@ -32,7 +32,9 @@ def special_keys(checkpoint: Checkpoint, tokenizer: dict[str, Any], tokens: list
         text = config.get(f"{role}_token")
         listed = checkpoint.config.get(f"{role}_token_id")
         text = text.get("content") if isinstance(text, dict) else text
-        token = tokens.index(text) if text in tokens else listed[0] if isinstance(listed, list) else listed
+        if text in tokens:
+            listed = tokens.index(text)
+        token = listed[0] if isinstance(listed, list) else listed
         keys |= {} if token is None else {f"tokenizer.ggml.{role}_token_id": token}
     begins_with_special = '"single": [{"SpecialToken"' in json.dumps(tokenizer.get("post_processor"))
     keys["tokenizer.ggml.add_bos_token"] = bool(begins_with_special or config.get("add_bos_token"))

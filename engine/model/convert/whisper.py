@@ -35,7 +35,7 @@ def plan(checkpoint: Checkpoint) -> Conversion:
         if not (match := TENSOR.fullmatch(source)):
             raise KeyError(source)
         is_encoder, layer, name, part = match.groups()
-        prefix = "enc." * bool(is_encoder) + f"blk.{layer}." * bool(layer)
+        prefix = ("enc." if is_encoder else "") + (f"blk.{layer}." if layer else "")
         tensors[f"{prefix}{NAMES[name]}.{part}"] = flattened(tensor) if len(tensor.shape) == 3 else tensor
     metadata: dict[str, Any] = {
         ".block_count": config["decoder_layers"],
