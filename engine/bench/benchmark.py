@@ -1,6 +1,7 @@
 """One whole benchmark: the matrix, the gate and the quality figures. An interruption keeps what is finished."""
 
 import statistics
+import time
 from typing import NamedTuple
 
 from engine.bench import paired, summary
@@ -21,19 +22,21 @@ class Method(NamedTuple):
     runs: int
     timeout: float
     threshold: float | None  # makes it a gate
-    seconds: float  # for the gate's turns
+    seconds: float  # for the whole gate
     quality: Load | None  # the text to compare on
     reference: str | None
 
 
 def run_gate(bench: Bench, method: Method, threshold: float) -> Gate | None:
+    deadline = time.monotonic() + method.seconds
     sides = paired.pin(bench)
     bench.run(method.runs)
     if any(cell.error for cell in bench.cells):
         return None
     if sides:
         turn = "transcriptions" if bench.cells[0].request.load.audio else "tokens"
-        ratio, pairs = paired.take_turns(bench, sides, threshold, method.seconds)
+        seconds = max(deadline - time.monotonic(), method.seconds / 2)  # a slow load must not use up the turns' time
+        ratio, pairs = paired.take_turns(bench, sides, threshold, seconds)
         return paired.gate(ratio, threshold, f"alternating {turn}", pairs)
     rounds = paired.by_rounds(*bench.cells)
     return paired.gate(rounds, threshold, "alternating runs", method.runs) if rounds else None

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 OURS = ("engine", "library", "delay")  # axes that mean nothing to an outside program
 SHARED = ("threads", "depth", "prompt_tokens", "flash_attention", "cache_type", "batch", "gpu_layers")
-DEFAULT_RUNS, DEFAULT_PROMPT_TOKENS, DEFAULT_TOKENS, DEFAULT_BUDGET = 5, 128, 64, 20
+DEFAULT_RUNS = 5
+DEFAULT_BUDGET = 27  # seconds, so that the whole command ends within 30
+DEFAULT_LOAD = {"prompt_tokens": [128], "tokens": 64}
+GATE_LOAD = {"prompt_tokens": [16], "tokens": 16}  # the verdict comes from the turns, so the runs before them are short
 MAX_CELLS = 1024
 
 
@@ -31,7 +34,7 @@ def make_cells(models: list[str], binaries: list[str], ollama_models: list[str],
 
     defaults: dict[str, Any] = {"threads": [usable_cores()]}
     if "audio" not in given:
-        defaults |= {"prompt_tokens": [DEFAULT_PROMPT_TOKENS], "tokens": DEFAULT_TOKENS}
+        defaults |= DEFAULT_LOAD
     # Outside programs alone are compared with each other, unless an engine is named too.
     if len(binaries) < 2:
         defaults["engine"] = ["llama.cpp" if "library" in given else os.environ.get("LLMTOP_ENGINE") or "numpy"]
@@ -84,7 +87,8 @@ def bench(
     """Compare models, engines, threads and depths in interleaved runs.
 
     Lists take commas, numbers take ranges such as 1-8, and --threads takes `sweep`. By default each cell runs
-    5 times, with a prompt of 128 tokens and 64 tokens of decode. -f and -p give the text for --quality.
+    5 times, with a prompt of 128 tokens and 64 tokens of decode (16 and 16 in a gate between llmtop's engines).
+    -f and -p give the text for --quality.
 
     \b
     Examples:
@@ -108,6 +112,8 @@ def bench(
         raise InputError("--budget is for --fail-on-regression. Add that, or leave it out.")
     if given.get("tokens") == 0:
         raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
+    if gate is not None and not (binaries or ollama_models or "audio" in given):
+        given = GATE_LOAD | given
     cells = make_cells(names, binaries or [], ollama_models or [], given)
     if gate is not None and len(cells) != 2:
         raise InputError(f"--fail-on-regression compares two cells, and this matrix has {len(cells)}. Give A and B.")
