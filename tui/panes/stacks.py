@@ -20,18 +20,24 @@ AXIS = 6
 ORDER: tuple[str, ...] = tuple(dict.fromkeys(("mlp", "attn", "head", *GROUPS)))
 
 
+def whole_levels(bars: np.ndarray) -> np.ndarray:
+    """Rounds [bar, group] by largest remainder, so that a tiny group does not take the level that is left over."""
+    floors = np.floor(bars)
+    spare = np.round(bars.sum(1)) - floors.sum(1)
+    places = (floors - bars).argsort(1).argsort(1)
+    rounded: np.ndarray = floors + (places < spare[:, None])
+    return rounded
+
+
 def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: int, ink: Palette) -> list[Text]:
     """Each cell holds two levels, as half blocks."""
     names, rows = list(ms), max(1, height - 1)
     table = np.array(list(ms.values()))
-    tops = (
-        np.array([table[:, part].mean(1) for part in buckets(table.shape[1], width - AXIS)])
-        .reshape(-1, len(ms))
-        .cumsum(1)
-    )
-    top = float(tops.max(initial=1e-9))
+    bars = np.array([table[:, part].mean(1) for part in buckets(table.shape[1], width - AXIS)]).reshape(-1, len(ms))
+    top = float(bars.sum(1).max(initial=1e-9))
+    tops = whole_levels(bars * (2 * rows / top)).cumsum(1)
     each = max(1, min(6, (width - AXIS) // max(1, len(tops))))
-    levels = (np.arange(2 * rows)[::-1] + 0.5) / (2 * rows) * top
+    levels = np.arange(2 * rows)[::-1] + 0.5
     colours = [*map(ink.group, names), ""]
     lines = []
     for y, (uppers, lowers) in enumerate((levels[:, None, None] > tops).sum(2).reshape(rows, 2, -1).tolist()):
