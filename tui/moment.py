@@ -98,7 +98,8 @@ class Moment:
     def scope(self) -> str:
         """What the stage figures cover, for a pane's lower border."""
         traced = "" if self.window.header.engine.tracing_is_free else " traced"
-        return f"{self.phase} · last {self.totals.tokens:,}{traced} tokens"
+        unit = "frames" if self.phase in ("mel", "encode") else "tokens"
+        return f"{self.phase} · last {self.totals.tokens:,}{traced} {unit}"
 
     @property
     def nothing_traced(self) -> str:

@@ -83,13 +83,9 @@ def varying(cells: list[Cell]) -> list[str]:
 def grouped(cells: list[Cell], axes: list[str]) -> dict[str, list[Cell]]:
     groups = defaultdict(list)
     for cell in cells:
-        groups[
-            " ".join(
-                f"{axis * axis.startswith('-')} {AXES[axis](cell)}".strip()
-                for axis in axes
-                if AXES[axis](cell) not in ("", None)
-            )
-        ].append(cell)
+        chosen = {axis: value for axis in axes if (value := AXES[axis](cell)) not in ("", None)}
+        label = " ".join(f"{axis} {value}" if axis.startswith("-") else str(value) for axis, value in chosen.items())
+        groups[label].append(cell)
     return groups
 
 
@@ -107,7 +103,7 @@ def explain_threads(cells: list[Cell], points: list[Point]) -> str:
         key=lambda name: -many[name],
     )
     stuck = [f"{name} ({few[name] / many[name]:.2f}×)" for name in large if few[name] / many[name] < SCALES * growth]
-    total = f"From {points[0].value} to {points[-1].value} threads the speed gains {points[-1].speedup:.2f}×."
+    total = f"From {points[0].value} to {points[-1].value} threads the speed-up is {points[-1].speedup:.2f}×."
     if stuck:
         return f"{total} These stop scaling: {', '.join(stuck[:6])}."
     return f"{total} Every large stage scales." if many else total
