@@ -52,7 +52,7 @@ OPTIONS = {
     "prompt_tokens": Option("--prompt-tokens --n-prompt", Whole(1, MAX_CONTEXT), "N", "A fixed prompt of N tokens."),
     "audio": Option("--audio", str, "FILE", "Speech for a Whisper model: WAV, FLAC, MP3 or Ogg."),
     "language": Option("--language", str, "CODE", "Of the speech, such as en. Default: detected."),
-    "raw": Option("--raw", None, "", "Use no chat template."),
+    "raw": Option("--raw", None, "", "Use no chat template (logits, tokenize and verify never do)."),
     "tokens": Option(
         "-n --tokens --n-predict --n-gen", TOKENS, "N", "Decode exactly N tokens a run; for speech, at most N a window."
     ),
