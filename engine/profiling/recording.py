@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+import struct
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,7 +15,7 @@ import msgspec
 import numpy as np
 
 from engine.errors import InputError
-from engine.profiling.steps import Header, Recording, Step, compact
+from engine.profiling.steps import Header, Recording, Step
 
 VERSION = 1
 STEPS_BEGIN, END = b'"steps":[', b"]}\n"
@@ -39,10 +40,15 @@ class Outline(msgspec.Struct):
 
 
 def to_array(_kind: type, numbers: Any) -> np.ndarray:
-    array = np.array(numbers, np.int64) if isinstance(numbers, list) else None
-    if array is None or array.ndim != 1 or array.min(initial=0) < 0:
+    if not isinstance(numbers, list):
         raise ValueError("Expected a list of nanoseconds")
-    return compact(array)
+    try:
+        array = np.frombuffer(struct.pack(f"{len(numbers)}i", *numbers), np.int32)  # much quicker than np.array
+    except struct.error:  # a stage of over two seconds, or a number that an editor gave a point
+        array = np.array(numbers, np.int64)
+    if array.ndim != 1 or array.min(initial=0) < 0:
+        raise ValueError("Expected a list of nanoseconds")
+    return array
 
 
 encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode

@@ -30,6 +30,11 @@ def has_screen() -> bool:
     return sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM") != "dumb"
 
 
+def draw_on_standard_output() -> None:
+    """Textual draws on standard error, so `2> log` would fill the log and leave the screen blank."""
+    sys.__stderr__ = sys.__stdout__  # type: ignore[misc]
+
+
 def print_instead(source: str, given: dict[str, Any], output: Output) -> int:
     for name in ("baseline", "theme", "speed"):
         if name in given:
@@ -60,6 +65,7 @@ def show(name: str, given: dict[str, Any], *, replaying: bool) -> int:
             looks["baseline"] = read(looks["baseline"], warn)
         app = Dashboard(source, **looks)
         gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
+        draw_on_standard_output()
         app.run()
     finally:
         source.close()
@@ -93,6 +99,7 @@ def live(**given: Any) -> int:
     if interactive and not given["model"] and not given["named_model"]:
         from tui.picker import Picker
 
+        draw_on_standard_output()
         given["model"] = Picker(given["theme"] or "dark").run()
         if given["model"] is None:
             return 0

@@ -80,3 +80,14 @@ def test_a_model_that_is_overwritten_in_use_is_reported_and_one_that_is_cut_ends
     terminal.send("q")
     assert b"changed while in use" in terminal.read().partition(LEAVES_THE_SCREEN)[2]
     assert terminal.wait() == 3 and llmtop.profile(tmp_path / "run.json").decode.tokens > 0
+
+
+@pytest.mark.parametrize(("arguments", "shown"), [(["model.gguf"], "ffn_"), ([], "model.gguf")])
+def test_the_screen_is_drawn_when_errors_go_to_a_file(tiny, tmp_path, arguments, shown):
+    shutil.copy(tiny, tmp_path / "model.gguf")
+    line = ["-c", 'exec "$@" 2> log', "sh", COMMAND, *arguments]
+    terminal = pexpect.spawn("sh", line, cwd=tmp_path, env=os.environ | {"TERM": "xterm-256color"}, timeout=120)
+    wait_for(terminal, shown)
+    terminal.send("q")
+    terminal.read()
+    assert (terminal.wait(), (tmp_path / "log").read_text()) == (0, "")
