@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from engine.errors import InputError
-from engine.profiling.steps import Header, Recording, Step
+from engine.profiling.steps import Header, Recording, Step, compact
 
 VERSION = 1
 STEPS_BEGIN, END = b'"steps":[', b"]}\n"
@@ -48,7 +48,7 @@ def to_array(_kind: type, numbers: Any) -> np.ndarray:
         array = np.array(numbers, np.int64)
     if array.ndim != 1 or array.min(initial=0) < 0:
         raise ValueError("Expected a list of nanoseconds")
-    return array
+    return array if array.dtype == np.int32 else compact(array)
 
 
 encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
