@@ -28,13 +28,15 @@ GATE_LOAD = {"prompt_tokens": [16], "tokens": 16}  # the verdict comes from the 
 MAX_CELLS = 1024
 
 
-def make_cells(models: list[str], binaries: list[str], ollama_models: list[str], given: dict[str, Any]) -> "list[Cell]":
+def make_cells(
+    models: list[str], binaries: list[str], ollama_models: list[str], given: dict[str, Any], *, is_gate: bool
+) -> "list[Cell]":
     from engine.bench.cells import Cell
     from llmtop.requests import make_request
 
     defaults: dict[str, Any] = {"threads": [usable_cores()]}
     if "audio" not in given:
-        defaults |= DEFAULT_LOAD
+        defaults |= GATE_LOAD if is_gate and not (binaries or ollama_models) else DEFAULT_LOAD
     # Outside programs alone are compared with each other, unless an engine is named too.
     if len(binaries) < 2:
         defaults["engine"] = ["llama.cpp" if "library" in given else os.environ.get("LLMTOP_ENGINE") or "numpy"]
@@ -112,9 +114,7 @@ def bench(
         raise InputError("--budget is for --fail-on-regression. Add that, or leave it out.")
     if given.get("tokens") == 0:
         raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
-    if gate is not None and not (binaries or ollama_models or "audio" in given):
-        given = GATE_LOAD | given
-    cells = make_cells(names, binaries or [], ollama_models or [], given)
+    cells = make_cells(names, binaries or [], ollama_models or [], given, is_gate=gate is not None)
     if gate is not None and len(cells) != 2:
         raise InputError(f"--fail-on-regression compares two cells, and this matrix has {len(cells)}. Give A and B.")
     seconds = DEFAULT_BUDGET if budget is None else budget
