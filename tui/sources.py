@@ -159,8 +159,8 @@ class Replay(Source):
             takes = min(history.entries[history.arrived].step.wall_ns, LONGEST_WAIT_NS)
             if takes > self.credit_ns:
                 break
-            self.credit_ns = self.credit_ns - takes
-            history.arrived = history.arrived + 1
+            self.credit_ns -= takes
+            history.arrived += 1
         self.finished = history.arrived == len(history.entries)
 
     def toggle_pause(self) -> None:

@@ -66,8 +66,8 @@ class NumpyBackend:
         settings = self.settings
         vector = settings.kernels == "vector"
         flash = bool(settings.flash_attention)
-        cache = settings.cache_type
-        plan = Plan(self.compiler.target, settings.threads, settings.context, vector, flash, CACHE_TYPES[cache])
+        cache = CACHE_TYPES[settings.cache_type]
+        plan = Plan(self.compiler.target, settings.threads, settings.context, vector, flash, cache)
         return Tape(plan, rows, self.state)
 
     def record_front(self) -> list[Tape]:

@@ -99,7 +99,7 @@ class Ollama:
             ) as stream:
                 while line := stream.readline(MAX_ANSWER_BYTES):
                     first = first or time.perf_counter() - start
-                    read = read + len(line)
+                    read += len(line)
                     if time.perf_counter() - start > self.timeout or read >= MAX_ANSWER_BYTES:
                         raise TimeoutError("timed out")
                     answer = msgspec.json.decode(line, type=Answer) if line.strip() else answer

@@ -24,7 +24,7 @@ def merge(text: str, rank: Rank) -> list[bytes]:
         _, left, right, length = heapq.heappop(queue)
         if not symbols[left] or not symbols[right] or len(symbols[left]) + len(symbols[right]) != length:
             continue  # one side has been merged since
-        symbols[left] = symbols[left] + symbols[right]
+        symbols[left] += symbols[right]
         symbols[right] = b""
         after[left] = after[right]
         if after[left] < count:

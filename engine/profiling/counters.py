@@ -31,11 +31,14 @@ class Meter:
         self.process = psutil.Process()
         self.weight_files = {str(path.resolve()) for path in weight_files}
         self.totals = self.read_totals()
+        self.read_clocks()
+        self.peak_rss = 0
+        self.resident: int | None = None
+
+    def read_clocks(self) -> None:
         self.cores = core_times()
         self.own_seconds = time.process_time()
         self.looked_at = time.monotonic()
-        self.peak_rss = 0
-        self.resident: int | None = None
 
     def read_totals(self) -> tuple[int | None, ...]:
         if sys.platform == "win32":
@@ -66,9 +69,7 @@ class Meter:
         if seconds < SHORTEST_LOAD_SECONDS:
             return Surroundings(free_memory(), self.resident)
         cores, own_seconds = self.cores, self.own_seconds
-        self.cores = core_times()
-        self.own_seconds = time.process_time()
-        self.looked_at = time.monotonic()
+        self.read_clocks()
         load = [1 - (b[0] - a[0]) / max(b[1] - a[1], 1e-9) for a, b in zip(cores, self.cores, strict=False)]
         others = max(0.0, sum(load) - (self.own_seconds - own_seconds) / seconds)
         return Surroundings(free_memory(), self.resident, [round(core, 2) for core in load], round(others, 2))

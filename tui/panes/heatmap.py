@@ -146,7 +146,7 @@ class Heatmap(Pane):
                 x for x, number in enumerate(self.grid[self.y]) if number is not None and (x - self.x) * across > 0
             ]
             self.x = min(filled, key=lambda x: abs(x - self.x), default=self.x)
-            self.y = self.y + down
+            self.y += down
             self.settle()
 
     def drill(self) -> None:

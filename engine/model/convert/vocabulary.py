@@ -25,6 +25,11 @@ def pretokenizer_name(description: Any) -> str:
     return next((name for name, marks in MARKS.items() if all(mark in text for mark in marks)), plain)
 
 
+def first_of(ids: Any) -> Any:
+    """A config gives one id or a list of them."""
+    return ids[0] if isinstance(ids, list) else ids
+
+
 def special_keys(checkpoint: Checkpoint, tokenizer: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
     config = checkpoint.optional_json("tokenizer_config.json")
     keys = dict[str, Any]()
@@ -32,9 +37,7 @@ def special_keys(checkpoint: Checkpoint, tokenizer: dict[str, Any], tokens: list
         text = config.get(f"{role}_token")
         listed = checkpoint.config.get(f"{role}_token_id")
         text = text.get("content") if isinstance(text, dict) else text
-        if text in tokens:
-            listed = tokens.index(text)
-        token = listed[0] if isinstance(listed, list) else listed
+        token = tokens.index(text) if text in tokens else first_of(listed)
         keys |= {} if token is None else {f"tokenizer.ggml.{role}_token_id": token}
     begins_with_special = '"single": [{"SpecialToken"' in json.dumps(tokenizer.get("post_processor"))
     keys["tokenizer.ggml.add_bos_token"] = bool(begins_with_special or config.get("add_bos_token"))
