@@ -12,11 +12,11 @@ from engine.analysis.report import build_report
 from engine.analysis.results import Report
 from engine.errors import InputError
 from engine.profiling.launch import measure
-from engine.profiling.recording import is_recording, read_recording
-from engine.profiling.steps import Recording
 from engine.progress import Progress, silent
+from engine.records.recording import is_recording, read_recording
+from engine.records.steps import Recording
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD, DEFAULT_TOKENS
-from llmtop.requests import FilePath, Options, make_request
+from llmtop.requests import FilePath, Options, make_run_spec
 
 __all__ = ["Diff", "Recording", "Report", "diff", "load", "profile"]
 
@@ -35,7 +35,7 @@ def steps_of(
     options = {name: value for name, value in options.items() if value is not None}
     if not isinstance(source, Recording) and not is_recording(Path(source).expanduser()):
         defaults = {"runs": 1, "tokens": None if "audio" in options else DEFAULT_TOKENS}
-        return measure(make_request(source, defaults | options), progress, warn)
+        return measure(make_run_spec(source, defaults | options), progress, warn)
     if options:
         flag = "--" + next(iter(options)).replace("_", "-").replace("flash-attention", "flash-attn")
         raise InputError(f"{flag} cannot change a recording. Leave it out, or give a model.")

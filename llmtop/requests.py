@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar
 import msgspec
 
 from engine.errors import InputError
-from engine.profiling.messages import Request
+from engine.profiling.messages import RunSpec
 from engine.settings import Load, Sampling, Settings
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -73,13 +73,13 @@ def make_load(options: Mapping[str, Any]) -> Load:
     return load
 
 
-def make_request(model: FilePath, options: Mapping[str, Any], *, interactive: bool = False) -> Request:
+def make_run_spec(model: FilePath, options: Mapping[str, Any], *, interactive: bool = False) -> RunSpec:
     if unknown := options.keys() - Options.__optional_keys__:
         raise InputError(f"There is no option {min(unknown)}. Choose from {', '.join(Options.__annotations__)}.")
     settings = checked(
         Settings, {**options, "engine": options.get("engine") or os.environ.get("LLMTOP_ENGINE") or None}
     )
     record = Path(options["record"]).expanduser() if options.get("record") else None
-    return Request(
+    return RunSpec(
         os.fspath(model), settings, make_load(options), record, bool(options.get("measure_peaks")), interactive
     )

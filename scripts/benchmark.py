@@ -18,7 +18,7 @@ from engine.model.footprint import footprint
 from engine.model.sources import DEMO, resolve
 from engine.profiling.peaks import peaks_for
 from engine.progress import silent
-from llmtop.requests import make_request
+from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, quantize, write_model
 
 THREADS = 2
@@ -51,7 +51,7 @@ def compared(model: Path, runs: int, figure: str, **load: int) -> tuple[float, f
     """The numpy engine's figure, and the better of llama.cpp's."""
     peers = [{"engine": "llama.cpp", "trace_every": 0, "flash_attention": flash} for flash in (True, False)]
     sides: list[dict[str, Any]] = [{"engine": "numpy"}, *peers]
-    cells = [Cell(make_request(model, side | load | {"threads": THREADS}), side["engine"]) for side in sides]
+    cells = [Cell(make_run_spec(model, side | load | {"threads": THREADS}), side["engine"]) for side in sides]
     results = run_benchmark(cells, Method(runs, 3600, None, 0, None, None), silent).results
     ours, *theirs = (getattr(result, figure) for result in results)
     return ours, max(theirs)

@@ -24,7 +24,7 @@ from engine.profiling.loop import Loop
 from engine.profiling.opening import open_loop
 from engine.profiling.speech import hear_first_window
 from engine.progress import silent
-from llmtop.requests import make_request
+from llmtop.requests import make_run_spec
 
 THREADS = 2
 SPEECH = SAMPLE_TEXT.partition("\n")[0]
@@ -74,7 +74,7 @@ class References:
 
 
 def our_loop(model: str, path: Path, **options: Any) -> Loop:
-    return open_loop(make_request(model, {"audio": path, "threads": THREADS} | options), silent)
+    return open_loop(make_run_spec(model, {"audio": path, "threads": THREADS} | options), silent)
 
 
 def transcript(loop: Loop) -> str:

@@ -11,7 +11,7 @@ from engine.analysis.results import Report
 from engine.bench.results import Benchmark
 from engine.bench.verdict import Verification
 from engine.profiling.logits_format import Logits
-from engine.profiling.recording import Document
+from engine.records.recording import Document
 
 FOLDER = Path(__file__).parent.parent / "docs/schemas"
 FORMATS = {

@@ -3,12 +3,12 @@
 import numpy as np
 from msgspec.structs import replace
 
-from engine.descriptions import EngineInfo, ModelInfo, Peaks
 from engine.machine import Machine
-from engine.profiling.recording import Recorder
-from engine.profiling.steps import Candidate, Counters, Header, Recording, Step
+from engine.records.descriptions import EngineInfo, ModelInfo, Peaks
+from engine.records.recording import Recorder
+from engine.records.stages import SAMPLE, Amount, Cost, Stage, TensorInfo
+from engine.records.steps import Candidate, Counters, Header, Recording, Step
 from engine.settings import Settings
-from engine.stages import SAMPLE, Amount, Cost, Stage, TensorInfo
 
 
 def product(name, group, layer, megabytes):

@@ -13,7 +13,7 @@ from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from engine.profiling.steps import Recording
+from engine.records.steps import Recording
 from tui import bars
 from tui.dialogs import Help, PromptBox
 from tui.keys import KEYS
@@ -102,13 +102,15 @@ class Dashboard(App[None]):
     def draw(self) -> None:
         self.drawn_at = time.monotonic()
         source = self.source
-        ink = PALETTES[self.theme]
+        palette = PALETTES[self.theme]
         width = self.size.width - 2
         past = source.history.past()
         if past and (self.window is None or self.window.now is not past[-1]):
             self.window = Window(past)
         window = self.window
-        moment = Moment(window, source.history.ahead(), self.focus, self.phase, self.baseline, ink) if window else None
+        moment = (
+            Moment(window, source.history.ahead(), self.focus, self.phase, self.baseline, palette) if window else None
+        )
         if self.screen_stack:
             self.screen_stack[0].set_class(bool(window and window.header.model.experts), "-experts")
         for pane in self.view.query(Pane):
@@ -116,11 +118,11 @@ class Dashboard(App[None]):
         keys = [(self.key_names(key).split()[0], key.description) for key in self.usable_keys() if key.show]
         self.top.set_lines(
             [
-                bars.title(source, window, width, ink),
-                bars.tabs([*self.views], self.view_number, self.focus, window, width, ink),
+                bars.title(source, window, width, palette),
+                bars.tabs([*self.views], self.view_number, self.focus, window, width, palette),
             ]
         )
-        self.bottom.set_lines([bars.status(source, window, width, ink), bars.footer(keys, width, ink)])
+        self.bottom.set_lines([bars.status(source, window, width, palette), bars.footer(keys, width, palette)])
 
     async def run_action(self, action: Any, *arguments: Any, **options: Any) -> bool:
         """Every key shows its effect at once."""

@@ -21,33 +21,35 @@ def state(source: Source) -> str:
     return "▶ live" if source.is_live else f"▶ replay ×{source.speed:g}"
 
 
-def title(source: Source, window: Window | None, width: int, ink: Palette) -> Text:
+def title(source: Source, window: Window | None, width: int, palette: Palette) -> Text:
     header = window.header if window else source.history.header
-    right = Text.assemble(("● REC  " if source.recording else "", f"bold {ink.warm}"), (state(source), ink.accent))
-    left = Text.assemble(("llmtop  ", f"bold {ink.accent}"))
+    right = Text.assemble(
+        ("● REC  " if source.recording else "", f"bold {palette.warm}"), (state(source), palette.accent)
+    )
+    left = Text.assemble(("llmtop  ", f"bold {palette.accent}"))
     if header:
         engine = header.engine.title if width >= 100 else header.engine.name
         details = printable(f" {header.model.main_type} · {engine} · {counted(header.settings.threads, 'thread')}")
         room = width - left.cell_len - right.cell_len - 1
         name = fit(printable(header.model.name), max(0, room - len(details))).rstrip()
-        left = Text.assemble(left, (name, "bold"), (fit(details, room - Text(name).cell_len).rstrip(), ink.dim))
+        left = Text.assemble(left, (name, "bold"), (fit(details, room - Text(name).cell_len).rstrip(), palette.dim))
     return spread(left, right, width)
 
 
-def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, width: int, ink: Palette) -> Text:
+def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, width: int, palette: Palette) -> Text:
     """Each name carries the action that a click on it runs."""
     left = Text()
     for number, name in enumerate(names):
         words = f" {number + 1} {name} " if width >= 76 or number == current else f" {number + 1} "
-        left.append(words, f"bold reverse {ink.accent}" if number == current else ink.dim)
+        left.append(words, f"bold reverse {palette.accent}" if number == current else palette.dim)
         left.apply_meta({"view": number}, len(left) - len(words))
-    parts = [Text.assemble(("focus: ", ink.dim), (focus, f"bold {ink.groups.get(focus, ink.text)}"))]
+    parts = [Text.assemble(("focus: ", palette.dim), (focus, f"bold {palette.groups.get(focus, palette.text)}"))]
     if window:
         step, context = window.now.step, window.header.settings.context
         used = step.position + step.tokens  # an encoder's rows are not in the context
         if used <= context:
             parts.append(Text(f"{used:>{len(str(context))}}/{context}"))
-        parts.append(Text(fit(printable(step.phase), 7), ink.dim))
+        parts.append(Text(fit(printable(step.phase), 7), palette.dim))
     shown = [
         part
         for count, part in enumerate(parts, 1)
@@ -56,25 +58,25 @@ def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, 
     return spread(left, Text("  ").join(shown[::-1]), width)
 
 
-def status(source: Source, window: Window | None, width: int, ink: Palette) -> Text:
+def status(source: Source, window: Window | None, width: int, palette: Palette) -> Text:
     if source.error:
-        return Text(fit(printable(str(source.error)), width), f"bold {ink.warm}")
+        return Text(fit(printable(str(source.error)), width), f"bold {palette.warm}")
     if source.status:
         what, done, total = source.status
         return Text.assemble(
             f"{printable(what)}… ",
-            gauge(done / total, min(30, width - len(what) - 2), ink.accent, ink) if total else "",
+            gauge(done / total, min(30, width - len(what) - 2), palette.accent, palette) if total else "",
         )
     if not window or not window.report.findings:
         return Text()
     finding = window.report.findings[0]
-    advice = Text(printable(finding.advice), ink.accent)
+    advice = Text(printable(finding.advice), palette.accent)
     return those_that_fit([Text(fit(printable(finding.summary), width).rstrip()), advice], width, " ")
 
 
-def footer(keys: Sequence[tuple[str, str]], width: int, ink: Palette) -> Text:
+def footer(keys: Sequence[tuple[str, str]], width: int, palette: Palette) -> Text:
     """The last two, help and quit, are always there."""
-    parts = [Text.assemble((name, f"bold {ink.accent}"), (f" {meaning}", ink.dim)) for name, meaning in keys]
+    parts = [Text.assemble((name, f"bold {palette.accent}"), (f" {meaning}", palette.dim)) for name, meaning in keys]
     always = those_that_fit(parts[-2:], width)
     parts = [part for part, (name, _) in zip(parts, keys, strict=True) if width >= 100 or name != "0"]
     return spread(those_that_fit(parts[:-2], width - always.cell_len - 2), always, width + (always.cell_len == width))

@@ -25,9 +25,9 @@ def bar(share: float | None, width: int) -> str:
     return fit("█" * whole + EIGHTHS[rest].strip(), width)
 
 
-def gauge(share: float | None, width: int, colour: str, ink: Palette) -> Text:
+def gauge(share: float | None, width: int, colour: str, palette: Palette) -> Text:
     filled = round(min(max(share or 0, 0), 1) * max(width, 0))
-    return Text.assemble(("■" * filled, colour), ("·" * (width - filled), ink.faint))
+    return Text.assemble(("■" * filled, colour), ("·" * (width - filled), palette.faint))
 
 
 def graph(values: Sequence[float], width: int, height: int = 1, top: float | None = None) -> list[str]:
@@ -64,5 +64,5 @@ def those_that_fit(parts: Sequence[Text], width: int, gap: str = "  ") -> Text:
     return line
 
 
-def labelled(label: str, value: str, ink: Palette) -> Text:
-    return Text.assemble((f"{label} ", ink.dim), value)
+def labelled(label: str, value: str, palette: Palette) -> Text:
+    return Text.assemble((f"{label} ", palette.dim), value)

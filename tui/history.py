@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from engine.profiling.steps import SETUP_PHASES, Header, Step
+from engine.records.steps import SETUP_PHASES, Header, Step
 
 KEPT_STEPS = 4096
 MAX_LEAD_STEPS = 256

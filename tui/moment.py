@@ -10,8 +10,8 @@ from engine.analysis.phases import undisturbed
 from engine.analysis.report import Analysis, main_stretch
 from engine.analysis.results import Report
 from engine.analysis.totals import Totals
-from engine.profiling.steps import Header, Recording, Step
-from engine.stages import Stage
+from engine.records.stages import Stage
+from engine.records.steps import Header, Recording, Step
 from tui.history import Entry
 from tui.palette import Palette
 
@@ -87,7 +87,7 @@ class Moment:
     focus: str
     phase: str  # whose stages are shown
     baseline: Baseline | None
-    ink: Palette
+    palette: Palette
 
     @property
     def totals(self) -> Totals:

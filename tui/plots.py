@@ -33,10 +33,10 @@ def round_ticks(low: float, high: float, most: int) -> list[float]:
 class Canvas:
     """On logarithmic axes, every coordinate is given as its logarithm to the base 10."""
 
-    def __init__(self, width: int, height: int, ink: Palette) -> None:
+    def __init__(self, width: int, height: int, palette: Palette) -> None:
         self.width = max(width, LEAST_WIDTH)
         self.height = max(height, LEAST_HEIGHT)
-        self.ink = ink
+        self.palette = palette
         self.figure = plotext.figure
         plotext.terminal.limit(False, False)
         self.figure.clear()
@@ -53,7 +53,7 @@ class Canvas:
         ruler = self.figure.ruler(name)
         ruler.lim(low, high)
         ruler.ticks(ticks, labels if name == "x" else [f"{label:>5} " for label in labels])
-        ruler.pixel(plotext.pixel(channels(self.ink.dim), channels(self.ink.background)))
+        ruler.pixel(plotext.pixel(channels(self.palette.dim), channels(self.palette.background)))
 
     def line(self, xs: Sequence[float], ys: Sequence[float], colour: str, marker: str = "braille") -> None:
         self.figure.draw(self.figure.signal(list(xs), list(ys), marker=plotext.marker(marker, pixel(colour))).lines())

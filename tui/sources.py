@@ -9,7 +9,7 @@ from engine.child import Status
 from engine.errors import InputError, LlmtopError
 from engine.profiling import messages
 from engine.profiling.launch import start_worker
-from engine.profiling.steps import Header, Recording, Step
+from engine.records.steps import Header, Recording, Step
 from engine.settings import MAX_THREADS
 from tui.history import History
 from tui.text import counted, figure
@@ -70,7 +70,7 @@ class Source:
 class Live(Source):
     is_live = True
 
-    def __init__(self, request: messages.Request) -> None:
+    def __init__(self, request: messages.RunSpec) -> None:
         super().__init__(History(bounded=True))
         self.worker, self.inbox = start_worker(request), deque[object]()
         self.threads = 0  # as last asked for

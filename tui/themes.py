@@ -8,16 +8,16 @@ PALETTES = {"dark": DARK, "light": LIGHT}
 THEMES = [
     Theme(
         name,
-        primary=ink.accent,
-        secondary=ink.faint,
-        accent=ink.accent,
-        warning=ink.warm,
-        error=ink.warm,
-        foreground=ink.text,
-        background=ink.background,
-        surface=ink.background,
-        panel=ink.shade(ink.faint, 0.5),
-        dark=ink is DARK,
+        primary=palette.accent,
+        secondary=palette.faint,
+        accent=palette.accent,
+        warning=palette.warm,
+        error=palette.warm,
+        foreground=palette.text,
+        background=palette.background,
+        surface=palette.background,
+        panel=palette.shade(palette.faint, 0.5),
+        dark=palette is DARK,
     )
-    for name, ink in PALETTES.items()
+    for name, palette in PALETTES.items()
 ]

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from engine.errors import InputError
-from engine.stages import Stage
+from engine.records.stages import Stage
 
 if TYPE_CHECKING:
     from engine.analysis.results import Hotspot

@@ -10,8 +10,8 @@ import numpy as np
 from engine.analysis.focus import in_focus
 from engine.analysis.results import Bound, Hotspot, Layer
 from engine.analysis.totals import Totals, ratio
-from engine.descriptions import Peaks
-from engine.stages import Stage
+from engine.records.descriptions import Peaks
+from engine.records.stages import Stage
 
 K = TypeVar("K", bound=Hashable)
 FLOAT_TYPES = ("F32", "F16", "BF16")

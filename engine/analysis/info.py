@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from engine.descriptions import ModelInfo, Peaks
 from engine.model.file import ModelFile
 from engine.model.footprint import footprint
 from engine.model.summary import describe_model
+from engine.records.descriptions import ModelInfo, Peaks
 
 
 class TensorRow(Struct):

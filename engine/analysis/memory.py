@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from engine.analysis.results import MemoryUse
-from engine.stages import Stage
+from engine.records.stages import Stage
 
 
 def split(use: MemoryUse) -> dict[str, float | None]:

@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from engine.descriptions import EngineInfo, ModelInfo
 from engine.machine import Machine
+from engine.records.descriptions import EngineInfo, ModelInfo
 from engine.settings import Settings
 
 Bound = Literal["memory", "compute", "overhead"]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.profiling.steps import Step
-from engine.stages import Stage
+from engine.records.stages import Stage
+from engine.records.steps import Step
 
 STEPS_AT_A_TIME = 2048
 NO_WINDOW = 1 << 40

@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.descriptions import EngineInfo
 from engine.kernels.arrays import Floats
 from engine.kernels.program import Tap
+from engine.records.descriptions import EngineInfo
+from engine.records.stages import Stage
 from engine.settings import Settings
-from engine.stages import Stage
 
 
 class Trace(NamedTuple):

@@ -10,7 +10,6 @@ from threadpoolctl import threadpool_limits
 from engine import __version__
 from engine.architectures import record_forward
 from engine.backends.interface import Memory, Trace
-from engine.descriptions import EngineInfo
 from engine.errors import InputError
 from engine.kernels.arrays import Floats
 from engine.kernels.codegen.compiler import compiler_for
@@ -20,6 +19,7 @@ from engine.kernels.program import Program, Tap, clock_cost_ns, plant_delay
 from engine.kernels.tape import Plan, State, Tape
 from engine.model.file import ModelFile
 from engine.progress import Progress, silent
+from engine.records.descriptions import EngineInfo
 from engine.settings import Settings
 
 DEFAULT_BATCH = 128

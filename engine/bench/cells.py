@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from engine.descriptions import ModelInfo
-from engine.profiling.messages import Request
+from engine.profiling.messages import RunSpec
 from engine.progress import Progress
+from engine.records.descriptions import ModelInfo
 from engine.settings import Settings
 
 
@@ -29,7 +29,7 @@ class Sample(NamedTuple):
 
 @dataclass(eq=False)
 class Cell:
-    request: Request
+    request: RunSpec
     engine: str  # a backend, llama-bench or ollama
     program: str = ""  # llama-bench's path, or Ollama's name for the model
     model: ModelInfo | None = None

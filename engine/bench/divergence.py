@@ -8,7 +8,7 @@ from engine.analysis.agreement import Identity, StageError, first_jump, relative
 from engine.backends.interface import Backend
 from engine.bench.verdict import Divergence
 from engine.progress import Progress
-from engine.stages import Stage
+from engine.records.stages import Stage
 
 WITHOUT_WEIGHTS = ("attn_core", "ffn_act", "residual")  # whose outputs every engine lays out alike
 

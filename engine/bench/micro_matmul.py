@@ -18,7 +18,7 @@ from engine.kernels.tape import Operation, Tape
 from engine.machine import this_machine
 from engine.model.file import ModelFile
 from engine.model.sources import resolve
-from engine.profiling.messages import Request
+from engine.profiling.messages import RunSpec
 from engine.profiling.peaks import best_ns, sweep_bytes
 
 
@@ -61,7 +61,7 @@ def median_ms(run: Callable[[], None], before: Callable[[], object], runs: int) 
     return statistics.median(durations) / 1e6
 
 
-def time_products(link: Link, request: Request, runs: int) -> Products:
+def time_products(link: Link, request: RunSpec, runs: int) -> Products:
     file = ModelFile(resolve(request.model, link.progress))
     backend = open_backend(file, replace(request.settings, engine="numpy"), 1, link.progress)
     assert isinstance(backend, NumpyBackend)

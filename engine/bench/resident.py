@@ -9,7 +9,7 @@ from typing import Any
 from engine.bench.cells import Cell, Sample
 from engine.child import Child, Link
 from engine.errors import EngineError
-from engine.profiling.messages import Request
+from engine.profiling.messages import RunSpec
 from engine.progress import Progress
 
 RUN, TURN = "run", "turn"
@@ -21,7 +21,7 @@ def run_on(cores: list[int]) -> None:
         os.sched_setaffinity(0, cores)
 
 
-def serve(link: Link, request: Request, cores: list[int]) -> None:
+def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
     run_on(cores)  # before any thread of the engine is started
     from engine.analysis.report import Analysis
     from engine.profiling.opening import open_loop

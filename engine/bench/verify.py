@@ -20,9 +20,9 @@ from engine.model.sources import resolve
 from engine.model.tokenizer import Tokenizer, load_tokenizer
 from engine.profiling.logits import logits_of
 from engine.profiling.logits_format import Logits, Position
-from engine.profiling.messages import Request
+from engine.profiling.messages import RunSpec
 from engine.profiling.prompts import filler, prompt_ids
-from engine.profiling.recording import is_recording
+from engine.records.recording import is_recording
 from engine.settings import ENGINES, Load, Settings
 
 BATCH = 32  # each token of a batch holds a row of logits
@@ -92,7 +92,7 @@ def listed_agreement(place: int, ours: np.ndarray, theirs: Position, tolerance: 
 
 
 def against_logits(
-    link: Link, file: ModelFile, request: Request, path: Path, overrides: Mapping[str, float]
+    link: Link, file: ModelFile, request: RunSpec, path: Path, overrides: Mapping[str, float]
 ) -> Verification:
     if has_prompt(request.load):
         raise InputError(f"{path} brings its own ids. Leave the prompt out.")
@@ -124,7 +124,7 @@ def other_side(link: Link, file: ModelFile, settings: Settings, against: str) ->
 
 
 def verify(
-    link: Link, request: Request, against: str, overrides: Mapping[str, float], find_cause: bool = True
+    link: Link, request: RunSpec, against: str, overrides: Mapping[str, float], find_cause: bool = True
 ) -> Verification:
     file = ModelFile(resolve(request.model, link.progress))
     if file.hears:

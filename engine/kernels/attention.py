@@ -10,7 +10,7 @@ from engine.kernels.flash import NO_SCORE, Shape, attend_tiles, merge_splits
 from engine.kernels.kv_cache import KVCache
 from engine.kernels.tape import CHUNKS_PER_THREAD, Tape
 from engine.model.header import Tensor
-from engine.stages import Amount, Cost
+from engine.records.stages import Amount, Cost
 
 TILE = 64
 MAX_ROWS = 6

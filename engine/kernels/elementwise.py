@@ -16,7 +16,7 @@ from engine.kernels.codegen.target import target
 from engine.kernels.codegen.values import Pointer, Value
 from engine.kernels.tape import Tape, streaming
 from engine.model.header import Tensor
-from engine.stages import Cost
+from engine.records.stages import Cost
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from engine.kernels.matvec import multiply_rows
 from engine.kernels.packing import packed
 from engine.kernels.tape import Route, Tape, streaming
 from engine.model.header import Tensor
-from engine.stages import Amount, Cost
+from engine.records.stages import Amount, Cost
 
 
 @kernel

@@ -13,7 +13,7 @@ from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.target import stored_as, target
 from engine.kernels.codegen.values import Pointer, Value
 from engine.kernels.tape import Tape
-from engine.stages import Amount, Cost
+from engine.records.stages import Amount, Cost
 
 KEY_BLOCK = 16
 MAX_TILE = 256  # attention reads whole tiles, so the cache is a multiple of this long

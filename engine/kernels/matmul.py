@@ -14,7 +14,7 @@ from engine.kernels.matvec import matvec
 from engine.kernels.packing import packed
 from engine.kernels.tape import Tape
 from engine.model.header import Tensor
-from engine.stages import Amount, Cost
+from engine.records.stages import Amount, Cost
 
 CHUNK_BYTES = 16 << 10  # of weights: about 1 µs, so that no thread waits long for another's last chunk
 MAX_CHUNKS = 4096

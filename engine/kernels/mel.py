@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from engine.kernels.arrays import Floats
 from engine.kernels.tape import Tape
-from engine.stages import Amount, Cost
+from engine.records.stages import Amount, Cost
 
 SAMPLE_RATE, WINDOW_SAMPLES = 16_000, 480_000
 FRAME, HOP = 400, 160  # samples

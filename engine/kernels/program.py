@@ -15,7 +15,7 @@ from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.values import Value
 from engine.kernels.pool import Pool, clock_address, read_clock
 from engine.kernels.tape import Operation, Tape
-from engine.stages import Stage
+from engine.records.stages import Stage
 
 Tap = Callable[[Stage, NDArray[Any]], None]  # sees each operation's output, a row for each token
 Segment = Callable[[bool], None]

@@ -14,7 +14,7 @@ from engine.kernels.elementwise import sigmoid
 from engine.kernels.norm import sum_of_squares
 from engine.kernels.tape import Tape
 from engine.model.header import Tensor
-from engine.stages import Amount, Cost
+from engine.records.stages import Amount, Cost
 
 
 @kernel

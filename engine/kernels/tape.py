@@ -17,7 +17,7 @@ from engine.kernels.arrays import Floats, aligned
 from engine.kernels.codegen.kernel import Job
 from engine.kernels.codegen.target import Target
 from engine.model.header import Tensor
-from engine.stages import Amount, Cost, Stage, TensorInfo, group_of
+from engine.records.stages import Amount, Cost, Stage, TensorInfo, group_of
 
 Reference = Callable[[int, int], None]  # (position, tokens)
 CHUNKS_PER_THREAD = 4

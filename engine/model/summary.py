@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from engine.descriptions import ModelInfo
 from engine.model.file import ModelFile
+from engine.records.descriptions import ModelInfo
 
 
 def largest(file: ModelFile, key: str) -> int | None:

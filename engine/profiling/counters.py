@@ -10,7 +10,7 @@ import psutil
 
 from engine.backends.interface import Memory
 from engine.machine import free_memory
-from engine.profiling.steps import Counters, Surroundings
+from engine.records.steps import Counters, SystemLoad
 
 if sys.platform != "win32":
     import resource
@@ -26,7 +26,7 @@ def core_times() -> list[tuple[float, float]]:
     return [(core.idle + getattr(core, "iowait", 0), sum(core[:8])) for n, core in enumerate(cores) if n in allowed]
 
 
-class Meter:
+class ProcessMeter:
     def __init__(self, weight_files: list[Path]) -> None:
         self.process = psutil.Process()
         self.weight_files = {str(path.resolve()) for path in weight_files}
@@ -62,14 +62,14 @@ class Meter:
                 status = Path("/proc/self/status").read_bytes().splitlines()
                 self.peak_rss = next(int(line.split()[1]) << 10 for line in status if line.startswith(b"VmHWM"))
 
-    def surroundings(self, *, now: bool) -> Surroundings | None:
+    def surroundings(self, *, now: bool) -> SystemLoad | None:
         seconds = time.monotonic() - self.looked_at
         if seconds < SECONDS_BETWEEN_SURROUNDINGS and not now:
             return None
         if seconds < SHORTEST_LOAD_SECONDS:
-            return Surroundings(free_memory(), self.resident)
+            return SystemLoad(free_memory(), self.resident)
         cores, own_seconds = self.cores, self.own_seconds
         self.read_clocks()
         load = [1 - (b[0] - a[0]) / max(b[1] - a[1], 1e-9) for a, b in zip(cores, self.cores, strict=False)]
         others = max(0.0, sum(load) - (self.own_seconds - own_seconds) / seconds)
-        return Surroundings(free_memory(), self.resident, [round(core, 2) for core in load], round(others, 2))
+        return SystemLoad(free_memory(), self.resident, [round(core, 2) for core in load], round(others, 2))

@@ -3,25 +3,25 @@
 from collections.abc import Callable
 
 from engine.child import Child, Link, Status
-from engine.profiling.messages import Notice, Request
-from engine.profiling.recording import check_destination
-from engine.profiling.steps import Header, Recording, Step
+from engine.profiling.messages import Notice, RunSpec
 from engine.progress import Progress
+from engine.records.recording import check_destination
+from engine.records.steps import Header, Recording, Step
 
 
-def start_worker(request: Request) -> Child:
+def start_worker(request: RunSpec) -> Child:
     if request.record:
         check_destination(request.record)
     return Child(work, request)
 
 
-def work(link: Link, request: Request) -> None:
+def work(link: Link, request: RunSpec) -> None:
     from engine.profiling.worker import Worker
 
     Worker(link, request).work()
 
 
-def measure(request: Request, progress: Progress, warn: Callable[[str], None]) -> Recording:
+def measure(request: RunSpec, progress: Progress, warn: Callable[[str], None]) -> Recording:
     """Run a request to its end."""
     steps: list[Step] = []
     decoded = 0

@@ -13,7 +13,7 @@ from engine.model.file import ModelFile
 from engine.model.sources import resolve
 from engine.model.tokenizer import load_tokenizer
 from engine.profiling.logits_format import Entry, Logits, Position
-from engine.profiling.messages import Request
+from engine.profiling.messages import RunSpec
 from engine.profiling.prompts import check_audio, prompt_ids
 
 
@@ -23,7 +23,7 @@ def logits_of(backend: Backend, ids: list[int]) -> Iterator[Floats]:
         yield from backend.all_logits(ids[first : first + backend.settings.batch])
 
 
-def top_logits(link: Link, request: Request) -> Logits:
+def top_logits(link: Link, request: RunSpec) -> Logits:
     file = ModelFile(resolve(request.model, link.progress))
     check_audio(file, request.load)
     tokenizer = load_tokenizer(file)

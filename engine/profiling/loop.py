@@ -10,18 +10,18 @@ from msgspec.structs import replace
 
 from engine import __version__
 from engine.backends import open_backend
-from engine.descriptions import Peaks
 from engine.errors import InputError
 from engine.machine import this_machine
 from engine.model.file import ModelFile
 from engine.model.summary import describe_model
 from engine.model.tokenizer import load_tokenizer
-from engine.profiling.counters import Meter
+from engine.profiling.counters import ProcessMeter
 from engine.profiling.prompts import check_audio, describe_prompt, filler, prompt_ids
 from engine.profiling.sampling import Sampler
 from engine.profiling.stepper import Stepper
-from engine.profiling.steps import Header, Step
 from engine.progress import Progress
+from engine.records.descriptions import Peaks
+from engine.records.steps import Header, Step
 from engine.settings import Load, Settings
 
 WARMUP_TOKENS = 3
@@ -45,7 +45,7 @@ class Loop:
             Step(run=0, phase=phase, start_ns=start - origin, wall_ns=end - start, position=0, tokens=0, stage_ns=None)
             for phase, start, end in (("load", origin, loaded), ("compile", loaded, perf_counter_ns()))
         ]
-        self.meter = Meter(self.file.paths)
+        self.meter = ProcessMeter(self.file.paths)
         self.start = self.backend.snapshot()
         self.runs = count()
 
@@ -92,7 +92,7 @@ class Loop:
     def prepare(self) -> Iterator[Step]:
         """Fill the context to its depth, then warm up."""
         yield from map(self.metered, self.setup)
-        for step in self.stepper.take_in(filler(self.load.depth, self.file.vocabulary_size), "depth"):
+        for step in self.stepper.prefill(filler(self.load.depth, self.file.vocabulary_size), "depth"):
             self.progress("Filling the context", self.backend.position, self.load.depth)
             yield self.metered(step)
         self.start = self.backend.snapshot()
@@ -103,7 +103,7 @@ class Loop:
     def warm_up(self) -> Iterator[Step]:
         """One batch of the prompt, and a few tokens."""
         self.backend.restore(self.start)
-        yield from islice(self.stepper.take_in(self.ids, "warmup"), 1)
+        yield from islice(self.stepper.prefill(self.ids, "warmup"), 1)
         for _ in range(min(WARMUP_TOKENS, self.backend.settings.context - self.backend.position)):
             yield self.stepper.decode(self.sampler(), "warmup")
 
@@ -111,7 +111,7 @@ class Loop:
         """One prompt and its answer."""
         self.stepper.run = next(self.runs)
         self.backend.restore(self.start)
-        for number, step in enumerate(self.stepper.take_in(self.ids, "prefill")):
+        for number, step in enumerate(self.stepper.prefill(self.ids, "prefill")):
             step.prompt = None if number else describe_prompt(self.load)
             yield self.metered(step, closely=not number)
         sampler, exact = self.sampler(), self.load.tokens

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from engine.settings import Load, Settings
 
 
-class Request(NamedTuple):
+class RunSpec(NamedTuple):
     model: str
     settings: Settings
     load: Load

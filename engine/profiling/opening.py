@@ -2,11 +2,11 @@
 
 from engine.model.sources import resolve
 from engine.profiling.loop import Loop
-from engine.profiling.messages import Request
+from engine.profiling.messages import RunSpec
 from engine.progress import Progress
 
 
-def open_loop(request: Request, progress: Progress) -> Loop:
+def open_loop(request: RunSpec, progress: Progress) -> Loop:
     kind = Loop
     if request.load.audio is not None:
         from engine.profiling import audio, speech  # text models need not load the sound libraries

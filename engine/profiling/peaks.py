@@ -10,7 +10,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from engine.child import Link, isolated
-from engine.descriptions import Peaks
 from engine.files import cache_folder, replacing
 from engine.kernels import probes
 from engine.kernels.codegen.compiler import compiler_for, digest
@@ -18,8 +17,9 @@ from engine.kernels.codegen.kernel import Job
 from engine.kernels.codegen.target import host_target
 from engine.kernels.pool import Pool
 from engine.machine import free_memory, this_machine
-from engine.profiling.counters import Meter
+from engine.profiling.counters import ProcessMeter
 from engine.progress import Progress
+from engine.records.descriptions import Peaks
 
 LEAST_BUFFER_BYTES = 512 << 20
 TIMES_THE_CACHE = 4
@@ -69,7 +69,7 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
     operations = 2 * probes.CHAINS * target.lanes * ROUNDS * chunks
     floats = probes.multiply_floats(inputs, ROUNDS, out).split(chunks)
     integers = probes.multiply_bytes(inputs, ROUNDS // 8, out).split(chunks)
-    meter, durations = Meter([]), []
+    meter, durations = ProcessMeter([]), []
     read = min(reads, key=lambda job: best_ns(pool, job, TRIALS))
     for _ in range(NAPS):
         sleep(NAP_SECONDS)

@@ -17,7 +17,7 @@ from engine.model.tokenizer import Tokenizer
 from engine.profiling.audio import windows
 from engine.profiling.loop import WARMUP_TOKENS, Loop
 from engine.profiling.sampling import Sampler
-from engine.profiling.steps import Step
+from engine.records.steps import Step
 
 
 class Controls:
@@ -98,10 +98,10 @@ class SpeechLoop(Loop):
             self.backend.restore(self.start)
             start = [controls.start]
             if language is None:
-                yield from stepper.take_in(start, "prefill")
+                yield from stepper.prefill(start, "prefill")
                 language = [max(controls.languages.values(), key=stepper.logits.item)]
                 start = []
-            yield from stepper.take_in([*start, *language, *controls.task], "prefill")
+            yield from stepper.prefill([*start, *language, *controls.task], "prefill")
             for number in range(self.backend.settings.context - self.backend.position)[: self.load.tokens]:
                 step = stepper.decode(partial(controls.choose, sampler, not number))
                 step.text = step.text if (step.token or 0) < controls.end else ""

@@ -12,8 +12,8 @@ from engine.kernels.codegen.compiler import compiler_for
 from engine.kernels.codegen.target import host_target
 from engine.kernels.ranking import Ranker
 from engine.model.tokenizer import Tokenizer
-from engine.profiling.steps import Candidate, Changes, Step, compact
-from engine.stages import SAMPLE, Stage
+from engine.records.stages import SAMPLE, Stage
+from engine.records.steps import Candidate, Changes, Step, compact
 
 
 class Stepper:
@@ -60,7 +60,7 @@ class Stepper:
                 self.announced = len(self.backend.stages)
         return step
 
-    def take_in(self, ids: list[int], phase: str) -> Iterator[Step]:
+    def prefill(self, ids: list[int], phase: str) -> Iterator[Step]:
         self.characters.reset()
         for first in range(0, len(ids), self.backend.settings.batch):
             batch = ids[first : first + self.backend.settings.batch]
@@ -85,14 +85,14 @@ class Stepper:
 
         step.token = token
         step.text = self.characters.decode(self.tokenizer.piece(token))
-        step.logit = tidy(logit)
+        step.logit = rounded(logit)
         step.top = [
-            Candidate(i, self.tokenizer.label(i), tidy(x)) for i, x in zip(ranking.ids, ranking.logits, strict=True)
+            Candidate(i, self.tokenizer.label(i), rounded(x)) for i, x in zip(ranking.ids, ranking.logits, strict=True)
         ]
-        step.log_sum_exp = tidy(ranking.log_sum_exp)
-        step.entropy = tidy(ranking.entropy)
+        step.log_sum_exp = rounded(ranking.log_sum_exp)
+        step.entropy = rounded(ranking.entropy)
         return step
 
 
-def tidy(number: float) -> float | None:
+def rounded(number: float) -> float | None:
     return round(float(number), 4) if np.isfinite(number) else None

@@ -7,7 +7,6 @@ from itertools import chain, count
 from pathlib import Path
 
 from engine.child import Link
-from engine.descriptions import Peaks
 from engine.errors import InputError
 from engine.profiling.messages import (
     Command,
@@ -19,20 +18,21 @@ from engine.profiling.messages import (
     Ready,
     Record,
     RecordingTo,
-    Request,
+    RunSpec,
     SetThreads,
 )
 from engine.profiling.opening import open_loop
 from engine.profiling.peaks import peaks_for
-from engine.profiling.recording import Recorder
-from engine.profiling.steps import Changes, Step
+from engine.records.descriptions import Peaks
+from engine.records.recording import Recorder
+from engine.records.steps import Changes, Step
 
 BACKLOG_STEPS = 4096  # that a recording begun in mid-run reaches back
 SECONDS_BETWEEN_FLUSHES = 0.1  # each one wakes the parent, which then competes for a core
 
 
 class Worker:
-    def __init__(self, link: Link, request: Request) -> None:
+    def __init__(self, link: Link, request: RunSpec) -> None:
         self.link, self.request = link, request
         self.loop = open_loop(request, link.progress)
         self.header = self.loop.header(self.peaks(again=request.measure_peaks))  # as of the backlog's first step

@@ -32,7 +32,7 @@ def make_cells(
     models: list[str], binaries: list[str], ollama_models: list[str], given: dict[str, Any], *, is_gate: bool
 ) -> "list[Cell]":
     from engine.bench.cells import Cell
-    from llmtop.requests import make_request
+    from llmtop.requests import make_run_spec
 
     defaults: dict[str, Any] = {"threads": [usable_cores()]}
     if "audio" not in given:
@@ -52,9 +52,9 @@ def make_cells(
                 libraries = axes["library"] if engine == "llama.cpp" or "llama.cpp" not in axes["engine"] else [None]
                 for library, delay in product(libraries, axes["delay"]):
                     own = {"engine": engine, "library": library, "delay": delay}
-                    cells.append(Cell(make_request(model, shared | own), engine))
-            cells += [Cell(make_request(model, shared), "llama-bench", binary) for binary in binaries]
-        cells += [Cell(make_request(next(iter(models), ""), shared), "ollama", name) for name in ollama_models]
+                    cells.append(Cell(make_run_spec(model, shared | own), engine))
+            cells += [Cell(make_run_spec(model, shared), "llama-bench", binary) for binary in binaries]
+        cells += [Cell(make_run_spec(next(iter(models), ""), shared), "ollama", name) for name in ollama_models]
     return cells
 
 

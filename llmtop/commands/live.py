@@ -43,7 +43,7 @@ def print_instead(source: str, given: dict[str, Any], output: Output) -> int:
 
 
 def show(name: str, given: dict[str, Any], *, replaying: bool) -> int:
-    from llmtop.requests import make_request
+    from llmtop.requests import make_run_spec
     from tui.sources import Live, Replay
 
     looks = {key: given.pop(key) for key in ("focus", "theme", "baseline") if key in given}
@@ -55,7 +55,7 @@ def show(name: str, given: dict[str, Any], *, replaying: bool) -> int:
         source = Replay(steps_of(name, given, lambda *_: None, warn), speed)
     else:  # the worker starts now, and loads the model while Textual is imported
         source = Live(
-            make_request(name, {"runs": 1 if given.keys() & {"tokens", "audio"} else None} | given, interactive=True)
+            make_run_spec(name, {"runs": 1 if given.keys() & {"tokens", "audio"} else None} | given, interactive=True)
         )
     try:
         from llmtop.api import read
@@ -93,7 +93,7 @@ def live(**given: Any) -> int:
       llmtop model.gguf -p "Why is the sky blue?" --record run.json
       llmtop model.gguf --engine llama.cpp --depth 4000 --baseline run.json
     """
-    from engine.profiling.recording import is_recording
+    from engine.records.recording import is_recording
 
     interactive = has_screen() and not given["form"] and not given["output"]
     if interactive and not given["model"] and not given["named_model"]:
@@ -123,7 +123,7 @@ def replay(file: str, **given: Any) -> int:
     Example:
       llmtop replay run.json --speed 0.25
     """
-    from engine.profiling.recording import is_recording, read_recording
+    from engine.records.recording import is_recording, read_recording
 
     if not is_recording(path := Path(file).expanduser()):
         read_recording(path)  # says what it is instead

@@ -30,14 +30,14 @@ def logits(**given: Any) -> None:
     """
     from engine.child import isolated
     from engine.profiling.logits import top_logits
-    from llmtop.requests import make_request
+    from llmtop.requests import make_run_spec
 
     model = take_model(given)
     output, given = Output(given, model), settled(given)
     if not given.keys() & set(PROMPT):
         raise InputError("There is no prompt. Give -p TEXT, -f FILE or --ids.")
     with progress_bar() as progress:
-        result = isolated(top_logits, make_request(model, given | {"raw": True}), progress=progress)
+        result = isolated(top_logits, make_run_spec(model, given | {"raw": True}), progress=progress)
     rows = [
         [
             *((str(place.position), token_text(place.text)) if not rank else ("", "")),

@@ -36,12 +36,12 @@ def matmul(runs: int, **given: Any) -> None:
     """
     from engine.bench.micro_matmul import time_products
     from engine.child import isolated
-    from llmtop.requests import make_request
+    from llmtop.requests import make_run_spec
 
     model = take_model(given)
     output = Output(given, model)
     with progress_bar() as progress:
-        result = isolated(time_products, make_request(model, settled(given)), runs, progress=progress)
+        result = isolated(time_products, make_run_spec(model, settled(given)), runs, progress=progress)
     rows = [
         [
             row.name,

@@ -94,12 +94,12 @@ def verify(against: str, **given: Any) -> int:
     """
     from engine.bench.verify import verify as compare
     from engine.child import isolated
-    from llmtop.requests import make_request
+    from llmtop.requests import make_run_spec
 
     model = take_model(given)
     output, given = Output(given, model, against), settled(given)
     overrides = {name: given.pop(name) for name in ("kl", "tie", "activation") if name in given}
     with progress_bar() as progress:
-        result = isolated(compare, make_request(model, given | {"raw": None}), against, overrides, progress=progress)
+        result = isolated(compare, make_run_spec(model, given | {"raw": None}), against, overrides, progress=progress)
     output.emit(result, lambda: document(result), lambda: [asdict(row) for row in result.positions])
     return 0 if result.passed else 1

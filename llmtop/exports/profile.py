@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from engine.analysis.results import Phase, Report
-from engine.descriptions import ModelInfo
+from engine.records.descriptions import ModelInfo
 from llmtop.exports.document import Document, Facts, Lines, Table
 from tui.text import counted, figure, megabytes, number, parameters, percent, size, token_text
 

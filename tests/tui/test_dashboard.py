@@ -14,7 +14,7 @@ from rich.style import Style
 from rich.text import Text
 
 import llmtop
-from llmtop.requests import make_request
+from llmtop.requests import make_run_spec
 from tests.helpers import DATA
 from tests.synthetic import HEADER, recording
 from tui.app import Dashboard
@@ -114,7 +114,7 @@ async def test_random_keys_and_sizes_crash_nothing(seed, tiny, tmp_path, monkeyp
     keys = [key for binding in KEYS for key in binding.key.split(",") if key not in ("q", "ctrl+z", "ctrl+p", "t", "T")]
     untraced = recording(extras={"stage_ns": None, "counters": None, "top": []}, peaks=None)
     made = untraced if seed else llmtop.load(DATA / "recording-v1.json")
-    source = Live(make_request(tiny, {"threads": 1}, interactive=True)) if seed == 2 else Replay(made)
+    source = Live(make_run_spec(tiny, {"threads": 1}, interactive=True)) if seed == 2 else Replay(made)
     async with driving(source) as (press, pilot):
         for _ in range(15):
             await pilot.resize_terminal(chance.randint(1, 200), chance.randint(1, 60))
@@ -126,7 +126,7 @@ async def test_random_keys_and_sizes_crash_nothing(seed, tiny, tmp_path, monkeyp
 
 async def test_a_live_model_obeys_its_keys(family, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    source = Live(make_request(family("mixtral"), {"threads": 1, "tokens": 5, "runs": 1}, interactive=True))
+    source = Live(make_run_spec(family("mixtral"), {"threads": 1, "tokens": 5, "runs": 1}, interactive=True))
     async with driving(source, (160, 48)) as (press, _):
         await press(until="finished")
         await press("r", until="● REC")

@@ -4,7 +4,7 @@ import math
 
 from rich.text import Text
 
-from engine.profiling.steps import Candidate, Step
+from engine.records.steps import Candidate, Step
 from tui.glyphs import bar, fit
 from tui.moment import Moment
 from tui.panes.base import Pane
@@ -19,7 +19,7 @@ class Candidates(Pane):
     TITLE = "Next token"
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        step, ink = moment.window.token, moment.ink
+        step, palette = moment.window.token, moment.palette
         self.footnote = f"entropy {number(step.entropy, 2, 'nats')}" if step else ""
         if step is None:
             return self.say("Reading the input…")
@@ -27,16 +27,16 @@ class Candidates(Pane):
         if step.token is not None and all(candidate.id != step.token for candidate in top):  # sampled from the tail
             top = [*top[: max(1, height - 2)], Candidate(step.token, step.text, step.logit), *top[max(1, height - 2) :]]
         name_width = max(3, min(18, width - 16))
-        lines = [Text(f"{' token':<{name_width + 1}}{'logit':>7}{'p':>5}", ink.dim)] if height > 3 else []
+        lines = [Text(f"{' token':<{name_width + 1}}{'logit':>7}{'p':>5}", palette.dim)] if height > 3 else []
         for candidate in top:
             chosen = candidate.id == step.token
             chance = probability(step, candidate.logit)
             lines.append(
                 Text.assemble(
-                    ("▸" if chosen else " ", ink.accent),
+                    ("▸" if chosen else " ", palette.accent),
                     (fit(token_text(candidate.text), name_width), "bold" if chosen else ""),
                     f"{number(candidate.logit, 2):>7}{percent(chance):>5} ",
-                    (bar(chance, width - name_width - 14), ink.accent if chosen else ink.dim),
+                    (bar(chance, width - name_width - 14), palette.accent if chosen else palette.dim),
                 )
             )
         return lines

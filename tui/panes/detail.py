@@ -17,7 +17,7 @@ class Detail(Pane):
     identity: tuple[str, int | None, str] | None = None
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        totals, ink = moment.totals, moment.ink
+        totals, palette = moment.totals, moment.palette
         number = next((n for n, stage in enumerate(totals.stages) if stage.identity == self.identity), None)
         if number is None or not totals.calls[number]:
             return self.say("Choose a cell of the heat map." if totals.steps else moment.nothing_traced)
@@ -43,7 +43,7 @@ class Detail(Pane):
                 "GFLOP/s": figure(row.gflop_s),
             },
         ]
-        lines = [those_that_fit([labelled(k, printable(v), ink) for k, v in some.items()], width) for some in facts]
+        lines = [those_that_fit([labelled(k, printable(v), palette) for k, v in some.items()], width) for some in facts]
         return (
             lines + self.plots(moment, number, width, height - len(lines) - 1) if height >= 8 and width >= 40 else lines
         )
@@ -51,8 +51,8 @@ class Detail(Pane):
     def plots(self, moment: Moment, number: int, width: int, height: int) -> list[Text]:
         from tui.plots import Canvas  # plotext is slow to import
 
-        ink, half = moment.ink, width // 2 - 1
-        colour = ink.group(moment.totals.stages[number].group)
+        palette, half = moment.palette, width // 2 - 1
+        colour = palette.group(moment.totals.stages[number].group)
         ran = [
             (s.position, s.stage_ns[number] / 1e3)
             for s in moment.totals.steps
@@ -62,15 +62,15 @@ class Detail(Pane):
         low = times.min()
         high = min(times.max(), 3 * float(np.median(times)))
         counts, edges = np.histogram(np.minimum(times, high), max(1, half - 8), (low, max(high, low + 0.01)))
-        canvas = Canvas(half, height, ink)
+        canvas = Canvas(half, height, palette)
         canvas.axis("x", edges[0], edges[-1])
         canvas.axis("y", 0, int(counts.max()), whole=True)
         canvas.columns(edges[:-1][counts > 0].tolist(), counts[counts > 0].tolist(), colour)
         left = canvas.lines()
-        canvas = Canvas(half, height, ink)
+        canvas = Canvas(half, height, palette)
         canvas.axis("x", positions.min(), positions.max(), whole=True)
         canvas.axis("y", 0, times.max())
         canvas.points(positions.tolist(), times.tolist(), colour)
         caption = "calls by µs" + (", slower ones in the last bar" if times.max() > high else "")
-        captions = Text(f"{fit(caption, half)}  {fit('µs by position', half)}", ink.dim)
+        captions = Text(f"{fit(caption, half)}  {fit('µs by position', half)}", palette.dim)
         return [captions, *(Text.assemble(a, "  ", b) for a, b in zip_longest(left, canvas.lines(), fillvalue=Text()))]

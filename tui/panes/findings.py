@@ -11,14 +11,19 @@ class Findings(Pane):
     TITLE = "Findings"
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        report, ink = moment.window.report, moment.ink
+        report, palette = moment.window.report, moment.palette
         self.footnote = f"for {report.engine}"
         paragraphs = [
             pair
             for finding in report.findings
-            for pair in ((finding.summary, "bold"), (finding.evidence, ink.dim), (finding.advice, ink.accent), ("", ""))
+            for pair in (
+                (finding.summary, "bold"),
+                (finding.evidence, palette.dim),
+                (finding.advice, palette.accent),
+                ("", ""),
+            )
         ]
-        paragraphs += [(note, ink.dim) for note in (report.roofline.note, *report.notes) if note]
+        paragraphs += [(note, palette.dim) for note in (report.roofline.note, *report.notes) if note]
         if not paragraphs:
             return self.say("Nothing stands out.")
         lines = [

@@ -49,7 +49,7 @@ class Heatmap(Pane):
         return figure(value, "µs/tok") if self.measure == "time" else figure(value or None, "GB/s")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        totals, ink = moment.totals, moment.ink
+        totals, palette = moment.totals, moment.palette
         members = gather(totals, lambda stage: stage.label, lambda stage: in_focus(stage, moment.focus))
         self.heading = f"Layers by {self.measure}"
         self.footnote = moment.scope
@@ -78,13 +78,13 @@ class Heatmap(Pane):
             fit(("–" if n == ONCE else str(n)).rjust(self.cell_width - 1), every * self.cell_width)
             for n in shown[::every]
         )
-        lines = [Text(f"{'layer':<{self.name_width}}{ruler}"[:width].rstrip(), ink.dim)]
+        lines = [Text(f"{'layer':<{self.name_width}}{ruler}"[:width].rstrip(), palette.dim)]
         for y, row in list(enumerate(self.grid))[self.first_y :][:down]:
             stage = totals.stages[next(number for number in row if number is not None)]
             line = Text.assemble(
                 (
                     fit(printable(stage.label), self.name_width - 1) + " ",
-                    ink.group(stage.group) + (" bold" if y == self.y else ""),
+                    palette.group(stage.group) + (" bold" if y == self.y else ""),
                 )
             )
             for x, number in list(enumerate(row))[self.first_x :][:across]:
@@ -105,15 +105,17 @@ class Heatmap(Pane):
         return [
             *lines,
             spread(
-                Text(f"▸ {printable(stage.label)}{where}: {self.reading(values[chosen])}"), Text(scale, ink.dim), width
+                Text(f"▸ {printable(stage.label)}{where}: {self.reading(values[chosen])}"),
+                Text(scale, palette.dim),
+                width,
             ),
         ]
 
     def cell(self, moment: Moment, value: float, top: float, group: str, chosen: bool) -> tuple[str, str]:
-        ink, room = moment.ink, self.cell_width
-        colour, strength = ink.group(group), min(1.0, value / top)
+        palette, room = moment.palette, self.cell_width
+        colour, strength = palette.group(group), min(1.0, value / top)
         if self.measure == "deviation":
-            colour = ink.warm if value > 0 else ink.group("attn")
+            colour = palette.warm if value > 0 else palette.group("attn")
             strength = min(1.0, abs(value) / FULL_DEVIATION)
             digits = f"{100 * value:+z.0f}"
         else:
@@ -124,7 +126,8 @@ class Heatmap(Pane):
             return text if text.strip() else "◆".ljust(room), "reverse bold"
         if self.app.no_color:
             return text if text.strip() else SHADES[round(strength * 4)] * room, ""
-        return text, f"{ink.background if strength > 0.55 else ink.text} on {ink.shade(colour, 0.08 + 0.92 * strength)}"
+        foreground = palette.background if strength > 0.55 else palette.text
+        return text, f"{foreground} on {palette.shade(colour, 0.08 + 0.92 * strength)}"
 
     def settle(self) -> None:
         """Put the cursor on the nearest cell of its row."""

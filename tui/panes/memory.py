@@ -15,28 +15,33 @@ class Memory(Pane):
     TITLE = "Memory"
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        use, ink = moment.window.report.memory, moment.ink
+        use, palette = moment.window.report.memory, moment.palette
         rss = [entry.step.counters.rss or 0 for entry in moment.window.past if entry.step.counters]
         parts = split(use)
-        label = labelled("RSS", f"{megabytes(use.rss_mb):<8}", ink)
+        label = labelled("RSS", f"{megabytes(use.rss_mb):<8}", palette)
         if height >= 6:
             legend = [
                 Text.assemble(
-                    (f"{name:<8}", ink.dim),
+                    (f"{name:<8}", palette.dim),
                     f"{megabytes(mb):>8} ",
-                    gauge(mb / use.rss_mb if mb and use.rss_mb else 0, width - 17, ink.group(PART_GROUPS[name]), ink),
+                    gauge(
+                        mb / use.rss_mb if mb and use.rss_mb else 0,
+                        width - 17,
+                        palette.group(PART_GROUPS[name]),
+                        palette,
+                    ),
                 )
                 for name, mb in parts.items()
             ]
         else:
-            words = {name: labelled(name, number(mb, 0), ink) for name, mb in parts.items()}
-            rest = labelled("rest", number(sum(parts[name] or 0 for name in ("scratch", "other")), 0), ink)
+            words = {name: labelled(name, number(mb, 0), palette) for name, mb in parts.items()}
+            rest = labelled("rest", number(sum(parts[name] or 0 for name in ("scratch", "other")), 0), palette)
             legend = [those_that_fit([words["weights"], words["KV"], rest], width, " ")]
         columns = [max(rss[part]) for part in buckets(len(rss), width - label.cell_len)]
         rows = graph(columns, width - label.cell_len, max(1, height - len(legend)), 1.3 * max(columns, default=0))
         self.footnote = ("in MB · " if height < 6 else "") + f"peak {megabytes(use.peak_rss_mb)}"
         lines = (
-            Text.assemble(" " * label.cell_len if y else label, (row, ink.shade(ink.accent, 0.6)))
+            Text.assemble(" " * label.cell_len if y else label, (row, palette.shade(palette.accent, 0.6)))
             for y, row in enumerate(rows)
         )
         return [*lines, *legend]

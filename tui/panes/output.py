@@ -9,7 +9,7 @@ from rich.text import Text
 from textual.message import Message
 
 from engine.analysis.hotspots import median
-from engine.profiling.steps import Step
+from engine.records.steps import Step
 from tui.glyphs import fit
 from tui.moment import Moment
 from tui.panes.base import Pane
@@ -55,11 +55,11 @@ class Output(Pane):
         self.rows_back = 0
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        window, ink = moment.window, moment.ink
+        window, palette = moment.window, moment.palette
         steps = [step for step in window.run if step.phase == "decode"][-width * (height + self.rows_back) :]
         lines = [Text("".join(text for text, _ in row).removeprefix(" ")) for row in flow(steps, width - 1)]
-        lines[-1].append("▌", ink.accent)
-        lines.insert(0, Text(fit(f"› {printable(window.now.prompt[: 4 * width])}", width), ink.dim))
+        lines[-1].append("▌", palette.accent)
+        lines.insert(0, Text(fit(f"› {printable(window.now.prompt[: 4 * width])}", width), palette.dim))
         self.rows_back = min(self.rows_back, max(0, len(lines) - height))
         self.footnote = f"run {window.now.step.run + 1}"
         return lines[: len(lines) - self.rows_back][-height:]
@@ -87,7 +87,7 @@ class Tokens(Pane):
         return lambda step: math.log2(max(1.0, step.wall_ns / typical[step.stage_ns is None]))
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        window, ink, heat = moment.window, moment.ink, self.heat(moment)
+        window, palette, heat = moment.window, moment.palette, self.heat(moment)
         self.heading = f"Tokens by {'latency' if self.by_latency else 'probability'}"
         self.footnote = "brighter: slower, up to 2× the median" if self.by_latency else "brighter: less likely"
         room = width * height // 2
@@ -103,7 +103,9 @@ class Tokens(Pane):
         def style(step: Step) -> str:
             if step is window.token:
                 return "reverse bold"
-            return f"on {ink.shade(ink.warm, 0.6 * min(heat(step), 1))}" + (" underline" if heat(step) > 0.9 else "")
+            return f"on {palette.shade(palette.warm, 0.6 * min(heat(step), 1))}" + (
+                " underline" if heat(step) > 0.9 else ""
+            )
 
         return [Text.assemble(*((text, style(step)) for text, step in row)) for row in self.rows[self.first :][:height]]
 

@@ -28,7 +28,7 @@ class Roofline(Pane):
 
         peaks = moment.window.header.peaks
         report = moment.window.report
-        ink = moment.ink
+        palette = moment.palette
         points = [
             (log10(row.intensity), log10(row.gflop_s), row, phase)
             for phase, figures in report.measured_phases().items()
@@ -47,13 +47,13 @@ class Roofline(Pane):
         right = max(*xs, max(roofs.values()) - slope) + 0.9
         bottom = min(*ys, left + slope) - 0.2
         top = max(*ys, *roofs.values()) + 0.25
-        canvas = Canvas(width, height - 1, ink)
+        canvas = Canvas(width, height - 1, palette)
         columns = width - AXIS - 1
         rows = height - 3
         canvas.axis("x", left, right, logarithmic=True)
         canvas.axis("y", bottom, top, logarithmic=True)
         for roof in roofs.values():
-            canvas.line([left, max(left, roof - slope), right], [min(roof, left + slope), roof, roof], ink.dim)
+            canvas.line([left, max(left, roof - slope), right], [min(roof, left + slope), roof, roof], palette.dim)
 
         def cell(x: float, y: float) -> tuple[int, int]:
             return round((x - left) / (right - left) * columns), round((y - bottom) / (top - bottom) * rows)
@@ -70,18 +70,18 @@ class Roofline(Pane):
 
         for name, roof in roofs.items():
             text = f"{name} {figure(10**roof)}"
-            write(columns - len(text), cell(right, roof)[1], text, ink.dim)
+            write(columns - len(text), cell(right, roof)[1], text, palette.dim)
         for x, y, row, _ in sorted(points, key=lambda point: -point[2].share):
             column, line = cell(x, y)
             places = (
                 (column + 2 + shift, line - down) for down in (0, 1, 2, -1, 3) for shift in (0, 1, -len(row.name) - 3)
             )
-            any(write(*place, row.name, ink.group(row.group)) for place in places)
+            any(write(*place, row.name, palette.group(row.group)) for place in places)
         for x, y, row, phase in points:
-            canvas.points([x], [y], ink.group(row.group), MARKERS.get(phase, "■"))
+            canvas.points([x], [y], palette.group(row.group), MARKERS.get(phase, "■"))
         legend = [f"{MARKERS.get(phase, '■')} {phase}" for phase in dict.fromkeys(point[3] for point in points)]
         legend += ["GFLOP/s against FLOP/byte*", f"slope {figure(peaks.gb_s, 'GB/s')}"]
         efficiency = percent(report.roofline.efficiency)
         grade = report.roofline.grade or "n/a"
         self.footnote = f"decode at {efficiency} of its roof, grade {grade} · *counted"
-        return [those_that_fit([Text(words, ink.dim) for words in legend], width), *canvas.lines()]
+        return [those_that_fit([Text(words, palette.dim) for words in legend], width), *canvas.lines()]

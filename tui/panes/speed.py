@@ -28,37 +28,37 @@ class Speed(Pane):
                 columns.append([])
             columns[-1].append(entry.step.wall_ns)
         speeds = [len(column) * 1e9 / sum(column) if column else 0 for column in columns][-width:]
-        self.top, ink = max(speeds, default=0), moment.ink
+        self.top, palette = max(speeds, default=0), moment.palette
         rows = [list(row) for row in graph(speeds, width, height)]
         places = {width - len(columns) + column: n for column, n in marks.items() if column >= len(columns) - width}
         lines = []
         for y, row in enumerate(rows):
             for x, threads in places.items():
                 row[x] = str(threads) if y == 0 and threads < 10 and height > 1 else "│"
-            lines.append(Text("".join(row), ink.shade(ink.accent, 1 - 0.6 * y / height)))
+            lines.append(Text("".join(row), palette.shade(palette.accent, 1 - 0.6 * y / height)))
             for x in places:
-                lines[-1].stylize(f"bold {ink.warm}", x, x + 1)
+                lines[-1].stylize(f"bold {palette.warm}", x, x + 1)
         return lines
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        report, ink = moment.window.report, moment.ink
+        report, palette = moment.window.report, moment.palette
         latency, roof = report.decode.latency_ms, report.roofline
         figures = [
-            labelled("p50", f"{figure(latency.p50):>4} ms", ink),
-            labelled("p99", f"{figure(latency.p99):>4} ms", ink),
-            labelled("prefill", figure(report.prefill.tok_s, "tok/s"), ink),
-            labelled("TTFT", figure(report.ttft_ms, "ms"), ink),
+            labelled("p50", f"{figure(latency.p50):>4} ms", palette),
+            labelled("p99", f"{figure(latency.p99):>4} ms", palette),
+            labelled("prefill", figure(report.prefill.tok_s, "tok/s"), palette),
+            labelled("TTFT", figure(report.ttft_ms, "ms"), palette),
         ]
         if (rtf := real_time_factor(moment.window.run)) is not None:
-            figures.insert(0, labelled("RTF", f"{rtf:.3f}", ink))
+            figures.insert(0, labelled("RTF", f"{rtf:.3f}", palette))
         sentences = [figures] if width >= 76 or height < 4 else [figures[:-2], figures[-2:]]
         rows = self.history(moment, width - LABEL, max(1, height - 1 - len(sentences)))
-        labels = [Text.assemble((f"{number(report.decode.tok_s):>6}", f"bold {ink.accent}"), " tok/s")]
+        labels = [Text.assemble((f"{number(report.decode.tok_s):>6}", f"bold {palette.accent}"), " tok/s")]
         if len(rows) > 3:
             labels += [
                 Text(),
                 *(
-                    labelled(f"{name:<3}", f"{figure(getattr(latency, name)):>5} ms", ink)
+                    labelled(f"{name:<3}", f"{figure(getattr(latency, name)):>5} ms", palette)
                     for name in ("min", "p95", "max")
                 ),
             ]
@@ -67,9 +67,9 @@ class Speed(Pane):
             Text.assemble(label, " " * (LABEL - label.cell_len), row) for label, row in zip(labels, rows, strict=False)
         ]
         share = roof.gb_s / roof.peak_gb_s if roof.gb_s and roof.peak_gb_s and roof.efficiency else None
-        reached = labelled("bandwidth", f"{number(roof.gb_s):>4} of {number(roof.peak_gb_s)} GB/s ", ink)
+        reached = labelled("bandwidth", f"{number(roof.gb_s):>4} of {number(roof.peak_gb_s)} GB/s ", palette)
         meter = Text.assemble(
-            reached, gauge(share, width - reached.cell_len - 5, ink.accent, ink), f"{percent(share):>5}"
+            reached, gauge(share, width - reached.cell_len - 5, palette.accent, palette), f"{percent(share):>5}"
         )
         self.footnote = (
             f"last {report.decode.tokens:,} tokens · graph 0 to {figure(self.top, 'tok/s')}" if self.top else ""

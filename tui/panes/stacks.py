@@ -9,7 +9,7 @@ from rich.text import Text
 from engine.analysis.focus import in_focus
 from engine.analysis.hotspots import gather
 from engine.analysis.totals import stage_matrix
-from engine.stages import GROUPS
+from engine.records.stages import GROUPS
 from tui.glyphs import buckets, spread, those_that_fit
 from tui.moment import Moment
 from tui.palette import Palette
@@ -29,7 +29,7 @@ def whole_levels(bars: np.ndarray) -> np.ndarray:
     return rounded
 
 
-def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: int, ink: Palette) -> list[Text]:
+def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: int, palette: Palette) -> list[Text]:
     """Each cell holds two levels, as half blocks."""
     names, rows = list(ms), max(1, height - 1)
     table = np.array(list(ms.values()))
@@ -38,10 +38,10 @@ def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: 
     tops = whole_levels(bars * (2 * rows / top)).cumsum(1)
     each = max(1, min(6, (width - AXIS) // max(1, len(tops))))
     levels = np.arange(2 * rows)[::-1] + 0.5
-    colours = [*map(ink.group, names), ""]
+    colours = [*map(palette.group, names), ""]
     lines = []
     for y, (uppers, lowers) in enumerate((levels[:, None, None] > tops).sum(2).reshape(rows, 2, -1).tolist()):
-        line = Text.assemble((f"{figure(top) if y == 0 else 'ms' if y == 1 else '':>{AXIS - 1}} ", ink.dim))
+        line = Text.assemble((f"{figure(top) if y == 0 else 'ms' if y == 1 else '':>{AXIS - 1}} ", palette.dim))
         for (upper, lower), alike in groupby(zip(uppers, lowers, strict=True)):
             above, below = colours[upper], colours[lower]
             glyph = " " if not below else "█" if above == below else "▄"
@@ -53,10 +53,13 @@ def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: 
                 line.append_tokens([(glyph * (each - 1), style), (" ", None)] * count)
         lines.append(line)
     legend = those_that_fit(
-        [Text(f"■ {name}", ink.group(name)) for name in names], width - AXIS - len("".join(ends)) - 4, " "
+        [Text(f"■ {name}", palette.group(name)) for name in names], width - AXIS - len("".join(ends)) - 4, " "
     )
-    left = Text.assemble(" " * AXIS, (ends[0], ink.dim), "  ", legend)
-    return [*lines, spread(left, Text(ends[1], ink.dim), min(width, max(left.cell_len + 8, AXIS + each * len(tops))))]
+    left = Text.assemble(" " * AXIS, (ends[0], palette.dim), "  ", legend)
+    return [
+        *lines,
+        spread(left, Text(ends[1], palette.dim), min(width, max(left.cell_len + 8, AXIS + each * len(tops)))),
+    ]
 
 
 class LatencyByPosition(Pane):
@@ -77,7 +80,9 @@ class LatencyByPosition(Pane):
         matrix = stage_matrix(steps, len(header.stages)) / 1e6
         self.footnote = f"{len(steps):,} traced tokens of this run"
         ms = {group: matrix[:, mask].sum(1) for group, mask in chosen.items() if any(mask)}
-        return stacked(ms, (f"position {steps[0].position:,}", f"{steps[-1].position:,}"), width, height, moment.ink)
+        return stacked(
+            ms, (f"position {steps[0].position:,}", f"{steps[-1].position:,}"), width, height, moment.palette
+        )
 
 
 class TimeByLayer(Pane):
@@ -97,4 +102,4 @@ class TimeByLayer(Pane):
         }
         self.footnote = moment.scope
         ms = {group: times for group, times in ms.items() if times.any()}
-        return stacked(ms, ("layer 0", str(layers[-1])), width, height, moment.ink)
+        return stacked(ms, ("layer 0", str(layers[-1])), width, height, moment.palette)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from engine.analysis.focus import in_focus
 from engine.analysis.hotspots import gather, hotspot
 from engine.analysis.results import Hotspot
-from engine.stages import Stage
+from engine.records.stages import Stage
 from tui.moment import Moment
 
 Path = tuple[str, ...]  # a group, then a stage's label, then a layer

@@ -57,7 +57,7 @@ class Stages(Pane):
         return self.table(moment, self.rows[self.first :][:room], width, at_top)
 
     def table(self, moment: Moment, rows: list[Row], width: int, at_top: bool) -> list[Text]:
-        ink = moment.ink
+        palette = moment.palette
         totals = moment.totals
         change_width = 7 * bool(moment.baseline)
         columns = {
@@ -73,37 +73,40 @@ class Stages(Pane):
         heading += "".join(name.rjust(cells) for name, (cells, _) in columns.items())
         if history_width:
             heading += " history"
-        lines = [Text(heading[:width], ink.dim)]
+        lines = [Text(heading[:width], palette.dim)]
         largest = max(row.figures.share for row in self.rows)
         per_token = stage_matrix(totals.steps, len(totals.stages)) / [[max(1, step.tokens)] for step in totals.steps]
         history = np.array([per_token[part].mean(0) for part in buckets(len(per_token), max(1, history_width))])
         for row in rows:
-            colour = ink.group(row.figures.group)
+            colour = palette.group(row.figures.group)
             chosen = row is self.rows[self.cursor]
             times = history[:, row.members].sum(1)
             change = moment.baseline.change(moment.phase, totals, row.members) if moment.baseline else None
             line = Text.assemble(
-                ("▸" if chosen else " ", ink.accent),
+                ("▸" if chosen else " ", palette.accent),
                 (
                     fit((" " if row.indented else "") + printable(row.path[-1]), name_width - 1),
                     colour + (" bold" if len(row.path) == 1 else ""),
                 ),
                 f"{figure(row.figures.ms_per_token):>7}{percent(row.figures.share, 1):>7} ",
-                (bar(row.figures.share / largest, bar_width), ink.shade(colour, 0.6 if row.indented else 1)),
-                (percent(change, 0, "+").rjust(7) * bool(change_width), ink.warm if (change or 0) > 0.05 else ink.text),
+                (bar(row.figures.share / largest, bar_width), palette.shade(colour, 0.6 if row.indented else 1)),
+                (
+                    percent(change, 0, "+").rjust(7) * bool(change_width),
+                    palette.warm if (change or 0) > 0.05 else palette.text,
+                ),
                 "".join(text(row).rjust(cells) for cells, text in columns.values()),
                 (
                     " " + graph(times.tolist(), history_width, top=max(times.max(), 2.5 * times.mean()))[0],
-                    ink.shade(colour, 0.7),
+                    palette.shade(colour, 0.7),
                 ),
             )
             if chosen and self.has_focus:
-                line.stylize_before(f"on {ink.shade(ink.faint, 0.6)}")
+                line.stylize_before(f"on {palette.shade(palette.faint, 0.6)}")
             lines.append(line)
         rest = 1 - float(totals.ns.sum()) / totals.wall_ns
         ms = figure(rest * totals.wall_ns / totals.tokens / 1e6 if totals.tokens else None)
         if at_top:
-            lines.append(Text(f"{' unattributed':<{name_width}}{ms:>7}{percent(rest, 1):>7}", ink.dim))
+            lines.append(Text(f"{' unattributed':<{name_width}}{ms:>7}{percent(rest, 1):>7}", palette.dim))
         return lines
 
     def move(self, across: int, down: int) -> None:

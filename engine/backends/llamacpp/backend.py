@@ -17,15 +17,15 @@ from engine.backends.llamacpp.costs import make_stage, numpy_stages
 from engine.backends.llamacpp.library import load_library
 from engine.backends.llamacpp.naming import name_nodes
 from engine.backends.llamacpp.nodes import Node
-from engine.descriptions import EngineInfo
 from engine.errors import EngineError, InputError
 from engine.kernels.arrays import Floats
 from engine.kernels.program import Tap
 from engine.model.file import ModelFile
 from engine.model.footprint import footprint
 from engine.progress import Progress, silent
+from engine.records.descriptions import EngineInfo
+from engine.records.stages import Stage
 from engine.settings import Settings
-from engine.stages import Stage
 
 DEFAULT_BATCH = 512
 DEFAULT_TRACE_EVERY = 8

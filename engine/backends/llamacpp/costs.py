@@ -11,7 +11,7 @@ from engine.errors import InputError
 from engine.kernels.codegen.target import host_target
 from engine.kernels.tape import Plan, Tape
 from engine.model.file import ModelFile
-from engine.stages import Amount, Cost, Stage, TensorInfo, group_of
+from engine.records.stages import Amount, Cost, Stage, TensorInfo, group_of
 
 COUNTED_FROM_NODES = ("attn_core", "kv_store")  # llama.cpp has cache types that the numpy engine lacks
 

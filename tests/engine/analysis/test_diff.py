@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from engine.analysis.diff import compare, shared_partition
 from engine.errors import InputError
-from engine.stages import Stage
+from engine.records.stages import Stage
 from tests.synthetic import HEADER, recording
 
 

@@ -7,8 +7,8 @@ from engine.analysis.gates import GATES, apply_gates
 from engine.analysis.intervals import student_t
 from engine.analysis.report import build_report
 from engine.analysis.totals import Totals
-from engine.profiling.steps import Changes, Counters, Surroundings
-from engine.stages import Amount, Cost, Stage
+from engine.records.stages import Amount, Cost, Stage
+from engine.records.steps import Changes, Counters, SystemLoad
 from tests.synthetic import HEADER, recording
 
 
@@ -105,7 +105,7 @@ CASES = {
         {"extras": {"counters": Counters(minor_faults=400)}},
     ),
     "busy_machine": tuple(
-        {"extras": {"surroundings": Surroundings(core_load=[1] * cores, others_load=1)}} for cores in (2, 8)
+        {"extras": {"surroundings": SystemLoad(core_load=[1] * cores, others_load=1)}} for cores in (2, 8)
     ),
     "too_many_threads": ({"settings": replace(HEADER.settings, threads=4)}, {}),
     "under_the_roof": ({"times": {"attn_q": 5}}, {}),

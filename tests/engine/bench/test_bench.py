@@ -15,7 +15,7 @@ from engine.kernels.codegen.compiler import compiler_for
 from engine.kernels.codegen.target import host_target
 from engine.kernels.pool import Pool
 from engine.progress import silent
-from llmtop.requests import make_request
+from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, write_model
 from tests.helpers import refusal, run, run_json, serving
 
@@ -54,7 +54,7 @@ def test_each_turn_starts_on_the_next_core(tiny, monkeypatch):
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: bindings.append(cores))
     link = SimpleNamespace(progress=silent, send=lambda _: None, receive=lambda: next(commands))
     with pytest.raises(StopIteration):
-        resident.serve(link, make_request(tiny, {"threads": 1, "prompt_tokens": 2}), [4, 6])
+        resident.serve(link, make_run_spec(tiny, {"threads": 1, "prompt_tokens": 2}), [4, 6])
     assert bindings == [[4, 6], [4], [4, 6], [6], [4, 6], [4], [4, 6]]
 
 
@@ -77,7 +77,7 @@ def test_turns_see_through_stolen_time(monkeypatch, ns, verdict):
 
 def cell(speeds, stages=None, matmul_ms=None, **options):
     samples = [Sample(speed, None, stage_ms=stages, matmul_ms=matmul_ms) for speed in speeds]
-    return Cell(make_request("my model.gguf", options), "numpy", samples=samples)
+    return Cell(make_run_spec("my model.gguf", options), "numpy", samples=samples)
 
 
 def test_only_a_clear_winner_is_recommended():

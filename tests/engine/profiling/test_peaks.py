@@ -3,8 +3,8 @@ import os
 import msgspec
 import pytest
 
-from engine.descriptions import Peaks
 from engine.profiling.peaks import cache_path, known_peaks
+from engine.records.descriptions import Peaks
 
 
 @pytest.mark.parametrize("disturbed", [False, True])

@@ -5,7 +5,7 @@ import pytest
 
 from engine.analysis.report import build_report
 from engine.errors import InputError
-from engine.profiling.recording import Recorder, read_recording
+from engine.records.recording import Recorder, read_recording
 from tests.helpers import DATA
 from tests.synthetic import HEADER, recording, save
 

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from engine.errors import InputError
-from engine.profiling.steps import Header, Recording, Step, compact
+from engine.records.steps import Header, Recording, Step, compact
 
 VERSION = 1
 STEPS_BEGIN, END = b'"steps":[', b"]}\n"

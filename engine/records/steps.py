@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from engine.descriptions import EngineInfo, ModelInfo, Peaks
 from engine.machine import Machine
+from engine.records.descriptions import EngineInfo, ModelInfo, Peaks
+from engine.records.stages import Count, Stage
 from engine.settings import Settings
-from engine.stages import Count, Stage
 
 SETUP_PHASES = ("load", "compile", "depth", "warmup")  # reported apart; every other phase is measured work
 
@@ -35,7 +35,7 @@ class Counters(Struct, omit_defaults=True, gc=False):
     cpu_ns: Count | None = None
 
 
-class Surroundings(Struct, omit_defaults=True, gc=False):
+class SystemLoad(Struct, omit_defaults=True, gc=False):
     """Readings that cost too much to take at every step."""
 
     free_bytes: Count | None = None
@@ -72,7 +72,7 @@ class Step(Struct, omit_defaults=True, kw_only=True, gc=False):
     log_sum_exp: float | None = None
     entropy: float | None = None  # in nats
     counters: Counters | None = None
-    surroundings: Surroundings | None = None
+    surroundings: SystemLoad | None = None
     stage_bytes: dict[int, Count] | None = None  # by stage number, in place of its cost in the header
     experts: dict[int, list[Count]] | None = None  # by layer
     changes: Changes | None = None
