@@ -15,10 +15,14 @@ class Amount(Struct, frozen=True, omit_defaults=True):
     fixed: Count = 0
     per_token: Count = 0
     per_position: Count = 0
+    per_output: Count = 0  # for each row that gives logits
 
     def __add__(self, other: "Amount") -> "Amount":
         return Amount(
-            self.fixed + other.fixed, self.per_token + other.per_token, self.per_position + other.per_position
+            fixed=self.fixed + other.fixed,
+            per_token=self.per_token + other.per_token,
+            per_position=self.per_position + other.per_position,
+            per_output=self.per_output + other.per_output,
         )
 
 
