@@ -1,61 +1,20 @@
 """llmtop bench"""
 
-import math
-import os
-from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from msgspec.structs import asdict
 
+from engine.bench.axes import AXIS_OPTIONS
 from engine.errors import InputError
-from engine.machine import usable_cores
 from engine.settings import Load
 from llmtop.options import options, output_options, settled
 from llmtop.output import Output
 from llmtop.terminal import progress_bar, warn
 from llmtop.values import PATH, ListOf, Number
 
-if TYPE_CHECKING:
-    from engine.bench.cells import Cell
-
-OURS = ("engine", "library", "delay")  # axes that mean nothing to an outside program
-SHARED = ("threads", "depth", "prompt_tokens", "flash_attention", "cache_type", "batch", "gpu_layers")
 DEFAULT_RUNS = 5
 DEFAULT_BUDGET = 27  # seconds, so that the whole command ends within 30
-DEFAULT_LOAD = {"prompt_tokens": [128], "tokens": 64}
-GATE_LOAD = {"prompt_tokens": [16], "tokens": 16}  # the verdict comes from the turns, so the runs before them are short
-MAX_CELLS = 1024
-
-
-def make_cells(
-    models: list[str], binaries: list[str], ollama_models: list[str], given: dict[str, Any], *, is_gate: bool
-) -> "list[Cell]":
-    from engine.bench.cells import Cell
-    from llmtop.requests import make_run_spec
-
-    defaults: dict[str, Any] = {"threads": [usable_cores()]}
-    if "audio" not in given:
-        defaults |= GATE_LOAD if is_gate and not (binaries or ollama_models) else DEFAULT_LOAD
-    # Outside programs alone are compared with each other, unless an engine is named too.
-    if len(binaries) < 2:
-        defaults["engine"] = ["llama.cpp" if "library" in given else os.environ.get("LLMTOP_ENGINE") or "numpy"]
-    given = defaults | given
-    axes = {name: given.pop(name, [None]) for name in (*OURS, *SHARED)}
-    if max(1, len(models)) * math.prod(map(len, axes.values())) > MAX_CELLS:
-        raise InputError(f"This matrix has more than {MAX_CELLS:,} cells. Shorten its lists.")
-    cells = []
-    for values in product(*(axes[name] for name in SHARED)):
-        shared = given | dict(zip(SHARED, values, strict=True))
-        for model in models:
-            for engine in filter(None, axes["engine"]):
-                libraries = axes["library"] if engine == "llama.cpp" or "llama.cpp" not in axes["engine"] else [None]
-                for library, delay in product(libraries, axes["delay"]):
-                    own = {"engine": engine, "library": library, "delay": delay}
-                    cells.append(Cell(make_run_spec(model, shared | own), engine))
-            cells += [Cell(make_run_spec(model, shared), "llama-bench", binary) for binary in binaries]
-        cells += [Cell(make_run_spec(next(iter(models), ""), shared), "ollama", name) for name in ollama_models]
-    return cells
 
 
 @click.command()
@@ -63,7 +22,7 @@ def make_cells(
 @click.option(
     "-m", "--model", "named_models", multiple=True, type=PATH, metavar="MODEL", help="Another way to give a MODEL."
 )
-@options(*OURS, *SHARED, lists=(*OURS, *SHARED))
+@options(*AXIS_OPTIONS, lists=AXIS_OPTIONS)
 @options("context", "kernels", "trace_every", "tokens", "warmup", "runs", "audio", "language")
 @click.option("--llama-bench", "binaries", type=ListOf(str, unique=False), metavar="PATH,...", help="Binaries to run.")
 @click.option("--ollama-model", "ollama_models", type=ListOf(str), metavar="NAME,...", help="Of a running Ollama.")
@@ -100,7 +59,9 @@ def bench(
       llmtop bench model.gguf --library old/bin,new/bin --fail-on-regression 5
     """
     from engine.bench.benchmark import Method, run_benchmark
+    from engine.bench.plan import Plan, make_cells
     from llmtop.exports.bench import document
+    from llmtop.requests import make_run_spec
 
     names = [*models, *named_models]
     output, given = Output(given, *names), settled(given)
@@ -114,7 +75,18 @@ def bench(
         raise InputError("--budget is for --fail-on-regression. Add that, or leave it out.")
     if given.get("tokens") == 0:
         raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
-    cells = make_cells(names, binaries or [], ollama_models or [], given, is_gate=gate is not None)
+    values = {name: given.pop(name) for name in AXIS_OPTIONS if name in given}
+    common = make_run_spec("", given)
+    plan = Plan(
+        models=names,
+        binaries=binaries or [],
+        ollama_models=ollama_models or [],
+        settings=common.settings,
+        load=common.load,
+        values=values,
+        is_gate=gate is not None,
+    )
+    cells = make_cells(plan)
     if gate is not None and len(cells) != 2:
         raise InputError(f"--fail-on-regression compares two cells, and this matrix has {len(cells)}. Give A and B.")
     seconds = DEFAULT_BUDGET if budget is None else budget
