@@ -10,18 +10,11 @@ from functools import cache
 from pathlib import Path
 
 import psutil
-from msgspec import Struct
+
+from engine.records.descriptions import Machine
 
 CPUS = Path("/sys/devices/system/cpu")
 CGROUPS = Path("/sys/fs/cgroup")
-
-
-class Machine(Struct, frozen=True, kw_only=True):
-    processor: str
-    system: str = ""
-    cores: int = 1  # physical ones that the process may use
-    memory_bytes: int | None = None
-    cache_bytes: int | None = None  # the last level
 
 
 def read(path: Path) -> str:

@@ -13,8 +13,9 @@ from engine.analysis.results import Report
 from engine.errors import InputError
 from engine.profiling.launch import measure
 from engine.progress import Progress, silent
-from engine.records.recording import is_recording, read_recording
-from engine.records.steps import Recording
+from engine.records.layout import is_recording
+from engine.records.reader import read_recording
+from engine.records.recording import Recording
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD, DEFAULT_TOKENS
 from llmtop.requests import FilePath, Options, make_run_spec
 

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar
 import msgspec
 
 from engine.errors import InputError
-from engine.profiling.messages import RunSpec
+from engine.profiling.spec import RunSpec
 from engine.settings import Load, Sampling, Settings
 
 T = TypeVar("T", bound=msgspec.Struct)

@@ -11,11 +11,12 @@ from engine.analysis.results import Report
 from engine.bench.results import Benchmark
 from engine.bench.verdict import Verification
 from engine.profiling.logits_format import Logits
-from engine.records.recording import Document
+from engine.records.layout import Document, Stream
 
 FOLDER = Path(__file__).parent.parent / "docs/schemas"
 FORMATS = {
     "recording": Document,
+    "recording-v2": Stream,
     "report": Report,
     "diff": Diff,
     "logits": Logits,

@@ -3,11 +3,13 @@
 import numpy as np
 from msgspec.structs import replace
 
-from engine.machine import Machine
-from engine.records.descriptions import EngineInfo, ModelInfo, Peaks
-from engine.records.recording import Recorder
+from engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks
+from engine.records.header import Header
+from engine.records.readings import Counters
+from engine.records.recording import Recording
 from engine.records.stages import SAMPLE, Amount, Cost, Stage, TensorInfo
-from engine.records.steps import Candidate, Counters, Header, Recording, Step
+from engine.records.steps import Candidate, Step
+from engine.records.writer import Recorder
 from engine.settings import Settings
 
 

@@ -13,7 +13,7 @@ from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from engine.records.steps import Recording
+from engine.records.recording import Recording
 from tui import bars
 from tui.dialogs import Help, PromptBox
 from tui.keys import KEYS

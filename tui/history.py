@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from engine.records.steps import SETUP_PHASES, Header, Step
+from engine.records.header import Header
+from engine.records.steps import SETUP_PHASES, Step
 
 KEPT_STEPS = 4096
 MAX_LEAD_STEPS = 256

@@ -10,8 +10,10 @@ from engine.analysis.phases import undisturbed
 from engine.analysis.report import Analysis, main_stretch
 from engine.analysis.results import Report
 from engine.analysis.totals import Totals
+from engine.records.header import Header
+from engine.records.recording import Recording
 from engine.records.stages import Stage
-from engine.records.steps import Header, Recording, Step
+from engine.records.steps import Step
 from tui.history import Entry
 from tui.palette import Palette
 

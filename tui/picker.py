@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.widgets import DataTable, Static
 
 from engine.model.stores import Found, find_models
-from engine.records.recording import recent_recordings
+from engine.records.layout import recent_recordings
 from tui.glyphs import fit
 from tui.text import printable, size
 from tui.themes import THEMES

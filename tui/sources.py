@@ -7,10 +7,13 @@ from pathlib import Path
 
 from engine.child import Status
 from engine.errors import InputError, LlmtopError
-from engine.profiling import messages
 from engine.profiling.launch import start_worker
-from engine.records.steps import Header, Recording, Step
+from engine.profiling.spec import RunSpec
+from engine.records.header import Header
+from engine.records.recording import Recording
+from engine.records.steps import Step
 from engine.settings import MAX_THREADS
+from engine.stream import messages
 from tui.history import History
 from tui.text import counted, figure
 
@@ -70,7 +73,7 @@ class Source:
 class Live(Source):
     is_live = True
 
-    def __init__(self, request: messages.RunSpec) -> None:
+    def __init__(self, request: RunSpec) -> None:
         super().__init__(History(bounded=True))
         self.worker, self.inbox = start_worker(request), deque[object]()
         self.threads = 0  # as last asked for
@@ -130,7 +133,7 @@ class Live(Source):
     def toggle_recording(self) -> None:
         self.wants_recording = not self.wants_recording
         path = Path(datetime.now().strftime("llmtop-%Y%m%d-%H%M%S.json"))
-        self.worker.send(messages.Record(path if self.wants_recording else None))
+        self.worker.send(messages.RecordTo(path if self.wants_recording else None))
 
     def close(self) -> None:
         self.worker.close()

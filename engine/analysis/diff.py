@@ -15,8 +15,10 @@ from engine.analysis.results import Report
 from engine.analysis.spikes import UNATTRIBUTED, summed_by
 from engine.analysis.totals import ratio
 from engine.errors import InputError
+from engine.records.header import Header
+from engine.records.recording import Recording
 from engine.records.stages import Stage
-from engine.records.steps import Header, Recording, Step
+from engine.records.steps import Step
 
 SHARE_ALLOWANCE = 0.02
 ENOUGH_RUNS = 5

@@ -9,7 +9,8 @@ from engine.analysis.focus import in_focus
 from engine.analysis.hotspots import gather, hotspots, layer_rows
 from engine.analysis.results import Latency, Phase
 from engine.analysis.totals import Totals, ratio
-from engine.records.steps import Header, Step
+from engine.records.header import Header
+from engine.records.steps import Step
 
 PERCENTILES = (50, 95, 99)
 

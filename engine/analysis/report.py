@@ -12,7 +12,9 @@ from engine.analysis.results import MemoryUse, Phase, Report
 from engine.analysis.roofline import roofline
 from engine.analysis.spikes import slowest_tokens
 from engine.analysis.totals import Totals, ratio
-from engine.records.steps import SETUP_PHASES, Header, Recording, Step, of_phase
+from engine.records.header import Header
+from engine.records.recording import Recording
+from engine.records.steps import SETUP_PHASES, Step, of_phase
 
 T = TypeVar("T")
 

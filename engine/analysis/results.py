@@ -7,8 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from engine.machine import Machine
-from engine.records.descriptions import EngineInfo, ModelInfo
+from engine.records.descriptions import EngineInfo, Machine, ModelInfo
 from engine.settings import Settings
 
 Bound = Literal["memory", "compute", "overhead"]

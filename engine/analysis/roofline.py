@@ -5,7 +5,7 @@ import numpy as np
 from engine.analysis.hotspots import roof_ns
 from engine.analysis.results import Phase, Roofline
 from engine.analysis.totals import Totals, ratio
-from engine.records.steps import Header
+from engine.records.header import Header
 
 GRADES = {"A": 0.8, "B": 0.65, "C": 0.5, "D": 0.35, "E": 0.2, "F": 0.0}  # the least efficiency for each
 

@@ -9,8 +9,9 @@ import numpy as np
 from engine.analysis.hotspots import median
 from engine.analysis.results import SlowToken
 from engine.analysis.totals import stage_matrix
+from engine.records.readings import Counters
 from engine.records.stages import Stage
-from engine.records.steps import Counters, Step
+from engine.records.steps import Step
 
 MEDIAN_SAMPLE = 2048
 UNATTRIBUTED = "unattributed"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from engine.profiling.messages import RunSpec
+from engine.profiling.spec import RunSpec
 from engine.progress import Progress
 from engine.records.descriptions import ModelInfo
 from engine.settings import Settings

@@ -18,8 +18,8 @@ from engine.kernels.tape import Operation, Tape
 from engine.machine import this_machine
 from engine.model.file import ModelFile
 from engine.model.sources import resolve
-from engine.profiling.messages import RunSpec
 from engine.profiling.peaks import best_ns, sweep_bytes
+from engine.profiling.spec import RunSpec
 
 
 class Product(Struct):

@@ -12,7 +12,7 @@ from engine.bench.axes import AXIS_OPTIONS, SHARED
 from engine.bench.cells import Cell
 from engine.errors import InputError
 from engine.machine import usable_cores
-from engine.profiling.messages import RunSpec
+from engine.profiling.spec import RunSpec
 from engine.settings import Load, Settings
 
 DEFAULT_LOAD = (128, 64)

@@ -9,7 +9,7 @@ from typing import Any
 from engine.bench.cells import Cell, Sample
 from engine.child import Child, Link
 from engine.errors import EngineError
-from engine.profiling.messages import RunSpec
+from engine.profiling.spec import RunSpec
 from engine.progress import Progress
 
 RUN, TURN = "run", "turn"

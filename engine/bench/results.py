@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from engine.analysis.intervals import Verdict
-from engine.machine import Machine
+from engine.records.descriptions import Machine
 
 
 class Result(Struct, kw_only=True):

@@ -20,9 +20,9 @@ from engine.model.sources import resolve
 from engine.model.tokenizer import Tokenizer, load_tokenizer
 from engine.profiling.logits import logits_of
 from engine.profiling.logits_format import Logits, Position
-from engine.profiling.messages import RunSpec
 from engine.profiling.prompts import filler, prompt_ids
-from engine.records.recording import is_recording
+from engine.profiling.spec import RunSpec
+from engine.records.layout import is_recording
 from engine.settings import ENGINES, Load, Settings
 
 BATCH = 32  # each token of a batch holds a row of logits

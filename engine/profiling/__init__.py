@@ -1,1 +1,1 @@
-"""The decode loop, the worker process that runs it, and recordings."""
+"""llmtop's own decode loop, which produces steps from a model file."""

@@ -13,8 +13,8 @@ from engine.model.file import ModelFile
 from engine.model.sources import resolve
 from engine.model.tokenizer import load_tokenizer
 from engine.profiling.logits_format import Entry, Logits, Position
-from engine.profiling.messages import RunSpec
 from engine.profiling.prompts import check_audio, prompt_ids
+from engine.profiling.spec import RunSpec
 
 
 def logits_of(backend: Backend, ids: list[int]) -> Iterator[Floats]:

@@ -12,16 +12,18 @@ from engine import __version__
 from engine.backends import open_backend
 from engine.errors import InputError
 from engine.machine import this_machine
+from engine.meters.process import ProcessMeter
+from engine.meters.system import SystemMeter
 from engine.model.file import ModelFile
 from engine.model.summary import describe_model
 from engine.model.tokenizer import load_tokenizer
-from engine.profiling.counters import ProcessMeter
 from engine.profiling.prompts import check_audio, describe_prompt, filler, prompt_ids
 from engine.profiling.sampling import Sampler
 from engine.profiling.stepper import Stepper
 from engine.progress import Progress
 from engine.records.descriptions import Peaks
-from engine.records.steps import Header, Step
+from engine.records.header import Header
+from engine.records.steps import Step
 from engine.settings import Load, Settings
 
 WARMUP_TOKENS = 3
@@ -45,7 +47,8 @@ class Loop:
             Step(run=0, phase=phase, start_ns=start - origin, wall_ns=end - start, position=0, tokens=0, stage_ns=None)
             for phase, start, end in (("load", origin, loaded), ("compile", loaded, perf_counter_ns()))
         ]
-        self.meter = ProcessMeter(self.file.paths)
+        self.process_meter = ProcessMeter(weight_files=self.file.paths)
+        self.system_meter = SystemMeter()
         self.start = self.backend.snapshot()
         self.runs = count()
 
@@ -83,10 +86,15 @@ class Loop:
         self.load, self.ids = load, ids
 
     def metered(self, step: Step, *, closely: bool = False) -> Step:
+        """Add the counters to a step. `closely` also takes the expensive readings, whether or not they are due."""
         if closely:
-            self.meter.look_closely()
-        step.counters = self.meter.counters(self.backend.memory())
-        step.surroundings = self.meter.surroundings(now=closely)
+            self.process_meter.read_page_tables()
+        memory = self.backend.memory()
+        step.counters = self.process_meter.sample()
+        step.counters.state_bytes = memory.state
+        step.counters.scratch_bytes = memory.scratch
+        if closely or self.system_meter.is_due:
+            step.surroundings = self.system_meter.sample(self.process_meter.weights_resident)
         return step
 
     def prepare(self) -> Iterator[Step]:

@@ -2,7 +2,7 @@
 
 from engine.model.sources import resolve
 from engine.profiling.loop import Loop
-from engine.profiling.messages import RunSpec
+from engine.profiling.spec import RunSpec
 from engine.progress import Progress
 
 

@@ -17,7 +17,7 @@ from engine.kernels.codegen.kernel import Job
 from engine.kernels.codegen.target import host_target
 from engine.kernels.pool import Pool
 from engine.machine import free_memory, this_machine
-from engine.profiling.counters import ProcessMeter
+from engine.meters.system import SystemMeter
 from engine.progress import Progress
 from engine.records.descriptions import Peaks
 
@@ -69,7 +69,8 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
     operations = 2 * probes.CHAINS * target.lanes * ROUNDS * chunks
     floats = probes.multiply_floats(inputs, ROUNDS, out).split(chunks)
     integers = probes.multiply_bytes(inputs, ROUNDS // 8, out).split(chunks)
-    meter, durations = ProcessMeter([]), []
+    meter = SystemMeter()
+    durations = []
     read = min(reads, key=lambda job: best_ns(pool, job, TRIALS))
     for _ in range(NAPS):
         sleep(NAP_SECONDS)
@@ -83,8 +84,8 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
         buffer_bytes=size,
         measured=datetime.now().astimezone().isoformat(timespec="seconds"),
     )
-    around = meter.surroundings(now=True)
-    return replace(peaks, disturbed=bool(around and (around.others_load or 0) > DISTURBING_CORES))
+    others_load = meter.sample().others_load or 0
+    return replace(peaks, disturbed=others_load > DISTURBING_CORES)
 
 
 def cache_path(threads: int) -> Path:

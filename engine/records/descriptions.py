@@ -1,4 +1,4 @@
-"""What a recording says of the model, the engine and the machine's limits."""
+"""What a recording says of the model, the engine and the machine."""
 
 from typing import Annotated
 
@@ -8,6 +8,8 @@ Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
+    """A model's name and sizes. What its file does not say is None."""
+
     name: str
     path: str = ""
     architecture: str = ""
@@ -36,6 +38,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
+    """The program that runs the model, and how it was built."""
+
     name: str
     version: str = ""
     instructions: str = ""  # that its kernels use
@@ -50,6 +54,16 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     @property
     def title(self) -> str:
         return " ".join(filter(None, (self.name, self.instructions, self.device and f"+ {self.device}")))
+
+
+class Machine(Struct, frozen=True, kw_only=True):
+    """The computer that the model ran on. What its system does not tell is None."""
+
+    processor: str
+    system: str = ""
+    cores: int = 1  # physical ones that the process may use
+    memory_bytes: int | None = None
+    cache_bytes: int | None = None  # the last level
 
 
 class Peaks(Struct, frozen=True, kw_only=True):

@@ -1,67 +1,61 @@
-"""The raw measurements, which are also the recording's format. A number that is not finite is written as null."""
+"""A step is one forward pass, or one piece of the work before it. A number that is not finite is written as null."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
-from engine.machine import Machine
-from engine.records.descriptions import EngineInfo, ModelInfo, Peaks
+from engine.records.descriptions import Peaks
+from engine.records.readings import Counters, SystemLoad
 from engine.records.stages import Count, Stage
 from engine.settings import Settings
 
 SETUP_PHASES = ("load", "compile", "depth", "warmup")  # reported apart; every other phase is measured work
+GENERATING_PHASES = ("decode", "mixed")  # a mixed pass holds both prompt tokens and generated ones
 
 
 class Candidate(Struct, array_like=True, gc=False):
+    """One of the likeliest next tokens."""
+
     id: int
     text: str
     logit: float | None
 
 
-class Counters(Struct, omit_defaults=True, gc=False):
-    """Of the worker. Sizes are as of the step's end; faults, switches and CPU time are since the step before."""
+class Span(Struct, array_like=True, gc=False):
+    """The consecutive tokens that one request has in a pass."""
 
-    rss: Count | None = None
-    peak_rss: Count | None = None
-    state_bytes: Count | None = None  # KV cache in use, and recurrent state
-    scratch_bytes: Count | None = None
-    minor_faults: Count | None = None
-    major_faults: Count | None = None
-    involuntary_switches: Count | None = None
-    cpu_ns: Count | None = None
-
-
-class SystemLoad(Struct, omit_defaults=True, gc=False):
-    """Readings that cost too much to take at every step."""
-
-    free_bytes: Count | None = None
-    weights_resident: Count | None = None
-    core_load: list[float] = []  # from 0 to 1, of each logical core that the worker may use
-    others_load: float | None = None  # cores' worth of that which was not the worker's
+    request: Count | None  # None if it is not known
+    position: Count  # of the first token in its sequence
+    tokens: Count
+    outputs: Count  # how many of the tokens give logits
+    generated: bool = False  # the tokens came from a model, and not from the prompt
 
 
 class Changes(Struct, omit_defaults=True):
-    """Hold from this step on."""
+    """What differs from the model's header, from this step on."""
 
     settings: Settings | None = None
     peaks: Peaks | None = None
     stages: list[Stage] = []  # added at the end
 
 
-class Step(Struct, omit_defaults=True, kw_only=True, gc=False):
-    """A decode step samples `token` from `top`'s distribution and passes it through the model at `position`."""
+class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=True, gc=False):
+    """A pass that serves several requests is one step, and its time is never divided among them.
+
+    In llmtop's own loop, a decode step samples `token` from `top`'s distribution, and then passes it through the model.
+    """
 
     run: Count
     phase: str
-    start_ns: Count  # since the worker began
+    start_ns: Count  # since the producer began
     wall_ns: Annotated[int, Meta(ge=1, le=1 << 62)]
-    position: Count
-    tokens: Count
-    stage_ns: np.ndarray | None  # in the header's order; 0 for a stage that did not run
+    position: Count  # with several spans, the lowest of theirs
+    tokens: Count  # of all spans together
+    stage_ns: np.ndarray | None  # in the order of the model's stages; 0 for a stage that did not run
+    model: Count = 0  # the id of a `ModelLoaded`, or 0 for the model in the header
+    spans: list[Span] = []  # left out where `position` and `tokens` say it all; read them through `all_spans`
     sample_ns: Count = 0
     prompt: str | None = None  # on a run's first step
     audio_s: float | None = None  # of sound taken in by this step
@@ -77,48 +71,35 @@ class Step(Struct, omit_defaults=True, kw_only=True, gc=False):
     experts: dict[int, list[Count]] | None = None  # by layer
     changes: Changes | None = None
 
+    @property
+    def at_ns(self) -> int:
+        """The time at which the step ended."""
+        return self.start_ns + self.wall_ns
 
-class Header(Struct, frozen=True, kw_only=True):
-    model: ModelInfo
-    engine: EngineInfo
-    settings: Settings
-    machine: Machine
-    peaks: Peaks | None = None
-    stages: list[Stage]
-    llmtop: str = ""
-    created: str = ""
+    @property
+    def generates(self) -> bool:
+        """Whether the pass holds generated tokens."""
+        return self.phase in GENERATING_PHASES
 
-    def after(self, step: Step) -> "Header":
-        if (changes := step.changes) is None:
-            return self
-        # Peaks belong to a thread count, so new settings without them leave none.
-        peaks = changes.peaks or (None if changes.settings else self.peaks)
-        return replace(
-            self, settings=changes.settings or self.settings, peaks=peaks, stages=self.stages + changes.stages
-        )
+    @property
+    def all_spans(self) -> list[Span]:
+        """A step that lists no spans has one: that of its run, with logits for the last token."""
+        return self.spans or [Span(self.run, self.position, self.tokens, 1, self.phase == "decode")]
 
 
-@dataclass
-class Recording:
-    header: Header
-    steps: list[Step]
-    warnings: list[str] = field(default_factory=list)
-
-    def stretches(self) -> Iterator[tuple[Header, list[Step]]]:
-        """The steps, cut wherever the settings change."""
-        header, start = self.header, 0
-        for number, step in enumerate(self.steps):
-            if step.changes and step.changes.settings and number > start:
-                yield header, self.steps[start:number]
-                start = number
-            header = header.after(step)
-        yield header, self.steps[start:]
+def phase_of(spans: Iterable[Span]) -> str:
+    """Name the phase of a pass by the tokens that it holds."""
+    kinds = {span.generated for span in spans}
+    if len(kinds) == 2:
+        return "mixed"
+    return "decode" if True in kinds else "prefill"
 
 
 def of_phase(steps: Iterable[Step], phase: str) -> list[Step]:
+    """Pick the steps of one phase."""
     return [step for step in steps if step.phase == phase]
 
 
 def compact(nanoseconds: np.ndarray) -> np.ndarray:
-    """Half the memory, unless a stage took over two seconds."""
+    """Store stage times in half the memory, unless a stage took over two seconds."""
     return nanoseconds.astype(np.int32) if nanoseconds.max(initial=0) < 1 << 31 else nanoseconds

@@ -93,7 +93,7 @@ def live(**given: Any) -> int:
       llmtop model.gguf -p "Why is the sky blue?" --record run.json
       llmtop model.gguf --engine llama.cpp --depth 4000 --baseline run.json
     """
-    from engine.records.recording import is_recording
+    from engine.records.layout import is_recording
 
     interactive = has_screen() and not given["form"] and not given["output"]
     if interactive and not given["model"] and not given["named_model"]:
@@ -123,7 +123,8 @@ def replay(file: str, **given: Any) -> int:
     Example:
       llmtop replay run.json --speed 0.25
     """
-    from engine.records.recording import is_recording, read_recording
+    from engine.records.layout import is_recording
+    from engine.records.reader import read_recording
 
     if not is_recording(path := Path(file).expanduser()):
         read_recording(path)  # says what it is instead

@@ -7,7 +7,7 @@ from html import escape
 from engine.analysis.focus import in_focus
 from engine.analysis.report import Analysis, main_stretch
 from engine.analysis.results import Report
-from engine.records.steps import Recording
+from engine.records.recording import Recording
 from tui.palette import DARK, blend
 from tui.text import figure, printable
 

@@ -10,7 +10,7 @@ import msgspec
 
 from engine.analysis.focus import in_focus
 from engine.analysis.results import Report
-from engine.records.steps import Recording
+from engine.records.recording import Recording
 
 
 def event(name: str, category: str, start_ns: int, ns: int, **details: object) -> dict[str, object]:

@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from engine.analysis.memory import projected_cache_bytes
-from engine.records.steps import Counters
+from engine.records.readings import Counters
 from tui.glyphs import buckets, gauge, graph, labelled
 from tui.moment import Moment
 from tui.panes.base import Pane

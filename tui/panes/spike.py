@@ -4,7 +4,7 @@ from rich.text import Text
 
 from engine.analysis.focus import in_focus
 from engine.analysis.spikes import MedianToken
-from engine.records.steps import Counters
+from engine.records.readings import Counters
 from tui.glyphs import bar, fit, labelled, those_that_fit
 from tui.moment import Moment
 from tui.panes.base import Pane

@@ -7,8 +7,9 @@ from engine.analysis.gates import GATES, apply_gates
 from engine.analysis.intervals import student_t
 from engine.analysis.report import build_report
 from engine.analysis.totals import Totals
+from engine.records.readings import Counters, SystemLoad
 from engine.records.stages import Amount, Cost, Stage
-from engine.records.steps import Changes, Counters, SystemLoad
+from engine.records.steps import Changes
 from tests.synthetic import HEADER, recording
 
 

@@ -5,7 +5,8 @@ import pytest
 
 from engine.analysis.report import build_report
 from engine.errors import InputError
-from engine.records.recording import Recorder, read_recording
+from engine.records.reader import read_recording
+from engine.records.writer import Recorder
 from tests.helpers import DATA
 from tests.synthetic import HEADER, recording, save
 
@@ -51,7 +52,7 @@ def test_a_cut_file_opens_up_to_its_last_whole_step(path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda text: text.replace('"version":1', '"version":2'), "version 2, newer"),
+        (lambda text: text.replace('"version":1', '"version":3'), "version 3, newer"),
         (lambda text: '{"report_version": 1}', "it is a report"),
         (lambda text: "[1, 2]", "other JSON"),
         (lambda text: "", "empty"),

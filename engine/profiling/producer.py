@@ -1,0 +1,80 @@
+"""llmtop's own loop as a producer of records."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from engine.profiling.opening import open_loop
+from engine.profiling.peaks import peaks_for
+from engine.profiling.spec import RunSpec
+from engine.progress import Progress
+from engine.records.descriptions import Peaks
+from engine.records.steps import Changes, Step
+from engine.stream.messages import Command, NewPrompt, Notice, OneStep, Pause, SetThreads
+
+
+class LoopProducer:
+    """Loads a model, and runs its prompt as often as the spec asks."""
+
+    def __init__(self, spec: RunSpec, progress: Progress) -> None:
+        self.spec = spec
+        self.progress = progress
+        self.loop = open_loop(spec, progress)
+        self.header = self.loop.header(self.peaks(again=spec.measure_peaks))
+        self.obeys: frozenset[type[Command]] = frozenset({Pause, OneStep, SetThreads})
+        if spec.load.audio is None:
+            self.obeys |= {NewPrompt}
+        self.finished = False
+        self.paused = False
+        self.tokens_granted = 0  # that may be decoded although it is paused
+        self.changes: Changes | None = None  # that the next step announces
+        self.file_is_intact = True
+        self.preparation = self.loop.prepare()
+        self.steps = self.all_steps()
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.finished or (self.paused and self.tokens_granted == 0)
+
+    def peaks(self, *, again: bool = False) -> Peaks:
+        return peaks_for(self.loop.backend.settings.threads, self.progress, again=again)
+
+    def all_steps(self) -> Iterator[Step]:
+        """Give what is left of the preparation, and then every run."""
+        # `yield from` would close the preparation when a new prompt replaces this generator.
+        while (step := next(self.preparation, None)) is not None:
+            yield step
+        runs = self.spec.load.runs
+        for _ in count() if runs is None else range(runs):
+            yield from self.loop.run()
+
+    def produce(self) -> Iterator[Step | Notice]:
+        step = next(self.steps, None)
+        if step is None:
+            self.finished = True
+            return
+        if step.phase == "decode" and self.tokens_granted > 0:
+            self.tokens_granted -= 1
+        if self.changes:
+            self.changes.stages = step.changes.stages if step.changes else []
+            step.changes = self.changes
+            self.changes = None
+        yield step
+        if step.surroundings and self.file_is_intact and self.loop.file.is_overwritten():
+            self.file_is_intact = False
+            yield Notice(f"{self.loop.file.path} changed while in use, so tokens may be wrong. Start again.")
+
+    def obey(self, command: Command) -> None:
+        match command:
+            case Pause(paused):
+                self.paused = paused
+                self.tokens_granted = 0
+            case OneStep():
+                self.paused = True
+                self.tokens_granted += 1
+            case NewPrompt(prompt):
+                self.loop.set_prompt(prompt)
+                self.steps = self.all_steps()
+                self.finished = False
+            case SetThreads(threads) if threads != self.loop.backend.settings.threads:
+                self.loop.backend.set_threads(threads)
+                self.changes = Changes(settings=self.loop.backend.settings, peaks=self.peaks())

@@ -1,0 +1,89 @@
+"""What a stream of records is about: its source, its machine and its models."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks
+from engine.records.stages import Count, Stage
+from engine.records.steps import Step
+from engine.settings import Settings
+
+# What a producer can provide, and a pane can need. A recording may name features that this release does not know.
+Feature = Literal["steps", "stages", "experts", "logits", "text", "memory", "requests", "devices"]
+OWN_FEATURES: tuple[Feature, ...] = ("steps", "stages", "experts", "logits", "text", "memory")
+
+
+class Source(Struct, frozen=True, kw_only=True):
+    """Where the records come from: llmtop's `own` loop, the `probe` inside a program, or polling a `server`."""
+
+    kind: str = "own"
+    program: str | None = None
+    version: str | None = None
+    pid: int | None = None
+    url: str | None = None
+
+
+class ModelLoaded(Struct, tag_field="kind", tag="model", frozen=True, kw_only=True):
+    """A model that steps and requests name by its id. It can come at any time before them."""
+
+    id: Count
+    at_ns: Count = 0
+    role: str = "main"  # or draft, or projector
+    description: ModelInfo
+    engine: EngineInfo | None = None  # None: as in the header
+    settings: Settings | None = None
+    peaks: Peaks | None = None
+    stages: list[Stage] = []
+    flags: dict[str, str] = {}  # in the program's own spelling
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    """All that is needed to read one model's steps.
+
+    llmtop's own loop has one model, which the stream's header describes. A server's models come later, each in a
+    `ModelLoaded`, and `of_model` makes their headers.
+    """
+
+    model: ModelInfo
+    engine: EngineInfo
+    settings: Settings
+    machine: Machine
+    peaks: Peaks | None = None
+    stages: list[Stage]
+    llmtop: str = ""
+    created: str = ""
+    source: Source = Source()
+    provides: tuple[str, ...] = OWN_FEATURES
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What the producer provides, less what this model or these settings rule out."""
+        features = set(self.provides)
+        if self.settings.trace_every == 0:
+            features -= {"stages", "experts"}
+        if not self.model.experts:
+            features.discard("experts")
+        return frozenset(features)
+
+    def of_model(self, loaded: ModelLoaded) -> "Header":
+        """Make the header for the steps of a model that was loaded later."""
+        return replace(
+            self,
+            model=loaded.description,
+            engine=loaded.engine or self.engine,
+            settings=loaded.settings or self.settings,
+            peaks=loaded.peaks or self.peaks,
+            stages=loaded.stages,
+        )
+
+    def after(self, step: Step) -> "Header":
+        """Apply a step's changes."""
+        changes = step.changes
+        if changes is None:
+            return self
+        # Peaks belong to a thread count, so new settings without them leave none.
+        peaks = changes.peaks or (None if changes.settings else self.peaks)
+        settings = changes.settings or self.settings
+        return replace(self, settings=settings, peaks=peaks, stages=self.stages + changes.stages)

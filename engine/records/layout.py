@@ -1,0 +1,68 @@
+"""How a recording is laid out: one JSON document, with its header on the first line and then a record on each.
+
+Version 1 holds the steps of llmtop's own loop. Version 2 holds records of every kind, told apart by `kind`.
+"""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from engine.records.header import Header
+from engine.records.recording import Record
+from engine.records.steps import Step
+
+LIST_KEYS = {1: "steps", 2: "records"}  # by format version
+NEWEST_VERSION = max(LIST_KEYS)
+END = b"]}\n"
+FIRST_BYTES = re.compile(rb'{"version":\d+,"header":')
+
+
+class Document(Struct):
+    """Version 1."""
+
+    version: int
+    header: Header
+    steps: list[Step]
+
+
+class Stream(Struct):
+    """Version 2."""
+
+    version: int
+    header: Header
+    records: list[Record]
+
+
+def version_for(header: Header) -> int:
+    """llmtop's own loop keeps to version 1, so that `jq '.steps[]'` gives its steps and nothing else."""
+    return 1 if header.source.kind == "own" else 2
+
+
+def begins_like_json(path: Path) -> bool:
+    """Whether a file starts with a bracket, in any encoding that JSON may have."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(4096)
+        return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith(("{", "["))
+    return False
+
+
+def is_recording(path: Path) -> bool:
+    """Whether a path that could name a model was meant as a recording."""
+    if path.suffix.lower() == ".json":
+        return not path.is_dir()
+    return path.suffix.lower() not in (".gguf", ".safetensors") and path.is_file() and begins_like_json(path)
+
+
+def recent_recordings(most: int = 10) -> list[Path]:
+    """List the recordings in the current folder, newest first."""
+    found = []
+    for path in Path().glob("*.json"):
+        with suppress(OSError):
+            if path.is_file():
+                with path.open("rb") as file:
+                    if FIRST_BYTES.match(file.read(32)):
+                        found.append((path.stat().st_mtime, path))
+    return [path for _, path in sorted(found, reverse=True)[:most]]

@@ -1,0 +1,40 @@
+"""One request to a server, from which latency and throughput come. It holds counts and times, and never text."""
+
+from msgspec import Struct
+
+from engine.records.stages import Count
+
+
+class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_only=True, gc=False):
+    """A request may be published several times as it advances. The last record with its id stands."""
+
+    id: Count
+    model: Count = 0
+    slot: Count | None = None
+    arrived_ns: Count
+    first_token_ns: Count | None = None
+    ended_ns: Count | None = None  # when it gave its last token; None while it is being served
+    prompt_tokens: Count | None = None  # with the cached ones
+    cached_tokens: Count | None = None
+    generated_tokens: Count = 0
+    drafted_tokens: Count = 0
+    accepted_tokens: Count = 0  # of the drafted ones
+
+    @property
+    def at_ns(self) -> int:
+        """The time of the last event that this record tells of."""
+        return self.ended_ns or self.first_token_ns or self.arrived_ns
+
+    @property
+    def ttft_ms(self) -> float | None:
+        """The time to the first token."""
+        if self.first_token_ns is None:
+            return None
+        return (self.first_token_ns - self.arrived_ns) / 1e6
+
+    @property
+    def tpot_ms(self) -> float | None:
+        """The time per output token: (last token − first token) ÷ (tokens − 1)."""
+        if self.first_token_ns is None or self.ended_ns is None or self.generated_tokens < 2:
+            return None
+        return (self.ended_ns - self.first_token_ns) / (self.generated_tokens - 1) / 1e6

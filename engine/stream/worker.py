@@ -1,0 +1,54 @@
+"""The worker process's main loop: it publishes what a producer yields, and obeys commands in between."""
+
+from pathlib import Path
+
+from engine.child import Link
+from engine.errors import InputError
+from engine.stream.messages import Command, Finished, Notice, Obeys, Ready, RecordTo
+from engine.stream.producer import Producer
+from engine.stream.publisher import Publisher
+
+
+class Worker:
+    """Joins a producer to a publisher. An interactive worker stays after the last record, and after an InputError."""
+
+    def __init__(self, link: Link, producer: Producer, *, interactive: bool) -> None:
+        self.link = link
+        self.producer = producer
+        self.publisher = Publisher(link, producer.header)
+        self.interactive = interactive
+
+    def work(self, record: Path | None) -> None:
+        """Run until the producer has finished, or the parent has gone."""
+        self.publisher.record_to(record)
+        self.link.send(Obeys(self.producer.obeys | {RecordTo}))
+        self.link.send(self.producer.header)
+        for note in self.producer.header.engine.notes:
+            self.link.send(Notice(note))
+        while self.interactive or not self.producer.finished:
+            try:
+                self.turn()
+            except InputError as error:
+                if not self.interactive:
+                    raise
+                self.link.send(Notice(str(error)))
+
+    def turn(self) -> None:
+        """Obey one command if there is one, or else produce."""
+        if self.producer.is_waiting or not self.link.inbox.empty():
+            self.obey(self.link.receive())
+            return
+        for message in self.producer.produce():
+            if isinstance(message, Notice):
+                self.link.send(message)
+            else:
+                self.publisher.publish(message)
+        if self.producer.finished:
+            self.link.send(Finished())
+
+    def obey(self, command: Command) -> None:
+        if isinstance(command, RecordTo):
+            self.publisher.record_to(command.path)
+        else:
+            self.producer.obey(command)
+        self.link.send(Ready())
