@@ -4,11 +4,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks
-from engine.records.header import Header
-from engine.records.readings import Counters
+from engine.records.header import Header, ModelLoaded, Source
+from engine.records.readings import Counters, Reading, SystemLoad
 from engine.records.recording import Recording
+from engine.records.requests import Request
 from engine.records.stages import SAMPLE, Amount, Cost, Stage, TensorInfo
-from engine.records.steps import Candidate, Step
+from engine.records.steps import Candidate, Span, Step, phase_of
 from engine.records.writer import Recorder
 from engine.settings import Settings
 
@@ -63,9 +64,62 @@ def recording(runs=5, tokens=20, times=None, scale=1.0, noise=0.0, seed=0, heade
     return Recording(replace(header, **changed), steps)
 
 
+MS = 1_000_000
+SERVER_HEADER = replace(
+    HEADER,
+    model=ModelInfo(name="llama-server"),
+    engine=EngineInfo(name="llama.cpp"),
+    stages=[],
+    source=Source(kind="probe", program="llama-server", pid=4321),
+    provides=("steps", "stages", "memory", "requests"),
+)
+
+
+def server_step(start_ms, wall_ms, spans, stage_ms, model=1):
+    return Step(
+        run=spans[0].request,
+        phase=phase_of(spans),
+        start_ns=start_ms * MS,
+        wall_ns=wall_ms * MS,
+        position=min(span.position for span in spans),
+        tokens=sum(span.tokens for span in spans),
+        stage_ns=None if stage_ms is None else (np.array(stage_ms) * MS).astype(np.int64),
+        model=model,
+        spans=spans,
+    )
+
+
+def served():
+    """Two requests that overlap, in passes of 10 ms, and then 40 passes of a draft model."""
+    times = [MILLISECONDS[stage.name] for stage in HEADER.stages]
+    passes = [[Span(1, 0, 8, 1, False)]]
+    for number in range(15):
+        spans = [Span(1, 8 + number, 1, 1, True)]
+        if number == 9:
+            spans.append(Span(2, 4, 6, 1, False))
+        elif number > 9:
+            spans.append(Span(2, number, 1, 1, True))
+        passes.append(spans)
+    steps = [server_step(10 * number, 10, spans, times) for number, spans in enumerate(passes)]
+    steps += [server_step(160 + number, 1, [Span(2, number, 1, 1, True)], [0.9], model=2) for number in range(40)]
+    models = [
+        ModelLoaded(id=1, description=HEADER.model, stages=HEADER.stages, flags={"--parallel": "2"}),
+        ModelLoaded(id=2, role="draft", description=ModelInfo(name="slip"), stages=HEADER.stages[-1:]),
+    ]
+    first = Request(id=1, model=1, slot=0, arrived_ns=0, first_token_ns=10 * MS, ended_ns=160 * MS)
+    second = Request(id=2, model=1, slot=1, arrived_ns=100 * MS, first_token_ns=110 * MS, ended_ns=160 * MS)
+    requests = [
+        replace(first, prompt_tokens=8, cached_tokens=0, generated_tokens=16),
+        replace(second, prompt_tokens=10, cached_tokens=4, generated_tokens=6),
+    ]
+    load = SystemLoad(free_bytes=10**9, core_load=[1, 1], others_load=0)
+    readings = [Reading(at_ns=50 * n * MS, process=Counters(rss=(200 + n) * 10**6), system=load) for n in range(5)]
+    return Recording(SERVER_HEADER, steps, models=models, requests=requests, readings=readings)
+
+
 def save(path, made):
     recorder = Recorder(path, made.header)
-    for step in made.steps:
-        recorder.add(step)
+    for record in made.records():
+        recorder.add(record)
     recorder.close()
     return path

@@ -143,7 +143,8 @@ def median_ms(side: Side, phase: str, partition: dict[str, str]) -> dict[str, np
     keys = [partition[stage.label] for stage in side.header.stages]
     pieces = samples(side.analysis.totals[phase].steps, phase)
     sums = [
-        summed_by(keys, some[:: len(some) // TOKENS_FOR_A_MEDIAN + 1]) for some in pieces[:: len(pieces) // 256 + 1]
+        summed_by(keys, side.header.stages, some[:: len(some) // TOKENS_FOR_A_MEDIAN + 1])
+        for some in pieces[:: len(pieces) // 256 + 1]
     ]
     return {
         name: np.array([max(0, np.median(some[name])) for some in sums])

@@ -1,8 +1,8 @@
 """Rows of a stage table: totals summed by group, by stage or by layer."""
 
-import math
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from engine.analysis.focus import in_focus
 from engine.analysis.results import Bound, Hotspot, Layer
 from engine.analysis.totals import Totals, ratio
 from engine.records.descriptions import Peaks
-from engine.records.stages import Stage
+from engine.records.stages import HOST, Stage
 
 K = TypeVar("K", bound=Hashable)
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -47,7 +47,7 @@ def hotspot(totals: Totals, name: str, members: list[int], peaks: Peaks | None) 
     matmul = all(stage.matmul for stage in stages)
     bound: Bound | None = None
     efficiency = None
-    if peaks and devices == ["cpu"]:
+    if peaks and devices == [HOST]:
         memory_ns, compute_ns = roof_ns(totals, members, peaks)
         efficiency = ratio(max(memory_ns, compute_ns), ns)
         if (efficiency or 0) < FAR_FROM_A_ROOF and ns / calls < SHORT_CALL_NS:
@@ -88,13 +88,8 @@ def typical_ns(totals: Totals) -> np.ndarray:
     """For each stage, the median time of that stage over the layers in which it has the same types and cost."""
     typical = totals.ns.copy()
     for members in gather(totals, lambda s: (s.label, s.cost), lambda s: s.layer is not None).values():
-        typical[members] = median(totals.ns[members].tolist())
+        typical[members] = statistics.median(totals.ns[members].tolist())
     return typical
-
-
-def median(numbers: Iterable[float]) -> float:
-    ordered = sorted(numbers)
-    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2 if ordered else math.nan
 
 
 def layer_rows(totals: Totals, focus: str) -> list[Layer]:

@@ -1,9 +1,41 @@
-"""What the worker's memory is used for, and what a longer context would take."""
+"""What a process's memory is used for, and what a longer context would take."""
 
 from collections.abc import Sequence
 
 from engine.analysis.results import MemoryUse
+from engine.analysis.totals import known_sum, ratio
+from engine.records.header import Header
+from engine.records.readings import Counters, Reading, SystemLoad
 from engine.records.stages import Stage
+from engine.records.steps import SETUP_PHASES, Step
+
+
+def last_megabytes(samples: Sequence[Counters | SystemLoad], name: str) -> float | None:
+    """Give the latest value of a size that not every sample holds."""
+    values = (getattr(sample, name) for sample in reversed(samples))
+    return next((value / 1e6 for value in values if value is not None), None)
+
+
+def memory_use(header: Header, steps: Sequence[Step], readings: Sequence[Reading]) -> MemoryUse:
+    """llmtop's own loop puts its counters on its steps. Those of another process come as readings."""
+    read = [reading.process for reading in readings if reading.process]
+    counters = [step.counters for step in steps if step.counters] + read
+    measured = [step.counters for step in steps if step.counters and step.phase not in SETUP_PHASES] + read
+    loads = [step.surroundings for step in steps if step.surroundings]
+    loads += [reading.system for reading in readings if reading.system]
+    peak_rss = max((sample.peak_rss or sample.rss or 0 for sample in counters), default=0)
+    return MemoryUse(
+        peak_rss_mb=ratio(peak_rss, 1e6),
+        rss_mb=last_megabytes(counters, "rss"),
+        weights_mapped_mb=header.model.weight_bytes / 1e6,
+        weights_resident_mb=last_megabytes(loads, "weights_resident"),
+        kv_cache_mb=last_megabytes(counters, "state_bytes"),
+        scratch_mb=last_megabytes(counters, "scratch_bytes"),
+        free_mb=last_megabytes(loads, "free_bytes"),
+        minor_faults=known_sum(sample.minor_faults for sample in measured),
+        major_faults=known_sum(sample.major_faults for sample in measured),
+        involuntary_switches=known_sum(sample.involuntary_switches for sample in measured),
+    )
 
 
 def split(use: MemoryUse) -> dict[str, float | None]:

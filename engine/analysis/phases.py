@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from engine.analysis.devices import device_shares
 from engine.analysis.focus import in_focus
 from engine.analysis.hotspots import gather, hotspots, layer_rows
 from engine.analysis.results import Latency, Phase
@@ -31,8 +32,11 @@ def tokens_per_second(steps: Sequence[Step]) -> float | None:
     return ratio(sum(step.tokens for step in steps), sum(step.wall_ns for step in steps), 1e9)
 
 
-def latency(steps: Sequence[Step]) -> Latency:
-    ms = sorted(step.wall_ns / 1e6 for step in steps)
+def latency(milliseconds: Iterable[float]) -> Latency:
+    """Summarize some times. Without any, each figure is None."""
+    ms = sorted(milliseconds)
+    if not ms:
+        return Latency()
     p50, p95, p99 = (ms[math.ceil(percent * len(ms) / 100) - 1] for percent in PERCENTILES)
     too_few = [f"p{percent}" for percent in PERCENTILES if len(ms) * (100 - percent) < 100]
     return Latency(
@@ -48,6 +52,7 @@ def latency(steps: Sequence[Step]) -> Latency:
 
 
 def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus: str = "all") -> Phase:
+    """Work out the figures of the steps of one phase. `totals` are those of the same steps."""
     if not steps:
         return Phase()
     timed = undisturbed(header, steps)
@@ -56,22 +61,26 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
     size = float(totals.bytes.sum())
     flops = float(totals.flops.sum())
     speed = tokens_per_second(timed)
+    spans = [span for step in steps for span in step.all_spans]
     return Phase(
         tokens=sum(step.tokens for step in steps),
+        generated_tokens=sum(span.tokens for span in spans if span.generated),
+        passes=len(steps),
         traced_tokens=totals.tokens,
         total_ms=sum(step.wall_ns for step in steps) / 1e6,
-        first_position=min(step.position for step in steps),
-        last_position=max(step.position + max(0, step.tokens - 1) for step in steps),
+        first_position=min(span.position for span in spans),
+        last_position=max(span.position + max(0, span.tokens - 1) for span in spans),
         tok_s=speed,
         forward_tok_s=ratio(sum(step.tokens for step in timed), forward_ns, 1e9),
         runs_tok_s=runs,
         tok_s_mean=statistics.fmean(runs) if runs else None,
         tok_s_deviation=statistics.stdev(runs) if len(runs) > 1 else None,
-        latency_ms=latency(timed),
+        latency_ms=latency(step.wall_ns / 1e6 for step in timed),
         stages=hotspots(totals, gather(totals, lambda s: s.label, lambda s: in_focus(s, focus)), header.peaks),
         groups=hotspots(totals, gather(totals, lambda s: str(s.group), lambda s: in_focus(s, focus)), header.peaks),
         layers=layer_rows(totals, focus),
-        unattributed_share=1 - float(totals.ns.sum()) / totals.wall_ns if totals.steps else None,
+        unattributed_share=totals.unattributed_share,
+        device_shares=device_shares(totals),
         bytes_per_token=ratio(size, totals.tokens),
         intensity=ratio(flops, size),
         gb_s=ratio(size * (speed or 0), totals.tokens, 1e-9),

@@ -1,86 +1,66 @@
-"""From steps to a report."""
+"""From records to a report."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
-from typing import TypeVar
+from typing import NamedTuple
 
+from engine.analysis.devices import device_rows
 from engine.analysis.findings import find
-from engine.analysis.hotspots import median
+from engine.analysis.memory import memory_use
+from engine.analysis.models import count_passes, model_rows
 from engine.analysis.phases import by_run, describe_phase, undisturbed
-from engine.analysis.results import MemoryUse, Phase, Report
+from engine.analysis.results import Report
 from engine.analysis.roofline import roofline
+from engine.analysis.serving import serving
 from engine.analysis.spikes import slowest_tokens
 from engine.analysis.totals import Totals, ratio
 from engine.records.header import Header
 from engine.records.recording import Recording
 from engine.records.steps import SETUP_PHASES, Step, of_phase
 
-T = TypeVar("T")
-
-
-def present(values: Iterable[T | None]) -> list[T]:
-    return [value for value in values if value is not None]
-
 
 def seconds(steps: Sequence[Step]) -> float | None:
+    """Give the time of some steps together, or None if there are none."""
     return sum(step.wall_ns for step in steps) / 1e9 or None
 
 
 def real_time_factor(steps: Sequence[Step]) -> float | None:
+    """Give the time that some steps took for each second of sound."""
     return ratio(seconds(steps), sum(step.audio_s or 0 for step in steps))
 
 
 def time_to_first_token(header: Header, runs: list[list[Step]]) -> float | None:
-    """The mean over runs of all that comes before the first token is sampled, and of sampling it."""
+    """Give the mean over runs of all that comes before the first token is sampled, and of sampling it."""
     clean: list[int] = []
-    traced: list[int] = []
+    slowed: list[int] = []  # by tracing
     for run in runs:
         lead = list(takewhile(lambda step: step.phase != "decode", run))
-        if lead and len(lead) < len(run):
-            slowed = not header.engine.tracing_is_free and any(step.stage_ns is not None for step in lead)
-            (traced if slowed else clean).append(sum(step.wall_ns for step in lead) + run[len(lead)].sample_ns)
-    return statistics.fmean(clean or traced) / 1e6 if clean or traced else None
+        if not lead or len(lead) == len(run):
+            continue
+        ns = sum(step.wall_ns for step in lead) + run[len(lead)].sample_ns
+        if header.engine.tracing_is_free or all(step.stage_ns is None for step in lead):
+            clean.append(ns)
+        else:
+            slowed.append(ns)
+    return statistics.fmean(clean or slowed) / 1e6 if clean or slowed else None
 
 
 def overhead_share(header: Header, decode: Sequence[Step]) -> float | None:
-    """Of a traced step: its measured clock reads, or where tracing is dear, its excess over the other steps."""
+    """Give tracing's share of a traced step: its clock reads, or where it is expensive, its excess over the others."""
     traced = [step.wall_ns for step in decode if step.stage_ns is not None]
     if header.engine.tracing_is_free:
         return ratio((header.engine.timer_ns or 0) * len(traced), sum(traced))
     untraced = [step.wall_ns for step in decode if step.stage_ns is None]
-    return 1 - median(untraced) / median(traced) if traced and untraced else None
-
-
-def memory_use(header: Header, steps: Sequence[Step], measured: Sequence[Step]) -> MemoryUse:
-    def last(readings: Sequence[object], name: str) -> float | None:
-        values = (getattr(reading, name) for reading in reversed(readings))
-        return next((value / 1e6 for value in values if value is not None), None)
-
-    def total(name: str) -> int | None:
-        counts = present(getattr(step.counters, name, None) for step in measured)
-        return sum(counts) if counts else None
-
-    counters = present(step.counters for step in steps)
-    surroundings = present(step.surroundings for step in steps)
-    return MemoryUse(
-        peak_rss_mb=ratio(max((c.peak_rss or c.rss or 0 for c in counters), default=0), 1e6),
-        rss_mb=last(counters, "rss"),
-        weights_mapped_mb=header.model.weight_bytes / 1e6,
-        weights_resident_mb=last(surroundings, "weights_resident"),
-        kv_cache_mb=last(counters, "state_bytes"),
-        scratch_mb=last(counters, "scratch_bytes"),
-        free_mb=last(surroundings, "free_bytes"),
-        minor_faults=total("minor_faults"),
-        major_faults=total("major_faults"),
-        involuntary_switches=total("involuntary_switches"),
-    )
+    return 1 - statistics.median(untraced) / statistics.median(traced) if traced and untraced else None
 
 
 def speed_notes(header: Header, steps: dict[str, list[Step]], report: Report) -> list[str]:
+    """Say what a reader must know to trust the speeds."""
     notes = list(header.engine.notes)
-    if delay := header.settings.delay:
-        notes.append(f"--delay adds {delay[1]:g} ms to {delay[0]} in every step.")
+    if header.settings.delay:
+        stage, ms = header.settings.delay
+        notes.append(f"--delay adds {ms:g} ms to {stage} in every step.")
     if general := sorted({stage.label for stage in header.stages if stage.kernel == "general"}):
         notes.append(
             f"No vector kernel reads the weight type of {', '.join(general)}: these took the slow, general path."
@@ -89,22 +69,50 @@ def speed_notes(header: Header, steps: dict[str, list[Step]], report: Report) ->
         slowed = [name for name, some in steps.items() if some and undisturbed(header, some)[0].stage_ns is not None]
         notes.append(f"Stages come from {report.decode.traced_tokens:,} traced tokens, speeds from the others.")
         notes += [f"Every {name} step was traced, so its speed includes the cost of tracing." for name in slowed]
+    if report.passes.dropped:
+        notes.append(f"{report.passes.dropped:,} of {report.passes.total:,} passes were dropped, and are in no figure.")
     return notes
 
 
 class Analysis:
-    """A report, with the totals behind it. The steps must share their settings."""
+    """A report on one model, with the totals behind it.
 
-    def __init__(self, header: Header, steps: Sequence[Step], focus: str = "all") -> None:
-        measured = [step for step in steps if step.phase not in SETUP_PHASES]
-        names = dict.fromkeys([*(step.phase for step in measured), "prefill", "decode"])
-        self.steps = {name: of_phase(measured, name) for name in names}
+    `steps` are that model's, and must share their settings. `stream` holds all records of the same time: the other
+    models' steps, the requests and the readings.
+    """
+
+    def __init__(
+        self, header: Header, steps: Sequence[Step], focus: str = "all", stream: Recording | None = None
+    ) -> None:
+        self.header = header
+        self.stream = stream or Recording(header, list(steps))
+        self.measured = [step for step in steps if step.phase not in SETUP_PHASES]
+        names = dict.fromkeys([*(step.phase for step in self.measured), "prefill", "decode"])
+        self.steps = {name: of_phase(self.measured, name) for name in names}
         self.totals = {name: Totals(header.stages, some) for name, some in self.steps.items()}
-        phases = {name: describe_phase(header, some, self.totals[name]) for name, some in self.steps.items()}
-        runs, decode = by_run(measured), phases["decode"]
-        loads = [s for s in present(step.surroundings for step in measured) if s.others_load is not None]
-        audio_s = sum(step.audio_s or 0 for step in measured)
-        self.report = Report(
+        self.phases = {name: describe_phase(header, some, self.totals[name]) for name, some in self.steps.items()}
+        self.report = self.describe(steps, focus)
+        self.report.notes = speed_notes(header, self.steps, self.report)
+        self.report.findings = find(self.report)  # from all stages, whatever the focus
+        if focus != "all":
+            self.narrow_to(focus)
+
+    @property
+    def main_phase(self) -> str:
+        """The phase that stands for a token: decode, unless every generated token shared its pass with a prompt."""
+        return "mixed" if "mixed" in self.steps and not self.steps["decode"] else "decode"
+
+    def describe(self, steps: Sequence[Step], focus: str) -> Report:
+        header = self.header
+        readings = self.stream.readings
+        runs = by_run(self.measured)
+        main = self.phases[self.main_phase]
+        samples = [step.surroundings for step in self.measured] + [reading.system for reading in readings]
+        loads = [sample for sample in samples if sample and sample.others_load is not None]
+        served = serving(self.stream.requests, readings)
+        generated_tokens = sum(phase.generated_tokens for phase in self.phases.values())
+        return Report(
+            source=header.source,
             engine=header.engine.name,
             threads=header.settings.threads,
             model=header.model,
@@ -116,54 +124,71 @@ class Analysis:
             load_s=seconds(of_phase(steps, "load")),
             compile_s=seconds(of_phase(steps, "compile")),
             warmup_s=seconds(of_phase(steps, "warmup")),
-            ttft_ms=time_to_first_token(header, runs),
-            prefill=phases["prefill"],
-            decode=decode,
-            other_phases={name: phase for name, phase in phases.items() if name not in ("prefill", "decode")},
-            phases={f"{name}_ms": ratio(phase.total_ms, len(runs)) for name, phase in phases.items()},
-            stages=decode.stages,
-            unattributed_share=decode.unattributed_share,
+            ttft_ms=served.ttft_ms.mean if self.stream.requests else time_to_first_token(header, runs),
+            prefill=self.phases["prefill"],
+            decode=self.phases["decode"],
+            other_phases={name: phase for name, phase in self.phases.items() if name not in ("prefill", "decode")},
+            phases={f"{name}_ms": ratio(phase.total_ms, len(runs)) for name, phase in self.phases.items()},
+            stages=main.stages,
+            unattributed_share=main.unattributed_share,
             overhead_share=overhead_share(header, self.steps["decode"]),
-            others_load=median(load.others_load or 0 for load in loads) if loads else None,
+            others_load=statistics.median(load.others_load or 0 for load in loads) if loads else None,
             logical_cores=len(loads[-1].core_load) if loads else None,
-            memory=memory_use(header, steps, measured),
-            roofline=roofline(header, decode, self.totals["decode"]),
+            memory=memory_use(header, steps, readings),
+            roofline=roofline(header, self.phases["decode"], self.totals["decode"]),
             text="".join(step.text for step in runs[-1]) if runs else "",
-            audio_s=ratio(audio_s, len(runs)),
-            rtf=real_time_factor(measured),
+            audio_s=ratio(sum(step.audio_s or 0 for step in self.measured), len(runs)),
+            rtf=real_time_factor(self.measured),
+            models=model_rows(self.stream),
+            passes=count_passes(self.stream),
+            devices=device_rows(main, readings, generated_tokens),
+            serving=served,
         )
-        self.report.notes = speed_notes(header, self.steps, self.report)
-        self.report.findings = find(self.report)  # from all stages, whatever the focus
-        if focus != "all":
-            for name, phase in phases.items():
-                narrow_phase(phase, describe_phase(header, self.steps[name], self.totals[name], focus))
-            self.report.stages = decode.stages
+
+    def narrow_to(self, focus: str) -> None:
+        """Keep only the rows that are in the focus."""
+        for name, phase in self.phases.items():
+            focused = describe_phase(self.header, self.steps[name], self.totals[name], focus)
+            phase.stages = focused.stages
+            phase.groups = focused.groups
+            phase.layers = focused.layers
+        self.report.stages = self.phases[self.main_phase].stages
 
 
-def narrow_phase(phase: Phase, focused: Phase) -> None:
-    phase.stages = focused.stages
-    phase.groups = focused.groups
-    phase.layers = focused.layers
+class Stretch(NamedTuple):
+    """Steps of one model that share their settings, and what to say of those that were left out."""
+
+    header: Header
+    steps: list[Step]
+    notes: list[str]
 
 
-def main_stretch(recording: Recording) -> tuple[Header, list[Step], list[str]]:
-    """Figures from different settings are never mixed: the stretch with the most steps stands for a recording."""
-    stretches = list(recording.stretches())
-    header, steps = max(reversed(stretches), key=lambda stretch: len(of_phase(stretch[1], "decode")))
+def main_stretch(recording: Recording, model: int | None = None) -> Stretch:
+    """Figures from different settings are never mixed: the stretch with the most tokens stands for a model."""
+    stretches = list(recording.stretches(model))
+    header, steps = max(reversed(stretches), key=lambda stretch: len([step for step in stretch[1] if step.generates]))
     if len(stretches) == 1:
-        return header, steps, []
-    setup = [] if steps is stretches[0][1] else [step for step in stretches[0][1] if step.phase in SETUP_PHASES]
-    left_out = len(recording.steps) - len(steps) - len(setup)
-    return (
-        header,
-        setup + steps,
-        [f"The settings changed while recording. {left_out:,} steps with others are left out."],
-    )
+        return Stretch(header, steps, [])
+    _, first_steps = stretches[0]
+    if steps is not first_steps:
+        steps = [step for step in first_steps if step.phase in SETUP_PHASES] + steps
+    left_out = sum(len(some) for _, some in stretches) - len(steps)
+    note = f"The settings changed while recording. {left_out:,} steps with others are left out."
+    return Stretch(header, steps, [note])
 
 
 def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> Report:
-    header, steps, notes = main_stretch(recording)
-    analysis = Analysis(header, steps, focus)
-    analysis.report.slowest = slowest_tokens(header.stages, analysis.steps["decode"], slowest)
-    analysis.report.notes += notes
-    return analysis.report
+    """Report on a whole recording, and list its `slowest` tokens."""
+    main_model = recording.main_model()
+    header, steps, notes = main_stretch(recording, main_model)
+    analysis = Analysis(header, steps, focus, recording)
+    report = analysis.report
+    report.slowest = slowest_tokens(header.stages, [step for step in steps if step.generates], slowest)
+    report.notes += notes
+    for row in report.models:
+        if row.id == main_model:
+            row.stages = report.stages
+        else:
+            other = main_stretch(recording, row.id)
+            row.stages = Analysis(other.header, other.steps, focus).report.stages
+    return report

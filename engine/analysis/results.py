@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from engine.records.descriptions import EngineInfo, Machine, ModelInfo
+from engine.records.header import Source
 from engine.settings import Settings
 
 Bound = Literal["memory", "compute", "overhead"]
@@ -41,6 +42,8 @@ class Hotspot(Struct, kw_only=True):
 
 
 class Layer(Struct, kw_only=True):
+    """The sum of one layer's stages."""
+
     stack: str
     layer: int
     ms_per_token: float | None
@@ -64,7 +67,11 @@ class Latency(Struct, kw_only=True):
 
 
 class Phase(Struct, kw_only=True):
+    """The passes of one kind. A mixed pass's time is never divided, so its speed counts both kinds of token."""
+
     tokens: int = 0
+    generated_tokens: int = 0  # the rest are prompt tokens
+    passes: int = 0
     traced_tokens: int = 0
     total_ms: float | None = None
     first_position: int | None = None
@@ -78,7 +85,8 @@ class Phase(Struct, kw_only=True):
     stages: list[Hotspot] = []
     groups: list[Hotspot] = []
     layers: list[Layer] = []
-    unattributed_share: float | None = None
+    unattributed_share: float | None = None  # in which no stage ran on any device
+    device_shares: dict[str, float] = {}  # devices can work at the same time, so these may add up to more than 1
     bytes_per_token: float | None = None
     intensity: float | None = None
     gb_s: float | None = None
@@ -86,6 +94,8 @@ class Phase(Struct, kw_only=True):
 
 
 class MemoryUse(Struct, kw_only=True):
+    """The memory of the process that ran the model."""
+
     peak_rss_mb: float | None
     rss_mb: float | None
     weights_mapped_mb: float
@@ -99,7 +109,10 @@ class MemoryUse(Struct, kw_only=True):
 
 
 class Roofline(Struct, kw_only=True):
-    """Of decode. The ceiling is the tok/s at which its bytes, or its FLOPs, would take all the time."""
+    """How near decode comes to the machine's limits.
+
+    The ceiling is the tok/s at which its bytes, or its FLOPs, would take all the time.
+    """
 
     peak_gb_s: float | None = None
     peak_gflop_s: float | None = None
@@ -118,6 +131,8 @@ class Roofline(Struct, kw_only=True):
 
 
 class SlowToken(Struct, kw_only=True):
+    """One of the slowest tokens, and what may explain it."""
+
     run: int
     position: int
     text: str
@@ -131,6 +146,8 @@ class SlowToken(Struct, kw_only=True):
 
 
 class Finding(Struct, kw_only=True):
+    """A cause of slowness, the figures that show it, and what to change."""
+
     name: str
     engine: str
     gain: float  # the share of a token's time that is at stake; it orders the findings
@@ -140,6 +157,8 @@ class Finding(Struct, kw_only=True):
 
 
 class Assertion(Struct, kw_only=True):
+    """The outcome of one gate."""
+
     name: str
     comparison: Literal[">=", "<="]
     expected: float
@@ -148,8 +167,59 @@ class Assertion(Struct, kw_only=True):
     passed: bool
 
 
+class ModelRow(Struct, kw_only=True):
+    """One of the models that ran. Its stages are those of its decode passes."""
+
+    id: int
+    role: str
+    name: str
+    path: str
+    flags: dict[str, str]
+    passes: int
+    total_ms: float
+    stages: list[Hotspot] = []
+
+
+class Passes(Struct, kw_only=True):
+    """The measured passes of all models. A dropped pass is known only by its count."""
+
+    total: int
+    attributed: int  # whose stages were timed
+    dropped: int
+
+
+class Device(Struct, kw_only=True):
+    """A device's share of a token, and its memory and power."""
+
+    name: str  # as ggml has it: CPU, CUDA0, Vulkan0, RPC0
+    share: float | None
+    weights_mb: float | None
+    used_mb: float | None
+    total_mb: float | None
+    watts: float | None
+    joules_per_token: float | None
+
+
+class Serving(Struct, kw_only=True):
+    """The requests that ended."""
+
+    requests: int
+    prompt_tokens: int | None  # with the cached ones
+    cached_tokens: int | None
+    generated_tokens: int | None
+    drafted_tokens: int | None
+    accepted_tokens: int | None
+    output_tok_s: float | None  # generated tokens ÷ the time in which any request was being served
+    ttft_ms: Latency
+    tpot_ms: Latency
+    most_queued: int | None
+
+
 class Report(Struct, kw_only=True):
+    """Where several models ran, all but `models`, `passes` and `serving` describe the main one."""
+
     report_version: int = 1
+    source: Source
     engine: str
     threads: int
     model: ModelInfo
@@ -166,7 +236,7 @@ class Report(Struct, kw_only=True):
     decode: Phase
     other_phases: dict[str, Phase]
     phases: dict[str, float | None]  # `<phase>_ms`: the mean time of a run in each phase
-    stages: list[Hotspot]  # decode's
+    stages: list[Hotspot]  # of decode, or of the mixed passes if no pass only decoded
     unattributed_share: float | None
     overhead_share: float | None
     others_load: float | None  # cores kept busy by other processes
@@ -176,6 +246,10 @@ class Report(Struct, kw_only=True):
     text: str  # of the last run
     audio_s: float | None
     rtf: float | None
+    models: list[ModelRow]
+    passes: Passes
+    devices: list[Device]
+    serving: Serving
     slowest: list[SlowToken] = []
     findings: list[Finding] = []
     assertions: list[Assertion] = []

@@ -6,6 +6,7 @@ from engine.analysis.hotspots import roof_ns
 from engine.analysis.results import Phase, Roofline
 from engine.analysis.totals import Totals, ratio
 from engine.records.header import Header
+from engine.records.stages import HOST
 
 GRADES = {"A": 0.8, "B": 0.65, "C": 0.5, "D": 0.35, "E": 0.2, "F": 0.0}  # the least efficiency for each
 
@@ -19,7 +20,7 @@ def roofline(header: Header, decode: Phase, totals: Totals) -> Roofline:
     roof.peak_gb_s = peaks.gb_s
     roof.peak_gflop_s = peaks.gflop_s
     roof.peak_integer_gop_s = peaks.integer_gop_s
-    if any(header.stages[stage].device != "cpu" for stage in ran):
+    if any(header.stages[stage].device != HOST for stage in ran):
         roof.note = "Stages ran on a GPU, to which the processor's roofs do not apply."
         return roof
     memory_ns, compute_ns = roof_ns(totals, ran, peaks)

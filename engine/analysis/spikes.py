@@ -1,14 +1,14 @@
 """Explains a slow token by holding its stages against the median token's."""
 
 import heapq
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from engine.analysis.hotspots import median
 from engine.analysis.results import SlowToken
-from engine.analysis.totals import stage_matrix
+from engine.analysis.totals import attributed_ns, stage_matrix
 from engine.records.readings import Counters
 from engine.records.stages import Stage
 from engine.records.steps import Step
@@ -27,26 +27,31 @@ class Growth(NamedTuple):
         return self.ms - self.median_ms
 
 
-def summed_by(keys: Sequence[str], steps: Sequence[Step]) -> dict[str, np.ndarray]:
-    """Each step's milliseconds under each key; `keys` has one for each stage."""
-    matrix = stage_matrix(steps, len(keys)) / 1e6
+def summed_by(keys: Sequence[str], stages: Sequence[Stage], steps: Sequence[Step]) -> dict[str, np.ndarray]:
+    """Give each step's milliseconds under each key. `keys` has one for each stage."""
+    matrix = stage_matrix(steps, len(stages))
     names = np.array(keys)
     sums = {key: matrix[:, names == key].sum(1) for key in dict.fromkeys(keys)}
-    return sums | {UNATTRIBUTED: np.array([step.wall_ns for step in steps]) / 1e6 - matrix.sum(1)}
+    sums[UNATTRIBUTED] = np.array([step.wall_ns for step in steps]) - attributed_ns(matrix, steps, stages)
+    return {key: ns / 1e6 for key, ns in sums.items()}
 
 
 class MedianToken:
+    """The median time of each stage over some steps, which a slow token is held against."""
+
     def __init__(self, stages: Sequence[Stage], steps: Sequence[Step]) -> None:
         traced = [step for step in steps if step.stage_ns is not None]
+        self.stages = stages
         self.labels = [stage.label for stage in stages]
-        sums = summed_by(self.labels, traced[:: len(traced) // MEDIAN_SAMPLE + 1])
-        self.ms = {name: median(times.tolist()) for name, times in sums.items()}
+        sums = summed_by(self.labels, self.stages, traced[:: len(traced) // MEDIAN_SAMPLE + 1])
+        self.ms = {name: statistics.median(times.tolist()) for name, times in sums.items() if traced}
 
     def growth(self, step: Step) -> list[Growth]:
         """Largest first; none for a step that was not traced."""
         if step.stage_ns is None:
             return []
-        rows = (Growth(name, float(ms[0]), self.ms[name]) for name, ms in summed_by(self.labels, [step]).items())
+        sums = summed_by(self.labels, self.stages, [step])
+        rows = (Growth(name, float(ms[0]), self.ms[name]) for name, ms in sums.items())
         return sorted((row for row in rows if row.ms or row.median_ms), key=lambda row: -row.extra_ms)
 
 
@@ -54,7 +59,7 @@ def slowest_tokens(stages: Sequence[Stage], steps: Sequence[Step], count: int) -
     if not count or not steps:
         return []
     typical = MedianToken(stages, steps)
-    median_ns = median(step.wall_ns for step in steps)
+    median_ns = statistics.median(step.wall_ns for step in steps)
     tokens = []
     for step in heapq.nlargest(count, steps, key=lambda step: step.wall_ns):
         grown = next(iter(typical.growth(step)), None)

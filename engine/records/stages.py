@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Group = Literal["embedding", "norm", "attn", "mlp", "head", "sample", "other"]
 GROUPS: tuple[Group, ...] = get_args(Group)
+HOST = "cpu"  # the device of a stage that runs on the processor
 
 
 class Amount(Struct, frozen=True, omit_defaults=True):
@@ -38,12 +39,16 @@ class Cost(Struct, frozen=True, omit_defaults=True):
 
 
 class TensorInfo(Struct, frozen=True):
+    """A weight that a stage reads."""
+
     name: str
     shape: tuple[int, ...]
     type: str
 
 
 class Stage(Struct, frozen=True):
+    """A model's table has one stage for each `key`. A copy between devices is a stage too."""
+
     name: str
     group: Group
     layer: Annotated[int, Meta(ge=0, le=4096)] | None = None
@@ -53,11 +58,16 @@ class Stage(Struct, frozen=True):
     cost: Cost = Cost()
     parts: tuple[str, ...] = ()  # of a fused stage
     kernel: str = ""  # what computes it
-    device: str = "cpu"
+    device: str = HOST  # or as ggml names it, such as CUDA0
 
     @property
     def identity(self) -> tuple[str, int | None, str]:
         return self.stack, self.layer, self.name
+
+    @property
+    def key(self) -> tuple[tuple[str, int | None, str], str]:
+        """The same stage may run on one device in a small pass, and on another in a large one."""
+        return self.identity, self.device
 
     @property
     def label(self) -> str:

@@ -36,7 +36,7 @@ def frames(report: Report, recording: Recording) -> Frame:
                 layer = [] if stage.layer is None else [f"layer {stage.layer}"]
                 root.add([phase, stage.group, stage.label, *layer], ns, DARK.group(stage.group))
         if report.focus == "all":
-            root.add([phase, "unattributed"], max(0, totals.wall_ns - totals.ns.sum()), DARK.dim)
+            root.add([phase, "unattributed"], max(0, totals.unattributed_ns), DARK.dim)
     return root
 
 

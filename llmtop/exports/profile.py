@@ -53,11 +53,26 @@ def speed_of(phase: Phase) -> str:
     return f"{figure(phase.tok_s, 'tok/s')}{spread}, {counted(phase.tokens, 'token')} at {positions}"
 
 
+def other_phase(report: Report, name: str) -> str:
+    """Describe a phase that is neither prefill nor decode."""
+    phase = report.other_phases[name]
+    if not phase.generated_tokens:
+        return f"{figure(report.phases[f'{name}_ms'], 'ms')} a run"
+    tokens = f"{phase.tokens - phase.generated_tokens:,} prompt and {phase.generated_tokens:,} generated tokens"
+    return f"{figure(phase.tok_s, 'tok/s')} for {tokens} that shared their passes"
+
+
+def devices_table(report: Report) -> Table:
+    """It is empty, and so left out, when the processor did all the work."""
+    rows = [[device.name, percent(device.share, 1)] for device in report.devices]
+    return Table("Devices", ("<device", "share"), rows if len(rows) > 1 else [])
+
+
 def speed(report: Report) -> Facts:
     latency = report.decode.latency_ms
     ranks = ", ".join(f"{name} {figure(getattr(latency, name))}" for name in ("min", "p50", "p95", "p99", "max"))
     few = f" ({counted(latency.samples, 'sample')}: too few for {', '.join(latency.too_few_for)})"
-    pairs = [(name, f"{figure(report.phases[f'{name}_ms'], 'ms')} a run") for name in report.other_phases]
+    pairs = [(name, other_phase(report, name)) for name in report.other_phases]
     pairs += [
         ("prefill", speed_of(report.prefill)),
         ("first token", figure(report.ttft_ms, "ms")),
@@ -202,6 +217,7 @@ def document(report: Report) -> Document:
     return [
         *parts,
         groups_table(report),
+        devices_table(report),
         layers_table(report.decode),
         roofline(report),
         memory(report),

@@ -29,12 +29,14 @@ def event(name: str, category: str, start_ns: int, ns: int, **details: object) -
 
 
 def export(report: Report, recording: Recording) -> Iterator[str]:
-    header = recording.header
+    headers = {0: recording.header} | {loaded.id: recording.header_of(loaded.id) for loaded in recording.models}
     name = f"{report.model.name} on {report.engine_info.title}"
     process = {"name": "process_name", "ph": "M", "pid": 1, "tid": 1, "args": {"name": name}}
     yield '{"displayTimeUnit":"ms","traceEvents":[\n' + msgspec.json.encode(process).decode()
     for step in recording.steps:
-        header, start = header.after(step), step.start_ns
+        header = headers[step.model].after(step)
+        headers[step.model] = header
+        start = step.start_ns
         events = [event(step.phase, "step", start, step.wall_ns, run=step.run, position=step.position, text=step.text)]
         for stage, ns in zip(header.stages, () if step.stage_ns is None else step.stage_ns.tolist(), strict=False):
             if ns and in_focus(stage, report.focus):

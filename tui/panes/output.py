@@ -1,6 +1,7 @@
 """The text as it is generated. In the Tokens view it is coloured, and a token can be picked."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,6 @@ from rich.cells import cell_len
 from rich.text import Text
 from textual.message import Message
 
-from engine.analysis.hotspots import median
 from engine.records.steps import Step
 from tui.glyphs import fit
 from tui.moment import Moment
@@ -83,8 +83,9 @@ class Tokens(Pane):
         if not self.by_latency:
             return lambda step: 1 - (probability(step, step.logit) or 0)
         steps = moment.window.analysis.steps["decode"]  # traced tokens may be slower, so each kind has its median
-        typical = {kind: median(s.wall_ns for s in steps if (s.stage_ns is None) == kind) for kind in (True, False)}
-        return lambda step: math.log2(max(1.0, step.wall_ns / typical[step.stage_ns is None]))
+        by_kind = {kind: [s.wall_ns for s in steps if (s.stage_ns is None) == kind] for kind in (True, False)}
+        typical = {kind: statistics.median(times) for kind, times in by_kind.items() if times}
+        return lambda step: math.log2(max(1.0, step.wall_ns / typical.get(step.stage_ns is None, math.inf)))
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         window, palette, heat = moment.window, moment.palette, self.heat(moment)

@@ -103,8 +103,8 @@ class Stages(Pane):
             if chosen and self.has_focus:
                 line.stylize_before(f"on {palette.shade(palette.faint, 0.6)}")
             lines.append(line)
-        rest = 1 - float(totals.ns.sum()) / totals.wall_ns
-        ms = figure(rest * totals.wall_ns / totals.tokens / 1e6 if totals.tokens else None)
+        rest = totals.unattributed_share
+        ms = figure(totals.unattributed_ns / totals.tokens / 1e6 if totals.tokens else None)
         if at_top:
             lines.append(Text(f"{' unattributed':<{name_width}}{ms:>7}{percent(rest, 1):>7}", palette.dim))
         return lines

@@ -1,0 +1,41 @@
+"""Which models ran, and how many of their passes were measured."""
+
+from collections import Counter
+
+from engine.analysis.results import ModelRow, Passes
+from engine.records.header import ModelLoaded
+from engine.records.recording import Recording
+from engine.records.steps import SETUP_PHASES
+
+
+def model_rows(recording: Recording) -> list[ModelRow]:
+    """List the models without their stages, which take far longer to sum."""
+    passes: Counter[int] = Counter()
+    ns: Counter[int] = Counter()
+    for step in recording.steps:
+        if step.phase not in SETUP_PHASES:
+            passes[step.model] += 1
+            ns[step.model] += step.wall_ns
+    models = recording.models
+    if recording.header.source.kind == "own":
+        models = [ModelLoaded(id=0, description=recording.header.model), *models]
+    return [
+        ModelRow(
+            id=loaded.id,
+            role=loaded.role,
+            name=loaded.description.name,
+            path=loaded.description.path,
+            flags=loaded.flags,
+            passes=passes[loaded.id],
+            total_ms=ns[loaded.id] / 1e6,
+        )
+        for loaded in models
+    ]
+
+
+def count_passes(recording: Recording) -> Passes:
+    """Count the passes of all models, and those that were lost."""
+    measured = [step for step in recording.steps if step.phase not in SETUP_PHASES]
+    traced = [step for step in measured if step.stage_ns is not None]
+    dropped = sum(reading.dropped_passes for reading in recording.readings)
+    return Passes(total=len(measured) + dropped, attributed=len(traced), dropped=dropped)
