@@ -2,12 +2,16 @@
 
 import statistics
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from engine.bench import paired, summary
+from engine.bench import paired
 from engine.bench.cells import Cell
-from engine.bench.matrix import PEERS, Bench, describe
-from engine.bench.results import Benchmark, Gate
+from engine.bench.matrix import Bench, describe
+from engine.bench.recommendation import recommend
+from engine.bench.results import Benchmark, Gate, Result
+from engine.bench.summary import result_of
+from engine.bench.sweeps import sweeps
 from engine.bench.verdict import Verification
 from engine.child import isolated
 from engine.errors import InputError, LlmtopError
@@ -15,62 +19,83 @@ from engine.machine import this_machine
 from engine.progress import Progress
 from engine.settings import Load, Settings
 
-BUSY_CORES = 0.4
+BUSY_CORES = 0.4  # when other processes use more than this, the figures get a warning
 
 
 class Method(NamedTuple):
-    runs: int
-    timeout: float
-    threshold: float | None  # makes it a gate
+    """How the cells of a benchmark are to be measured."""
+
+    runs: int  # of each cell
+    timeout: float  # seconds for one run
+    threshold: float | None  # the slowdown that fails the gate, as a fraction; None for no gate
     seconds: float  # for the whole gate
-    quality: Load | None  # the text to compare on
-    reference: str | None
+    quality: Load | None  # the text on which the models' answers are compared; None for no comparison
+    reference: str | None  # the model that they are compared with; None for the most precise one
 
 
 def run_gate(bench: Bench, method: Method, threshold: float) -> Gate | None:
+    """Compares two cells by turns if they can take turns, or else by whole runs. Returns None if one fails."""
     deadline = time.monotonic() + method.seconds
     sides = paired.pin(bench)
     bench.run(method.runs)
     if any(cell.error for cell in bench.cells):
         return None
     if sides:
-        turn = "transcriptions" if bench.cells[0].request.load.audio else "tokens"
+        unit = "transcriptions" if bench.cells[0].request.load.audio else "tokens"
         seconds = max(deadline - time.monotonic(), method.seconds / 2)  # a slow load must not use up the turns' time
         ratio, pairs = paired.take_turns(bench, sides, threshold, seconds)
-        return paired.gate(ratio, threshold, f"alternating {turn}", pairs)
-    rounds = paired.by_rounds(*bench.cells)
-    return paired.gate(rounds, threshold, "alternating runs", method.runs) if rounds else None
+        return paired.gate(ratio, threshold, f"alternating {unit}", pairs)
+    ratio_of_runs = paired.by_rounds(*bench.cells)
+    if ratio_of_runs is None:
+        return None
+    return paired.gate(ratio_of_runs, threshold, "alternating runs", method.runs)
+
+
+def bytes_per_weight(cell: Cell) -> float:
+    """Returns how precisely a cell's model file stores its weights."""
+    assert cell.model is not None
+    return cell.model.weight_bytes / max(1, cell.model.parameters)
 
 
 def measure_quality(
     cells: list[Cell], load: Load, reference: str | None, progress: Progress, warnings: list[str]
 ) -> tuple[str | None, dict[str, Verification]]:
+    """Compares each model's answers with a reference model's. Returns that reference, and the results by model."""
     from engine.bench.verify import verify
 
-    by_model = {
-        cell.request.model: cell
-        for cell in reversed(cells)
-        if cell.model and not cell.error and cell.engine not in PEERS
-    }
-    sizes = {
-        name: cell.model.weight_bytes / max(1, cell.model.parameters) for name, cell in by_model.items() if cell.model
-    }
-    reference = reference or max(sizes, key=sizes.__getitem__, default=None)
+    usable = [cell for cell in cells if cell.model and not cell.error and not cell.is_peer]
+    first_cells = {cell.request.model: cell for cell in reversed(usable)}  # an earlier cell replaces a later one
+    if not reference:
+        reference = max(first_cells, key=lambda model: bytes_per_weight(first_cells[model]), default=None)
     results = {}
-    for name, cell in by_model.items():
-        own = cell.request.settings
-        request = cell.request._replace(load=load, settings=Settings(engine=own.engine, library=own.library))
+    for model, cell in first_cells.items():
+        settings = Settings(engine=cell.request.settings.engine, library=cell.request.settings.library)
+        request = cell.request._replace(load=load, settings=settings)
         try:
-            results[name] = isolated(verify, request, reference, {}, False, progress=progress)
+            results[model] = isolated(verify, request, reference, {}, False, progress=progress)
         except LlmtopError as error:
-            warnings.append(f"No quality figures for {name}: {error}")
+            warnings.append(f"No quality figures for {model}: {error}")
     return reference, results
 
 
+def collect_results(cells: list[Cell], quality: Mapping[str, Verification]) -> list[Result]:
+    """Returns a row for each cell. The first cell that was measured is the baseline of the ratios."""
+    baseline = next((cell for cell in cells if cell.samples), cells[0])
+    results = [result_of(cell, baseline) for cell in cells]
+    for result in results:
+        if not result.runs and not result.error:
+            result.error = "Interrupted before its first run."
+        if compared := quality.get(result.model):
+            result.kl_mean = compared.kl_mean
+            result.top1_agreement = compared.top1_agreement
+    return results
+
+
 def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benchmark:
+    """Measures the cells, and returns their figures with the conclusions that follow from them."""
     bench = Bench(cells, progress, method.timeout)
     outcome = Benchmark(results=[], machine=this_machine())
-    quality = dict[str, Verification]()
+    quality: dict[str, Verification] = {}
     try:
         describe(cells, progress)
         if all(cell.error for cell in cells):
@@ -80,7 +105,7 @@ def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benc
         else:
             outcome.gate = run_gate(bench, method, method.threshold)
             outcome.verdict = outcome.gate.verdict if outcome.gate else None
-        bench.close()
+        bench.close()  # the comparison of quality needs the memory
         if method.quality:
             outcome.quality_reference, quality = measure_quality(
                 cells, method.quality, method.reference, progress, outcome.warnings
@@ -89,15 +114,11 @@ def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benc
         outcome.interrupted = True
     finally:
         bench.close()
-    baseline = next((cell for cell in cells if cell.samples), cells[0])
-    outcome.results = [summary.result_of(cell, baseline) for cell in cells]
-    for result in outcome.results:
-        result.error = result.error or (None if result.runs else "Interrupted before its first run.")
-        if compared := quality.get(result.model):
-            result.kl_mean = compared.kl_mean
-            result.top1_agreement = compared.top1_agreement
-    if bench.idle_loads and (others := statistics.median(bench.idle_loads)) > BUSY_CORES:
-        outcome.warnings.append(f"The machine was busy: other processes used {others:.1f} cores between the runs.")
-    outcome.sweeps = list(summary.sweeps(cells))
-    outcome.recommendation = summary.recommend(cells)
+
+    outcome.results = collect_results(cells, quality)
+    outcome.sweeps = list(sweeps(cells))
+    outcome.recommendation = recommend(cells)
+    busy_cores = statistics.median(bench.idle_loads) if bench.idle_loads else 0
+    if busy_cores > BUSY_CORES:
+        outcome.warnings.append(f"The machine was busy: other processes used {busy_cores:.1f} cores between the runs.")
     return outcome

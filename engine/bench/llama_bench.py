@@ -4,60 +4,90 @@ import subprocess
 
 import msgspec
 
+from engine.bench.axes import DEPTH, LLAMA_BENCH, PROMPT_TOKENS, Value
 from engine.bench.cells import Cell, Sample
 from engine.errors import EngineError
 from engine.model.sources import resolve
 from engine.progress import Progress
 
+MAX_QUOTED = 200  # characters of the program's own error message
+
 
 class Row(msgspec.Struct):
+    """One test in llama-bench's JSON."""
+
     n_prompt: int
     n_gen: int
-    avg_ts: float
+    avg_ts: float  # tokens a second
     build_commit: str = ""
 
 
 class LlamaBench:
+    """Measures a cell with a llama-bench binary, which is started once for prefill and once for decode."""
+
     def __init__(self, cell: Cell, progress: Progress, timeout: float) -> None:
-        self.cell, self.timeout = cell, timeout
-        settings = cell.request.settings
-        flags = {
-            **{"-m": resolve(cell.request.model, progress).absolute(), "-t": settings.threads, "-r": 1, "-o": "json"},
-            **{"-ctk": settings.cache_type, "-ctv": settings.cache_type, "-ngl": settings.gpu_layers},
-            **{"-b": settings.batch or None, "-ub": settings.batch or None},
-            "-fa": None if settings.flash_attention is None else int(settings.flash_attention),
-        }
-        self.command = [cell.program, *(str(word) for pair in flags.items() if pair[1] is not None for word in pair)]
+        self.cell = cell
+        self.timeout = timeout
+        self.model_path = resolve(cell.request.model, progress).absolute()
         cell.includes = "the forward pass on random tokens at the same positions, with no sampling"
 
-    def measure(self, prompt: int, tokens: int, depth: int) -> float:
-        """One of `prompt` and `tokens` is 0."""
-        command = [*self.command, "-p", str(prompt), "-n", str(tokens), "-d", str(depth)]
+    def command(self, *, prompt: int, tokens: int, depth: int) -> list[str]:
+        """Returns the command line for one repetition of one test."""
+        options: dict[str, Value] = {"-m": str(self.model_path), "-r": 1, "-o": "json", "-n": tokens}
+        options |= PROMPT_TOKENS.options(LLAMA_BENCH, prompt)
+        options |= DEPTH.options(LLAMA_BENCH, depth)
+        options |= self.cell.peer_options()
+        for flag, text in self.cell.flags.items():
+            if flag in options:
+                raise EngineError(f"llmtop sets llama-bench's {flag} itself. Leave that flag out.")
+            options[flag] = text
+        words = [self.cell.program]
+        for flag, value in options.items():
+            words += [flag, str(value)]
+        return words
+
+    def execute(self, command: list[str]) -> list[Row]:
+        """Returns the rows that the command prints, or none if it prints something else."""
+        program = self.cell.program
         try:
             result = subprocess.run(command, capture_output=True, timeout=self.timeout, stdin=subprocess.DEVNULL)
             if result.returncode:
-                said = result.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
-                raise EngineError(f"{self.cell.program} exited with {result.returncode}: {said}")
-            rows = msgspec.json.decode(result.stdout, type=list[Row])
+                last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                raise EngineError(f"{program} exited with {result.returncode}: {last_line[:MAX_QUOTED]}")
+            return msgspec.json.decode(result.stdout, type=list[Row])
         except subprocess.TimeoutExpired:
-            raise EngineError(f"{self.cell.program} took more than {self.timeout:g} s. Raise --timeout.") from None
+            raise EngineError(f"{program} took more than {self.timeout:g} s. Raise --timeout.") from None
         except OSError as error:
-            raise EngineError(f"Cannot run {self.cell.program}: {error.strerror}. Check the path.") from None
+            raise EngineError(f"Cannot run {program}: {error.strerror}. Check the path.") from None
         except ValueError:
-            rows = []
-        for row in rows:
-            if (bool(row.n_prompt), bool(row.n_gen)) == (bool(prompt), bool(tokens)) and row.avg_ts > 0:
-                self.cell.version = f"llama-bench {row.build_commit}"
-                return row.avg_ts
-        raise EngineError(f"{self.cell.program} did not print llama-bench's JSON. Check the path.")
+            return []
+
+    def measure(self, *, prompt: int = 0, tokens: int = 0, depth: int) -> float:
+        """Returns the tokens a second of either a prompt or of decode."""
+        rows = []
+        for row in self.execute(self.command(prompt=prompt, tokens=tokens, depth=depth)):
+            is_same_phase = bool(row.n_prompt) == bool(prompt) and bool(row.n_gen) == bool(tokens)
+            if is_same_phase and row.avg_ts > 0:
+                rows.append(row)
+        if not rows:
+            raise EngineError(f"{self.cell.program} did not print llama-bench's JSON. Check the path.")
+        # llama-bench runs one more test for a list, or for a second spelling of a flag that it already has.
+        if len(rows) > 1 and self.cell.flags:
+            raise EngineError(
+                f"{', '.join(self.cell.flags)} made llama-bench run {len(rows)} tests in place of one. "
+                "Give single values, to flags that llmtop does not set itself."
+            )
+        self.cell.version = f"llama-bench {rows[0].build_commit}"
+        return rows[0].avg_ts
 
     def run(self) -> Sample:
-        """Left alone, llama-bench would decode from the depth, where attention is cheaper than after the prompt."""
+        """Measures prefill, and then decode from the end of the prompt."""
         load = self.cell.request.load
         prompt = load.prompt_tokens or 1
-        prefill = self.measure(prompt, 0, load.depth)
-        decode = self.measure(0, load.tokens or 1, load.depth + prompt)
-        return Sample(decode, prefill, forward_tok_s=decode)
+        prefill = self.measure(prompt=prompt, depth=load.depth)
+        # Left alone, llama-bench would decode from the depth, where attention is cheaper than after the prompt.
+        decode = self.measure(tokens=load.tokens or 1, depth=load.depth + prompt)
+        return Sample(decode_tok_s=decode, prefill_tok_s=prefill, forward_tok_s=decode)
 
     def close(self) -> None:
-        """Each run is a process of its own."""
+        """Does nothing, because each run is a process of its own."""

@@ -2,11 +2,11 @@
 
 import random
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
 
+from engine.bench.axes import LLAMA_BENCH, OLLAMA
 from engine.bench.cells import Cell, Runner
 from engine.bench.llama_bench import LlamaBench
 from engine.bench.ollama import Ollama
@@ -18,77 +18,100 @@ from engine.model.footprint import footprint
 from engine.model.sources import resolve
 from engine.model.summary import describe_model
 from engine.progress import Progress
+from engine.settings import DEFAULT_CONTEXT
 
-PEERS: dict[str, type[Runner]] = {"llama-bench": LlamaBench, "ollama": Ollama}
-PROCESS_BYTES = 300 << 20
-SHARE_OF_MEMORY = 0.7
+PEER_RUNNERS: dict[str, type[Runner]] = {LLAMA_BENCH: LlamaBench, OLLAMA: Ollama}
+PROCESS_BYTES = 300 << 20  # allowed for Python, the libraries and the buffers of one cell
+WEIGHT_COPIES = 2  # llama.cpp may copy the weights that it has mapped
+SHARE_OF_MEMORY = 0.7  # of what is free at the start, for all loaded cells together
 MAX_LOADED = 32
-QUIET_SECONDS = 0.1
+SETTLING_SECONDS = 0.05  # for the last cell's threads to fall asleep
+SAMPLING_SECONDS = 0.1
 
 
-@contextmanager
-def failing_alone(cell: Cell) -> Iterator[None]:
-    try:
-        yield
-    except LlmtopError as error:
-        cell.error = str(error)
+def context_size(cell: Cell) -> int:
+    """Returns the positions that a cell's KV cache may have to hold."""
+    load = cell.request.load
+    used = load.depth + (load.prompt_tokens or 0) + (load.tokens or 0)
+    return max(cell.request.settings.context, DEFAULT_CONTEXT, used)
 
 
 def describe(cells: list[Cell], progress: Progress) -> None:
-    """Fetches each model once, and counts what each cell takes when loaded. llama.cpp may copy its weights."""
-    for model in dict.fromkeys(cell.request.model for cell in cells if cell.request.model):
+    """Fetches each model once, and notes in its cells what they take when loaded, or why they cannot run."""
+    models = dict.fromkeys(cell.request.model for cell in cells if cell.request.model)
+    for model in models:
+        cells_of_model = [cell for cell in cells if cell.request.model == model]
         try:
             file = ModelFile(resolve(model, progress))
             info = describe_model(file)
             sizes = footprint(file)
-            problem = None
         except LlmtopError as error:
-            problem = str(error)
-        for cell in (cell for cell in cells if cell.request.model == model):
-            load, cell.error = cell.request.load, problem
-            if problem is None:
-                positions = max(
-                    cell.request.settings.context, 4096, load.depth + (load.prompt_tokens or 0) + (load.tokens or 0)
-                )
-                cell.model = info
-                cell.memory_bytes = 2 * info.weight_bytes + sizes.state_at(positions) + PROCESS_BYTES
+            for cell in cells_of_model:
+                cell.error = str(error)
+            continue
+        for cell in cells_of_model:
+            cell.model = info
+            cell.memory_bytes = WEIGHT_COPIES * info.weight_bytes + sizes.state_at(context_size(cell)) + PROCESS_BYTES
 
 
 class Bench:
+    """Loads, runs and unloads the cells of one benchmark. A cell that fails does not stop the others."""
+
     def __init__(self, cells: list[Cell], progress: Progress, timeout: float) -> None:
         self.cells = cells
         self.progress = progress
         self.timeout = timeout
         self.loaded: dict[Cell, Runner] = {}
-        self.budget = SHARE_OF_MEMORY * free_memory()
+        self.budget = SHARE_OF_MEMORY * free_memory()  # bytes
         self.idle_loads: list[float] = []  # cores kept busy by others, while no cell ran
 
+    def has_room_for(self, cell: Cell) -> bool:
+        """Says whether a cell can be loaded beside those that are loaded now."""
+        needed_bytes = cell.memory_bytes + sum(other.memory_bytes for other in self.loaded)
+        return len(self.loaded) < MAX_LOADED and needed_bytes <= self.budget
+
+    def unload_newest(self) -> None:
+        """Unloads the cell that was loaded last, so that the earlier ones can stay for every round."""
+        _, runner = self.loaded.popitem()
+        runner.close()
+
     def runner(self, cell: Cell) -> Runner:
+        """Returns the runner of a cell, which is loaded first if need be."""
         if cell not in self.loaded:
-            while self.loaded and (
-                len(self.loaded) >= MAX_LOADED or sum(each.memory_bytes for each in (*self.loaded, cell)) > self.budget
-            ):
-                self.loaded.popitem()[1].close()  # the newest goes, so that the others stay for every round
-            self.loaded[cell] = PEERS.get(cell.engine, Resident)(cell, self.progress, self.timeout)
+            while self.loaded and not self.has_room_for(cell):
+                self.unload_newest()
+            make_runner = PEER_RUNNERS.get(cell.engine, Resident)
+            self.loaded[cell] = make_runner(cell, self.progress, self.timeout)
         return self.loaded[cell]
 
-    def listen_to_the_machine(self) -> None:
-        time.sleep(QUIET_SECONDS / 2)
-        self.idle_loads.append(sum(psutil.cpu_percent(QUIET_SECONDS, percpu=True)) / 100)
+    def sample_system_load(self) -> None:
+        """Notes how many cores other processes keep busy."""
+        time.sleep(SETTLING_SECONDS)
+        percent_by_core = psutil.cpu_percent(SAMPLING_SECONDS, percpu=True)
+        self.idle_loads.append(sum(percent_by_core) / 100)
 
-    def run(self, runs: int) -> None:
-        for done in range(runs):
-            self.listen_to_the_machine()
-            for number, cell in enumerate(random.sample(self.cells, len(self.cells))):
-                with failing_alone(cell):
-                    if cell.error is None:
-                        runner = self.runner(cell)
-                        self.progress("Benchmarking", done * len(self.cells) + number, runs * len(self.cells))
-                        cell.samples.append(runner.run())
-                if cell.error and cell in self.loaded:
-                    self.loaded.pop(cell).close()
+    def run_cell(self, cell: Cell, *, done: int, total: int) -> None:
+        """Adds one sample to a cell, or else its error."""
+        try:
+            runner = self.runner(cell)
+            self.progress("Benchmarking", done, total)
+            cell.samples.append(runner.run())
+        except LlmtopError as error:
+            cell.error = str(error)
+            if cell in self.loaded:
+                self.loaded.pop(cell).close()
+
+    def run(self, rounds: int) -> None:
+        """Runs every cell once in each round, in a new random order each time."""
+        count = len(self.cells)
+        for finished_rounds in range(rounds):
+            self.sample_system_load()
+            for place, cell in enumerate(random.sample(self.cells, count)):
+                if cell.error is None:
+                    self.run_cell(cell, done=finished_rounds * count + place, total=rounds * count)
 
     def close(self) -> None:
+        """Unloads every cell, even if Ctrl-C is pressed again meanwhile."""
         while self.loaded:
             with suppress(KeyboardInterrupt):
-                self.loaded.popitem()[1].close()
+                self.unload_newest()

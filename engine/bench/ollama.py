@@ -16,10 +16,13 @@ from typing import Any
 import msgspec
 
 from engine.analysis.totals import ratio
+from engine.bench.axes import OLLAMA, SHARED_AXES, Value
 from engine.bench.cells import Cell, Sample
 from engine.bench.text import SAMPLE_TEXT
 from engine.errors import EngineError
+from engine.profiling.spec import RunSpec
 from engine.progress import Progress
+from engine.settings import DEFAULT_CONTEXT, Load, Settings
 
 MAX_ANSWER_BYTES = 64 << 20
 WORDS = sorted(set(re.findall(r"\b[a-z]{2,5}\b", SAMPLE_TEXT)))  # short ones, mostly one token each
@@ -57,16 +60,22 @@ def file_digest(path: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def refuse_what_cannot_be_set(cell: Cell) -> None:
+    """Raises an error if the cell departs from the defaults on an axis for which Ollama has no option."""
+    defaults = Cell(RunSpec("", Settings(), Load()), OLLAMA)
+    unsupported = [axis for axis in SHARED_AXES if OLLAMA not in axis.spellings]
+    if cell.request.load.audio or any(cell.value(axis) != defaults.value(axis) for axis in unsupported):
+        raise EngineError("Ollama's API cannot set a depth, audio, flash attention or a cache type. Leave those out.")
+
+
 class Ollama:
+    """Measures a cell through the API of a running Ollama."""
+
     def __init__(self, cell: Cell, progress: Progress, timeout: float) -> None:
         self.cell = cell
         self.timeout = timeout
         self.first_words = random.sample(WORDS, len(WORDS))
-        settings, load = cell.request.settings, cell.request.load
-        if load.depth or load.audio or settings.flash_attention is not None or settings.cache_type != "f16":
-            raise EngineError(
-                "Ollama's API cannot set a depth, audio, flash attention or a cache type. Leave those out."
-            )
+        refuse_what_cannot_be_set(cell)
         cell.version = f"Ollama {self.call('version', None)[0].version}"
         cell.includes = "its own counters, with sampling, on a new text for each run; first token as its client sees it"
         blob = re.search(
@@ -74,14 +83,11 @@ class Ollama:
         )
         progress("Comparing Ollama's weights", 0, 0)
         cell.same_weights = blob[1] == file_digest(cell.model.path) if blob and cell.model else None
-        self.options = {
-            "temperature": 0,
-            "repeat_penalty": 1,
-            "num_thread": settings.threads,
-            "num_gpu": settings.gpu_layers,
-        }
-        self.options |= {"num_ctx": settings.context or max(4096, 2 * (load.prompt_tokens or 0) + (load.tokens or 0))}
-        self.options |= {"num_batch": settings.batch} if settings.batch else {}
+        load = cell.request.load
+        positions = 2 * (load.prompt_tokens or 0) + (load.tokens or 0)  # a word may take two tokens
+        context = cell.request.settings.context or max(DEFAULT_CONTEXT, positions)
+        self.options: dict[str, Value] = {"temperature": 0, "repeat_penalty": 1, "num_ctx": context}
+        self.options |= cell.peer_options()
         self.words = load.prompt_tokens or 1
         for _ in range(2):  # warms up, and finds how many words make the wanted tokens
             self.words = max(1, self.words + (load.prompt_tokens or 1) - self.generate(2)[0].prompt_eval_count)

@@ -7,69 +7,97 @@ import time
 
 from engine.analysis.intervals import TimeRatio, margin_of_mean
 from engine.bench.cells import Cell
-from engine.bench.matrix import PEERS, Bench
+from engine.bench.matrix import Bench
 from engine.bench.resident import Resident
 from engine.bench.results import Gate
 from engine.machine import physical_cores
 
 BLOCK = 24  # pairs of turns, whose trimmed mean is one sample
 TRIMMED = 3  # at each end, so that a stolen time slice moves little
+LEAST_PAIRS = 2  # an interval needs two samples
 LEAST_BLOCKS = 10
 LEAST_SECONDS = 3
+SPARE_MARGINS = 1.5  # more than one, because stopping at the first good look would make the interval too narrow
 
 
 def pin(bench: Bench) -> list[Resident]:
-    """Loads both cells for the turns, unless one is an outside program or they do not fit together."""
+    """Loads both cells on the same cores for the turns. Returns none if they cannot take turns."""
     cells = bench.cells
-    if (
-        any(cell.engine in PEERS or cell.error for cell in cells)
-        or sum(cell.memory_bytes for cell in cells) > bench.budget
-    ):
+    if any(cell.is_peer or cell.error for cell in cells):
         return []
-    cores = physical_cores()[: max(cell.request.settings.threads for cell in cells)]
+    if sum(cell.memory_bytes for cell in cells) > bench.budget:
+        return []
+    threads = max(cell.request.settings.threads for cell in cells)
+    cores = physical_cores()[:threads]
     residents = []
     for cell in cells:
-        residents.append(resident := Resident(cell, bench.progress, bench.timeout, cores))
+        resident = Resident(cell, bench.progress, bench.timeout, cores)
         bench.loaded[cell] = resident
+        residents.append(resident)
     return residents
 
 
 def from_logarithms(samples: list[float]) -> TimeRatio:
+    """Returns the geometric mean of some ratios, with its margin, from their logarithms."""
     return TimeRatio(math.exp(statistics.fmean(samples)), margin_of_mean(samples))
 
 
+def time_pair(sides: list[Resident]) -> float:
+    """Gives each side one turn, in random order, and returns the logarithm of B's time ÷ A's."""
+    a, b = sides
+    times = {side: side.turn() for side in random.sample(sides, len(sides))}
+    return math.log(times[b] / times[a])
+
+
+def trimmed_mean(block: list[float]) -> float:
+    """Returns the mean of a block without its smallest and largest values."""
+    return statistics.fmean(sorted(block)[TRIMMED:-TRIMMED])
+
+
+def is_decided(ratio: TimeRatio, threshold: float) -> bool:
+    """Says whether the interval lies wholly on one side of the threshold, with room to spare."""
+    change = abs(math.log(ratio.ratio))
+    distance_to_threshold = abs(change - math.log1p(threshold))
+    return distance_to_threshold > SPARE_MARGINS * ratio.margin
+
+
 def take_turns(bench: Bench, sides: list[Resident], threshold: float, seconds: float) -> tuple[TimeRatio, int]:
-    """Until the budget is spent, or the interval lies wholly on one side of the threshold with room to spare."""
+    """Times pairs of turns until the verdict is clear or the time is up. Returns the ratio and the number of pairs."""
     start = time.monotonic()
-    pairs = list[float]()
-    blocks = list[float]()
-    while (spent := time.monotonic() - start) < seconds or len(pairs) < 2:
-        times = {side: side.turn() for side in random.sample(sides, 2)}
-        pairs.append(math.log(times[sides[1]] / times[sides[0]]))
+    pairs: list[float] = []
+    blocks: list[float] = []
+    while True:
+        spent = time.monotonic() - start
+        if spent >= seconds and len(pairs) >= LEAST_PAIRS:
+            break
+        pairs.append(time_pair(sides))
         if len(pairs) % BLOCK == 0:
-            blocks.append(statistics.fmean(sorted(pairs[-BLOCK:])[TRIMMED:-TRIMMED]))
+            blocks.append(trimmed_mean(pairs[-BLOCK:]))
             bench.progress("Taking turns", int(spent), int(seconds))
-            if len(blocks) >= LEAST_BLOCKS and spent >= LEAST_SECONDS:
-                ratio = from_logarithms(blocks)
-                if abs(abs(math.log(ratio.ratio)) - math.log1p(threshold)) > 1.5 * ratio.margin:
-                    break
-    return from_logarithms(blocks if len(blocks) >= LEAST_BLOCKS else pairs), len(pairs)
+            may_stop = len(blocks) >= LEAST_BLOCKS and spent >= LEAST_SECONDS
+            if may_stop and is_decided(from_logarithms(blocks), threshold):
+                break
+    samples = blocks if len(blocks) >= LEAST_BLOCKS else pairs
+    return from_logarithms(samples), len(pairs)
 
 
 def by_rounds(a: Cell, b: Cell) -> TimeRatio | None:
-    """Each round is a pair."""
-    rounds = zip(a.samples, b.samples, strict=False)
-    logs = [math.log(x.speed / y.speed) for x, y in rounds if x.speed and y.speed]
-    return from_logarithms(logs) if logs else None
+    """Returns B's time ÷ A's with each round as one pair, or None if no round has both."""
+    logarithms = []
+    for sample_a, sample_b in zip(a.samples, b.samples, strict=False):
+        if sample_a.speed and sample_b.speed:
+            logarithms.append(math.log(sample_a.speed / sample_b.speed))
+    return from_logarithms(logarithms) if logarithms else None
 
 
 def gate(ratio: TimeRatio, threshold: float, method: str, pairs: int) -> Gate:
+    """Returns the gate's verdict on a ratio, with the figures behind it."""
     return Gate(
-        ratio.verdict(threshold),
-        ratio.ratio,
-        ratio.interval,
-        ratio.smallest_detectable_change(threshold),
-        threshold,
-        method,
-        pairs,
+        verdict=ratio.verdict(threshold),
+        ratio=ratio.ratio,
+        interval=ratio.interval,
+        smallest_detectable_change=ratio.smallest_detectable_change(threshold),
+        threshold=threshold,
+        method=method,
+        pairs=pairs,
     )

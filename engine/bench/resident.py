@@ -1,103 +1,170 @@
-"""One of llmtop's engines, kept loaded in a process of its own until its turn comes."""
+"""One of llmtop's engines, kept loaded in a process of its own until its turn comes.
+
+The child sends `Loaded` once. Then it answers each `Run` with a `Sample`, and each `Turn` with a `TurnTime`.
+"""
 
 import os
 import threading
 from collections.abc import Iterator
-from itertools import cycle, islice
-from typing import Any
+from contextlib import contextmanager
+from itertools import cycle
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from engine.bench.cells import Cell, Sample
 from engine.child import Child, Link
 from engine.errors import EngineError
 from engine.profiling.spec import RunSpec
 from engine.progress import Progress
+from engine.records.descriptions import ModelInfo
+from engine.settings import Settings
 
-RUN, TURN = "run", "turn"
+if TYPE_CHECKING:
+    from engine.profiling.loop import Loop
+
+
+class Run(NamedTuple):
+    """Asks for one whole run of the cell's load."""
+
+
+class Turn(NamedTuple):
+    """Asks for one more token, or for speech one more transcription."""
+
+
+class Loaded(NamedTuple):
+    """Says that the model is loaded and warmed up."""
+
+    model: ModelInfo
+    settings: Settings  # as they took effect
+    version: str  # the engine's title and version
+
+
+class TurnTime(NamedTuple):
+    """Says how long a turn took."""
+
+    wall_ns: int
+
+
+Reply = TypeVar("Reply", Loaded, Sample, TurnTime)
 
 
 def run_on(cores: list[int]) -> None:
-    """Binds the calling thread, and those that it starts from now on."""
+    """Binds the calling thread to some cores, and with it the threads that it starts from now on."""
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)
 
 
-def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
-    run_on(cores)  # before any thread of the engine is started
+def endless_turns(loop: "Loop", *, is_speech: bool) -> Iterator[TurnTime]:
+    """Does one turn for each item that is taken, and begins a new run whenever the last one has ended."""
+    while True:
+        if is_speech:
+            yield TurnTime(sum(step.wall_ns for step in loop.run()))
+        else:
+            yield from (TurnTime(step.wall_ns) for step in loop.run() if step.phase == "decode")
+
+
+def measure_run(loop: "Loop") -> Sample:
+    """Runs the load once, and returns its figures."""
     from engine.analysis.report import Analysis
+
+    header = loop.header(None)
+    steps = list(loop.run())
+    for step in steps:
+        header = header.after(step)
+    report = Analysis(header, steps).report
+    traced_tokens = max(1, report.decode.traced_tokens)
+    phases = (report.decode, *report.other_phases.values())
+    return Sample(
+        decode_tok_s=report.decode.tok_s,
+        prefill_tok_s=report.prefill.tok_s,
+        ttft_ms=report.ttft_ms,
+        forward_tok_s=report.decode.forward_tok_s,
+        peak_rss_mb=report.memory.peak_rss_mb,
+        rtf=report.rtf,
+        stage_ms={stage.name: stage.total_ms / traced_tokens for phase in phases for stage in phase.stages},
+        matmul_ms=sum(stage.ms_per_token or 0 for stage in report.stages if stage.matmul),
+    )
+
+
+def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
+    """Loads the model in the child process, and answers commands until the parent closes the link."""
+    run_on(cores)  # before the imports, which start threads
     from engine.profiling.opening import open_loop
 
     loop = open_loop(request, link.progress)
     loop.stepper.traces_prefill = loop.backend.info.tracing_is_free  # or one run's prefill would be slowed
-    steps = list(loop.prepare())
-    link.send(loop.header(None))
+    for _ in loop.prepare():
+        pass  # the steps that warm up and fill the depth are not measured
+    header = loop.header(None)
+    link.send(Loaded(header.model, header.settings, f"{header.engine.title} {header.engine.version}"))
 
-    def turns() -> Iterator[int]:
-        while True:
-            if request.load.audio:
-                yield sum(step.wall_ns for step in loop.run())
-            else:
-                yield from (step.wall_ns for step in loop.run() if step.phase == "decode")
-
-    endless, starts = turns(), cycle(cores)
+    turns = endless_turns(loop, is_speech=bool(request.load.audio))
+    starting_cores = cycle(cores)
     while True:
-        if link.receive() == TURN:
-            # Left alone, one side settles on the core of a busy neighbour, and the other side on a free one.
-            run_on([*islice(starts, 1)])
-            run_on(cores)
-            answer: Any = next(endless)
-        else:
-            header = loop.header(None)
-            for step in (steps := list(loop.run())):
-                header = header.after(step)
-            report = Analysis(header, steps).report
-            speeds = report.decode.tok_s, report.prefill.tok_s, report.ttft_ms, report.decode.forward_tok_s
-            phases = (report.decode, *report.other_phases.values())
-            stages = {
-                row.name: row.total_ms / max(1, report.decode.traced_tokens) for phase in phases for row in phase.stages
-            }
-            matmuls = sum(row.ms_per_token or 0 for row in report.stages if row.matmul)
-            answer = Sample(*speeds, report.memory.peak_rss_mb, report.rtf, stages, matmuls)
+        command: Run | Turn = link.receive()
+        reply: Sample | TurnTime
+        match command:
+            case Run():
+                reply = measure_run(loop)
+            case Turn():
+                if cores:
+                    # Left alone, one side settles on the core of a busy neighbour, and the other side on a free one.
+                    run_on([next(starting_cores)])
+                    run_on(cores)
+                reply = next(turns)
         loop.backend.rest()
-        link.send(answer)
+        link.send(reply)
 
 
 class Resident:
+    """Measures a cell on one of llmtop's engines, in a child process that may be bound to some cores."""
+
     def __init__(self, cell: Cell, progress: Progress, timeout: float, cores: list[int] | None = None) -> None:
-        self.timeout, self.progress = timeout, progress
+        self.timeout = timeout
+        self.progress = progress
         self.child = Child(serve, cell.request, cores or [])
         try:
-            header = self.ask(None)
+            with self.time_limit():
+                loaded = self.receive(Loaded)
         except BaseException:
             self.close()
             raise
-        cell.model = header.model
-        cell.settings = header.settings
-        cell.version = f"{header.engine.title} {header.engine.version}"
+        cell.model = loaded.model
+        cell.settings = loaded.settings
+        cell.version = loaded.version
         cell.includes = "the forward pass and sampling, timed in the process"
 
-    def ask(self, command: str | None) -> Any:
+    @contextmanager
+    def time_limit(self) -> Iterator[None]:
+        """Kills the child if the block outlasts the timeout, and reports that as the cause of its death."""
         watchdog = threading.Timer(self.timeout, self.child.process.kill)
         watchdog.daemon = True
         try:
-            if command != TURN:  # a turn is too short to start a thread for
-                watchdog.start()
-            if command:
-                self.child.send(command)
-            return self.child.answer(self.progress)
+            watchdog.start()
+            yield
         except EngineError:
-            if command != TURN and not watchdog.is_alive():
+            if not watchdog.is_alive():
                 raise EngineError(f"It took more than {self.timeout:g} s. Raise --timeout.") from None
             raise
         finally:
             watchdog.cancel()
 
+    def receive(self, kind: type[Reply]) -> Reply:
+        """Waits for the child's reply, and passes on its progress meanwhile."""
+        reply = self.child.answer(self.progress)
+        assert isinstance(reply, kind)
+        return reply
+
     def run(self) -> Sample:
-        sample: Sample = self.ask(RUN)
-        return sample
+        """Runs the cell's load once."""
+        with self.time_limit():
+            self.child.send(Run())
+            return self.receive(Sample)
 
     def turn(self) -> int:
-        """The nanoseconds of one more token, or for speech of one more run."""
-        return int(self.ask(TURN))
+        """Returns the nanoseconds of one more token, or for speech of one more run."""
+        self.child.send(Turn())  # with no time limit, because a turn is too short to start a thread for
+        return self.receive(TurnTime).wall_ns
 
     def close(self) -> None:
+        """Ends the child process."""
         self.child.close()

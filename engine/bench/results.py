@@ -39,6 +39,7 @@ class Result(Struct, kw_only=True):
     includes: str = ""
     same_weights: bool | None = None
     error: str | None = None
+    flags: dict[str, str] = {}  # further flags that an outside program was given, with their values
 
 
 class Gate(Struct):

@@ -1,10 +1,11 @@
 """A benchmark as people read it."""
 
+from collections.abc import Sequence
 from pathlib import PurePath
 
-from engine.bench.cells import Cell
+from engine.bench.axes import ENGINE, SWEPT_AXES, THREADS, Axis
+from engine.bench.cells import Cell, axes_of, varying
 from engine.bench.results import Benchmark, Gate, Result
-from engine.bench.summary import AXES, varying
 from llmtop.exports.diff import interval
 from llmtop.exports.document import Document, Facts, Lines, Plot, Table
 from tui.text import counted, figure, megabytes, number, percent, size
@@ -13,70 +14,121 @@ SAME_WEIGHTS = {True: "", False: "; NOT the same weights", None: "; its weights 
 
 
 def spread(mean: float | None, deviation: float | None) -> str:
-    return figure(mean) + ("" if deviation is None else f" ± {figure(deviation)}")
+    """Returns a mean with its deviation, such as `41.2 ± 0.3`."""
+    if deviation is None:
+        return figure(mean)
+    return f"{figure(mean)} ± {figure(deviation)}"
+
+
+def speed_ratio(result: Result) -> str:
+    """Returns a cell's speed as a ratio to the first cell's, with its interval."""
+    if not result.runs:
+        return "failed"
+    ratio = number(result.ratio, 2)
+    return f"{ratio} ({interval(result.ratio_interval)})" if result.ratio_interval else ratio
 
 
 def model_names(results: list[Result]) -> list[str]:
-    names = [PurePath(row.model).name for row in results]
-    return names if len(set(names)) == len({row.model for row in results}) else [row.model for row in results]
+    """Returns the models' file names, or their whole paths if two different files have the same name."""
+    paths = [result.model for result in results]
+    names = [PurePath(path).name for path in paths]
+    return names if len(set(names)) == len(set(paths)) else paths
+
+
+def is_speech(results: list[Result]) -> bool:
+    """Says whether the benchmark transcribed sound."""
+    return any(result.rtf for result in results)
+
+
+def optional_columns(cells: list[Cell]) -> list[Axis]:
+    """Returns the axes that need a column, besides the model, the engine and the threads, which always have one."""
+    differing = varying(cells)
+    candidates = [axis for axis in axes_of(cells) if axis.flag and axis not in (ENGINE, THREADS)]
+    # A flag from outside the table is shown even with one value, because it is never a default.
+    return [axis for axis in candidates if axis in differing or axis.place == "flags"]
 
 
 def results_table(results: list[Result], cells: list[Cell]) -> Table:
-    axes = [axis for axis in varying(cells) if axis.startswith("-") and axis not in ("--engine", "--threads")]
-    has_audio, rows = any(row.rtf for row in results), []
-    for order, (name, row, cell) in enumerate(zip(model_names(results), results, cells, strict=True), 1):
-        ratio = number(row.ratio, 2) + (f" ({interval(row.ratio_interval)})" if row.ratio_interval else "")
-        rows.append(
-            [
-                str(order),
-                name,
-                row.engine,
-                str(row.threads),
-                *("" if (value := AXES[axis](cell)) is None else str(value) for axis in axes),
-                spread(row.decode_tok_s, row.decode_deviation),
-                spread(row.prefill_tok_s, row.prefill_deviation),
-                *([figure(row.rtf)] if has_audio else []),
-                figure(row.ttft_ms),
-                megabytes(row.peak_rss_mb),
-                ratio if row.runs else "failed",
-            ]
-        )
-    columns = "#", "<model", "<engine", "threads", *(axis[2:] for axis in axes), "decode tok/s", "prefill tok/s"
-    return Table(
-        "Results", (*columns, *(["RTF"] if has_audio else []), "TTFT ms", "peak RSS", "<speed ÷ first (99%)"), rows
-    )
+    """Returns the main table, with one row for each cell."""
+    axes = optional_columns(cells)
+    has_rtf = is_speech(results)
+    columns = ["#", "<model", f"<{ENGINE.title}", THREADS.title]
+    columns += [axis.title for axis in axes]
+    columns += ["decode tok/s", "prefill tok/s"]
+    if has_rtf:
+        columns.append("RTF")
+    columns += ["TTFT ms", "peak RSS", "<speed ÷ first (99%)"]
+
+    rows = []
+    for place, (name, result, cell) in enumerate(zip(model_names(results), results, cells, strict=True), start=1):
+        row = [str(place), name, result.engine, str(result.threads)]
+        row += [cell.shown(axis) for axis in axes]
+        row.append(spread(result.decode_tok_s, result.decode_deviation))
+        row.append(spread(result.prefill_tok_s, result.prefill_deviation))
+        if has_rtf:
+            row.append(figure(result.rtf))
+        row += [figure(result.ttft_ms), megabytes(result.peak_rss_mb), speed_ratio(result)]
+        rows.append(row)
+    return Table("Results", columns, rows)
+
+
+def failures(results: list[Result]) -> Lines:
+    """Returns the cause of each failure, by its number in the main table."""
+    return Lines("Failures", [f"#{place}: {row.error}" for place, row in enumerate(results, start=1) if row.error])
 
 
 def quality_table(benchmark: Benchmark) -> Table:
-    rows = {
-        name: [name, size(row.weight_bytes), number(row.kl_mean, 4), percent(row.top1_agreement, 1), row.types or ""]
-        for name, row in zip(model_names(benchmark.results), benchmark.results, strict=True)
-        if row.top1_agreement is not None
-    }
-    columns = "<model", "size", "mean KL", "same top token", "<types"
+    """Returns one row for each model whose answers were compared with the reference's."""
+    rows = {}
+    for name, result in zip(model_names(benchmark.results), benchmark.results, strict=True):
+        if result.top1_agreement is not None:
+            agreement = percent(result.top1_agreement, 1)
+            rows[name] = [name, size(result.weight_bytes), number(result.kl_mean, 4), agreement, result.types or ""]
+    columns = ["<model", "size", "mean KL", "same top token", "<types"]
     return Table(f"Quality against {benchmark.quality_reference}", columns, list(rows.values()))
 
 
-def sweep_parts(benchmark: Benchmark, axis: str) -> Document:
-    sweeps = [sweep for sweep in benchmark.sweeps if sweep.axis == axis]
-    measure = "Real-time factor" if any(row.rtf for row in benchmark.results) else "Decode tok/s"
-    series = {
-        sweep.label or measure: ([p.value for p in sweep.points], [p.rtf or p.decode_tok_s for p in sweep.points])
-        for sweep in sweeps
-    }
-    rows = [
-        [sweep.label, str(p.value), f"{p.speedup:.2f}×", *([percent(p.efficiency)] if axis == "threads" else [])]
-        for sweep in sweeps
-        for p in sweep.points
-    ]
-    return [
-        Plot(f"{measure} by {axis}", axis, dict(series)),
-        Table("", ("<", axis, "speed-up", *(["parallel efficiency"] if axis == "threads" else [])), rows),
-        Lines("", [(f"{sweep.label}: " if sweep.label else "") + sweep.explanation for sweep in sweeps]),
-    ]
+def sweep_parts(benchmark: Benchmark, axis: Axis) -> Document:
+    """Returns the plot, the table and the explanations of the sweeps along one axis."""
+    measure = "Real-time factor" if is_speech(benchmark.results) else "Decode tok/s"
+    has_efficiency = axis.sweep == "scaling"
+    columns = ["<", axis.title, "speed-up"]
+    if has_efficiency:
+        columns.append("parallel efficiency")
+
+    series: dict[str, tuple[Sequence[float], Sequence[float]]] = {}
+    rows = []
+    explanations = []
+    for sweep in benchmark.sweeps:
+        if sweep.axis != axis.title:
+            continue
+        values = [point.value for point in sweep.points]
+        figures = [point.rtf or point.decode_tok_s for point in sweep.points]
+        series[sweep.label or measure] = (values, figures)
+        for point in sweep.points:
+            row = [sweep.label, str(point.value), f"{point.speedup:.2f}×"]
+            if has_efficiency:
+                row.append(percent(point.efficiency))
+            rows.append(row)
+        explanations.append(f"{sweep.label}: {sweep.explanation}" if sweep.label else sweep.explanation)
+    return [Plot(f"{measure} by {axis.title}", axis.title, series), Table("", columns, rows), Lines("", explanations)]
+
+
+def method_lines(benchmark: Benchmark) -> Lines:
+    """Returns how the figures were taken, with one line for each engine or program."""
+    machine = benchmark.machine
+    runs = counted(max(result.runs for result in benchmark.results), "interleaved run")
+    lines = [f"Mean ± deviation of {runs} on {machine.processor}, {counted(machine.cores, 'core')}."]
+    for result in benchmark.results:
+        source = f"{result.version} ({result.program})" if result.program else result.version
+        line = f"{source}: {result.includes}{SAME_WEIGHTS[result.same_weights]}."
+        if result.runs and line not in lines:
+            lines.append(line)
+    return Lines("What the figures include", lines)
 
 
 def gate_facts(gate: Gate) -> Facts:
+    """Returns the gate's verdict, and what it rests on."""
     return Facts(
         "Gate",
         [
@@ -89,23 +141,15 @@ def gate_facts(gate: Gate) -> Facts:
 
 
 def document(benchmark: Benchmark, cells: list[Cell]) -> Document:
-    results, machine = benchmark.results, benchmark.machine
-    runs = counted(max(row.runs for row in results), "interleaved run")
-    method = [f"Mean ± deviation of {runs} on {machine.processor}, {counted(machine.cores, 'core')}."]
-    method += dict.fromkeys(
-        f"{row.version}{f' ({row.program})' if row.program else ''}: {row.includes}{SAME_WEIGHTS[row.same_weights]}."
-        for row in results
-        if row.runs
-    )
-    none_stands_out = "No setting is faster than the others by more than the noise." if len(results) > 1 else ""
-    advice = [] if benchmark.gate else [benchmark.recommendation or none_stands_out]
-    return [
-        results_table(results, cells),
-        Lines("Failures", [f"#{order}: {row.error}" for order, row in enumerate(results, 1) if row.error]),
-        quality_table(benchmark),
-        *sweep_parts(benchmark, "threads"),
-        *sweep_parts(benchmark, "depth"),
-        Lines("What the figures include", method),
-        *([gate_facts(benchmark.gate)] if benchmark.gate else []),
-        Lines("Fastest", list(filter(None, advice))),
-    ]
+    """Returns the whole report of a benchmark. The cells are in the order of its results."""
+    parts: Document = [results_table(benchmark.results, cells), failures(benchmark.results), quality_table(benchmark)]
+    for axis in SWEPT_AXES:
+        parts += sweep_parts(benchmark, axis)
+    parts.append(method_lines(benchmark))
+    if benchmark.gate:
+        parts.append(gate_facts(benchmark.gate))
+    elif benchmark.recommendation:
+        parts.append(Lines("Fastest", [benchmark.recommendation]))
+    elif len(benchmark.results) > 1:
+        parts.append(Lines("Fastest", ["No setting is faster than the others by more than the noise."]))
+    return parts

@@ -89,6 +89,8 @@ def as_markdown(document: Document) -> Iterator[str]:
 
 
 def csv_cell(value: object) -> object:
+    if isinstance(value, dict):
+        value = [f"{name}={item}" for name, item in value.items()]
     if isinstance(value, list | tuple):
         value = " ".join(map(str, value))
     if not isinstance(value, str):

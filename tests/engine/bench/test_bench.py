@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.bench import paired, resident, summary
+from engine.bench import paired, recommendation, resident, sweeps
 from engine.bench.cells import Cell, Sample
 from engine.bench.micro_attention import SCENARIOS, time_scenario
 from engine.bench.ollama import address
@@ -50,7 +50,7 @@ def test_the_gate_takes_turns_between_two_processes(tiny):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system pins no threads")
 def test_each_turn_starts_on_the_next_core(tiny, monkeypatch):
-    bindings, commands = [], iter([resident.TURN] * 3)
+    bindings, commands = [], iter([resident.Turn()] * 3)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: bindings.append(cores))
     link = SimpleNamespace(progress=silent, send=lambda _: None, receive=lambda: next(commands))
     with pytest.raises(StopIteration):
@@ -83,15 +83,15 @@ def cell(speeds, stages=None, matmul_ms=None, **options):
 def test_only_a_clear_winner_is_recommended():
     slow, noisy = cell([50, 51, 49, 50, 50], threads=1), cell([70, 110, 80, 100, 75], threads=4)
     fast = cell([90, 91, 89, 90, 91], threads=2)
-    assert summary.recommend([slow, fast]) == "llmtop 'my model.gguf' --threads 2"
-    assert summary.recommend([fast, noisy]) is None
+    assert recommendation.recommend([slow, fast]) == "llmtop 'my model.gguf' --threads 2"
+    assert recommendation.recommend([fast, noisy]) is None
 
 
 def test_sweeps_explain_themselves():
     one, four = cell([50], {"ffn_up": 16, "rope": 4}, threads=1), cell([125], {"ffn_up": 4, "rope": 4}, threads=4)
-    (sweep,) = summary.sweeps([one, four])
+    (sweep,) = sweeps.sweeps([one, four])
     assert sweep.points[1].efficiency == 0.625 and sweep.explanation.endswith("stop scaling: rope (1.00×).")
-    (sweep,) = summary.sweeps([cell([9], {"attn_core": 1 + d / 100}, 10, depth=d, threads=1) for d in (0, 500, 2000)])
+    (sweep,) = sweeps.sweeps([cell([9], {"attn_core": 1 + d / 100}, 10, depth=d, threads=1) for d in (0, 500, 2000)])
     assert "between depth 500 and 2,000" in sweep.explanation
 
 

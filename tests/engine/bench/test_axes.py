@@ -1,0 +1,89 @@
+import csv
+import io
+
+import pytest
+from msgspec.structs import asdict
+
+from engine.bench.axes import AXES
+from engine.bench.benchmark import collect_results
+from engine.bench.cells import Sample
+from engine.bench.llama_bench import LlamaBench
+from engine.bench.plan import Plan, make_cells
+from engine.bench.recommendation import recommend
+from engine.bench.sweeps import sweeps
+from engine.errors import EngineError, InputError
+from engine.progress import silent
+from engine.settings import Load
+from llmtop.exports.bench import results_table
+from llmtop.exports.plain import as_csv
+from llmtop.options import OPTIONS
+
+
+def test_each_axis_has_the_flag_of_its_option():
+    for axis in AXES:
+        if axis.flag:
+            assert axis.flag in OPTIONS[axis.name].flags.split()
+
+
+def test_the_matrix_nests_threads_then_the_load_then_the_rest():
+    values = {"batch": [4, 8], "depth": [0, 50], "threads": [1, 2]}
+    requests = [cell.request for cell in make_cells(Plan(models=["a"], values=values))]
+    assert [(each.settings.threads, each.load.depth, each.settings.batch) for each in requests] == [
+        (threads, depth, batch) for threads in (1, 2) for depth in (0, 50) for batch in (4, 8)
+    ]
+
+
+def test_an_axis_multiplies_only_the_engines_that_take_it():
+    values = {"engine": ["numpy", "llama.cpp"], "library": ["old", "new"]}
+    plan = Plan(models=["a"], binaries=["bin"], ollama_models=["b"], values=values, flags={"--poll": ["0", "50"]})
+    assert [(cell.engine, cell.request.settings.library, cell.flags) for cell in make_cells(plan)] == [
+        ("numpy", None, {}),
+        ("llama.cpp", "old", {}),
+        ("llama.cpp", "new", {}),
+        ("llama-bench", None, {"--poll": "0"}),
+        ("llama-bench", None, {"--poll": "50"}),
+        ("ollama", None, {}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("binaries", "flags", "cause"),
+    [
+        ([], {"--poll": ["0"]}, "Add --llama-bench"),
+        (["bin"], {"poll": ["0"]}, "not a flag"),
+        (["bin"], {"--threads": ["1"]}, "has its own --threads"),
+        (["bin"], {"--poll": []}, "no values"),
+        (["bin"], {"--poll": ["0"] * 1025}, "more than 1,024 cells"),
+    ],
+)
+def test_a_flag_that_cannot_be_an_axis_is_refused(binaries, flags, cause):
+    with pytest.raises(InputError, match=cause):
+        make_cells(Plan(models=["a"], binaries=binaries, flags=flags))
+
+
+def test_a_flag_shows_in_labels_tables_and_the_recommendation():
+    values = {"engine": [], "threads": [1, 2]}
+    cells = make_cells(Plan(models=["a"], binaries=["bin"], values=values, flags={"--poll": ["0", "50"]}))
+    for cell, speed in zip(cells, (10, 20, 15, 40), strict=True):
+        cell.samples = [Sample(speed, None)] * 3
+    speedups = {sweep.label: sweep.points[1].speedup for sweep in sweeps(cells)}
+    assert speedups == {"--poll 0": 1.5, "--poll 50": 2}
+    assert recommend(cells) == "llama-bench (bin) decodes fastest with --poll 50."
+
+    results = collect_results(cells, {})
+    table = results_table(results, cells)
+    assert [row[table.columns.index("poll")] for row in table.rows] == ["0", "50", "0", "50"]
+    rows = csv.DictReader(io.StringIO(as_csv([asdict(result) for result in results])))
+    assert [row["flags"] for row in rows] == ["--poll=0", "--poll=50"] * 2
+
+
+def peer_plan(model, binary, flags, **values):
+    values = {"engine": [], "threads": [1], "prompt_tokens": [8], **values}
+    return Plan(models=[str(model)], binaries=[str(binary)], load=Load(tokens=4), values=values, flags=flags)
+
+
+@pytest.mark.parametrize("flag", ["-t", "-r", "-p"])
+def test_a_flag_cannot_replace_what_the_table_shows(tiny, flag):
+    (cell,) = make_cells(peer_plan(tiny, "bin", {flag: ["2"]}))
+    with pytest.raises(EngineError, match=f"sets llama-bench's {flag} itself"):
+        LlamaBench(cell, silent, 60).run()
