@@ -1,11 +1,15 @@
 import csv
 import io
+import json
+import shutil
+import subprocess
 
+import msgspec
 import pytest
 from msgspec.structs import asdict
 
 from engine.bench.axes import AXES
-from engine.bench.benchmark import collect_results
+from engine.bench.benchmark import Method, collect_results, run_benchmark
 from engine.bench.cells import Sample
 from engine.bench.llama_bench import LlamaBench
 from engine.bench.plan import Plan, make_cells
@@ -74,7 +78,7 @@ def test_a_flag_shows_in_labels_tables_and_the_recommendation():
     table = results_table(results, cells)
     assert [row[table.columns.index("poll")] for row in table.rows] == ["0", "50", "0", "50"]
     rows = csv.DictReader(io.StringIO(as_csv([asdict(result) for result in results])))
-    assert [row["flags"] for row in rows] == ["--poll=0", "--poll=50"] * 2
+    assert [row["flags"] for row in rows] == ["'--poll=0", "'--poll=50"] * 2  # quoted, or it would be a formula
 
 
 def peer_plan(model, binary, flags, **values):
@@ -87,3 +91,25 @@ def test_a_flag_cannot_replace_what_the_table_shows(tiny, flag):
     (cell,) = make_cells(peer_plan(tiny, "bin", {flag: ["2"]}))
     with pytest.raises(EngineError, match=f"sets llama-bench's {flag} itself"):
         LlamaBench(cell, silent, 60).run()
+
+
+@pytest.fixture
+def llama_bench():
+    return shutil.which("llama-bench") or pytest.skip("llama-bench is not installed")
+
+
+def test_the_real_llama_bench_reports_the_values_that_it_was_given(tiny, llama_bench):
+    plan = peer_plan(tiny, llama_bench, {"--poll": ["7"]}, batch=[32], flash_attention=[True])
+    (cell,) = make_cells(plan)
+    command = LlamaBench(cell, silent, 60).command(prompt=8, tokens=0, depth=3)
+    (row,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    expected = {"poll": 7, "n_threads": 1, "n_batch": 32, "n_ubatch": 32, "flash_attn": 1, "n_prompt": 8, "n_depth": 3}
+    assert {name: row[name] for name in expected} == expected
+
+
+def test_each_value_of_a_flag_is_one_test_of_the_real_llama_bench(tiny, llama_bench):
+    cells = make_cells(peer_plan(tiny, llama_bench, {"--poll": ["7", "0,50"]}))
+    benchmark = run_benchmark(cells, Method(1, 60, None, 0, None, None), silent)
+    single, listed = msgspec.to_builtins(benchmark)["results"]
+    assert single["flags"] == {"--poll": "7"} and single["decode_tok_s"] > 0
+    assert "2 tests in place of one" in listed["error"]
