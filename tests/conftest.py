@@ -10,7 +10,14 @@ pytest.register_assert_rewrite("tests.helpers")
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    os.environ["LLMTOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Keeps tests out of the user's cache, and lets all of xdist's workers share the compiled kernels.
+
+    LLMTOP_TEST_CACHE names a folder that is kept between runs.
+    """
+    run_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run_folder = run_folder.parent  # each worker has a subfolder of the run's
+    os.environ["LLMTOP_CACHE"] = os.path.realpath(os.environ.get("LLMTOP_TEST_CACHE") or run_folder / "cache")
     for name in ("LLMTOP_ENGINE", "NO_COLOR", "FORCE_COLOR", "OLLAMA_HOST"):
         os.environ.pop(name, None)
 

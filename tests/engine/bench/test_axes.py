@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import shutil
 import subprocess
 
 import msgspec
@@ -21,6 +20,7 @@ from engine.settings import Load
 from llmtop.exports.bench import results_table
 from llmtop.exports.plain import as_csv
 from llmtop.options import OPTIONS
+from tests.programs import find_llama_cpp
 
 
 def test_each_axis_has_the_flag_of_its_option():
@@ -95,7 +95,7 @@ def test_a_flag_cannot_replace_what_the_table_shows(tiny, flag):
 
 @pytest.fixture
 def llama_bench():
-    return shutil.which("llama-bench") or pytest.skip("llama-bench is not installed")
+    return find_llama_cpp("llama-bench")
 
 
 def test_the_real_llama_bench_reports_the_values_that_it_was_given(tiny, llama_bench):
