@@ -3,7 +3,9 @@
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
+
+from msgspec.structs import replace
 
 from engine.analysis.diff import Diff, compare
 from engine.analysis.focus import parse_focus
@@ -17,30 +19,34 @@ from engine.records.layout import is_recording
 from engine.records.reader import read_recording
 from engine.records.recording import Recording
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD, DEFAULT_TOKENS
-from llmtop.requests import FilePath, Options, make_run_spec
+from llmtop.requests import FilePath, Options, RunOptions, parse_run_options
 
 __all__ = ["Diff", "Recording", "Report", "diff", "load", "profile"]
 
 
 def read(path: FilePath, warn: Callable[[str], None]) -> Recording:
+    """Open a recording, and pass what is wrong with it to `warn`."""
     recording = read_recording(Path(path).expanduser())
     for warning in recording.warnings:
         warn(warning)
     return recording
 
 
-def steps_of(
-    source: FilePath | Recording, options: Mapping[str, Any], progress: Progress, warn: Callable[[str], None]
+def recording_of(
+    source: FilePath | Recording, run: RunOptions, progress: Progress, warn: Callable[[str], None]
 ) -> Recording:
-    """Read a recording, or run a model."""
-    options = {name: value for name, value in options.items() if value is not None}
-    if not isinstance(source, Recording) and not is_recording(Path(source).expanduser()):
-        defaults = {"runs": 1, "tokens": None if "audio" in options else DEFAULT_TOKENS}
-        return measure(make_run_spec(source, defaults | options), progress, warn)
-    if options:
-        flag = "--" + next(iter(options)).replace("_", "-").replace("flash-attention", "flash-attn")
-        raise InputError(f"{flag} cannot change a recording. Leave it out, or give a model.")
-    return source if isinstance(source, Recording) else read(source, warn)
+    """Read a recording, or make one by running a model."""
+    if isinstance(source, Recording):
+        run.refuse_for_recording()
+        return source
+    if is_recording(Path(source).expanduser()):
+        run.refuse_for_recording()
+        return read(source, warn)
+    # A report needs a load that ends. Speech ends with its audio.
+    load = replace(run.load, runs=run.load.runs or 1)
+    if load.tokens is None and load.audio is None:
+        load = replace(load, tokens=DEFAULT_TOKENS)
+    return measure(run.with_load(load).spec(source), progress, warn)
 
 
 def load(path: FilePath) -> Recording:
@@ -63,7 +69,8 @@ def profile(
     focus = parse_focus(focus)
     if unknown := (assertions or {}).keys() - GATES.keys():
         raise InputError(f"There is no gate '{min(unknown)}'. Choose from {', '.join(GATES)}.")
-    report = build_report(steps_of(source, options, silent, warnings.warn), focus, slowest)
+    recording = recording_of(source, parse_run_options(options), silent, warnings.warn)
+    report = build_report(recording, focus, slowest)
     apply_gates(report, assertions or {})
     return report
 

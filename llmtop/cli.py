@@ -44,7 +44,6 @@ class Commands(click.Group):
             if close and not Path(first).exists() and not ctx.resilient_parsing:
                 raise click.UsageError(f"There is no command or file '{first}'. Did you mean '{close[0]}'?")
             args = ["live", *args]
-        ctx.meta["arguments"] = list(args)
         with own_code_for_a_closed_pipe():  # --help and --version print here
             return super().parse_args(ctx, args)
 

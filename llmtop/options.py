@@ -1,24 +1,23 @@
 """Every shared option, spelled once. llama.cpp's spellings work where they mean the same."""
 
-import re
-from collections.abc import Callable, Collection
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import click
 
 from engine.analysis.focus import parse_focus
-from engine.errors import InputError
 from engine.settings import CACHE_TYPES, ENGINES, MAX_BATCH, MAX_CONTEXT, MAX_RUNS, MAX_THREADS, MAX_TOP
 from llmtop import values
 from llmtop.values import Number, Whole
 
-F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Option(NamedTuple):
-    flags: str
-    kind: Any  # None for a flag
+    """How an option is spelled, what it takes, and what --help says about it."""
+
+    flags: str  # with spaces between them; empty for a positional argument that may be left out
+    kind: Any  # a click type, or a function of the text; None for a flag that takes no value
     metavar: str
     help: str
 
@@ -46,7 +45,9 @@ OPTIONS = {
         "--trace-every", Whole(0, MAX_CONTEXT), "N", "Time the stages of one token in N; 0 for none."
     ),
     "delay": Option("--delay", values.delay, "STAGE=MS", "Slow one stage on purpose, to test a gate."),
-    "prompt": Option("-p --prompt", str, "TEXT", "The prompt."),
+    # These are two options because `-p 512` is refused as a likely mistake, while `--prompt 512` is text.
+    "short_prompt": Option("-p", str, "TEXT", "The prompt."),
+    "prompt": Option("--prompt", str, "TEXT", "The same, also for a prompt that is a bare number."),
     "prompt_file": Option("-f --prompt-file --file", values.prompt_file, "FILE", "The prompt, from a UTF-8 file."),
     "ids": Option("--ids", values.token_ids, "1,2,3", "The prompt, as token ids."),
     "prompt_tokens": Option("--prompt-tokens --n-prompt", Whole(1, MAX_CONTEXT), "N", "A fixed prompt of N tokens."),
@@ -64,70 +65,47 @@ OPTIONS = {
     "top_p": Option("--top-p", Number(0, 1), "P", "Sample among the likeliest that add up to P."),
     "seed": Option("-s --seed", Whole(0, 1 << 32), "N", "Default: 0."),
     "top": Option("--top", Whole(1, MAX_TOP), "N", "Candidates kept for each token. Default: 8."),
-    "record": Option("--record", str, "FILE", "Write every step to a JSON recording."),
+    "record": Option("--record", values.recording_path, "FILE", "Write every step to a JSON recording."),
     "measure_peaks": Option("--measure-peaks", None, "", "Measure this machine's roofs again."),
     "focus": Option("--focus", parse_focus, "WHAT", "all, attn, mlp, matmul or embedding."),
 }
 ENGINE = ("engine", "threads", "context", "flash_attention", "cache_type", "batch", "gpu_layers", "kernels", "library")
-PROMPT = ("prompt", "prompt_file", "ids", "prompt_tokens")
+PROMPT_TEXT = ("short_prompt", "prompt", "prompt_file")
+PROMPT = (*PROMPT_TEXT, "ids", "prompt_tokens")
 MEASUREMENT = (
     *ENGINE, "trace_every", "delay", *PROMPT, "audio", "language", "raw", "tokens", "depth", "warmup", "runs",
     "temperature", "top_k", "top_p", "seed", "top", "record", "measure_peaks",
 )  # fmt: skip
 
 
-def options(*names: str, lists: Collection[str] = ()) -> Callable[[F], F]:
-    """An option that is not given arrives as None."""
+def select(*names: str) -> dict[str, Option]:
+    """Return these rows of `OPTIONS`."""
+    return {name: OPTIONS[name] for name in names}
 
-    def decorate(command: F) -> F:
-        for name in reversed(names):
-            flags, kind, metavar, text = OPTIONS[name]
-            if name in lists:
-                kind = values.ListOf(kind, unique=name != "library")
-                metavar = f"{metavar},..."
-            details: dict[str, Any] = {"type": kind, "metavar": metavar} if kind else {"is_flag": True}
-            details["shell_complete"] = values.file_names if metavar == "FILE" else None
-            command = click.option(*flags.split(), name, help=text, default=None, **details)(command)
+
+def declaration(name: str, option: Option) -> Decorator:
+    """Return click's decorator for one option."""
+    if not option.flags:
+        return click.argument(name, required=False, type=option.kind)
+    spellings = option.flags.split()
+    if option.kind is None:
+        return click.option(*spellings, name, is_flag=True, default=None, help=option.help)
+    complete = values.file_names if option.metavar == "FILE" else None
+    return click.option(
+        *spellings, name, type=option.kind, metavar=option.metavar, shell_complete=complete, help=option.help
+    )
+
+
+def declare(table: Mapping[str, Option]) -> Decorator:
+    """Add the table's options to a command, each as an argument of its own. One that is not given arrives as None."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for name in reversed(list(table)):  # decorators apply from the bottom up
+            command = declaration(name, table[name])(command)
         return command
 
     return decorate
 
 
-def model_argument(command: F) -> F:
-    text = "Another way to give MODEL."
-    command = click.option("-m", "--model", "named_model", type=values.PATH, metavar="MODEL", help=text)(command)
-    return click.argument("model", required=False, type=values.PATH)(command)
-
-
-def take_model(given: dict[str, Any]) -> str:
-    models = [model for model in (given.pop("model"), given.pop("named_model")) if model]
-    if len(models) != 1:
-        raise click.UsageError("Give one model: a GGUF file, or `demo`.", click.get_current_context())
-    return str(models[0])
-
-
-def settled(given: dict[str, Any]) -> dict[str, Any]:
-    """The options that were given, with a prompt file as the prompt."""
-    given = {name: value for name, value in given.items() if value is not None}
-    context = click.get_current_context()
-    prompt = given.get("prompt", "")
-    takes_length = any(parameter.name == "prompt_tokens" for parameter in context.command.params)
-    spelled_out = any(word.partition("=")[0] == "--prompt" for word in context.meta["arguments"])
-    if takes_length and not spelled_out and re.fullmatch(r"[0-9]+(,[0-9]+)*", prompt):
-        raise InputError(
-            f"-p takes text. Use --prompt-tokens {prompt} for a length, or --prompt {prompt} for that text."
-        )
-    if "prompt_file" in given:
-        if "prompt" in given:
-            raise InputError("--prompt and --prompt-file each set the prompt. Give only one.")
-        given["prompt"] = given.pop("prompt_file")
-    return given
-
-
-def output_options(*formats: str) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        text = "Write to a file; its extension sets the format."
-        command = click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help=text)(command)
-        return click.option("--format", "form", type=choice(*formats), help="Default: text.")(command)
-
-    return decorate
+focus_option = declare(select("focus"))  # gives `focus: str | None`
+record_option = declare(select("record"))  # gives `record: Path | None`, for a command without `run_options`

@@ -5,51 +5,38 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import click
 import msgspec
 
 from engine.errors import InputError
-from engine.files import replacing
 from llmtop.exports import PROFILE_EXPORTS
 from llmtop.exports.document import Document
 
 ENDINGS = PROFILE_EXPORTS | {"json": (".json",), "csv": (".csv",), "markdown": (".md", ".markdown")}
 FORMAT_WORDS = ("text", "jsonl", "md", "sql", *ENDINGS)
+PRECIOUS_BEGINNINGS = (b"GGUF", b'{"version":')  # of a model and of a recording
 
 
-class Output:
-    """Made before the work begins, so that a bad destination is refused at once."""
+class Output(msgspec.Struct, frozen=True, kw_only=True):
+    """The destination and the format of a result. By default it is text on standard output."""
 
-    def __init__(self, given: dict[str, Any], *inputs: str | Path | None) -> None:
-        self.path: Path | None = given.pop("output")
-        if self.path == Path("-"):
-            self.path = None
-        name = self.path.name.lower() if self.path else ""
-        self.format = given.pop("form") or next((f for f, ends in ENDINGS.items() if name.endswith(ends)), "text")
-        if self.path:
-            self.path = self.path.expanduser()
-            self.check(self.path, [Path(path).expanduser().resolve() for path in inputs if path])
+    path: Path | None = None
+    format: str = "text"
+    is_chosen: bool = False  # whether --format or -o was given
 
-    def check(self, path: Path, inputs: list[Path]) -> None:
-        kinds = (option.type for option in click.get_current_context().command.params if option.name == "form")
-        formats = next(kind.choices for kind in kinds if isinstance(kind, click.Choice))
-        if str(path) in FORMAT_WORDS:
-            raise InputError(f"-o takes a file name. For a format, use --format {'|'.join(formats)}.")
-        if self.format not in formats:
-            raise InputError(f"This command cannot write {path.suffix} files. Use --format {'|'.join(formats)}.")
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"Cannot write {path}: it is a folder, or its folder is missing. Give another name.")
-        if path.resolve() in inputs:
-            raise InputError(f"-o would overwrite {path}, which this command uses. Give another name.")
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(16).startswith((b"GGUF", b'{"version":')):
-                    raise InputError(f"-o would overwrite {path}, a model or a recording. Give another name.")
+    def refuse_to_overwrite(self, *used: str | Path | None) -> None:
+        """Refuse a destination that is one of the files that the command reads or records to."""
+        if self.path is None:
+            return
+        if any(Path(path).expanduser().resolve() == self.path.resolve() for path in used if path):
+            raise InputError(f"-o would overwrite {self.path}, which this command uses. Give another name.")
 
     def write(self, pieces: Iterable[str]) -> None:
+        """Write the text. A file is replaced only once it is whole."""
         if self.path is None:
             sys.stdout.writelines(pieces)
             return
+        from engine.files import replacing
+
         try:
             with replacing(self.path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
                 file.writelines(pieces)
@@ -70,3 +57,36 @@ class Output:
             self.write(plain.as_markdown(document()))
         else:
             self.write([plain.as_text(document(), to_terminal=self.path is None and sys.stdout.isatty())])
+
+
+def choose_output(formats: tuple[str, ...], form: str | None = None, path: Path | None = None) -> Output:
+    """Return what --format and -o ask for. A bad destination is refused now, before the work begins."""
+    if path is None or path == Path("-"):
+        return Output(format=form or "text", is_chosen=form is not None or path is not None)
+    path = path.expanduser()
+    form = form or format_of(path)
+    if str(path) in FORMAT_WORDS:
+        raise InputError(f"-o takes a file name. For a format, use --format {'|'.join(formats)}.")
+    if form not in formats:
+        raise InputError(f"This command cannot write {path.suffix} files. Use --format {'|'.join(formats)}.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder, or its folder is missing. Give another name.")
+    if is_precious(path):
+        raise InputError(f"-o would overwrite {path}, a model or a recording. Give another name.")
+    return Output(path=path, format=form, is_chosen=True)
+
+
+def format_of(path: Path) -> str:
+    """Return the format that a file's ending stands for."""
+    for name, endings in ENDINGS.items():
+        if path.name.lower().endswith(endings):
+            return name
+    return "text"
+
+
+def is_precious(path: Path) -> bool:
+    """Say whether a model or a recording lies at this path."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(16).startswith(PRECIOUS_BEGINNINGS)

@@ -1,4 +1,4 @@
-"""From options, as the command line and the Python API both name them, to a checked request."""
+"""From options, as the command line and the Python API both name them, to typed and checked structs."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -49,10 +49,52 @@ class Options(TypedDict, total=False):
     measure_peaks: bool
 
 
+class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How to run a model, and what to give it. What the user left out has the default of `Settings` or `Load`."""
+
+    settings: Settings
+    load: Load
+    record: Path | None
+    measure_peaks: bool
+    flags: tuple[str, ...]  # the long flags of the options that were given, for messages
+
+    def spec(self, model: FilePath, *, interactive: bool = False) -> RunSpec:
+        """Return the request to run `model` in this way."""
+        return RunSpec(
+            model=os.fspath(model),
+            settings=self.settings,
+            load=self.load,
+            record=self.record,
+            measure_peaks=self.measure_peaks,
+            interactive=interactive,
+        )
+
+    def with_load(self, load: Load) -> "RunOptions":
+        """Return these options with another load."""
+        return msgspec.structs.replace(self, load=load)
+
+    def refuse_for_recording(self) -> None:
+        """Refuse every option, for a command that was given a recording in place of a model."""
+        if self.flags:
+            raise InputError(f"{self.flags[0]} cannot change a recording. Leave it out, or give a model.")
+
+
+def flag_of(keyword: str) -> str:
+    """Return the long flag that means the same as a keyword of the Python API."""
+    if keyword == "flash_attention":
+        return "--flash-attn"
+    return "--" + keyword.replace("_", "-")
+
+
 def checked(kind: type[T], options: Mapping[str, Any]) -> T:
-    given = {name: options[name] for name in kind.__struct_fields__ if options.get(name) is not None}
+    """Build a struct from the options that name its fields, and check their types and ranges."""
+    fields = {}
+    for name in kind.__struct_fields__:
+        value = options.get(name)
+        if value is not None:
+            fields[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
     try:
-        return msgspec.convert({k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}, kind)
+        return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).partition(" - at `$.")
         raise InputError(
@@ -61,8 +103,9 @@ def checked(kind: type[T], options: Mapping[str, Any]) -> T:
 
 
 def make_load(options: Mapping[str, Any]) -> Load:
-    if len(given := [f"--{name}".replace("_", "-") for name in PROMPT_OPTIONS if options.get(name) is not None]) > 1:
-        raise InputError(f"{' and '.join(given)} each set the prompt. Give only one.")
+    prompt_flags = [flag_of(name) for name in PROMPT_OPTIONS if name in options]
+    if len(prompt_flags) > 1:
+        raise InputError(f"{' and '.join(prompt_flags)} each set the prompt. Give only one.")
     if options.get("language") and not options.get("audio"):
         raise InputError("--language is for speech. Add --audio FILE, or leave it out.")
     load = checked(Load, {**options, "sampling": checked(Sampling, options)})
@@ -73,13 +116,21 @@ def make_load(options: Mapping[str, Any]) -> Load:
     return load
 
 
-def make_run_spec(model: FilePath, options: Mapping[str, Any], *, interactive: bool = False) -> RunSpec:
+def parse_run_options(keywords: Mapping[str, Any]) -> RunOptions:
+    """Check the keywords of `Options`, and sort them into structs. A value of None counts as left out."""
+    options = {name: value for name, value in keywords.items() if value is not None}
     if unknown := options.keys() - Options.__optional_keys__:
         raise InputError(f"There is no option {min(unknown)}. Choose from {', '.join(Options.__annotations__)}.")
-    settings = checked(
-        Settings, {**options, "engine": options.get("engine") or os.environ.get("LLMTOP_ENGINE") or None}
+    engine = options.get("engine") or os.environ.get("LLMTOP_ENGINE") or None
+    return RunOptions(
+        settings=checked(Settings, {**options, "engine": engine}),
+        load=make_load(options),
+        record=Path(options["record"]).expanduser() if options.get("record") else None,
+        measure_peaks=bool(options.get("measure_peaks")),
+        flags=tuple(flag_of(name) for name in options),
     )
-    record = Path(options["record"]).expanduser() if options.get("record") else None
-    return RunSpec(
-        os.fspath(model), settings, make_load(options), record, bool(options.get("measure_peaks")), interactive
-    )
+
+
+def make_run_spec(model: FilePath, keywords: Mapping[str, Any], *, interactive: bool = False) -> RunSpec:
+    """Return the request to run `model` with the keywords of `Options`."""
+    return parse_run_options(keywords).spec(model, interactive=interactive)

@@ -59,6 +59,11 @@ def delay(text: str) -> tuple[str, float] | None:
     return match[1], float(match[2])
 
 
+def recording_path(name: str) -> Path | None:
+    """An empty name records nothing, so that a script can pass a variable that is not set."""
+    return Path(name).expanduser() if name else None
+
+
 def prompt_file(name: str) -> str:
     try:
         with Path(name).expanduser().open(encoding="utf-8-sig") as file:

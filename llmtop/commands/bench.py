@@ -1,15 +1,17 @@
 """llmtop bench"""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from engine.bench.axes import AXIS_OPTIONS
+from engine.bench.axes import AXIS_OPTIONS, Value
 from engine.errors import InputError
 from engine.settings import Load
-from llmtop.options import options, output_options, settled
+from llmtop.groups import group, output_options, run_options
+from llmtop.options import PROMPT_TEXT, Option, select
 from llmtop.output import Output
+from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar, warn
 from llmtop.values import PATH, ListOf, Number
 
@@ -17,13 +19,22 @@ DEFAULT_RUNS = 5
 DEFAULT_BUDGET = 27  # seconds, so that the whole command ends within 30
 
 
+def axis_table() -> dict[str, Option]:
+    """Return the options of the axes, each of which takes a list here."""
+    table = {}
+    for name, option in select(*AXIS_OPTIONS).items():
+        kind = ListOf(option.kind, unique=name != "library")  # a build may be compared with itself
+        table[name] = option._replace(kind=kind, metavar=f"{option.metavar},...")
+    return table
+
+
 @click.command()
 @click.argument("models", nargs=-1, type=PATH, metavar="MODEL...")
 @click.option(
     "-m", "--model", "named_models", multiple=True, type=PATH, metavar="MODEL", help="Another way to give a MODEL."
 )
-@options(*AXIS_OPTIONS, lists=AXIS_OPTIONS)
-@options("context", "kernels", "trace_every", "tokens", "warmup", "runs", "audio", "language")
+@group("axes", dict, axis_table())
+@run_options("context", "kernels", "trace_every", "tokens", "warmup", "runs", "audio", "language", *PROMPT_TEXT)
 @click.option("--llama-bench", "binaries", type=ListOf(str, unique=False), metavar="PATH,...", help="Binaries to run.")
 @click.option("--ollama-model", "ollama_models", type=ListOf(str), metavar="NAME,...", help="Of a running Ollama.")
 @click.option("--timeout", type=Number(0.01, 1e6), default=900, metavar="SECONDS", help="For one run. Default: 900.")
@@ -31,8 +42,7 @@ DEFAULT_BUDGET = 27  # seconds, so that the whole command ends within 30
 @click.option("--budget", type=Number(0, 1e6), metavar="SECONDS", help=f"For that gate. Default: {DEFAULT_BUDGET}.")
 @click.option("--quality", is_flag=True, help="Add KL divergence and top-token agreement.")
 @click.option("--reference", type=PATH, metavar="MODEL", help="For --quality. Default: the most precise file.")
-@options("prompt_file", "prompt")
-@output_options("text", "json", "csv", "markdown")
+@output_options()
 def bench(
     models: tuple[str, ...],
     named_models: tuple[str, ...],
@@ -43,7 +53,9 @@ def bench(
     budget: float | None,
     quality: bool,
     reference: str | None,
-    **given: Any,
+    axes: Mapping[str, Sequence[Value]],
+    run: RunOptions,
+    output: Output,
 ) -> int:
     """Compare models, engines, threads and depths in interleaved runs.
 
@@ -61,29 +73,26 @@ def bench(
     from engine.bench.benchmark import Method, run_benchmark
     from engine.bench.plan import Plan, make_cells
     from llmtop.exports.bench import document
-    from llmtop.requests import make_run_spec
 
     names = [*models, *named_models]
-    output, given = Output(given, *names), settled(given)
-    text = given.pop("prompt", None)
-    runs = given.pop("runs", DEFAULT_RUNS)
+    output.refuse_to_overwrite(*names, reference)
+    text = run.load.prompt
+    runs = run.load.runs or DEFAULT_RUNS
     if not names and (binaries or not ollama_models):
         raise click.UsageError("Give at least one model: a GGUF file, or `demo`.", click.get_current_context())
     if not quality and (text is not None or reference):
         raise InputError("-f, -p and --reference are for --quality. Add it, or set the load with --prompt-tokens.")
     if budget is not None and gate is None:
         raise InputError("--budget is for --fail-on-regression. Add that, or leave it out.")
-    if given.get("tokens") == 0:
+    if run.load.tokens == 0:
         raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
-    values = {name: given.pop(name) for name in AXIS_OPTIONS if name in given}
-    common = make_run_spec("", given)
     plan = Plan(
         models=names,
         binaries=binaries or [],
         ollama_models=ollama_models or [],
-        settings=common.settings,
-        load=common.load,
-        values=values,
+        settings=run.settings,
+        load=replace(run.load, prompt=None, runs=None),  # those two belong to the method
+        values=axes,
         is_gate=gate is not None,
     )
     cells = make_cells(plan)

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from engine.errors import InputError
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
-from llmtop.options import output_options
+from llmtop.groups import output_options
 from llmtop.output import Output
 from llmtop.terminal import warn
 from llmtop.values import PATH, Number
@@ -21,8 +21,8 @@ PERCENT: dict[str, Any] = {"type": Number(0, 1000), "metavar": "PERCENT"}
 @click.option("--threshold", **PERCENT, help=f"The least change that matters. Default: {DEFAULT_THRESHOLD * 100:g}.")
 @click.option("--drift", **PERCENT, default=DEFAULT_DRIFT * 100, show_default=True, help="Allowed between recordings.")
 @click.option("--fail-on-regression", "gate", **PERCENT, help="That threshold; exit 1 if B or a stage is slower.")
-@output_options("text", "json", "csv", "markdown")
-def diff(a: str, b: str, threshold: float | None, drift: float, gate: float | None, **given: Any) -> int:
+@output_options()
+def diff(a: str, b: str, threshold: float | None, drift: float, gate: float | None, output: Output) -> int:
     """What changed between two recordings, and whether it is more than noise.
 
     \b
@@ -34,7 +34,7 @@ def diff(a: str, b: str, threshold: float | None, drift: float, gate: float | No
     from llmtop.api import read
     from llmtop.exports.diff import document
 
-    output = Output(given, a, b)
+    output.refuse_to_overwrite(a, b)
     if len(thresholds := {percent / 100 for percent in (threshold, gate) if percent is not None}) > 1:
         raise InputError("--fail-on-regression sets the threshold too. Give only one of the two.")
     result = compare(read(a, warn), read(b, warn), next(iter(thresholds), DEFAULT_THRESHOLD), drift / 100)

@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import asdict
 
 from llmtop.exports.document import Document, Facts, Table
-from llmtop.options import model_argument, options, output_options, take_model
+from llmtop.groups import model_argument, output_options, run_options
 from llmtop.output import Output
+from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar
 from tui.text import figure, percent, size
 
@@ -56,9 +57,9 @@ def document(info: "Info") -> Document:
 
 @click.command()
 @model_argument
-@options("context", "cache_type", "threads")
-@output_options("text", "json", "csv", "markdown")
-def info(**given: Any) -> None:
+@run_options("context", "cache_type", "threads")
+@output_options()
+def info(model: str, run: RunOptions, output: Output) -> None:
     """Tensors, types, and whether a model fits, from its header alone.
 
     \b
@@ -72,11 +73,10 @@ def info(**given: Any) -> None:
     from engine.model.sources import resolve
     from engine.profiling.peaks import known_peaks
 
-    model = take_model(given)
-    output = Output(given, model)
+    output.refuse_to_overwrite(model)
     with progress_bar() as progress:
         file = ModelFile(resolve(model, progress))
-    context = choose_context(file, given["context"] or 0, 1)
-    peaks = known_peaks(given["threads"] or usable_cores())
-    result = describe(file, context, given["cache_type"] or "f16", free_memory(), peaks)
+    context = choose_context(file, run.settings.context, 1)
+    peaks = known_peaks(run.settings.threads or usable_cores())
+    result = describe(file, context, run.settings.cache_type, free_memory(), peaks)
     output.emit(result, lambda: document(result), lambda: [asdict(tensor) for tensor in result.tensors])

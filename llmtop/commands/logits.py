@@ -1,23 +1,23 @@
 """llmtop logits and llmtop tokenize"""
 
-from typing import Any
-
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from engine.errors import InputError
 from llmtop.exports.document import Lines, Table
-from llmtop.options import ENGINE, PROMPT, model_argument, options, output_options, settled, take_model
+from llmtop.groups import model_argument, output_options, run_options
+from llmtop.options import ENGINE, PROMPT, PROMPT_TEXT
 from llmtop.output import Output
+from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar
 from tui.text import number, token_text
 
 
 @click.command()
 @model_argument
-@options(*ENGINE, *PROMPT, "audio", "top", "raw")
-@output_options("text", "json", "csv", "markdown")
-def logits(**given: Any) -> None:
+@run_options(*ENGINE, *PROMPT, "audio", "top", "raw")
+@output_options()
+def logits(model: str, run: RunOptions, output: Output) -> None:
     """The likeliest next tokens after each position of a prompt.
 
     No chat template is used. Text gets a BOS token as llama.cpp adds it; --ids get none. A speech model
@@ -30,14 +30,13 @@ def logits(**given: Any) -> None:
     """
     from engine.child import isolated
     from engine.profiling.logits import top_logits
-    from llmtop.requests import make_run_spec
 
-    model = take_model(given)
-    output, given = Output(given, model), settled(given)
-    if not given.keys() & set(PROMPT):
+    output.refuse_to_overwrite(model)
+    if run.load.prompt is None and run.load.ids is None and run.load.prompt_tokens is None:
         raise InputError("There is no prompt. Give -p TEXT, -f FILE or --ids.")
+    spec = run.with_load(replace(run.load, raw=True)).spec(model)
     with progress_bar() as progress:
-        result = isolated(top_logits, make_run_spec(model, given | {"raw": True}), progress=progress)
+        result = isolated(top_logits, spec, progress=progress)
     rows = [
         [
             *((str(place.position), token_text(place.text)) if not rank else ("", "")),
@@ -57,9 +56,9 @@ def logits(**given: Any) -> None:
 
 @click.command()
 @model_argument
-@options("prompt", "prompt_file", "raw")
-@output_options("text", "json", "csv", "markdown")
-def tokenize(**given: Any) -> None:
+@run_options(*PROMPT_TEXT, "raw")
+@output_options()
+def tokenize(model: str, run: RunOptions, output: Output) -> None:
     """The token ids of a text, with BOS as llama.cpp adds it and no chat template.
 
     \b
@@ -69,11 +68,9 @@ def tokenize(**given: Any) -> None:
     from engine.model.file import ModelFile
     from engine.model.sources import resolve
     from engine.model.tokenizer import load_tokenizer
-    from llmtop.requests import make_load
 
-    model = take_model(given)
-    output = Output(given, model)
-    text = make_load(settled(given)).prompt
+    output.refuse_to_overwrite(model)
+    text = run.load.prompt
     if text is None:
         raise InputError("There is no text. Give -p TEXT or -f FILE.")
     with progress_bar() as progress:

@@ -8,8 +8,9 @@ from msgspec.structs import asdict
 from engine.machine import usable_cores
 from engine.settings import MAX_RUNS
 from llmtop.exports.document import Document, Lines, Table
-from llmtop.options import model_argument, options, output_options, settled, take_model
+from llmtop.groups import model_argument, output_options, run_options
 from llmtop.output import Output
+from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar
 from llmtop.values import Whole
 from tui.text import counted, figure, size
@@ -24,10 +25,10 @@ def micro() -> None:
 
 @micro.command()
 @model_argument
-@options("threads", "kernels")
+@run_options("threads", "kernels")
 @click.option("-r", "--runs", **RUNS, default=21, help="Each time is the median of N calls.")
-@output_options("text", "json", "csv", "markdown")
-def matmul(runs: int, **given: Any) -> None:
+@output_options()
+def matmul(model: str, run: RunOptions, runs: int, output: Output) -> None:
     """A model's matrix products for one token, with the weights in cache and out of it.
 
     \b
@@ -36,12 +37,10 @@ def matmul(runs: int, **given: Any) -> None:
     """
     from engine.bench.micro_matmul import time_products
     from engine.child import isolated
-    from llmtop.requests import make_run_spec
 
-    model = take_model(given)
-    output = Output(given, model)
+    output.refuse_to_overwrite(model)
     with progress_bar() as progress:
-        result = isolated(time_products, make_run_spec(model, settled(given)), runs, progress=progress)
+        result = isolated(time_products, run.spec(model), runs, progress=progress)
     rows = [
         [
             row.name,
@@ -62,11 +61,11 @@ def matmul(runs: int, **given: Any) -> None:
 
 
 @micro.command()
-@options("threads")
+@run_options("threads")
 @click.option("-r", "--runs", **RUNS, default=5, help="Each time is the least of N calls.")
 @click.option("--sweeps/--no-sweeps", default=True, help="Also sweep length, head size and tile.")
-@output_options("text", "json", "csv", "markdown")
-def attention(threads: int | None, runs: int, sweeps: bool, **given: Any) -> None:
+@output_options()
+def attention(run: RunOptions, runs: int, sweeps: bool, output: Output) -> None:
     """Naive attention on BLAS against the tiled kernel that --flash-attn on runs.
 
     \b
@@ -76,9 +75,9 @@ def attention(threads: int | None, runs: int, sweeps: bool, **given: Any) -> Non
     from engine.bench.micro_attention import time_attention
     from engine.child import isolated
 
-    output = Output(given)
+    threads = run.settings.threads or usable_cores()
     with progress_bar() as progress:
-        result = isolated(time_attention, threads or usable_cores(), runs, sweeps, progress=progress)
+        result = isolated(time_attention, threads, runs, sweeps, progress=progress)
 
     def table(title: str, *, causal: bool) -> Table:
         rows = [

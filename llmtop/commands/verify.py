@@ -1,13 +1,15 @@
 """llmtop verify"""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from llmtop.exports.document import Document, Facts, Plot, Table
-from llmtop.options import ENGINE, PROMPT, model_argument, options, output_options, settled, take_model
+from llmtop.groups import model_argument, output_options, run_options
+from llmtop.options import ENGINE, PROMPT
 from llmtop.output import Output
+from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar
 from llmtop.values import PATH, Number
 from tui.text import number, percent
@@ -76,15 +78,23 @@ def document(result: "Verification") -> Document:
     metavar="WHAT",
     help="llama.cpp, reference (default), OTHER.gguf or LOGITS.json.",
 )
-@options(*ENGINE, *PROMPT, "raw")
+@run_options(*ENGINE, *PROMPT, "raw")
 @click.option(
     "--max-kl", "kl", type=Number(0), metavar="NATS", help="The mean KL that passes. Default: by weight type."
 )
 @click.option("--tie", type=Number(0), metavar="LOGITS", help="Top tokens this close may swap.")
 @click.option("--max-error", "activation", type=Number(0), metavar="SHARE", help="A stage's error that is still noise.")
-@output_options("text", "json", "csv", "markdown")
-def verify(against: str, **given: Any) -> int:
-    """Compare with another engine or file, and find where they part.
+@output_options()
+def verify(
+    model: str,
+    against: str,
+    run: RunOptions,
+    kl: float | None,
+    tie: float | None,
+    activation: float | None,
+    output: Output,
+) -> int:
+    """Compare with another engine or file, and find where they diverge.
 
     \b
     Examples:
@@ -94,12 +104,13 @@ def verify(against: str, **given: Any) -> int:
     """
     from engine.bench.verify import verify as compare
     from engine.child import isolated
-    from llmtop.requests import make_run_spec
 
-    model = take_model(given)
-    output, given = Output(given, model, against), settled(given)
-    overrides = {name: given.pop(name) for name in ("kl", "tie", "activation") if name in given}
+    output.refuse_to_overwrite(model, against)
+    tolerances = {"kl": kl, "tie": tie, "activation": activation}
+    overrides = {name: value for name, value in tolerances.items() if value is not None}
+    # verify never uses a chat template, so --raw asks for what it does anyway.
+    spec = run.with_load(replace(run.load, raw=False)).spec(model)
     with progress_bar() as progress:
-        result = isolated(compare, make_run_spec(model, given | {"raw": None}), against, overrides, progress=progress)
+        result = isolated(compare, spec, against, overrides, progress=progress)
     output.emit(result, lambda: document(result), lambda: [asdict(row) for row in result.positions])
     return 0 if result.passed else 1

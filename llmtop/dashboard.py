@@ -1,0 +1,63 @@
+"""Opens the dashboard and the picker, for every command that shows them."""
+
+import gc
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from engine.errors import InputError
+from llmtop.groups import Looks
+from llmtop.output import Output
+from llmtop.terminal import warn
+from tui.text import printable
+
+if TYPE_CHECKING:
+    from tui.sources import Source
+
+DEFAULT_THEME = "dark"
+
+
+def wants_dashboard(output: Output) -> bool:
+    """Say whether there is a terminal to draw on, and neither --format nor -o asks for a report."""
+    has_screen = sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM") != "dumb"
+    return has_screen and not output.is_chosen
+
+
+def refuse_dashboard_options(looks: Looks, speed: float | None = None) -> None:
+    """Refuse the options that would have no effect, for a command that prints a report in place of the dashboard."""
+    for flag, value in (("--baseline", looks.baseline), ("--theme", looks.theme), ("--speed", speed)):
+        if value is not None:
+            raise InputError(f"{flag} is for the dashboard, which needs a terminal. Leave it out.")
+
+
+def draw_on_standard_output() -> None:
+    """Textual draws on standard error, so `2> log` would fill the log and leave the screen blank."""
+    sys.__stderr__ = sys.__stdout__  # type: ignore[misc]
+
+
+def pick_model(looks: Looks) -> str | None:
+    """Let the user choose among the models on this machine. Return None if they quit."""
+    from tui.picker import Picker
+
+    draw_on_standard_output()
+    return Picker(looks.theme or DEFAULT_THEME).run()
+
+
+def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None) -> int:
+    """Show the dashboard until the user quits, close the source and print its summary. Return the exit code."""
+    try:
+        from llmtop.api import read
+        from tui.app import Dashboard
+
+        baseline = None if looks.baseline is None else read(looks.baseline, warn)
+        app = Dashboard(source, focus=focus or "all", theme=looks.theme or DEFAULT_THEME, baseline=baseline)
+        gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
+        draw_on_standard_output()
+        app.run()
+    finally:
+        source.close()
+    for line in source.summary():
+        print(printable(line))
+    if source.error:
+        raise source.error
+    return app.return_code or 0

@@ -1,0 +1,83 @@
+"""Option groups, on the real commands and on a command that wraps another program's command line."""
+
+import json
+from pathlib import Path
+
+import click
+import pytest
+
+from engine.errors import InputError
+from engine.settings import Load, Sampling, Settings
+from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options, run_options
+from llmtop.options import MEASUREMENT, record_option
+from llmtop.output import Output
+from llmtop.reporting import print_report
+from tests.helpers import refusal
+from tests.synthetic import recording, save
+
+
+def parse(line, *decorators):
+    def command(**arguments):
+        return arguments
+
+    for decorator in (click.argument("program", nargs=-1), *decorators):
+        command = decorator(command)
+    return click.command()(command).main(line.split(), standalone_mode=False)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_groups_arrive_as_structs_in_any_order_and_leave_the_wrapped_command_alone(order):
+    groups = [record_option, gate_options, looks_options, report_output_options][::order]
+    line = "--assert-p99 0 -o out.svg --theme light --record ~/r.json -- llama-server --prompt 5 -o x --theme y"
+    assert parse(line, *groups) == {
+        "gates": Gates({"p99": 0}),
+        "output": Output(path=Path("out.svg"), format="flamegraph", is_chosen=True),
+        "looks": Looks(theme="light"),
+        "record": Path.home() / "r.json",
+        "program": ("llama-server", "--prompt", "5", "-o", "x", "--theme", "y"),
+    }
+
+
+def test_run_options_are_sorted_into_settings_and_load():
+    run = parse("-fa off -t 3 -n 0 --temp 0.5 --raw -p hi", run_options(*MEASUREMENT))["run"]
+    assert run.settings == Settings(threads=3, flash_attention=False)
+    assert run.load == Load(prompt="hi", tokens=0, raw=True, sampling=Sampling(temperature=0.5))
+    assert run.flags == ("--flash-attn", "--threads", "--tokens", "--temperature", "--raw", "--prompt")
+
+
+@pytest.mark.parametrize(
+    ("line", "prompt"),
+    [("--prompt 512", "512"), ("--prompt=512", "512"), ("-p a --prompt b", "b"), ("--prompt b -p a", "a")],
+)
+def test_the_prompt_has_two_spellings(line, prompt):
+    assert parse(line, run_options(*MEASUREMENT))["run"].load.prompt == prompt
+
+
+@pytest.mark.parametrize("line", ["-p 512", "-p 512 -- llama-server --prompt x", "-p 512 --audio --prompt"])
+def test_a_length_after_p_is_refused_whatever_other_words_look_like(line):
+    with pytest.raises(InputError, match="--prompt-tokens 512"):
+        parse(line, run_options(*MEASUREMENT))
+
+
+def test_any_recording_can_be_reported_and_gated(tmp_path, capsys):
+    output = Output(path=tmp_path / "report.json", format="json")
+    assert print_report(recording(), output, Gates({"p99": 9})) == 1
+    assert json.loads(output.path.read_text())["decode"]["tok_s"] == pytest.approx(100)
+    assert capsys.readouterr().err == "llmtop: p99: expected <= 9 ms, actual 10: FAIL\n"
+    assert print_report(recording(), output, Gates({"p99": 11})) == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("replay RUN --speed 2", "--speed is for the dashboard"),
+        ("RUN --theme dark", "--theme is for the dashboard"),
+        ("RUN --warmup 1", "--warmup cannot change a recording"),
+        ("profile", "Give one model"),
+        ("info a -m b", "Give one model"),
+        ("profile m.gguf --record new.json -o new.json", "which this command uses"),
+    ],
+)
+def test_options_that_cannot_take_effect_are_refused(tmp_path, line, cause):
+    save(tmp_path / "run.json", recording())
+    assert cause in refusal(*line.replace("RUN", "run.json").split(), cwd=tmp_path)
