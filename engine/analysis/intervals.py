@@ -34,7 +34,9 @@ def margin_of_difference(first: Sequence[float], second: Sequence[float]) -> flo
     if a + b < 1e-24:
         return 0.0
     freedom = (a + b) ** 2 / (a * a / (len(first) - 1) + b * b / (len(second) - 1))
-    return student_t(max(1, min(int(freedom), 1000))) * math.sqrt(a + b)
+    # When one side does not vary this is a whole number, which a rounding error must not push down to the next.
+    whole_freedom = int(round(freedom, 9))
+    return student_t(max(1, min(whole_freedom, 1000))) * math.sqrt(a + b)
 
 
 class TimeRatio(NamedTuple):

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from engine.analysis.diff import compare, shared_partition
+from engine.analysis.intervals import margin_of_difference
 from engine.errors import InputError
 from engine.records.stages import Stage
 from tests.synthetic import HEADER, recording
@@ -49,3 +51,10 @@ def test_fused_stages_are_summed_to_the_shared_partition():
 def test_a_recording_without_tokens_is_refused():
     with pytest.raises(InputError, match="no decoded token"):
         diff(tokens=0)
+
+
+def test_a_side_that_does_not_vary_leaves_the_other_all_its_degrees_of_freedom():
+    t_for_seven = 3.4995  # from a table of Student's t, two-sided at 99%
+    for samples in np.random.default_rng(0).random((100, 8)):
+        expected = t_for_seven * samples.std(ddof=1) / 8**0.5
+        assert margin_of_difference([0.0] * 5, samples.tolist()) == pytest.approx(expected, rel=1e-4)
