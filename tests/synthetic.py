@@ -64,6 +64,17 @@ def recording(runs=5, tokens=20, times=None, scale=1.0, noise=0.0, seed=0, heade
     return Recording(replace(header, **changed), steps)
 
 
+def with_slower_phase(original, phase, factor):
+    """Returns a copy of a recording in which every time of one phase is a whole number of times as long."""
+    steps = []
+    for step in original.steps:
+        if step.phase == phase:
+            stage_ns = step.stage_ns.astype(np.int64) * factor
+            step = replace(step, wall_ns=step.wall_ns * factor, sample_ns=step.sample_ns * factor, stage_ns=stage_ns)
+        steps.append(step)
+    return Recording(original.header, steps)
+
+
 MS = 1_000_000
 SERVER_HEADER = replace(
     HEADER,

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 
 import jsonschema
 import numpy as np
@@ -12,7 +13,7 @@ import llmtop
 from scripts.schemas import FOLDER, FORMATS, schema_text
 from tests.helpers import COMMAND, DATA, refusal, run, run_json
 from tests.oracles import plain_llama_logits
-from tests.synthetic import recording, save
+from tests.synthetic import recording, save, with_slower_phase
 
 
 def validate(name, document):
@@ -32,9 +33,22 @@ def test_a_profile_equals_that_of_its_recording(tiny, tmp_path):
     decode = report["decode"]
     assert (decode["tokens"], decode["first_position"], decode["last_position"]) == (12, 29, 34)
     assert (report["prefill"]["tokens"], report["threads"], report["engine"]) == (18, 1, "numpy")
-    assert sum(stage["share"] for stage in report["stages"]) + report["unattributed_share"] == pytest.approx(1)
     assert run_json("profile", path) == report
     validate("recording", json.loads(path.read_text()))
+
+
+def test_shares_are_the_recorded_stage_times_over_the_wall_time(tiny, tmp_path):
+    report = run_json("profile", tiny, "-n", 6, "-t", 1, "--record", tmp_path / "run.json")
+    recorded = llmtop.load(tmp_path / "run.json")
+    steps = [step for step in recorded.steps if step.phase == "decode"]
+    wall_ns = sum(step.wall_ns for step in steps)
+    shares = defaultdict(float)
+    for step in steps:
+        for stage, ns in zip(recorded.header.stages, step.stage_ns.tolist(), strict=True):
+            shares[stage.name] += ns / wall_ns
+    assert {row["name"]: row["share"] for row in report["stages"]} == pytest.approx(shares)
+    assert report["unattributed_share"] == pytest.approx(1 - sum(shares.values()))
+    assert 0 < report["unattributed_share"] < 1
 
 
 def test_with_no_terminal_a_model_gets_the_table(tiny):
@@ -150,7 +164,9 @@ def test_the_python_api(tiny, tmp_path):
     report = llmtop.profile(tiny, tokens=4, runs=2, record=tmp_path / "a.json", assertions={"memory": 0.1})
     loaded = llmtop.load(tmp_path / "a.json")
     assert report.decode.tokens == sum(step.phase == "decode" for step in loaded.steps) == 8 and not report.passed
-    assert llmtop.diff(loaded, tmp_path / "a.json").ratio == 1
+    tripled = with_slower_phase(loaded, "decode", 3)
+    assert llmtop.diff(tmp_path / "a.json", tripled).ratio == pytest.approx(3)
+    assert llmtop.diff(tripled, tmp_path / "a.json").ratio == pytest.approx(1 / 3)
     with pytest.raises(llmtop.InputError, match="threads"):
         llmtop.profile(tiny, threads=-1)
 

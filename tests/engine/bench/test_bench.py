@@ -2,7 +2,7 @@ import hashlib
 import json
 import os
 import random
-import sys
+import shlex
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +18,7 @@ from engine.progress import silent
 from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, write_model
 from tests.helpers import refusal, run, run_json, serving
+from tests.programs import find_llama_cpp
 
 SHORT = "-n", 4, "--prompt-tokens", 8, "-r", 2
 
@@ -41,10 +42,17 @@ def test_quality_is_against_the_most_precise_file(tiny, tmp_path):
     assert result["quality_reference"] == str(exact) and divergences[0] > divergences[1] > divergences[2] == 0
 
 
-def test_the_gate_takes_turns_between_two_processes(tiny):
-    flags = "--delay", "ffn_up=1,none", "--fail-on-regression", 1000, "--budget", 0, "-t", 1
-    gate = run_json("bench", tiny, *flags, *SHORT)["gate"]
-    assert (gate["method"], gate["pairs"]) == ("alternating tokens", 2)
+@pytest.mark.parametrize(
+    ("delays", "verdict", "code"), [("none,ffn_up=30", "slower", 1), ("ffn_up=30,none", "faster", 0)]
+)
+def test_the_gate_fails_only_if_the_second_cell_is_the_delayed_one(tiny, delays, verdict, code):
+    # The delay is about a hundred times the tiny model's token, which no noise hides.
+    flags = "--delay", delays, "--fail-on-regression", 5, "--budget", 4, "-t", 1
+    gate = run_json("bench", tiny, *flags, *SHORT, code=code)["gate"]
+    assert (gate["verdict"], gate["threshold"], gate["method"]) == (verdict, 0.05, "alternating tokens")
+
+
+def test_the_gate_needs_two_cells(tiny):
     assert "compares two cells" in refusal("bench", tiny, "--fail-on-regression", 5)
 
 
@@ -95,16 +103,41 @@ def test_sweeps_explain_themselves():
     assert "between depth 500 and 2,000" in sweep.explanation
 
 
-def test_llama_bench_binaries(tiny, tmp_path):
-    rows = [{"n_prompt": 8, "n_gen": 0, "avg_ts": 700.0}, {"n_prompt": 0, "n_gen": 4, "avg_ts": 70.0}]
-    programs = {"good": f"print({json.dumps(rows)!r})", "failing": "exit('no model')", "other": "print('hello')"}
-    for name, code in programs.items():
-        (tmp_path / name).write_text(f"#!{sys.executable}\n{code}")
-        (tmp_path / name).chmod(0o755)
-    paths = ",".join(str(tmp_path / name) for name in (*programs, "absent"))
-    good, *others = run_json("bench", tiny, "--llama-bench", paths, *SHORT)["results"]
-    assert (good["decode_tok_s"], good["prefill_tok_s"], good["ttft_ms"]) == (70, 700, None)
-    for row, cause in zip(others, ("no model", "did not print", "Cannot run"), strict=True):
+def shell_script(path, body):
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_the_real_llama_bench_runs_the_load_and_its_speeds_are_reported(tiny, tmp_path):
+    # The script keeps what each start of llama-bench prints, on a line of its own.
+    printed = tmp_path / "printed.jsonl"
+    program = shlex.quote(find_llama_cpp("llama-bench"))
+    body = f"""{{ {program} "$@" | tr -d '\\n'; echo; }} | tee -a {shlex.quote(str(printed))}"""
+    script = shell_script(tmp_path / "llama-bench", body)
+    flags = "-t", 1, "-d", 5, "--batch", 32, *SHORT
+    _, result = run_json("bench", tiny, "--llama-bench", script, *flags)["results"]
+
+    rows = [row for line in printed.read_text().splitlines() for row in json.loads(line)]
+    prefill = (8, 0, 5)
+    decode = (0, 4, 5 + 8)  # from the end of the prompt
+    assert [(row["n_prompt"], row["n_gen"], row["n_depth"]) for row in rows] == [prefill, decode] * 2
+    assert {(row["model_filename"], row["n_threads"], row["n_batch"]) for row in rows} == {(str(tiny), 1, 32)}
+    assert result["prefill_samples"] == [row["avg_ts"] for row in rows if row["n_prompt"]]
+    assert result["decode_samples"] == [row["avg_ts"] for row in rows if row["n_gen"]]
+    assert (result["version"], result["ttft_ms"]) == (f"llama-bench {rows[0]['build_commit']}", None)
+
+
+def test_a_program_that_is_no_working_llama_bench_gets_an_error_in_its_row(tiny, tmp_path):
+    causes = {
+        shell_script(tmp_path / "failing", "echo no model >&2; exit 1"): "exited with 1: no model",
+        shell_script(tmp_path / "other", "echo hello"): "did not print",
+        tmp_path / "absent": "Cannot run",
+    }
+    paths = ",".join(map(str, causes))
+    ours, *others = run_json("bench", tiny, "--engine", "numpy", "--llama-bench", paths, "-t", 1, *SHORT)["results"]
+    assert ours["decode_tok_s"] > 0
+    for row, cause in zip(others, causes.values(), strict=True):
         assert row["decode_tok_s"] is None and cause in row["error"]
 
 

@@ -13,6 +13,7 @@ from engine.progress import silent
 from engine.settings import Settings
 from tests import whisper
 from tests.helpers import refusal, run, run_json
+from tests.synthetic import with_slower_phase
 
 
 def tones(rate, seconds=2):
@@ -96,7 +97,13 @@ def test_phases_are_timed_and_counted(model, talk, tmp_path):
     assert macs["encoder.attn_core"] == pytest.approx(2 * 1500 * 1500 * 64)
     assert macs["cross_k"] == pytest.approx(2 * 1500 * 64 * 64)
     assert "encoder.conv2" in run("profile", tmp_path / "run.json", "--format", "flamegraph").stdout
-    assert "encode" in {stage.phase for stage in llmtop.diff(tmp_path / "run.json", tmp_path / "run.json").stages}
+
+    # A second of speech costs all of its phases, so an encoder at half speed adds its own time once more.
+    recorded = llmtop.load(tmp_path / "run.json")
+    change = llmtop.diff(recorded, with_slower_phase(recorded, "encode", 2))
+    assert change.ratio == pytest.approx(1 + report["phases"]["encode_ms"] / sum(report["phases"].values()))
+    ratios = {stage.name: stage.ratio for stage in change.stages}
+    assert (ratios["encoder.conv1"], ratios["output"]) == pytest.approx((2, 1))
 
 
 def test_a_sweep_is_of_the_real_time_factor(model, talk):
