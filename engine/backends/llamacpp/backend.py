@@ -3,7 +3,6 @@
 import ctypes
 import os
 import time
-from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -13,11 +12,11 @@ from msgspec.structs import replace
 
 from engine.backends.interface import Memory, Trace
 from engine.backends.llamacpp.callback import Tracer
-from engine.backends.llamacpp.costs import make_stage, numpy_stages
 from engine.backends.llamacpp.library import load_library
-from engine.backends.llamacpp.naming import name_nodes
-from engine.backends.llamacpp.nodes import Node
+from engine.backends.llamacpp.nodes import read_graph, read_values
+from engine.backends.llamacpp.twins import Twins
 from engine.errors import EngineError, InputError
+from engine.ggml.stages import NO_STAGE, RoutedProduct, stages_of
 from engine.kernels.arrays import Floats
 from engine.kernels.program import Tap
 from engine.model.file import ModelFile
@@ -33,17 +32,23 @@ NAP_SECONDS = 0.005
 FLASH_ATTENTION = {None: -1, False: 0, True: 1}
 
 
-class Graph(NamedTuple):
-    slots: np.ndarray  # each node's stage
-    routed: list[tuple[int, int]]  # each routed product's stage, and the bytes of one of its experts
+class StageMap(NamedTuple):
+    """Ties the traced nodes of one graph to their places in `LlamaCppBackend.stages`."""
+
+    stage_of_node: np.ndarray  # NO_STAGE for a node that computes nothing
+    routed: list[RoutedProduct]
 
 
 class LlamaCppBackend:
+    """The `Backend` that runs llama.cpp in this process."""
+
     def __init__(self, file: ModelFile, settings: Settings, progress: Progress = silent) -> None:
         if settings.kernels != "vector" or settings.delay:
             raise InputError("--kernels and --delay are for the numpy engine. Leave them out, or use --engine numpy.")
         self.library = load_library(settings.library)
-        self.api, self.file, self.position = self.library.api, file, 0
+        self.api = self.library.api
+        self.file = file
+        self.position = 0
         gpu = self.library.gpu() if settings.gpu_layers else None
         self.settings = replace(
             settings,
@@ -69,9 +74,9 @@ class LlamaCppBackend:
         )
         self.tracer = Tracer(self.library, on_host=not gpu) if self.settings.trace_every else None
         self.stages: list[Stage] = []
-        self.slots: dict[Hashable, int] = {}
-        self.graphs: dict[Hashable, Graph] = {}
-        self.known = numpy_stages(file) if self.tracer else {}
+        self.stage_numbers: dict[Hashable, int] = {}  # by identity and device
+        self.stage_maps: dict[Hashable, StageMap] = {}  # one for each graph that was traced
+        self.twins = Twins(file) if self.tracer else None
         self.footprint = footprint(file, settings.cache_type)
         self.model = self.load_model(progress)
         self.context = self.make_context()
@@ -133,7 +138,8 @@ class LlamaCppBackend:
             batch.token[place] = token
             batch.pos[place] = self.position + place
             batch.logits[place] = place >= len(ids) - outputs
-            batch.n_seq_id[place], batch.seq_id[place][0] = 1, 0
+            batch.n_seq_id[place] = 1
+            batch.seq_id[place][0] = 0
         if code := self.api.llama_decode(self.context, batch):
             raise EngineError(f"llama.cpp failed to decode ({code}): {self.library.first_error()}. Try other settings.")
         self.position += len(ids)
@@ -149,46 +155,59 @@ class LlamaCppBackend:
             self.tracer.stop()
         return logits
 
-    def graph(self, addresses: np.ndarray) -> Graph:
+    def stage_map(self, addresses: np.ndarray) -> StageMap:
+        """Find the stages of the nodes at these addresses. Each graph is read and named only once."""
         key = addresses.tobytes(), self.tokens > 1
-        if key not in self.graphs:
-            nodes = [Node(self.library, address) for address in addresses.tolist()]
-            pairs = list(zip(nodes, name_nodes(nodes, self.file.tensors), strict=True))
-            members = defaultdict(list)
-            for node, named in pairs:
-                members[named[:2]].append((node, named))
-            for identity in (identity for identity in members if identity not in self.slots):
-                self.slots[identity] = len(self.stages)
-                self.stages.append(make_stage(members[identity], self.tokens, self.known))
-            routed = [
-                (self.slots[named[:2]], named.weight.data.nbytes // named.weight.shape[0] if named.weight else 0)
-                for node, named in pairs
-                if node.op == "MUL_MAT_ID"
-            ]
-            self.graphs[key] = Graph(np.array([self.slots[named[:2]] for _, named in pairs], int), routed)
-        return self.graphs[key]
+        if key not in self.stage_maps:
+            self.stage_maps[key] = self.map_graph(addresses.tolist())
+        return self.stage_maps[key]
+
+    def map_graph(self, addresses: list[int]) -> StageMap:
+        """Name the graph that has just run, and add its new stages to `stages`."""
+        assert self.twins is not None
+        found = stages_of(read_graph(self.library, addresses), self.tokens, self.twins.windows)
+        numbers = [self.stage_number(stage) for stage in self.twins.match(found.stages)]
+        stage_of_node = [NO_STAGE if stage == NO_STAGE else numbers[stage] for stage in found.stage_of_node]
+        routed = [product._replace(stage=numbers[product.stage]) for product in found.routed]
+        return StageMap(np.array(stage_of_node, int), routed)
+
+    def stage_number(self, stage: Stage) -> int:
+        """Give a stage's place in `stages`, where it is added if it is new."""
+        key = stage.identity, stage.device
+        if key not in self.stage_numbers:
+            self.stage_numbers[key] = len(self.stages)
+            self.stages.append(stage)
+        return self.stage_numbers[key]
 
     def trace(self) -> Trace:
+        """Sum the times of the last pass's nodes by stage."""
         assert self.tracer is not None
-        addresses, ns = self.tracer.nodes().T
-        graph = self.graph(addresses)
-        routed = list(zip(graph.routed, self.tracer.experts(), strict=False))
-        return Trace(
-            np.bincount(graph.slots, ns, len(self.stages)).astype(np.int64),
-            {slot: size * len(used) for (slot, size), used in routed if self.tokens > 1},
-            {self.stages[slot].layer or 0: used for (slot, _), used in routed},
-        )
+        addresses, node_ns = self.tracer.nodes().T
+        stage_of_node, routed = self.stage_map(addresses)
+        computed = stage_of_node != NO_STAGE
+        stage_ns = np.bincount(stage_of_node[computed], node_ns[computed], len(self.stages)).astype(np.int64)
+
+        stage_bytes = {}
+        experts = {}
+        # On a GPU the tracer cannot read which experts ran, and lists none.
+        for product, used in zip(routed, self.tracer.experts(), strict=False):
+            experts[self.stages[product.stage].layer or 0] = used
+            if self.tokens > 1:  # The stage's cost already counts the experts of a single token.
+                stage_bytes[product.stage] = product.expert_bytes * len(used)
+        return Trace(stage_ns, stage_bytes, experts)
 
     def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
+        """Give every token's logits, and show `tap` the result of each node with its stage."""
         if tap is None or self.tracer is None:
             return self.decode(ids, len(ids))
-        outputs: list[Floats | None] = []
-        self.tracer.start(lambda address: outputs.append(Node(self.library, address).values()))
+        results: list[Floats | None] = []
+        self.tracer.start(lambda address: results.append(read_values(self.library, address)))
         logits = self.decode(ids, len(ids))
         self.tracer.stop()
-        for slot, values in zip(self.graph(self.tracer.nodes()[:, 0]).slots.tolist(), outputs, strict=True):
-            if values is not None:
-                tap(self.stages[slot], values)
+        stage_of_node = self.stage_map(self.tracer.nodes()[:, 0]).stage_of_node
+        for stage, values in zip(stage_of_node.tolist(), results, strict=True):
+            if stage != NO_STAGE and values is not None:
+                tap(self.stages[stage], values)
         return logits
 
     def snapshot(self) -> object:

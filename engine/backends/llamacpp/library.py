@@ -25,9 +25,11 @@ GGML_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "ggml_get_name": (P, P),
     "ggml_op_desc": (TEXT, P),
     "ggml_op_name": (TEXT, INT),
+    "ggml_type_name": (TEXT, INT),
     "ggml_nbytes": (SIZE, P),
     "ggml_backend_tensor_get": (None, P, P, SIZE, SIZE),
     "ggml_backend_buffer_is_host": (ctypes.c_bool, P),
+    "ggml_backend_buffer_get_usage": (INT, P),
     "ggml_backend_buffer_name": (TEXT, P),
     "ggml_backend_load_all_from_path": (None, TEXT),
     "ggml_backend_dev_count": (SIZE,),
@@ -111,5 +113,5 @@ def load_library(folder: str | None) -> Library:
     try:
         return Library(importlib.import_module("llama_cpp"))
     except (OSError, RuntimeError, AttributeError, ImportError) as error:
-        cure = "Use a shared build of the version that llama-cpp-python binds"
-        raise EngineError(f"llama.cpp's library failed to load: {str(error).rstrip('.')}. {cure}.") from None
+        remedy = "Use a shared build of the version that llama-cpp-python binds"
+        raise EngineError(f"llama.cpp's library failed to load: {str(error).rstrip('.')}. {remedy}.") from None

@@ -1,21 +1,21 @@
-"""Reads the nodes of a ggml graph."""
+"""Reads ggml's tensors from llama.cpp's memory. An address is valid until llama.cpp builds another graph."""
 
 import ctypes
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf import GGMLQuantizationType
 
 from engine.backends.llamacpp.library import Library
 from engine.errors import EngineError
+from engine.ggml.graph import COMPUTE_FLAG, Graph, Tensor
 from engine.kernels.arrays import Floats
 
-COMPUTED = 16  # a flag; the nodes of a branch that was not taken hold stale values
+WEIGHTS_USAGE = 1  # in ggml_backend_buffer_usage
 
 
 class Layout(ctypes.Structure):
-    """struct ggml_tensor"""
+    """The fields of `struct ggml_tensor`, as they lie in memory."""
 
     _fields_ = (
         ("type", ctypes.c_int),
@@ -34,61 +34,53 @@ class Layout(ctypes.Structure):
 
 
 def check_layout(library: Library) -> None:
+    """Refuse a build whose tensors differ from `Layout`. The name comes last, so any change before it moves it."""
     blank = Layout()
     if library.ggml["ggml_get_name"](ctypes.addressof(blank)) != ctypes.addressof(blank) + Layout.name.offset:
         raise EngineError("This llama.cpp lays out its tensors in a new way. Update llmtop, or pass --trace-every 0.")
 
 
-@dataclass
-class Node:
-    """Valid until llama.cpp builds another graph."""
+def read_graph(library: Library, node_addresses: Iterable[int]) -> Graph:
+    """Copy these nodes, and all the tensors that they refer to, into plain data."""
+    addresses: list[int] = []
+    indices: dict[int, int] = {}
 
-    library: Library
-    address: int
+    def index_of(address: int) -> int:
+        if address not in indices:
+            indices[address] = len(addresses)
+            addresses.append(address)
+        return indices[address]
 
-    def __post_init__(self) -> None:
-        self.fields = Layout.from_address(self.address)
-        self.name: str = self.fields.name.decode(errors="replace")
-        self.lengths: list[int] = list(self.fields.ne)  # innermost first
+    ggml = library.ggml
+    nodes = [index_of(address) for address in node_addresses]
+    tensors: list[Tensor] = []
+    while len(tensors) < len(addresses):  # Reading a tensor adds its sources to the addresses.
+        address = addresses[len(tensors)]
+        fields = Layout.from_address(address)
+        buffer = fields.buffer
+        tensor = Tensor(
+            name=fields.name.decode(errors="replace"),
+            op=ggml["ggml_op_desc"](address).decode(),
+            type=ggml["ggml_type_name"](fields.type).decode(),
+            shape=tuple(fields.ne),
+            size=ggml["ggml_nbytes"](address),
+            buffer=ggml["ggml_backend_buffer_name"](buffer).decode(errors="replace") if buffer else "",
+            is_host=ggml["ggml_backend_buffer_is_host"](buffer) if buffer else True,
+            is_weight=ggml["ggml_backend_buffer_get_usage"](buffer) == WEIGHTS_USAGE if buffer else False,
+            flags=fields.flags,
+            sources=tuple(index_of(source) for source in fields.src if source),
+            view_of=index_of(fields.view_src) if fields.view_src else None,
+        )
+        tensors.append(tensor)
+    return Graph(tensors, nodes)
 
-    @cached_property
-    def op(self) -> str:
-        return str(self.library.ggml["ggml_op_desc"](self.address).decode())
 
-    @cached_property
-    def sources(self) -> list["Node"]:
-        return [Node(self.library, address) for address in self.fields.src if address]
-
-    @cached_property
-    def base(self) -> "Node":
-        """The tensor that this one is a view of, or itself."""
-        return Node(self.library, self.fields.view_src) if self.fields.view_src else self
-
-    @property
-    def stored_name(self) -> str:
-        """The scheduler calls its copy of a tensor on another device DEVICE#name#number."""
-        return self.base.name.split("#")[1] if self.base.name.count("#") == 2 else self.base.name
-
-    @property
-    def elements(self) -> int:
-        return self.lengths[0] * self.lengths[1] * self.lengths[2] * self.lengths[3]
-
-    @property
-    def element_bytes(self) -> float:
-        block, size = GGML_QUANT_SIZES.get(self.fields.type, (1, 4))
-        return size / block
-
-    @property
-    def device(self) -> str:
-        buffer = self.base.fields.buffer
-        if not buffer or self.library.ggml["ggml_backend_buffer_is_host"](buffer):
-            return "cpu"
-        return str(self.library.ggml["ggml_backend_buffer_name"](buffer).decode(errors="replace"))
-
-    def values(self) -> Floats | None:
-        """A copy, if it holds float32 and was computed."""
-        if self.fields.type != GGMLQuantizationType.F32 or not self.elements or not self.fields.flags & COMPUTED:
-            return None
-        raw = np.empty(self.library.ggml["ggml_nbytes"](self.address), np.uint8)
-        self.library.ggml["ggml_backend_tensor_get"](self.address, raw.ctypes.data, 0, len(raw))
-        return np.ndarray(self.lengths[::-1], np.float32, raw.data, strides=list(self.fields.nb)[::-1]).ravel()
+def read_values(library: Library, address: int) -> Floats | None:
+    """Copy a node's result, if it is float32 and was computed. A branch that was not taken holds stale values."""
+    fields = Layout.from_address(address)
+    shape = list(reversed(fields.ne))
+    if fields.type != GGMLQuantizationType.F32 or 0 in shape or not fields.flags & COMPUTE_FLAG:
+        return None
+    raw = np.empty(library.ggml["ggml_nbytes"](address), np.uint8)
+    library.ggml["ggml_backend_tensor_get"](address, raw.ctypes.data, 0, len(raw))
+    return np.ndarray(shape, np.float32, raw.data, strides=list(reversed(fields.nb))).ravel()
