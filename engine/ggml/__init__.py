@@ -1,1 +1,1 @@
-"""ggml's graphs as plain data, and their stages and costs as pure functions of it. `stages.stages_of` is the way in."""
+"""Holds ggml's graphs as plain data, and names and counts their stages. Start reading at `table.StageTable`."""

@@ -8,6 +8,7 @@ import re
 from typing import NamedTuple
 
 from engine.ggml.graph import COMPUTE_FLAG, VIEW_OPS, Graph
+from engine.records.stages import HOST
 
 # The scheduler calls its copy of a tensor on another device "CUDA0#name#0". ggml may cut a long name's end off.
 SCHEDULER_COPY = re.compile(r"[^#]+#([^#]*)(?:#\d*)?")
@@ -69,22 +70,25 @@ class Flow:
     def device(self, index: int) -> str:
         """A node runs where its result lies."""
         tensor = self.tensors[self.storage(index)]
-        return "cpu" if tensor.is_host else tensor.buffer
+        if tensor.is_host:
+            return HOST
+        return tensor.buffer.partition("[")[0]  # A remote device's buffer has its address too: "RPC0[host:port]".
 
     def is_leaf(self, index: int) -> bool:
         """A leaf is a tensor that no node computes: a weight, a cache or an input."""
         return self.tensors[index].op == "NONE"
 
+    def is_weight(self, index: int) -> bool:
+        """Tell whether a tensor is a weight, a view of one, or a copy of one."""
+        stored = self.tensors[self.storage(index)]
+        if stored.is_weight:
+            return True
+        # A weight that is sent to a device for one batch lies in a scratch buffer there. Only its name tells.
+        return "#" in stored.name and WEIGHT_NAME.search(self.stored_name(index)) is not None
+
     def weight_of(self, node: int) -> int | None:
-        """Find the first of a node's sources that is a weight, a view of one, or a copy of one."""
-        for source in self.tensors[node].sources:
-            stored = self.tensors[self.storage(source)]
-            if stored.is_weight:
-                return source
-            # A weight that is sent to a device for one batch lies in a scratch buffer there. Only its name tells.
-            if "#" in stored.name and WEIGHT_NAME.search(self.stored_name(source)):
-                return source
-        return None
+        """Find the first of a node's sources that is a weight."""
+        return next(filter(self.is_weight, self.tensors[node].sources), None)
 
     def touches(self, node: int, memories: set[int]) -> bool:
         """Tell whether a node reads or writes one of these caches or states."""

@@ -17,7 +17,7 @@ from engine.ggml.graph import PRODUCT_OPS
 
 # "blk.3.attn_q.bias" has a layer and a stem. The blocks of vision and audio encoders start with "v." and "a.".
 WEIGHT_NAME = re.compile(r"(?:(?:[va]\.)?blk\.(?P<layer>\d+)\.)?(?P<stem>.+?)(?:\.(?:weight|bias|scale))?")
-LAYER_IN_NAME = re.compile(r"(?:-|^cache_[kvrs]_l)(\d+)")  # "ffn_inp-3" or "cache_k_l3"
+LAYER_IN_NAME = re.compile(r"(?:-|^cache_[kvrs]_l)(\d{1,3})(?!\d)")  # "ffn_inp-3" or "cache_k_l3"
 STAGE_OF_STEM = {"attn_sinks": "attn_core", "ssm_a": "ssm_delta", "ssm_dt": "ssm_delta"}
 NORM_OPS = ("RMS_NORM", "NORM")
 ACTIVATION_OPS = ("SWIGLU", "GEGLU", "REGLU", "SWIGLU_OAI", "GEGLU_ERF", "SILU", "GELU", "GELU_ERF", "RELU")
@@ -57,6 +57,13 @@ def is_state_traffic(node: Clues) -> bool:
     """Tell whether a node moves recurrent state, or joins it to the new tokens for a convolution."""
     joins_state = node.op == "CONCAT" and "ssm_state" in node.inputs
     return node.touches_state or joins_state or node.name.startswith("conv_")
+
+
+def is_delta_rule(node: Clues) -> bool:
+    """Tell whether a node is a step of a delta rule that the build spells out in plain operations."""
+    if node.op == "L2_NORM":
+        return node.before.startswith("ssm")
+    return "ssm_delta" in node.inputs
 
 
 def is_residual(node: Clues) -> bool:
@@ -109,6 +116,8 @@ RULES = (
     Rule("kv_store", lambda node: node.touches_kv_cache),
     # GET_ROWS(state, sequences) → CONCAT(·, x) → CPY(VIEW(·), VIEW(state))
     Rule("ssm_state", is_state_traffic),
+    # L2_NORM(k) → MUL(state, ·) → SUM_ROWS → SUB(v, ·) → MUL(·, beta) → ADD(state, ·)
+    Rule("ssm_delta", is_delta_rule),
     # SOFT_MAX anywhere but in a router
     Rule("attn_core", lambda node: node.op == "SOFT_MAX" and not node.before.startswith("ffn")),
     # ADD(what attention or the MLP gave, the stream)
@@ -151,6 +160,7 @@ FOLLOWERS = {
     "shortconv.conv": "shortconv.gate",
     "shortconv.gate": "shortconv.gate",
     # DeltaNet
+    "ssm_state": "ssm_state",
     "ssm_conv1d": "ssm_conv1d",
     "ssm_alpha": "ssm_delta",
     "ssm_beta": "ssm_delta",

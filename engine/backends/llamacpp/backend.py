@@ -4,7 +4,7 @@ import ctypes
 import os
 import time
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType
@@ -16,27 +16,20 @@ from engine.backends.llamacpp.library import load_library
 from engine.backends.llamacpp.nodes import read_graph, read_values
 from engine.backends.llamacpp.twins import Twins
 from engine.errors import EngineError, InputError
-from engine.ggml.stages import NO_STAGE, RoutedProduct, stages_of
+from engine.ggml.stages import NO_STAGE, stages_of
+from engine.ggml.table import StageMap, StageTable
 from engine.kernels.arrays import Floats
 from engine.kernels.program import Tap
 from engine.model.file import ModelFile
 from engine.model.footprint import footprint
 from engine.progress import Progress, silent
 from engine.records.descriptions import EngineInfo
-from engine.records.stages import Stage
 from engine.settings import Settings
 
 DEFAULT_BATCH = 512
 DEFAULT_TRACE_EVERY = 8
 NAP_SECONDS = 0.005
 FLASH_ATTENTION = {None: -1, False: 0, True: 1}
-
-
-class StageMap(NamedTuple):
-    """Ties the traced nodes of one graph to their places in `LlamaCppBackend.stages`."""
-
-    stage_of_node: np.ndarray  # NO_STAGE for a node that computes nothing
-    routed: list[RoutedProduct]
 
 
 class LlamaCppBackend:
@@ -73,8 +66,8 @@ class LlamaCppBackend:
             ),
         )
         self.tracer = Tracer(self.library, on_host=not gpu) if self.settings.trace_every else None
-        self.stages: list[Stage] = []
-        self.stage_numbers: dict[Hashable, int] = {}  # by identity and device
+        self.table = StageTable()
+        self.stages = self.table.stages
         self.stage_maps: dict[Hashable, StageMap] = {}  # one for each graph that was traced
         self.twins = Twins(file) if self.tracer else None
         self.footprint = footprint(file, settings.cache_type)
@@ -166,31 +159,21 @@ class LlamaCppBackend:
         """Name the graph that has just run, and add its new stages to `stages`."""
         assert self.twins is not None
         found = stages_of(read_graph(self.library, addresses), self.tokens, self.twins.windows)
-        numbers = [self.stage_number(stage) for stage in self.twins.match(found.stages)]
-        stage_of_node = [NO_STAGE if stage == NO_STAGE else numbers[stage] for stage in found.stage_of_node]
-        routed = [product._replace(stage=numbers[product.stage]) for product in found.routed]
-        return StageMap(np.array(stage_of_node, int), routed)
-
-    def stage_number(self, stage: Stage) -> int:
-        """Give a stage's place in `stages`, where it is added if it is new."""
-        key = stage.identity, stage.device
-        if key not in self.stage_numbers:
-            self.stage_numbers[key] = len(self.stages)
-            self.stages.append(stage)
-        return self.stage_numbers[key]
+        return self.table.merge(found._replace(stages=self.twins.match(found.stages)))
 
     def trace(self) -> Trace:
         """Sum the times of the last pass's nodes by stage."""
         assert self.tracer is not None
         addresses, node_ns = self.tracer.nodes().T
-        stage_of_node, routed = self.stage_map(addresses)
+        stage_map = self.stage_map(addresses)
+        stage_of_node = np.array(stage_map.stage_of_node, int)
         computed = stage_of_node != NO_STAGE
         stage_ns = np.bincount(stage_of_node[computed], node_ns[computed], len(self.stages)).astype(np.int64)
 
         stage_bytes = {}
         experts = {}
         # On a GPU the tracer cannot read which experts ran, and lists none.
-        for product, used in zip(routed, self.tracer.experts(), strict=False):
+        for product, used in zip(stage_map.routed, self.tracer.experts(), strict=False):
             experts[self.stages[product.stage].layer or 0] = used
             if self.tokens > 1:  # The stage's cost already counts the experts of a single token.
                 stage_bytes[product.stage] = product.expert_bytes * len(used)
@@ -205,7 +188,7 @@ class LlamaCppBackend:
         logits = self.decode(ids, len(ids))
         self.tracer.stop()
         stage_of_node = self.stage_map(self.tracer.nodes()[:, 0]).stage_of_node
-        for stage, values in zip(stage_of_node.tolist(), results, strict=True):
+        for stage, values in zip(stage_of_node, results, strict=True):
             if stage != NO_STAGE and values is not None:
                 tap(self.stages[stage], values)
         return logits
