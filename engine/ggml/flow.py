@@ -40,6 +40,8 @@ class Flow:
         self.cache_reads: dict[int, list[CacheRead]] = {}  # by the node that reads
         self.kv_caches: set[int] = set()
         self.states: set[int] = set()  # the memory of recurrent layers
+        self.output_ids: set[int] = set()  # the inputs that list the rows that give logits
+        self.find_output_ids()
         self.find_attention()
         self.find_caches()
 
@@ -95,13 +97,20 @@ class Flow:
         return any(self.storage(each) in memories for each in (node, *self.tensors[node].sources))
 
     def selects_rows(self, node: int) -> bool:
-        """Tell whether a node picks the rows that give logits: GET_ROWS(hidden states, ids that are an input)."""
+        """Tell whether a node picks the rows that give logits."""
         tensor = self.tensors[node]
-        if tensor.op != "GET_ROWS":
-            return False
-        table, ids = tensor.sources
-        picks_single_values = tensor.shape[0] == 1  # as a router does with its probabilities
-        return not picks_single_values and not self.is_leaf(self.storage(table)) and self.is_leaf(self.producer(ids))
+        return tensor.op == "GET_ROWS" and self.producer(tensor.sources[1]) in self.output_ids
+
+    def find_output_ids(self) -> None:
+        """The rows that give logits are picked by GET_ROWS(hidden states, ids that are an input)."""
+        for node in self.nodes:
+            tensor = self.tensors[node]
+            picks_single_values = tensor.shape[0] == 1  # as a router does with its probabilities
+            if tensor.op != "GET_ROWS" or picks_single_values:
+                continue
+            table, ids = tensor.sources
+            if not self.is_leaf(self.storage(table)) and self.is_leaf(self.producer(ids)):
+                self.output_ids.add(self.producer(ids))
 
     def find_attention(self) -> None:
         """Attention is FLASH_ATTN_EXT(q, k, v, mask), or else MUL_MAT(v, SOFT_MAX(MUL_MAT(k, q)))."""

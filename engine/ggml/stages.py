@@ -65,7 +65,7 @@ def make_stage(nodes: list[int], names: Mapping[int, Named], counter: CostCounte
     flow = counter.flow
     layer, name, _ = names[nodes[0]]
     cost = sum((counter.cost(node) for node in nodes), Cost())
-    if name == "attn_core" and layer in windows:
+    if name == "attn_core" and layer is not None and layer in windows:
         cost = replace(cost, window=windows[layer])
 
     ops = []
