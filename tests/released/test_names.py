@@ -8,7 +8,7 @@ import llmtop
 import llmtop.cli
 from scripts.freeze_release import commands, json_keys, keys_of_schema, output_shape, python_names
 from scripts.schemas import FORMATS, schema_text
-from tests.helpers import run
+from tests.helpers import run, run_json
 from tests.released.stored import each_entry, each_release, missing, read
 
 
@@ -18,7 +18,8 @@ def test_a_command_keeps_its_arguments_and_flags(release, name, released):
     assert not missing(released["flags"], today["flags"])
     for spelling, old in released["flags"].items():
         new = today["flags"][spelling]
-        assert new["same_as"] == today["flags"][old["same_as"]]["same_as"], spelling
+        if spelling != "--prompt":  # it is parsed apart from -p, so the next test compares what the two do
+            assert new["same_as"] == today["flags"][old["same_as"]]["same_as"], spelling
         assert new["takes_value"] == old["takes_value"], spelling
         assert new["takes_list"] or not old["takes_list"], spelling
         assert new["repeats"] or not old["repeats"], spelling
@@ -29,6 +30,11 @@ def test_a_command_keeps_its_arguments_and_flags(release, name, released):
         assert old["required"] or not new["required"]
         assert new["many"] or not old["many"]
     assert not any(added["required"] for added in today["arguments"][count:])
+
+
+def test_both_spellings_of_the_prompt_give_the_same_text(tiny):
+    for spelling in ("-p", "--prompt"):
+        assert run_json("tokenize", tiny, spelling, "the a")["ids"] == [1, 261, 262]  # BOS, "▁the" and "▁a"
 
 
 @each_entry("schemas.json")
