@@ -1,4 +1,4 @@
-"""The dashboard: wires keys to a source, and the source's steps to panes."""
+"""The dashboard: wires keys to a source, and the source's records to panes."""
 
 import asyncio
 import signal
@@ -16,28 +16,32 @@ from textual.screen import Screen
 from engine.records.recording import Recording
 from tui import bars
 from tui.dialogs import Help, PromptBox
-from tui.keys import KEYS
+from tui.keys import KEYS, Key, all_keys
 from tui.moment import Baseline, Moment, Window
 from tui.panes.base import Lines, Pane
 from tui.panes.output import TokenPicked
 from tui.sources import Live, Replay, Source
 from tui.text import printable
 from tui.themes import PALETTES, THEMES
-from tui.views import View, make_views
+from tui.views import make_views
 
-REDRAW_SECONDS, LONGEST_REDRAW_SECONDS = 0.4, 1.5
+REDRAW_SECONDS = 0.4
+LONGEST_REDRAW_SECONDS = 1.5
 SHARE_OF_A_CORE = 0.07  # where drawing costs more, it happens less often
 POLL_SECONDS = 0.1
 INTERRUPTED = 130
-LIVE_ACTIONS = ("record", "prompt", "threads")
-REPLAY_ACTIONS = ("speed",)
 
 
 class Dashboard(App[None]):
+    """Shows the views, panes and keys that its source provides for."""
+
     CSS_PATH = "app.tcss"
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (72, "-medium"), (130, "-wide")]  # noqa: RUF012 (as Textual declares it)
     VERTICAL_BREAKPOINTS = [(0, "-short"), (22, "-middling"), (40, "-tall")]  # noqa: RUF012
-    BINDINGS: ClassVar[list[BindingType]] = [*KEYS, Binding("ctrl+c", "interrupt", priority=True)]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(key.binding for key in KEYS),
+        Binding("ctrl+c", "interrupt", priority=True),
+    ]
 
     def __init__(
         self, source: Source, focus: str = "all", theme: str = "dark", baseline: Recording | None = None
@@ -45,31 +49,35 @@ class Dashboard(App[None]):
         super().__init__()
         for each in THEMES:
             self.register_theme(each)
-        self.source, self.focus, self.theme = source, focus, theme
+        self.source = source
+        self.focus = focus
+        self.theme = theme
         self.baseline = Baseline(baseline) if baseline else None
-        self.phase, self.view_number = "decode", 0
+        self.phase = "decode"
         self.window: Window | None = None
-        self.views = make_views()
+        self.window_is_of: object = None
+        self.all_views = make_views()
+        self.views = self.all_views[:1]  # those on offer
+        self.view = self.views[0]
+        self.offers: frozenset[str] | None = None  # that the views were last adapted to
         self.top = Lines()
+        self.top.id = "top"
         self.bottom = Lines()
-        self.top.id, self.bottom.id = "top", "bottom"
+        self.bottom.id = "bottom"
         self.drawn: object = None
         self.drawn_at = time.monotonic()
         self.work_then = time.thread_time()
 
     @property
-    def view(self) -> View:
-        return list(self.views.values())[self.view_number]
-
-    @property
-    def pane(self) -> Pane:
+    def pane(self) -> Pane | None:
+        """The pane that the arrow keys go to."""
         return self.focused if isinstance(self.focused, Pane) else self.view.main
 
     def compose(self) -> ComposeResult:
-        yield from (self.top, *self.views.values(), self.bottom)
+        yield from (self.top, *self.all_views, self.bottom)
 
     def on_mount(self) -> None:
-        self.action_view(0)
+        self.adapt()
         self.run_worker(self.source.listen, thread=True)
         self.set_interval(POLL_SECONDS, self.tick)
         if sys.platform != "win32" and not self.is_headless:
@@ -85,14 +93,45 @@ class Dashboard(App[None]):
         source.poll()
         while source.notices:
             self.notify(printable(source.notices.pop(0)), markup=False)
-        if source.error and not source.history.entries:
+        if source.error and not source.history.length:
             self.exit()
-        states = (source.status, source.error, source.finished, source.recording, self.size)
-        steps = (source.history.arrived, id(source.history.entries[-1:][0]) if source.history.entries else 0)
-        is_due = source.paused or not (self.window and self.window.token) or self.has_rested()
-        if self.drawn != (states, steps) and (is_due or source.finished or source.error):
-            self.drawn, self.work_then = (states, steps), time.thread_time()
+        state = (source.status, source.error, source.finished, source.recording, self.size, self.moment_key())
+        has_stopped = source.paused or source.finished or source.error is not None
+        awaits_first_token = not source.history.readings and not (self.window and self.window.token)
+        if state != self.drawn and (has_stopped or awaits_first_token or self.has_rested()):
+            self.drawn = state
+            self.work_then = time.thread_time()
             self.draw()
+
+    def moment_key(self) -> tuple[object, ...]:
+        """Give a value that changes whenever there is something new to show."""
+        history = self.source.history
+        return history.added, history.arrived, history.selected, history.chosen_model
+
+    def adapt(self) -> None:
+        """Offer the views and panes that the source provides for."""
+        offers = self.source.offers
+        if offers == self.offers:
+            return
+        self.offers = offers
+        for view in self.all_views:
+            view.adapt(offers)
+        self.views = [view for view in self.all_views if view.needs is None or view.needs in offers]
+        self.action_view(self.views.index(self.view) if self.view in self.views else 0)
+
+    def update_window(self) -> None:
+        """Work out new figures, unless those on screen still hold."""
+        history = self.source.history
+        header = history.shown_header
+        if header is None or not (history.entries or history.readings):
+            return
+        if history.selected is None:
+            key: object = self.moment_key()
+        else:  # what arrives later changes nothing at a selected place
+            key = (history.now_ns, history.selected, history.chosen_model)
+        if key != self.window_is_of:
+            self.window_is_of = key
+            self.window = Window(history, header)
 
     def has_rested(self) -> bool:
         earned = (time.thread_time() - self.work_then) / SHARE_OF_A_CORE
@@ -104,24 +143,19 @@ class Dashboard(App[None]):
         source = self.source
         palette = PALETTES[self.theme]
         width = self.size.width - 2
-        past = source.history.past()
-        if past and (self.window is None or self.window.now is not past[-1]):
-            self.window = Window(past)
+        self.adapt()
+        self.update_window()
         window = self.window
-        moment = (
-            Moment(window, source.history.ahead(), self.focus, self.phase, self.baseline, palette) if window else None
-        )
-        if self.screen_stack:
-            self.screen_stack[0].set_class(bool(window and window.header.model.experts), "-experts")
-        for pane in self.view.query(Pane):
-            pane.show(moment, f"{source.status.what}…" if source.status else "Waiting for the first step…")
-        keys = [(self.key_names(key).split()[0], key.description) for key in self.usable_keys() if key.show]
-        self.top.set_lines(
-            [
-                bars.title(source, window, width, palette),
-                bars.tabs([*self.views], self.view_number, self.focus, window, width, palette),
-            ]
-        )
+        moment = None
+        if window:
+            moment = Moment(window, source.history.ahead(), self.focus, self.phase, self.baseline, palette)
+        waiting = f"{source.status.what}…" if source.status else "Waiting for the first step…"
+        for pane in self.view.panes:
+            pane.show(moment, waiting)
+        keys = [(self.key_names(key).split()[0], key.footer) for key in self.usable_keys() if key.footer]
+        titles = [view.title for view in self.views]
+        tabs = bars.tabs(titles, self.views.index(self.view), self.focus, window, width, palette)
+        self.top.set_lines([bars.title(source, window, width, palette), tabs])
         self.bottom.set_lines([bars.status(source, window, width, palette), bars.footer(keys, width, palette)])
 
     async def run_action(self, action: Any, *arguments: Any, **options: Any) -> bool:
@@ -131,19 +165,25 @@ class Dashboard(App[None]):
         return handled
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action not in (REPLAY_ACTIONS if self.source.is_live else LIVE_ACTIONS)
+        """Refuse the keys that are not on offer."""
+        if action == "view":
+            return parameters[0] in range(len(self.views))
+        needs = {key.needs for key in KEYS if key.action.partition("(")[0] == action} - {None}
+        return not needs or not needs.isdisjoint(self.source.offers)
 
-    def usable_keys(self) -> list[Binding]:
-        return [key for key in KEYS if self.check_action(key.action.partition("(")[0], ())]
+    def usable_keys(self) -> list[Key]:
+        offers = self.source.offers
+        keys = all_keys([view.title for view in self.views])
+        return [key for key in keys if key.needs is None or key.needs in offers]
 
-    def key_names(self, key: Binding) -> str:
+    def key_names(self, key: Key) -> str:
         return " ".join(
-            "enter" if name == "enter" else self.get_key_display(Binding(name, "")) for name in key.key.split(",")
+            "enter" if name == "enter" else self.get_key_display(Binding(name, "")) for name in key.keys.split(",")
         )
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for key in self.usable_keys():
-            yield SystemCommand(key.tooltip, f"key: {self.key_names(key)}", partial(self.run_action, key.action))
+            yield SystemCommand(key.meaning, f"key: {self.key_names(key)}", partial(self.run_action, key.action))
 
     def on_token_picked(self, message: TokenPicked) -> None:
         self.source.history.select(message.step)
@@ -155,10 +195,11 @@ class Dashboard(App[None]):
         self.draw()
 
     def action_view(self, number: int) -> None:
-        self.view_number = number
-        for view in self.views.values():
+        self.view = self.views[number]
+        for view in self.all_views:
             view.display = view is self.view
-        self.view.main.focus()
+        if self.view.main:
+            self.view.main.focus()
         self.call_after_refresh(self.draw)
 
     def action_focus_on(self, focus: str) -> None:
@@ -169,19 +210,26 @@ class Dashboard(App[None]):
         self.phase = phases[(phases.index(self.phase) + 1) % len(phases)] if self.phase in phases else "decode"
 
     def action_move(self, across: int, down: int) -> None:
-        self.pane.move(across, down)
+        if self.pane:
+            self.pane.move(across, down)
 
     def action_drill(self) -> None:
-        self.view.main.drill()
+        if self.view.main:
+            self.view.main.drill()
 
     def action_climb(self) -> None:
-        self.view.main.back()
+        if self.view.main:
+            self.view.main.back()
 
     def action_cycle(self) -> None:
-        self.view.main.cycle()
+        if self.view.main:
+            self.view.main.cycle()
 
     def action_next_pane(self, direction: int) -> None:
         (self.screen.focus_next if direction > 0 else self.screen.focus_previous)()
+
+    def action_next_model(self) -> None:
+        self.source.history.choose_next_model()
 
     def action_pause(self) -> None:
         self.source.toggle_pause()
@@ -215,7 +263,7 @@ class Dashboard(App[None]):
         self.theme = "light" if self.theme == "dark" else "dark"
 
     def action_help(self) -> None:
-        self.push_screen(Help([(self.key_names(key), key.tooltip) for key in self.usable_keys()]))
+        self.push_screen(Help([(self.key_names(key), key.meaning) for key in self.usable_keys()]))
 
     def action_interrupt(self) -> None:
         self.exit(return_code=INTERRUPTED)

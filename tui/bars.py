@@ -22,7 +22,7 @@ def state(source: Source) -> str:
 
 
 def title(source: Source, window: Window | None, width: int, palette: Palette) -> Text:
-    header = window.header if window else source.history.header
+    header = window.header if window else source.history.shown_header
     right = Text.assemble(
         ("● REC  " if source.recording else "", f"bold {palette.warm}"), (state(source), palette.accent)
     )
@@ -44,8 +44,11 @@ def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, 
         left.append(words, f"bold reverse {palette.accent}" if number == current else palette.dim)
         left.apply_meta({"view": number}, len(left) - len(words))
     parts = [Text.assemble(("focus: ", palette.dim), (focus, f"bold {palette.groups.get(focus, palette.text)}"))]
-    if window:
-        step, context = window.now.step, window.header.settings.context
+    if window and "stages" not in window.header.features:
+        parts = []
+    if window and window.past:
+        step = window.now.step
+        context = window.header.settings.context
         used = step.position + step.tokens  # an encoder's rows are not in the context
         if used <= context:
             parts.append(Text(f"{used:>{len(str(context))}}/{context}"))

@@ -1,84 +1,215 @@
-"""The steps that the dashboard remembers, and which of them it looks at."""
+"""The records that the dashboard remembers, and the moment among them that it looks at."""
 
+from bisect import bisect_right
+from collections.abc import Callable
 from typing import NamedTuple
 
-from engine.records.header import Header
+from engine.records.header import Header, ModelLoaded
+from engine.records.readings import Reading
+from engine.records.recording import Record, Recording
+from engine.records.requests import Request
 from engine.records.steps import SETUP_PHASES, Step
 
 KEPT_STEPS = 4096
+KEPT_REQUESTS = 512
+KEPT_READINGS = 600
+KEPT_MODELS = 64
 MAX_LEAD_STEPS = 256
+END_OF_TIME = 1 << 63
 
 
 class Entry(NamedTuple):
+    """A step, with what its panes need to know of the steps before it."""
+
     step: Step
-    header: Header  # as it stood at this step
+    header: Header  # of its model, as it stood at this step
     lead: list[Step]  # what came before this stretch of decoding, such as the prefill; its tokens share the list
     prompt: str
-    tokens: int  # decoded in this run so far
+    tokens: int  # passes that generated tokens in this run so far
 
 
 class History:
-    """Live, old entries are dropped. A replay holds them all, and lets them arrive in time."""
+    """Live, old records are dropped. A replay holds them all, and lets them arrive in time.
+
+    `arrived`, `selected` and `cursor` are places on a timeline. It is made of the steps, or of the readings if the
+    producer provides no steps.
+    """
 
     def __init__(self, *, bounded: bool) -> None:
         self.bounded = bounded
-        self.header: Header | None = None
+        self.header: Header | None = None  # of the stream
+        self.models: dict[int, ModelLoaded] = {}
+        self.headers: dict[int, Header] = {}  # by model, as of its latest step
+        self.latest: dict[int, Entry] = {}  # by model
         self.entries: list[Entry] = []
+        self.requests: dict[int, Request] = {}
+        self.readings: list[Reading] = []
+        self.added = 0  # records of any kind, so that a change is cheap to notice
         self.arrived = 0
-        self.selected: int | None = None  # None follows the newest entry
+        self.selected: int | None = None  # None follows the newest place
+        self.chosen_model: int | None = None  # None follows the main model that worked last
         self.totals: dict[int, tuple[int, int]] = {}  # by threads: decoded tokens, and their nanoseconds
 
-    def add(self, step: Step) -> None:
+    def add(self, record: Record) -> None:
+        """Remember a record. The header must have come."""
         assert self.header is not None
-        before, self.header = self.header, self.header.after(step)
-        if step.phase in SETUP_PHASES:
-            return
-        last = self.entries[-1] if self.entries else None
-        decodes = step.phase == "decode"
-        if last is None or last.step.run != step.run:
-            last = Entry(step, before, [], "", 0)
-        starts_anew = before.settings != self.header.settings or (last.step.phase == "decode" and not decodes)
-        lead = [] if starts_anew else last.lead
-        if not decodes and len(lead) < MAX_LEAD_STEPS:
-            lead.append(step)
-        self.entries.append(Entry(step, self.header, lead, step.prompt or last.prompt, last.tokens + decodes))
-        if decodes and (step.stage_ns is None or self.header.engine.tracing_is_free):
-            tokens, ns = self.totals.get(self.header.settings.threads, (0, 0))
-            self.totals[self.header.settings.threads] = tokens + step.tokens, ns + step.wall_ns
+        self.added += 1
+        match record:
+            case Step():
+                self.add_step(record)
+            case ModelLoaded():
+                self.models[record.id] = record
+                self.headers[record.id] = self.header.of_model(record)
+            case Request():
+                self.requests[record.id] = record
+            case Reading():
+                self.readings.append(record)
         if self.bounded:
             self.drop_old()
+            self.arrived = self.length
+
+    def add_step(self, step: Step) -> None:
+        assert self.header is not None
+        before = self.headers.get(step.model, self.header)
+        header = before.after(step)
+        self.headers[step.model] = header
+        if step.phase in SETUP_PHASES:
+            return
+        last = self.latest.get(step.model) or Entry(step, before, [], "", 0)
+        decodes = step.phase == "decode"
+        is_new_run = last.step.run != step.run
+        begins_a_prompt = not decodes and (is_new_run or last.step.phase == "decode")
+        lead = [] if begins_a_prompt or before.settings != header.settings else last.lead
+        if not decodes and len(lead) < MAX_LEAD_STEPS:
+            lead.append(step)
+        prompt = step.prompt or ("" if is_new_run else last.prompt)
+        tokens = 0 if is_new_run else last.tokens
+        if step.generates:
+            tokens += 1
+        entry = Entry(step, header, lead, prompt, tokens)
+        self.entries.append(entry)
+        self.latest[step.model] = entry
+        if decodes and self.is_main(step.model) and (step.stage_ns is None or header.engine.tracing_is_free):
+            decoded, ns = self.totals.get(header.settings.threads, (0, 0))
+            self.totals[header.settings.threads] = decoded + step.tokens, ns + step.wall_ns
 
     def drop_old(self) -> None:
-        """Up to twice as many are kept, so that a selected token has a past, and the list is seldom moved."""
+        """Up to twice as many are kept, so that a selected place has a past, and the lists are seldom moved."""
+        length = self.length
         if len(self.entries) >= 2 * KEPT_STEPS:
             del self.entries[:KEPT_STEPS]
-            self.selected = None if self.selected is None else max(0, self.selected - KEPT_STEPS)
-        self.arrived = len(self.entries)
+        if len(self.readings) >= 2 * KEPT_READINGS:
+            del self.readings[:KEPT_READINGS]
+        if len(self.requests) > KEPT_REQUESTS:
+            del self.requests[next(iter(self.requests))]
+        if len(self.models) > KEPT_MODELS:
+            oldest = next(iter(self.models))
+            for by_model in (self.models, self.headers, self.latest):
+                by_model.pop(oldest, None)
+        if self.selected is not None:
+            self.selected = max(0, self.selected - (length - self.length))
+
+    @property
+    def has_steps(self) -> bool:
+        return self.header is None or "steps" in self.header.provides
+
+    @property
+    def length(self) -> int:
+        """The number of places on the timeline."""
+        return len(self.entries) if self.has_steps else len(self.readings)
 
     @property
     def cursor(self) -> int:
         return self.arrived - 1 if self.selected is None else self.selected
 
-    def move(self, tokens: int) -> None:
-        """Select the token that many later or earlier, or the last one that way."""
-        direction = 1 if tokens > 0 else -1
-        place = self.cursor
-        left = abs(tokens)
-        for index in range(place + direction, len(self.entries) if tokens > 0 else -1, direction):
-            if self.entries[index].step.phase == "decode":
-                place, left = index, left - 1
-                if not left:
-                    break
-        if place >= 0:
-            self.selected = place
-            self.arrived = max(self.arrived, place + 1)
+    @property
+    def now_ns(self) -> int:
+        """The time up to which records are shown."""
+        if self.selected is None and self.arrived == self.length:
+            return END_OF_TIME
+        return self.entries[self.cursor].step.at_ns if self.has_steps else self.readings[self.cursor].at_ns
+
+    def duration_ns(self, place: int) -> int:
+        """Give the time that a replay takes to reach a place from the one before."""
+        if self.has_steps:
+            return self.entries[place].step.wall_ns
+        return self.readings[place].at_ns - self.readings[place - 1].at_ns
+
+    def is_main(self, model: int) -> bool:
+        return model not in self.models or self.models[model].role == "main"
+
+    @property
+    def model(self) -> int:
+        """The id of the model that is shown."""
+        if self.chosen_model is not None:
+            return self.chosen_model
+        if self.has_steps:
+            for place in range(self.cursor, max(-1, self.cursor - KEPT_STEPS), -1):
+                if self.is_main(model := self.entries[place].step.model):
+                    return model
+        loaded = [model.id for model in self.models.values() if model.role == "main" and model.at_ns <= self.now_ns]
+        return loaded[-1] if loaded else 0
+
+    @property
+    def shown_header(self) -> Header | None:
+        """The header of the model that is shown, as of its latest step."""
+        return self.headers.get(self.model, self.header)
+
+    def choose_next_model(self) -> None:
+        """Show each model in turn, and then follow the work again."""
+        choices = [None, *self.models]
+        place = choices.index(self.chosen_model) if self.chosen_model in choices else 0
+        if self.chosen_model is None and self.model == choices[1]:
+            place = 1  # the first model is on screen already
+        self.chosen_model = choices[(place + 1) % len(choices)]
+
+    def move(self, places: int) -> None:
+        """Select the token or reading that many later or earlier, or the last one that way."""
+        model = self.model
+
+        def is_a_stop(place: int) -> bool:
+            if not self.has_steps:
+                return True
+            step = self.entries[place].step
+            return step.model == model and (step.generates or model in self.models)
+
+        self.walk(places, is_a_stop)
+
+    def walk(self, stops: int, is_a_stop: Callable[[int], bool]) -> None:
+        reached = self.cursor
+        left = abs(stops)
+        way = range(reached + 1, self.length) if stops > 0 else range(reached - 1, -1, -1)
+        for place in filter(is_a_stop, way):
+            reached = place
+            left -= 1
+            if left == 0:
+                break
+        if reached >= 0:
+            self.selected = reached
+            self.arrived = max(self.arrived, reached + 1)
 
     def select(self, step: Step) -> None:
         nearby = range(max(0, self.cursor - KEPT_STEPS), min(self.arrived, self.cursor + KEPT_STEPS))
-        self.selected = next((index for index in nearby if self.entries[index].step is step), self.selected)
+        self.selected = next((place for place in nearby if self.entries[place].step is step), self.selected)
 
     def past(self) -> list[Entry]:
+        """Give the latest steps of all models, up to the cursor."""
         return self.entries[max(0, self.cursor + 1 - KEPT_STEPS) : self.cursor + 1]
 
     def ahead(self) -> list[Entry]:
+        """Give the steps that have arrived after the cursor."""
         return self.entries[self.cursor + 1 : min(self.arrived, self.cursor + KEPT_STEPS)]
+
+    def stream(self) -> Recording:
+        """Give the latest models, requests and readings up to the cursor, without steps."""
+        assert self.header is not None
+        now_ns = self.now_ns
+        end = bisect_right(self.readings, now_ns, key=lambda reading: reading.at_ns)
+        requests = [request for request in self.requests.values() if request.arrived_ns <= now_ns]
+        return Recording(
+            self.header,
+            steps=[],
+            models=list(self.models.values()),
+            requests=[request.as_of(now_ns) for request in requests[-KEPT_REQUESTS:]],
+            readings=self.readings[max(0, end - KEPT_READINGS) : end],
+        )

@@ -1,7 +1,7 @@
 """All that a pane may know: the steps up to one token, and the user's choices. Live and replay look alike here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, takewhile
 
@@ -11,16 +11,20 @@ from engine.analysis.report import Analysis, main_stretch
 from engine.analysis.results import Report
 from engine.analysis.totals import Totals
 from engine.records.header import Header
+from engine.records.readings import Counters, SystemLoad
 from engine.records.recording import Recording
 from engine.records.stages import Stage
 from engine.records.steps import Step
-from tui.history import Entry
+from tui.history import Entry, History
 from tui.palette import Palette
 
 WINDOW_STEPS = 256
+WINDOW_READINGS = 120  # that figures and findings come from; graphs reach further back
 
 
 class Baseline:
+    """A recording that each stage's time is compared with."""
+
     def __init__(self, recording: Recording) -> None:
         header, steps, _ = main_stretch(recording)
         self.totals = Analysis(header, steps).totals
@@ -44,22 +48,38 @@ class Baseline:
 
 
 class Window:
-    """The figures of one moment, worked out when a pane first asks."""
+    """The figures of one model at one moment, worked out when a pane first asks."""
 
-    def __init__(self, past: list[Entry]) -> None:
-        self.past, self.now = past, past[-1]
-        self.header: Header = self.now.header
+    def __init__(self, history: History, header: Header) -> None:
+        self.model = history.model
+        self.everything = history.past()  # of all models
+        self.past = self.everything
+        if history.models:
+            self.past = [entry for entry in self.everything if entry.step.model == self.model]
+        self.header = self.past[-1].header if self.past else header
+        self.stream = history.stream()
+
+    @property
+    def now(self) -> Entry:
+        """The step that is shown. A pane that needs steps is drawn only when there is one."""
+        return self.past[-1]
 
     @cached_property
     def steps(self) -> list[Step]:
         """The last steps that share this one's settings, and the prefill that led to it."""
+        if not self.past:
+            return []
         alike = takewhile(lambda entry: entry.header.settings is self.header.settings, reversed(self.past))
         recent = [entry.step for entry in islice(alike, WINDOW_STEPS)][::-1]
         return [step for step in self.now.lead if step.start_ns < recent[0].start_ns] + recent
 
     @cached_property
     def analysis(self) -> Analysis:
-        return Analysis(self.header, self.steps)
+        since_ns = self.steps[0].start_ns if self.steps else 0
+        of_all_models = takewhile(lambda entry: entry.step.start_ns >= since_ns, reversed(self.everything))
+        others = [entry.step for entry in of_all_models if entry.step.model != self.model]
+        stream = replace(self.stream, steps=self.steps + others[::-1], readings=self.stream.readings[-WINDOW_READINGS:])
+        return Analysis(self.header, self.steps, stream=stream)
 
     @property
     def report(self) -> Report:
@@ -67,10 +87,24 @@ class Window:
 
     @property
     def token(self) -> Step | None:
-        return self.now.step if self.now.step.phase == "decode" else None
+        """The step that is shown, if it generates a token."""
+        return self.now.step if self.past and self.now.step.generates else None
+
+    @cached_property
+    def counters(self) -> list[Counters]:
+        """The samples of the model's process. They are on the steps of llmtop's own loop, and else in readings."""
+        on_steps = [entry.step.counters for entry in self.past if entry.step.counters]
+        return on_steps or [reading.process for reading in self.stream.readings if reading.process]
+
+    @cached_property
+    def system_loads(self) -> list[SystemLoad]:
+        """The samples of the whole machine, which come in the same two ways."""
+        on_steps = [entry.step.surroundings for entry in self.past if entry.step.surroundings]
+        return on_steps or [reading.system for reading in self.stream.readings if reading.system]
 
     @cached_property
     def run(self) -> list[Step]:
+        """The steps of the present run."""
         same = takewhile(lambda entry: entry.step.run == self.now.step.run, reversed(self.past))
         return [entry.step for entry in same][::-1]
 
@@ -84,6 +118,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Moment:
+    """What a pane draws: a window, and the user's choices."""
+
     window: Window
     ahead: list[Entry]  # that have arrived after the selected token
     focus: str

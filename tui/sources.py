@@ -1,35 +1,47 @@
-"""Where steps come from: a worker process, or a recording played in time."""
+"""Where records come from: a worker process, or a recording played in time."""
 
 import time
 from collections import deque
 from datetime import datetime
 from pathlib import Path
+from typing import Self
 
-from engine.child import Status
+from engine.child import Child, Status
 from engine.errors import InputError, LlmtopError
 from engine.profiling.launch import start_worker
 from engine.profiling.spec import RunSpec
-from engine.records.header import Header
+from engine.records.header import OWN_FEATURES, Header, ModelLoaded
+from engine.records.readings import Reading
 from engine.records.recording import Recording
-from engine.records.steps import Step
+from engine.records.requests import Request
+from engine.records.steps import SETUP_PHASES, Step
 from engine.settings import MAX_THREADS
 from engine.stream import messages
 from tui.history import History
 from tui.text import counted, figure
 
-SLOWEST, FASTEST = 1 / 16, 256
+SLOWEST = 1 / 16
+FASTEST = 256
 NOTICES_KEPT = 5
 LONGEST_WAIT_NS = 2_000_000_000  # a replay shortens longer steps, and leaves out the pauses between them
+ABILITY_BY_COMMAND: dict[type[messages.Command], str] = {
+    messages.OneStep: "step",
+    messages.NewPrompt: "prompt",
+    messages.SetThreads: "threads",
+    messages.RecordTo: "record",
+}
 
 
 class Source:
-    """Only the app's own thread calls these methods, apart from `listen`."""
+    """Fills a history. Only the app's own thread calls these methods, apart from `listen`."""
 
     is_live = False
 
     def __init__(self, history: History) -> None:
         self.history = history
-        self.paused = self.finished = False
+        self.expected_features: frozenset[str] = frozenset()  # until the header says
+        self.paused = False
+        self.finished = False
         self.status: Status | None = Status("Starting", 0, 0)
         self.error: LlmtopError | None = None
         self.notices: list[str] = []
@@ -38,8 +50,19 @@ class Source:
         self.recorded: list[Path] = []
         self.speed = 1.0
 
+    @property
+    def abilities(self) -> set[str]:
+        """What this source can be told to do, as `tui.keys` names it."""
+        return {"switch models"} if len(self.history.models) > 1 else set()
+
+    @property
+    def offers(self) -> frozenset[str]:
+        """The features and abilities that panes and keys may need."""
+        header = self.history.shown_header
+        return (header.features if header else self.expected_features) | self.abilities
+
     def listen(self) -> None:
-        """Runs in a background worker for as long as there is something to hear."""
+        """Run in a background thread for as long as there is something to hear."""
 
     def poll(self) -> None:
         """Bring the history up to date."""
@@ -54,30 +77,48 @@ class Source:
         self.history.selected = None
 
     def close(self) -> None:
-        """Stop whatever makes steps."""
+        """Stop whatever makes records."""
 
     def summary(self) -> list[str]:
-        header = self.history.header
+        """Give the lines that stay in the terminal after the dashboard has closed."""
+        header = self.history.shown_header
         if header is None:
             return []
         speeds = [
             f"{counted(tokens, 'token')} at {figure(tokens / ns * 1e9, 'tok/s')} on {counted(threads, 'thread')}"
             for threads, (tokens, ns) in self.history.totals.items()
         ]
-        first = (
-            f"{header.model.name} {header.model.main_type}, {header.engine.title}: {'; '.join(speeds) or 'no tokens'}"
-        )
+        name = f"{header.model.name} {header.model.main_type}".rstrip()
+        first = f"{name}, {header.engine.title}: {'; '.join(speeds) or 'no tokens'}"
         return [first, *(f"Recorded to {path}" for path in self.recorded), *dict.fromkeys(self.last_notices)]
 
 
 class Live(Source):
+    """A worker that runs any producer."""
+
     is_live = True
 
-    def __init__(self, request: RunSpec) -> None:
+    def __init__(self, worker: Child) -> None:
         super().__init__(History(bounded=True))
-        self.worker, self.inbox = start_worker(request), deque[object]()
+        self.worker = worker
+        self.inbox = deque[object]()
+        self.obeys: frozenset[type[messages.Command]] = frozenset()
         self.threads = 0  # as last asked for
-        self.wants_recording = request.record is not None
+        self.wants_recording = False
+
+    @classmethod
+    def of_own_loop(cls, spec: RunSpec) -> Self:
+        """Start llmtop's own loop. Its panes and keys are there while the model loads."""
+        live = cls(start_worker(spec))
+        live.expected_features = frozenset(OWN_FEATURES) - {"experts"}
+        live.obeys = frozenset({messages.Pause, *ABILITY_BY_COMMAND})
+        live.wants_recording = spec.record is not None
+        return live
+
+    @property
+    def abilities(self) -> set[str]:
+        obeyed = {ability for command, ability in ABILITY_BY_COMMAND.items() if command in self.obeys}
+        return super().abilities | obeyed
 
     def listen(self) -> None:
         try:
@@ -88,35 +129,56 @@ class Live(Source):
 
     def poll(self) -> None:
         while self.inbox:
-            match message := self.inbox.popleft():
-                case Step():
-                    self.history.add(message)
-                    self.finished = False
-                    self.status = self.status if message.phase in ("depth", "warmup", "load", "compile") else None
-                case Header():
-                    self.history.header = message
-                    self.threads = message.settings.threads
-                case Status():
-                    self.status = message
-                case messages.Notice(text):
-                    self.notices.append(text)
-                    self.last_notices.append(text)
-                case messages.RecordingTo(path):
-                    self.recording, self.wants_recording = path, path is not None
-                    self.recorded += [path] if path else []
-                case messages.Finished():
-                    self.finished, self.status = True, None
-                case messages.Ready():
+            self.take(self.inbox.popleft())
+
+    def take(self, message: object) -> None:
+        """Act on one message from the worker."""
+        match message:
+            case Step():
+                self.history.add(message)
+                self.finished = False
+                if message.phase not in SETUP_PHASES:
                     self.status = None
-                case LlmtopError():
-                    self.error, self.recording, self.status = message, None, None
+            case ModelLoaded() | Request() | Reading():
+                self.history.add(message)
+            case Header():
+                self.history.header = message
+                self.threads = message.settings.threads
+            case messages.Obeys(commands):
+                self.obeys = commands
+            case Status():
+                self.status = message
+            case messages.Notice(text):
+                self.notices.append(text)
+                self.last_notices.append(text)
+            case messages.RecordingTo(path):
+                self.recording = path
+                self.wants_recording = path is not None
+                if path:
+                    self.recorded.append(path)
+            case messages.Finished():
+                self.finished = True
+                self.status = None
+            case messages.Ready():
+                self.status = None
+            case LlmtopError():
+                self.error = message
+                self.recording = None
+                self.status = None
 
     def toggle_pause(self) -> None:
-        super().toggle_pause()
-        self.worker.send(messages.Pause(self.paused))
+        """A server is never paused. Its screen is held at the present moment instead."""
+        if messages.Pause in self.obeys:
+            super().toggle_pause()
+            self.worker.send(messages.Pause(self.paused))
+        elif self.history.selected is None and self.history.arrived:
+            self.history.selected = self.history.cursor
+        else:
+            self.history.selected = None
 
     def one_token(self) -> None:
-        self.paused, self.history.selected = True, None
+        self.paused = True
+        self.history.selected = None
         self.worker.send(messages.OneStep())
 
     def new_prompt(self, prompt: str) -> None:
@@ -141,16 +203,25 @@ class Live(Source):
 
 
 class Replay(Source):
+    """A recording, whose records arrive at the pace at which they were made."""
+
     def __init__(self, recording: Recording, speed: float = 1.0) -> None:
         super().__init__(History(bounded=False))
         self.history.header = recording.header
-        for step in recording.steps:
-            self.history.add(step)
-        if not self.history.entries:
+        for record in recording.records():
+            self.history.add(record)
+        if not self.history.length and not self.history.readings:
             raise InputError("This recording ends before its first measured step. Record again, for longer.")
-        self.history.arrived, self.speed, self.status = 1, speed, None
+        self.history.arrived = min(1, self.history.length)
+        self.speed = speed
+        self.status = None
         self.notices += recording.warnings
-        self.polled_at, self.credit_ns = time.monotonic_ns(), 0.0
+        self.polled_at = time.monotonic_ns()
+        self.credit_ns = 0.0  # recorded time that has been played, and has brought no record yet
+
+    @property
+    def abilities(self) -> set[str]:
+        return super().abilities | {"step", "speed"}
 
     def poll(self) -> None:
         history = self.history
@@ -158,13 +229,13 @@ class Replay(Source):
         self.polled_at = time.monotonic_ns()
         playing = not self.paused and history.selected is None
         self.credit_ns = self.credit_ns + (self.polled_at - before) * self.speed if playing else 0
-        while history.arrived < len(history.entries):
-            takes = min(history.entries[history.arrived].step.wall_ns, LONGEST_WAIT_NS)
+        while playing and history.arrived < history.length:
+            takes = min(history.duration_ns(history.arrived), LONGEST_WAIT_NS)
             if takes > self.credit_ns:
                 break
             self.credit_ns -= takes
             history.arrived += 1
-        self.finished = history.arrived == len(history.entries)
+        self.finished = history.arrived == history.length
 
     def toggle_pause(self) -> None:
         """From a selected token, play on."""
@@ -184,7 +255,7 @@ class Replay(Source):
 
     def to_end(self) -> None:
         if self.history.selected is None:
-            self.history.arrived = len(self.history.entries)
+            self.history.arrived = self.history.length
         super().to_end()
 
     def change_speed(self, factor: float) -> None:

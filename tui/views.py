@@ -1,8 +1,9 @@
-"""The five views: which panes each holds. Their sizes, and which give way in a small terminal, are in app.tcss."""
+"""The views, and the panes of each. Their sizes, and which give way in a small terminal, are in app.tcss."""
 
 from textual.containers import Container, Horizontal, Vertical
 from textual.widget import Widget
 
+from engine.records.header import Feature
 from tui.panes.base import Pane
 from tui.panes.candidates import Candidates
 from tui.panes.detail import Detail
@@ -18,13 +19,33 @@ from tui.panes.spike import Spike
 from tui.panes.stacks import LatencyByPosition, TimeByLayer
 from tui.panes.stages import Stages
 
+UNPROVIDED = "-unprovided"  # a CSS class
+
 
 class View(Container):
-    """Its pane of the class `main` has the keys when the view opens."""
+    """One tab of the dashboard. It is on offer if the source provides what it needs."""
+
+    def __init__(self, title: str, needs: Feature | None, *children: Widget) -> None:
+        super().__init__(*children, id=title.lower())
+        self.title = title
+        self.needs = needs
 
     @property
-    def main(self) -> Pane:
-        return self.query_one(".main", Pane)
+    def panes(self) -> list[Pane]:
+        """The panes that the source provides for."""
+        return [pane for pane in self.query(Pane) if not pane.has_class(UNPROVIDED)]
+
+    @property
+    def main(self) -> Pane | None:
+        """The pane that has the keys when the view opens: that of the class `main`, or else the first."""
+        return max(self.panes, key=lambda pane: pane.has_class("main"), default=None)
+
+    def adapt(self, offers: frozenset[str]) -> None:
+        """Hide each pane whose needs are not met, and each column or row that this leaves empty."""
+        for pane in self.query(Pane):
+            pane.set_class(not offers.issuperset(pane.NEEDS), UNPROVIDED)
+        for box in self.query("Horizontal, Vertical"):
+            box.set_class(all(pane.has_class(UNPROVIDED) for pane in box.query(Pane)), UNPROVIDED)
 
     def on_cell_chosen(self, message: CellChosen) -> None:
         detail = self.query_one(Detail)
@@ -38,17 +59,17 @@ def columns(left: list[Pane], right: list[Pane], classes: str = "") -> Horizonta
     return Horizontal(Vertical(*left, classes="left"), Vertical(*right, classes="right"), classes=classes)
 
 
-def make_views() -> dict[str, View]:
-    layouts: dict[str, list[Widget]] = {
-        "Overview": [
-            columns(
-                [Speed(), Stages("main"), TimeByLayer("if-tall")],
-                [Candidates(), Memory("unless-short"), Output(), Findings("if-tall")],
-            )
-        ],
-        "Layers": [Heatmap("main"), Experts(), Detail()],
-        "Tokens": [columns([Tokens("main"), LatencyByPosition("unless-short")], [Candidates(), Spike()])],
-        "Roofline": [columns([Roofline()], [Findings("main")])],
-        "Memory": [Memory("main"), Projection(), columns([Faults()], [Cores()], "unless-short")],
-    }
-    return {name: View(*panes, id=name.lower()) for name, panes in layouts.items()}
+def make_views() -> list[View]:
+    """Make every view, in the order of the tabs."""
+    overview = columns(
+        [Speed(), Stages("main"), TimeByLayer("if-tall")],
+        [Candidates(), Memory("unless-short"), Output(), Findings("if-tall")],
+    )
+    tokens = columns([Tokens("main"), LatencyByPosition("unless-short")], [Candidates(), Spike()])
+    return [
+        View("Overview", None, overview),
+        View("Layers", "stages", Heatmap("main"), Experts(), Detail()),
+        View("Tokens", "text", tokens),
+        View("Roofline", "stages", columns([Roofline()], [Findings("main")])),
+        View("Memory", "memory", Memory("main"), Projection(), columns([Faults()], [Cores()], "unless-short")),
+    ]

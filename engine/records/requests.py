@@ -1,6 +1,7 @@
 """One request to a server, from which latency and throughput come. It holds counts and times, and never text."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.records.stages import Count
 
@@ -24,6 +25,13 @@ class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_on
     def at_ns(self) -> int:
         """The time of the last event that this record tells of."""
         return self.ended_ns or self.first_token_ns or self.arrived_ns
+
+    def as_of(self, now_ns: int) -> "Request":
+        """Leave out the events that came after a moment. The counts stay, since their times are not known."""
+        if self.at_ns <= now_ns:
+            return self
+        has_begun = self.first_token_ns is not None and self.first_token_ns <= now_ns
+        return replace(self, first_token_ns=self.first_token_ns if has_begun else None, ended_ns=None)
 
     @property
     def ttft_ms(self) -> float | None:

@@ -33,7 +33,7 @@ def open_source(name: str, run: RunOptions, speed: float = 1.0) -> "Source":
     if has_an_end and run.load.runs is None:
         run = run.with_load(replace(run.load, runs=1))
     # The worker starts now, and loads the model while Textual is imported.
-    return Live(run.spec(name, interactive=True))
+    return Live.of_own_loop(run.spec(name, interactive=True))
 
 
 @click.command()

@@ -14,9 +14,10 @@ from rich.style import Style
 from rich.text import Text
 
 import llmtop
+from engine.records.recording import Recording
 from llmtop.requests import make_run_spec
 from tests.helpers import DATA
-from tests.synthetic import HEADER, recording
+from tests.synthetic import HEADER, recording, served
 from tui.app import Dashboard
 from tui.history import KEPT_STEPS, History
 from tui.keys import KEYS
@@ -38,10 +39,9 @@ async def driving(source, size=(80, 24), **options):
 
         async def press(*keys, until=""):
             await pilot.press(*keys)
-            async with asyncio.timeout(120):
+            async with asyncio.timeout(60):
                 while True:
                     await pilot.pause(0.02)
-                    app.draw()
                     await pilot.pause()
                     if until() if callable(until) else until in screen(app):
                         return screen(app)
@@ -111,10 +111,12 @@ async def test_random_keys_and_sizes_crash_nothing(seed, tiny, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_COLOR", "1" * (seed == 1))
     chance = random.Random(seed)
-    keys = [key for binding in KEYS for key in binding.key.split(",") if key not in ("q", "ctrl+z", "ctrl+p", "t", "T")]
+    keys = [
+        key for binding in KEYS for key in binding.keys.split(",") if key not in ("q", "ctrl+z", "ctrl+p", "t", "T")
+    ]
     untraced = recording(extras={"stage_ns": None, "counters": None, "top": []}, peaks=None)
     made = untraced if seed else llmtop.load(DATA / "recording-v1.json")
-    source = Live(make_run_spec(tiny, {"threads": 1}, interactive=True)) if seed == 2 else Replay(made)
+    source = Live.of_own_loop(make_run_spec(tiny, {"threads": 1}, interactive=True)) if seed == 2 else Replay(made)
     async with driving(source) as (press, pilot):
         for _ in range(15):
             await pilot.resize_terminal(chance.randint(1, 200), chance.randint(1, 60))
@@ -126,7 +128,9 @@ async def test_random_keys_and_sizes_crash_nothing(seed, tiny, tmp_path, monkeyp
 
 async def test_a_live_model_obeys_its_keys(family, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    source = Live(make_run_spec(family("mixtral"), {"threads": 1, "tokens": 5, "runs": 1}, interactive=True))
+    source = Live.of_own_loop(
+        make_run_spec(family("mixtral"), {"threads": 1, "tokens": 5, "runs": 1}, interactive=True)
+    )
     async with driving(source, (160, 48)) as (press, _):
         await press(until="finished")
         await press("r", until="● REC")
@@ -139,6 +143,27 @@ async def test_a_live_model_obeys_its_keys(family, tmp_path, monkeypatch):
     (path,) = tmp_path.glob("llmtop-*.json")
     stretches = llmtop.load(path).stretches()
     assert [(h.settings.threads, sum(s.phase == "decode" for s in steps)) for h, steps in stretches] == [(1, 5), (2, 5)]
+
+
+async def test_views_and_keys_follow_what_the_producer_provides():
+    async with driving(at_its_end(served()), (160, 48)) as (press, _):
+        text = await press(until="attn_core")
+        assert "Next token" not in text and "Output" not in text and " Tokens " not in text.splitlines()[1]
+        assert "RSS 204" in text
+        assert "slip" in (await press("M")).splitlines()[0]
+        assert "paper" in (await press("M")).splitlines()[0]
+        text = await press("question_mark")
+        assert "Show the next model" in text and "New prompt" not in text and "Start or stop recording" not in text
+
+
+async def test_a_stream_without_steps_is_replayed_by_its_readings():
+    made = served()
+    polled = Recording(replace(made.header, provides=("memory",)), [], readings=made.readings)
+    async with driving(at_its_end(polled), (160, 48)) as (press, _):
+        text = await press(until="RSS 204")
+        assert "Stages" not in text and "Layers" not in text and "attn" not in text
+        assert "RSS 202" in await press("left_square_bracket", "left_square_bracket")
+        assert "RSS 202" in await press("a", "enter", "9", "d", "s")
 
 
 def test_a_live_history_is_bounded():

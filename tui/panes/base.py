@@ -14,6 +14,7 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
+from engine.records.header import Feature
 from tui.moment import Moment
 from tui.text import printable
 
@@ -59,12 +60,16 @@ class Lines(Widget):
 
 
 class Pane(Lines, can_focus=True):
+    """A box that draws one aspect of a moment. It is on screen only if the source provides all that it `NEEDS`."""
+
     TITLE: ClassVar[str]
+    NEEDS: ClassVar[tuple[Feature, ...]]
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)
         self.moment: Moment | None = None
-        self.heading, self.footnote = self.TITLE, ""
+        self.heading = self.TITLE
+        self.footnote = ""
         self.captions = "", ""
         self.offset_rows = 0
 
@@ -73,7 +78,11 @@ class Pane(Lines, can_focus=True):
         raise NotImplementedError
 
     def show(self, moment: Moment | None, waiting: str = "") -> None:
-        self.moment, (width, height) = moment, self.size
+        """Draw a moment, or say what it is waiting for."""
+        if moment and "steps" in self.NEEDS and not moment.window.past:
+            moment = None
+        self.moment = moment
+        width, height = self.size
         if not width or not height:
             return
         lines = self.draw(moment, width, height) if moment else self.say(waiting)
@@ -85,7 +94,7 @@ class Pane(Lines, can_focus=True):
             self.border_title, self.border_subtitle = (Text(printable(caption)) for caption in captions)
 
     def say(self, message: str) -> list[Text]:
-        """In place of figures."""
+        """Lay out a message that stands in place of figures."""
         lines = Text(printable(message), "dim").wrap(self.app.console, self.size.width, justify="center")
         return [Text()] * ((self.size.height - len(lines)) // 2) + list(lines)
 
@@ -97,16 +106,16 @@ class Pane(Lines, can_focus=True):
         self.offset_rows += down
 
     def drill(self) -> None:
-        """Enter."""
+        """Open what is selected, when the user presses enter."""
 
     def back(self) -> None:
-        """Escape."""
+        """Close what `drill` opened, when the user presses escape."""
 
     def cycle(self) -> None:
-        """The next order, or the next meaning of the colours."""
+        """Go on to the next order, or to the next meaning of the colours."""
 
     def pick(self, x: int, y: int) -> None:
-        """A click."""
+        """Select what the user clicked on."""
 
     def on_resize(self) -> None:
         self.redraw()

@@ -17,6 +17,7 @@ def probability(step: Step, logit: float | None) -> float | None:
 
 class Candidates(Pane):
     TITLE = "Next token"
+    NEEDS = ("steps", "logits")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         step, palette = moment.window.token, moment.palette

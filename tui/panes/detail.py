@@ -14,6 +14,7 @@ from tui.text import figure, percent, printable, scaled, size
 
 class Detail(Pane):
     TITLE = "Stage"
+    NEEDS = ("steps", "stages")
     identity: tuple[str, int | None, str] | None = None
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:

@@ -12,6 +12,7 @@ MAX_DRAWN = 4096  # a recording's header can claim any number
 
 class Experts(Pane):
     TITLE = "Experts"
+    NEEDS = ("steps", "experts")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         steps = [step for step in moment.totals.steps if step.experts]

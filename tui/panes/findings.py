@@ -9,6 +9,7 @@ from tui.text import printable
 
 class Findings(Pane):
     TITLE = "Findings"
+    NEEDS = ()
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         report, palette = moment.window.report, moment.palette

@@ -27,6 +27,7 @@ class CellChosen(Message):
 
 class Heatmap(Pane):
     TITLE = "Layers"
+    NEEDS = ("steps", "stages")
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)

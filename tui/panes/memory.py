@@ -1,4 +1,4 @@
-"""The worker's memory: over time, and split by use."""
+"""The memory of the model's process: over time, and split by use."""
 
 from rich.text import Text
 
@@ -13,10 +13,11 @@ PART_GROUPS = {"weights": "mlp", "KV": "attn", "scratch": "norm", "other": "othe
 
 class Memory(Pane):
     TITLE = "Memory"
+    NEEDS = ("memory",)
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         use, palette = moment.window.report.memory, moment.palette
-        rss = [entry.step.counters.rss or 0 for entry in moment.window.past if entry.step.counters]
+        rss = [counters.rss or 0 for counters in moment.window.counters]
         parts = split(use)
         label = labelled("RSS", f"{megabytes(use.rss_mb):<8}", palette)
         if height >= 6:
@@ -35,7 +36,8 @@ class Memory(Pane):
             ]
         else:
             words = {name: labelled(name, number(mb, 0), palette) for name, mb in parts.items()}
-            rest = labelled("rest", number(sum(parts[name] or 0 for name in ("scratch", "other")), 0), palette)
+            rest_mb = None if parts["other"] is None else parts["other"] + (parts["scratch"] or 0)
+            rest = labelled("rest", number(rest_mb, 0), palette)
             legend = [those_that_fit([words["weights"], words["KV"], rest], width, " ")]
         columns = [max(rss[part]) for part in buckets(len(rss), width - label.cell_len)]
         rows = graph(columns, width - label.cell_len, max(1, height - len(legend)), 1.3 * max(columns, default=0))

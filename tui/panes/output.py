@@ -49,6 +49,7 @@ def flow(steps: Sequence[Step], width: int, newline: str = "") -> list[Row]:
 
 class Output(Pane):
     TITLE = "Output"
+    NEEDS = ("steps", "text")
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)
@@ -70,6 +71,7 @@ class Output(Pane):
 
 class Tokens(Pane):
     TITLE = "Tokens"
+    NEEDS = ("steps", "text")
     CHUNK = 256  # the text starts at a multiple of this, so that rows do not flow anew with every token
 
     def __init__(self, classes: str = "") -> None:

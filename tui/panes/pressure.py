@@ -3,15 +3,15 @@
 from rich.text import Text
 
 from engine.analysis.memory import projected_cache_bytes
-from engine.records.readings import Counters
 from tui.glyphs import buckets, gauge, graph, labelled
-from tui.moment import Moment
+from tui.moment import WINDOW_STEPS, Moment
 from tui.panes.base import Pane
 from tui.text import figure, megabytes, percent, size
 
 
 class Projection(Pane):
     TITLE = "KV cache at full context"
+    NEEDS = ("steps", "memory")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         header = moment.window.header
@@ -38,12 +38,16 @@ class Projection(Pane):
 
 class Faults(Pane):
     TITLE = "Faults and switches"
+    NEEDS = ("memory",)
     COUNTERS = (("minor", "minor_faults"), ("major", "major_faults"), ("switches", "involuntary_switches"))
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        steps, palette, lines = moment.window.steps, moment.palette, []
+        window = moment.window
+        palette = moment.palette
+        samples = window.counters[-WINDOW_STEPS:]
+        lines = []
         for name, counter in self.COUNTERS:
-            counts = [getattr(step.counters or Counters(), counter) for step in steps]
+            counts = [getattr(sample, counter) for sample in samples]
             known = [count for count in counts if count is not None]
             rows = graph(
                 [sum(known[part]) for part in buckets(len(known), width - 17)], width - 17, max(1, height // 3)
@@ -53,16 +57,17 @@ class Faults(Pane):
             lines += [
                 Text.assemble(label if y == len(rows) - 1 else " " * 17, (row, colour)) for y, row in enumerate(rows)
             ]
-        self.footnote = f"in the last {len(steps):,} steps"
+        self.footnote = f"in the last {len(samples):,} {'readings' if window.stream.readings else 'steps'}"
         return lines
 
 
 class Cores(Pane):
     TITLE = "Load of each core"
+    NEEDS = ("memory",)
     CELL = 24
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        readings = [s for entry in moment.window.past if (s := entry.step.surroundings) and s.core_load]
+        readings = [load for load in moment.window.system_loads if load.core_load]
         if not readings:
             return self.say("Load is read twice a second.")
         palette, loads = moment.palette, readings[-1].core_load

@@ -22,6 +22,7 @@ def is_shown(row: Hotspot, focus: str) -> bool:
 
 class Roofline(Pane):
     TITLE = "Roofline"
+    NEEDS = ("steps", "stages")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         from tui.plots import Canvas  # plotext is slow to import

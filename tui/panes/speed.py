@@ -2,7 +2,9 @@
 
 from rich.text import Text
 
+from engine.analysis.phases import tokens_per_second
 from engine.analysis.report import real_time_factor
+from engine.records.steps import Step
 from tui.glyphs import gauge, graph, labelled, those_that_fit
 from tui.moment import Moment
 from tui.panes.base import Pane
@@ -14,10 +16,11 @@ TOKENS_A_COLUMN = 4
 
 class Speed(Pane):
     TITLE = "Speed"
+    NEEDS = ("steps",)
 
     def history(self, moment: Moment, width: int, height: int) -> list[Text]:
         """A column is a few tokens. A line marks each change of threads, and no column crosses one."""
-        columns: list[list[float]] = []
+        columns: list[list[Step]] = []
         marks, key = {}, None
         for entry in moment.window.speeds[-width * TOKENS_A_COLUMN :]:
             threads = entry.header.settings.threads
@@ -26,8 +29,8 @@ class Speed(Pane):
                 columns.append([])
             if key != (key := (threads, entry.step.run, entry.tokens // TOKENS_A_COLUMN)):
                 columns.append([])
-            columns[-1].append(entry.step.wall_ns)
-        speeds = [len(column) * 1e9 / sum(column) if column else 0 for column in columns][-width:]
+            columns[-1].append(entry.step)
+        speeds = [tokens_per_second(column) or 0 for column in columns][-width:]
         self.top, palette = max(speeds, default=0), moment.palette
         rows = [list(row) for row in graph(speeds, width, height)]
         places = {width - len(columns) + column: n for column, n in marks.items() if column >= len(columns) - width}

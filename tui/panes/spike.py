@@ -13,6 +13,7 @@ from tui.text import figure, number, printable, token_text
 
 class Spike(Pane):
     TITLE = "This token"
+    NEEDS = ("steps", "stages")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         step = moment.window.token
@@ -32,7 +33,7 @@ class Spike(Pane):
         if step.stage_ns is None:
             return [*lines, Text("not traced", palette.dim)]
         groups = {stage.label: stage.group for stage in window.header.stages if in_focus(stage, moment.focus)}
-        rows = MedianToken(window.header.stages, window.analysis.steps["decode"]).growth(step)
+        rows = MedianToken(window.header.stages, window.analysis.steps[step.phase]).growth(step)
         rows = [row for row in rows if row.name in groups or moment.focus == "all"]
         name_width, roomy = 13 if width < 50 else 20, width >= 40
         largest = max([0.1 * step.wall_ns / 1e6, *(row.extra_ms for row in rows)])

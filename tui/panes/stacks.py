@@ -64,6 +64,7 @@ def stacked(ms: dict[str, np.ndarray], ends: Sequence[str], width: int, height: 
 
 class LatencyByPosition(Pane):
     TITLE = "Latency by position"
+    NEEDS = ("steps", "stages")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         header = moment.window.header
@@ -87,6 +88,7 @@ class LatencyByPosition(Pane):
 
 class TimeByLayer(Pane):
     TITLE = "Time by layer"
+    NEEDS = ("steps", "stages")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         totals = moment.totals

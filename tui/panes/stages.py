@@ -24,6 +24,7 @@ COLUMNS: dict[str, tuple[int, int, Callable[[Row], str]]] = {
 
 class Stages(Pane):
     TITLE = "Stages"
+    NEEDS = ("steps", "stages")
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)
