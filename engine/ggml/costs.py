@@ -15,6 +15,7 @@ from engine.records.stages import Amount, Cost
 FLOPS_PER_WEIGHT = 2  # a multiplication and an addition
 STREAMED_BYTES = 8  # An element-wise node reads one float32 and writes one, for each element of its result.
 STATE_CARRYING_OPS = ("CONCAT", "GATED_DELTA_NET", "SSM_SCAN")  # Their result holds a state besides the tokens' rows.
+CLEARING_OPS = ("FILL", "SCALE")  # Older builds clear a state by scaling it with 0.
 
 
 class CostCounter:
@@ -36,6 +37,8 @@ class CostCounter:
             return self.attention_cost(node)
         if named.name == "kv_store":
             return self.store_cost(node)
+        if op in CLEARING_OPS and self.flow.storage(node) in self.flow.states:
+            return Cost()  # A state is cleared only when its sequence starts, and not in every pass.
         if named.weight is not None and op in PRODUCT_OPS:
             return self.product_cost(node, self.flow.tensors[named.weight])
         if named.weight is not None and op == "GET_ROWS":

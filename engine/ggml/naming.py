@@ -84,7 +84,9 @@ def is_activation(node: Clues) -> bool:
 
 
 def is_attention_gate(node: Clues) -> bool:
-    """Tell whether a node is the sigmoid that scales attention's result."""
+    """Tell whether a node is the sigmoid that gates attention's result, or the product of the two."""
+    if node.op == "MUL":
+        return "attn_gating" in node.inputs
     return node.op == "SIGMOID" and (node.name.startswith("gate") or node.before == "attn_core")
 
 

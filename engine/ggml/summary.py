@@ -42,7 +42,10 @@ def describe_pass(graph: Graph) -> PassInfo:
 
 
 def describe_model(graph: Graph, name: str, path: str = "") -> ModelInfo:
-    """Describe a model by the weights that a whole pass reads. A graph tells no architecture or trained context."""
+    """Describe a model by the weights that a whole pass reads. A graph tells no architecture or trained context.
+
+    Ollama's own engine loads tied embeddings a second time as `output.weight`, and both copies then count.
+    """
     flow = Flow(graph)
     weights = find_weights(flow)
     types: Counter[str] = Counter()

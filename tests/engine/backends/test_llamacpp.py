@@ -29,6 +29,13 @@ def test_both_engines_name_and_count_stages_alike(family, name):
 
 
 @needs_llama_cpp
+def test_flash_attention_does_not_change_what_attention_is_counted_to_read(tiny):
+    reports = [llmtop.profile(tiny, engine="llama.cpp", flash_attention=flash, **RUN) for flash in (True, False)]
+    fused, unfused = ({row.name: row.bytes_per_token for row in report.stages} for report in reports)
+    assert fused["attn_core"] == unfused["attn_core"] > 0
+
+
+@needs_llama_cpp
 def test_one_token_in_n_is_traced(tiny, tmp_path):
     report = llmtop.profile(tiny, engine="llama.cpp", trace_every=4, record=tmp_path / "run.json", **RUN)
     steps = [step for step in llmtop.load(tmp_path / "run.json").steps if step.phase == "decode"]
