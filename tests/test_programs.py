@@ -15,8 +15,8 @@ def test_llama_server_gets_its_flags_prefix_and_environment(tiny):
     assert not psutil.pid_exists(server.process.pid)
 
 
-def test_a_server_that_cannot_start_shows_its_log(tmp_path):
-    with pytest.raises(pytest.fail.Exception, match="absent-model"), llama_server(tmp_path / "absent-model.gguf"):
+def test_a_server_that_cannot_start_shows_its_log(tiny):
+    with pytest.raises(pytest.fail.Exception, match="--no-such-flag"), llama_server(tiny, "--no-such-flag"):
         pass
 
 
