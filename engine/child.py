@@ -5,6 +5,8 @@ file descriptor that Textual takes away, and it runs the user's main script agai
 """
 
 import _thread
+import faulthandler
+import logging
 import os
 import pickle
 import queue
@@ -20,10 +22,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from engine.errors import EngineError, InputError, LlmtopError
+from engine.logs import describe_failure, keep_details, safe_line, send_lines_to, summary_of, traceback_of
 from engine.progress import Progress, silent
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 GRACE_SECONDS = 2.0
+OUTPUT_BYTES_KEPT = 64 << 10  # of what a child printed before it died
 # With -P the current folder is not searched, so a user's own engine.py is never imported.
 START = "import sys; sys.path.insert(0, sys.argv[1]); from engine.child import serve; serve()"
 
@@ -36,6 +42,19 @@ class Status(NamedTuple):
 
 class Returned(NamedTuple):
     value: Any
+
+
+class Logged(NamedTuple):
+    """A line of the child's log, as the attributes of a `logging.LogRecord`."""
+
+    attributes: dict[str, Any]
+
+
+class Failed(NamedTuple):
+    """An exception that the child did not expect."""
+
+    summary: str
+    traceback: str
 
 
 class Link:
@@ -73,9 +92,26 @@ class Link:
         self.send(Status(what, done, total))
 
 
+class Forwarder(logging.Handler):
+    """Sends the child's log to the parent, which alone knows where it is to be shown."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self.link = link
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # The arguments and the exception may not survive pickling, so the message is formatted here.
+        plain = {"msg": record.getMessage(), "args": None, "exc_info": None}
+        with suppress(OSError):  # the parent is gone, which the listener notices
+            self.link.send(Logged(vars(record) | plain))
+
+
 def serve() -> None:
+    """Run the function that the parent sends. This is the child's main program."""
+    faulthandler.enable()  # a crash in native code then prints the Python stack
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits "ignore"
     link = Link()
+    send_lines_to(Forwarder(link))
     try:
         try:
             function, arguments = pickle.load(link.input)
@@ -86,9 +122,23 @@ def serve() -> None:
         except MemoryError:
             link.send(InputError("There is not enough memory. Use a smaller model, context (-c) or batch (-b)."))
         except Exception as error:
-            link.send(EngineError(f"The engine failed with {type(error).__name__}: {error}. Please report this."))
+            link.send(Failed(summary_of(error), traceback_of(error)))
     finally:
         os._exit(0)  # the listener still holds standard input, which an orderly exit would wait for
+
+
+def log_here(record: logging.LogRecord) -> None:
+    """Pass a child's line to this process's handlers, if its level is wanted."""
+    destination = logging.getLogger(record.name)
+    if destination.isEnabledFor(record.levelno):
+        destination.handle(record)
+
+
+def last_words(output: str) -> str:
+    """Return the last thing that a dead child said, before the stacks that Python and ggml print."""
+    lines = output.partition("Fatal Python error")[0].splitlines()
+    said = [line for line in lines if line.strip() and not line.startswith(("/", "#"))]
+    return safe_line(said[-1], 200) if said else ""
 
 
 class Child:
@@ -107,6 +157,7 @@ class Child:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
         )
         self.closing = False
+        logger.info("Started worker %d for %s", self.process.pid, function.__qualname__)
         self.send((function, arguments))
 
     def __enter__(self) -> Self:
@@ -133,6 +184,11 @@ class Child:
                 raise self.death() from None
             if isinstance(message, LlmtopError):
                 raise message
+            if isinstance(message, Failed):
+                raise EngineError(describe_failure("The engine", message.summary, message.traceback))
+            if isinstance(message, Logged):
+                log_here(logging.makeLogRecord(message.attributes))
+                continue
             yield message
             if isinstance(message, Returned):
                 return
@@ -146,17 +202,19 @@ class Child:
         raise EngineError("The worker was stopped. Start it again.")
 
     def death(self) -> EngineError:
+        """Return the error that says how the child died, and keep what it printed in the log file."""
         code = self.process.wait()
         name = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit code {code}"
-        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 4096))
-        lines = self.log.read().decode(errors="replace").splitlines()
-        last_words = next((line for line in reversed(lines) if line.strip() and not line.startswith(("/", "#"))), "")
+        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - OUTPUT_BYTES_KEPT))
+        output = self.log.read().decode(errors="replace")
+        where = keep_details(f"{output}\nWorker {self.process.pid} died ({name}).")
+        said = last_words(output)
         cure = {
             "SIGKILL": "If nobody killed it, memory ran out: use a smaller model or context",
             "SIGBUS": "The model file was cut or overwritten while in use: start again",
             "SIGILL": "The engine was built for another processor: build it again on this one",
-        }.get(name, f"It said: {last_words[:200]}" if last_words else "Start it again")
-        return EngineError(f"The worker died ({name}). {cure}.")
+        }.get(name, f"It said: {said}" if said else "Start it again")
+        return EngineError(f"The worker died ({name}). {cure}. {where}")
 
     def close(self) -> None:
         assert self.process.stdin is not None
@@ -168,6 +226,8 @@ class Child:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
+        if not self.log.closed:  # a child may be closed twice
+            logger.info("Worker %d ended with code %d", self.process.pid, self.process.returncode)
         self.log.close()
 
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ import click
 from click.shell_completion import CompletionItem
 
 from engine import __version__
-from engine.errors import LlmtopError
+from engine.errors import EngineError, InputError, LlmtopError
 from llmtop.commands import COMMANDS
 from llmtop.terminal import warn
 from llmtop.values import file_names
+from llmtop.verbosity import VERBOSE_FLAGS, add_verbose_option
 
 INTERRUPTED = 130
 CLOSED_PIPE = 141
@@ -38,7 +40,7 @@ class Commands(click.Group):
     """Whatever names no command goes to `live`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        first = args[0] if args else ""
+        first = next(dropwhile(lambda word: word in VERBOSE_FLAGS, args), "")
         if first not in (*self.commands, "-h", "--help", "--version") and (args or not ctx.resilient_parsing):
             close = get_close_matches(first, self.commands, 1, 0.75)
             if close and not Path(first).exists() and not ctx.resilient_parsing:
@@ -81,7 +83,24 @@ def llmtop() -> None:
     """
 
 
+add_verbose_option(llmtop)
+
+
+def report_unexpected(error: Exception) -> int:
+    """Keep the traceback in the log file, name that file in one line, and return the exit code."""
+    from engine.logs import describe_failure, keep_details, summary_of, traceback_of
+
+    if isinstance(error, OSError) and error.strerror:
+        where = keep_details(traceback_of(error))
+        remedy = "Check the path, its permissions and the free space"
+        warn(f"{error.filename or 'Writing'}: {error.strerror}. {remedy}. {where}")
+        return InputError.exit_code
+    warn(describe_failure("The command", summary_of(error), traceback_of(error)))
+    return EngineError.exit_code
+
+
 def run() -> int:
+    """Run the command line, and return the exit code."""
     try:
         return llmtop.main(prog_name="llmtop", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
@@ -96,9 +115,8 @@ def run() -> int:
         return error.exit_code
     except (KeyboardInterrupt, click.Abort):
         return INTERRUPTED
-    except OSError as error:
-        warn(f"{error.filename or 'Writing'}: {error.strerror}. Check the path, its permissions and the free space.")
-        return 2
+    except Exception as error:
+        return report_unexpected(error)
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from engine.errors import InputError
 from llmtop.groups import Looks
@@ -12,8 +12,10 @@ from llmtop.terminal import warn
 from tui.text import printable
 
 if TYPE_CHECKING:
+    from tui.raising import RaisingApp
     from tui.sources import Source
 
+Result = TypeVar("Result")
 DEFAULT_THEME = "dark"
 
 
@@ -30,17 +32,24 @@ def refuse_dashboard_options(looks: Looks, speed: float | None = None) -> None:
             raise InputError(f"{flag} is for the dashboard, which needs a terminal. Leave it out.")
 
 
-def draw_on_standard_output() -> None:
-    """Textual draws on standard error, so `2> log` would fill the log and leave the screen blank."""
+def run_app(app: "RaisingApp[Result]") -> Result | None:
+    """Give the terminal to an app until it exits. Meanwhile the lines of --verbose go to the log file."""
+    from engine.logs import LOG
+
+    # Textual draws on standard error, so `2> log` would fill the log and leave the screen blank.
     sys.__stderr__ = sys.__stdout__  # type: ignore[misc]
+    with LOG.off_screen():
+        result = app.run_or_raise()
+    if LOG.is_verbose and LOG.path:
+        warn(f"The log is in {LOG.path}")
+    return result
 
 
 def pick_model(looks: Looks) -> str | None:
     """Let the user choose among the models on this machine. Return None if they quit."""
     from tui.picker import Picker
 
-    draw_on_standard_output()
-    return Picker(looks.theme or DEFAULT_THEME).run()
+    return run_app(Picker(looks.theme or DEFAULT_THEME))
 
 
 def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None) -> int:
@@ -52,8 +61,7 @@ def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None) 
         baseline = None if looks.baseline is None else read(looks.baseline, warn)
         app = Dashboard(source, focus=focus or "all", theme=looks.theme or DEFAULT_THEME, baseline=baseline)
         gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
-        draw_on_standard_output()
-        app.run()
+        run_app(app)
     finally:
         source.close()
     for line in source.summary():

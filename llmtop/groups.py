@@ -19,6 +19,7 @@ import click
 
 from engine.analysis.gates import GATES
 from engine.errors import InputError
+from engine.redaction import hide
 from llmtop.exports import PROFILE_EXPORTS
 from llmtop.options import Decorator, Option, choice, declare, select
 from llmtop.output import choose_output
@@ -92,7 +93,9 @@ def parse_run_flags(**flags: Any) -> RunOptions:
     if "short_prompt" in flags and "prompt" not in flags:
         refuse_length_as_prompt(flags["short_prompt"])
     keywords = {"short_prompt": "prompt", "prompt_file": "prompt"}
-    return parse_run_options({keywords.get(name, name): value for name, value in flags.items()})
+    run = parse_run_options({keywords.get(name, name): value for name, value in flags.items()})
+    hide(run.load.prompt or "")  # the message of an exception could quote it
+    return run
 
 
 def run_options(*names: str) -> Decorator:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from textual import events
-from textual.app import App, ComposeResult, SystemCommand
+from textual.app import ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
@@ -20,6 +20,7 @@ from tui.keys import KEYS, Key, all_keys
 from tui.moment import Baseline, Moment, Window
 from tui.panes.base import Lines, Pane
 from tui.panes.output import TokenPicked
+from tui.raising import RaisingApp
 from tui.sources import Live, Replay, Source
 from tui.text import printable
 from tui.themes import PALETTES, THEMES
@@ -32,7 +33,7 @@ POLL_SECONDS = 0.1
 INTERRUPTED = 130
 
 
-class Dashboard(App[None]):
+class Dashboard(RaisingApp[None]):
     """Shows the views, panes and keys that its source provides for."""
 
     CSS_PATH = "app.tcss"

@@ -3,20 +3,21 @@
 from typing import ClassVar
 
 from rich.text import Text
-from textual.app import App, ComposeResult
+from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import DataTable, Static
 
 from engine.model.stores import Found, find_models
 from engine.records.layout import recent_recordings
 from tui.glyphs import fit
+from tui.raising import RaisingApp
 from tui.text import printable, size
 from tui.themes import THEMES
 
 NOTE = "llmtop runs its own copy of the model. It does not attach to a server."
 
 
-class Picker(App[str]):
+class Picker(RaisingApp[str]):
     ENABLE_COMMAND_PALETTE = False
     CSS = """
     Static { padding: 0 1; }

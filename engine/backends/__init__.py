@@ -1,5 +1,6 @@
 """What runs a model."""
 
+import logging
 import pkgutil
 
 from msgspec.structs import replace
@@ -11,6 +12,8 @@ from engine.machine import usable_cores
 from engine.model.file import ModelFile
 from engine.progress import Progress, silent
 from engine.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 BACKENDS = {
     "numpy": "engine.backends.numpy_backend:NumpyBackend",
@@ -31,6 +34,8 @@ def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progre
     context = choose_context(file, settings.context, positions)
     settings = replace(settings, threads=settings.threads or usable_cores(), context=context)
     warning = check_fit(file, settings)
+    logger.info("Opening %s on the engine %s", file.name, settings.engine)
     backend: Backend = pkgutil.resolve_name(backends[settings.engine])(file, settings, progress)
     backend.info = replace(backend.info, notes=(*backend.info.notes, *filter(None, [warning])))
+    logger.info("The engine is %s, with %s", backend.info, backend.settings)
     return backend

@@ -1,5 +1,7 @@
 """A llama-bench binary as a peer."""
 
+import logging
+import shlex
 import subprocess
 
 import msgspec
@@ -9,6 +11,8 @@ from engine.bench.cells import Cell, Sample
 from engine.errors import EngineError
 from engine.model.sources import resolve
 from engine.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 MAX_QUOTED = 200  # characters of the program's own error message
 
@@ -49,8 +53,10 @@ class LlamaBench:
     def execute(self, command: list[str]) -> list[Row]:
         """Returns the rows that the command prints, or none if it prints something else."""
         program = self.cell.program
+        logger.info("Running %s", shlex.join(command))
         try:
             result = subprocess.run(command, capture_output=True, timeout=self.timeout, stdin=subprocess.DEVNULL)
+            logger.info("%s exited with %d", program, result.returncode)
             if result.returncode:
                 last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
                 raise EngineError(f"{program} exited with {result.returncode}: {last_line[:MAX_QUOTED]}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import logging
 import os
 import random
 import re
@@ -23,6 +24,8 @@ from engine.errors import EngineError
 from engine.profiling.spec import RunSpec
 from engine.progress import Progress
 from engine.settings import DEFAULT_CONTEXT, Load, Settings
+
+logger = logging.getLogger(__name__)
 
 MAX_ANSWER_BYTES = 64 << 20
 WORDS = sorted(set(re.findall(r"\b[a-z]{2,5}\b", SAMPLE_TEXT)))  # short ones, mostly one token each
@@ -94,6 +97,7 @@ class Ollama:
 
     def call(self, endpoint: str, body: dict[str, Any] | None) -> tuple[Answer, float]:
         """The last line of the answer, and the seconds until its first."""
+        logger.info("Asking Ollama for /api/%s", endpoint)
         start = time.perf_counter()
         first = 0.0
         answer = Answer()

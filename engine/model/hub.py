@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +13,8 @@ from engine.errors import InputError
 from engine.model.convert import converter_for
 from engine.model.file import SHARD, shards_of
 from engine.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 PREFERRED = ("Q4_K_M", "Q4_0", "Q8_0")
 CHECKPOINT_FILES = re.compile(
@@ -89,6 +92,7 @@ def download(repository: str, quant: str | None, progress: Progress) -> Path:
             raise InputError(f"{repository} holds no GGUF file and no safetensors model. Give another repository.")
     paths = []
     for name in names:
+        logger.info("Downloading %s from %s", name, repository)
         paths.append(Path(hf_hub_download(repository, name, tqdm_class=Reporter)))
         if name == "config.json":
             converter_for(paths[0].parent, quant)  # refuses before the weights are fetched
@@ -98,6 +102,7 @@ def download(repository: str, quant: str | None, progress: Progress) -> Path:
 def fetch(repository: str, quant: str | None, progress: Progress) -> Path:
     """A GGUF file, or the folder of a checkpoint."""
     if path := cached(repository, quant):
+        logger.info("Found %s in the Hugging Face cache", repository)
         return path
     from huggingface_hub import errors
 

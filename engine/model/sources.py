@@ -1,5 +1,6 @@
 """From what the user typed as MODEL to a GGUF file on this machine."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from engine.errors import InputError
 from engine.model import convert, hub, ollama
 from engine.model.file import SHARD
 from engine.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 DEMO = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 REPOSITORY = re.compile(r"(?:(?:https://)?(?:hf\.co|huggingface\.co)/|hf:)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
@@ -33,6 +36,13 @@ def local(path: Path, quant: str | None, progress: Progress, name: str = "") -> 
 
 
 def resolve(model: str, progress: Progress) -> Path:
+    """Return the GGUF file that MODEL stands for, after downloading or converting it if that is needed."""
+    path = locate(model, progress)
+    logger.info("The model %s is the file %s", model, path.absolute())
+    return path
+
+
+def locate(model: str, progress: Progress) -> Path:
     try:
         if Path(model).expanduser().exists() and not (model == "demo" and Path(model).is_dir()):
             return local(Path(model).expanduser(), None, progress)

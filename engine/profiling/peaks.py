@@ -1,5 +1,6 @@
 """Measures this machine's roofs, in a process of their own, and remembers them."""
 
+import logging
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -20,6 +21,8 @@ from engine.machine import free_memory, this_machine
 from engine.meters.system import SystemMeter
 from engine.progress import Progress
 from engine.records.descriptions import Peaks
+
+logger = logging.getLogger(__name__)
 
 LEAST_BUFFER_BYTES = 512 << 20
 TIMES_THE_CACHE = 4
@@ -103,9 +106,11 @@ def known_peaks(threads: int) -> Peaks | None:
 
 def peaks_for(threads: int, progress: Progress, *, again: bool = False) -> Peaks:
     if not again and (peaks := known_peaks(threads)):
+        logger.info("Found this machine's peaks in %s", cache_path(threads))
         return peaks
     progress("Measuring this machine's peaks", 0, 0)
     peaks = isolated(measure_peaks, threads)
+    logger.info("Measured %s", peaks)
     with suppress(OSError):  # a cache that cannot be written costs only time
         cache_path(threads).parent.mkdir(parents=True, exist_ok=True)
         with replacing(cache_path(threads)) as scratch:

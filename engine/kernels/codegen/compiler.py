@@ -1,6 +1,7 @@
 """Compiles kernels, keeps the machine code on disk by processor and source, and loads it."""
 
 import hashlib
+import logging
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,8 @@ from engine.files import cache_folder, replacing
 from engine.kernels.codegen.kernel import Specialization
 from engine.kernels.codegen.target import Target
 from engine.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 CHECKSUM_BYTES = 32
 
@@ -53,6 +56,7 @@ class Compiler:
         self.addresses: dict[Specialization, int] = {}
         versions = (target, source_digest(), llvmlite.__version__, sys.version_info[:2])
         self.folder = cache_folder("kernels") / f"{target.name}-{digest(versions)}"
+        self.compiled = 0  # kernels that were not in the cache
 
     def address(self, code: Specialization) -> int:
         if code not in self.addresses:
@@ -62,6 +66,7 @@ class Compiler:
             if machine_code is None:
                 machine_code = self.machine.emit_object(optimized(code, symbol, self.target, self.machine))
                 write_checked(path, machine_code)
+                self.compiled += 1
             self.linker.add_object_file(binding.ObjectFileRef.from_data(machine_code))
             self.linker.finalize_object()
             self.addresses[code] = self.linker.get_function_address(symbol)
@@ -69,9 +74,13 @@ class Compiler:
 
     def prepare(self, codes: Iterable[Specialization], progress: Progress) -> None:
         missing = [code for code in dict.fromkeys(codes) if code not in self.addresses]
+        compiled_before = self.compiled
         for done, code in enumerate(missing):
             progress(f"Preparing kernels for {self.target.name}", done, len(missing))
             self.address(code)
+        if missing:
+            compiled = self.compiled - compiled_before
+            logger.info("Compiled %d kernels, and found %d in %s", compiled, len(missing) - compiled, self.folder)
 
 
 @cache

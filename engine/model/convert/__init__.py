@@ -1,6 +1,7 @@
 """Converts Hugging Face checkpoints to GGUF, once, one tensor at a time and without torch."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,8 @@ from engine.model.convert.checkpoint import Checkpoint, read_json
 from engine.model.convert.writing import Conversion, write
 from engine.model.file import ModelFile
 from engine.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 CONVERTERS: dict[str, Callable[[Checkpoint], Conversion]] = {
     "llama": llama.plan,
@@ -45,7 +48,9 @@ def converted(folder: Path, name: str, quant: str | None, progress: Progress, on
         cache_folder("models") / f"{re.sub(r'[^A-Za-z0-9._-]', '_', name)[:80]}-{digest}-{quant or 'original'}.gguf"
     )
     if is_whole(target):
+        logger.info("Found the conversion of %s in the cache", folder)
         return target
+    logger.info("Converting %s to %s", folder, target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_suffix(".lock")):
