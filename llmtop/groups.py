@@ -10,7 +10,6 @@ Each group is parsed and checked once, before the command runs, and apart from t
 """
 
 import functools
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,23 +76,13 @@ def parse_model(model: str = "", named_model: str = "") -> str:
     return require_model(parse_optional_model(model, named_model))
 
 
-def refuse_length_as_prompt(text: str) -> None:
-    """In llama-bench, `-p 512` is a prompt of 512 tokens. Taking it as text would measure something else."""
-    parameters = click.get_current_context().command.params
-    takes_length = any(parameter.name == "prompt_tokens" for parameter in parameters)
-    if takes_length and re.fullmatch(r"[0-9]+(,[0-9]+)*", text):
-        raise InputError(f"-p takes text. Use --prompt-tokens {text} for a length, or --prompt {text} for that text.")
-
-
 def parse_run_flags(**flags: Any) -> RunOptions:
-    """Turn -p and -f into the `prompt` of the Python API, whose other keywords the flags share."""
-    has_text = "prompt" in flags or "short_prompt" in flags
-    if has_text and "prompt_file" in flags:
-        raise InputError("--prompt and --prompt-file each set the prompt. Give only one.")
-    if "short_prompt" in flags and "prompt" not in flags:
-        refuse_length_as_prompt(flags["short_prompt"])
-    keywords = {"short_prompt": "prompt", "prompt_file": "prompt"}
-    run = parse_run_options({keywords.get(name, name): value for name, value in flags.items()})
+    """Parse the flags as the keywords of the Python API. The text of a prompt file becomes the prompt."""
+    if "prompt_file" in flags:
+        if "prompt" in flags:
+            raise InputError("--prompt and --prompt-file each set the prompt. Give only one.")
+        flags["prompt"] = flags.pop("prompt_file")
+    run = parse_run_options(flags)
     hide(run.load.prompt or "")  # the message of an exception could quote it
     return run
 

@@ -8,6 +8,7 @@ import click
 from engine.analysis.focus import parse_focus
 from engine.settings import CACHE_TYPES, ENGINES, MAX_BATCH, MAX_CONTEXT, MAX_RUNS, MAX_THREADS, MAX_TOP
 from llmtop import values
+from llmtop.prompt_option import PromptOption
 from llmtop.values import Number, Whole
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -20,6 +21,7 @@ class Option(NamedTuple):
     kind: Any  # a click type, or a function of the text; None for a flag that takes no value
     metavar: str
     help: str
+    click_class: type[click.Option] = click.Option
 
 
 def choice(*names: str) -> click.Choice[str]:
@@ -45,9 +47,7 @@ OPTIONS = {
         "--trace-every", Whole(0, MAX_CONTEXT), "N", "Time the stages of one token in N; 0 for none."
     ),
     "delay": Option("--delay", values.delay, "STAGE=MS", "Slow one stage on purpose, to test a gate."),
-    # These are two options because `-p 512` is refused as a likely mistake, while `--prompt 512` is text.
-    "short_prompt": Option("-p", str, "TEXT", "The prompt."),
-    "prompt": Option("--prompt", str, "TEXT", "The same, also for a prompt that is a bare number."),
+    "prompt": Option("-p --prompt", str, "TEXT", "The prompt.", PromptOption),
     "prompt_file": Option("-f --prompt-file --file", values.prompt_file, "FILE", "The prompt, from a UTF-8 file."),
     "ids": Option("--ids", values.token_ids, "1,2,3", "The prompt, as token ids."),
     "prompt_tokens": Option("--prompt-tokens --n-prompt", Whole(1, MAX_CONTEXT), "N", "A fixed prompt of N tokens."),
@@ -70,7 +70,7 @@ OPTIONS = {
     "focus": Option("--focus", parse_focus, "WHAT", "all, attn, mlp, matmul or embedding."),
 }
 ENGINE = ("engine", "threads", "context", "flash_attention", "cache_type", "batch", "gpu_layers", "kernels", "library")
-PROMPT_TEXT = ("short_prompt", "prompt", "prompt_file")
+PROMPT_TEXT = ("prompt", "prompt_file")
 PROMPT = (*PROMPT_TEXT, "ids", "prompt_tokens")
 MEASUREMENT = (
     *ENGINE, "trace_every", "delay", *PROMPT, "audio", "language", "raw", "tokens", "depth", "warmup", "runs",
@@ -92,7 +92,13 @@ def declaration(name: str, option: Option) -> Decorator:
         return click.option(*spellings, name, is_flag=True, default=None, help=option.help)
     complete = values.file_names if option.metavar == "FILE" else None
     return click.option(
-        *spellings, name, type=option.kind, metavar=option.metavar, shell_complete=complete, help=option.help
+        *spellings,
+        name,
+        cls=option.click_class,
+        type=option.kind,
+        metavar=option.metavar,
+        shell_complete=complete,
+        help=option.help,
     )
 
 
