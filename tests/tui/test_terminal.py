@@ -19,9 +19,19 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-
 LEAVES_THE_SCREEN = b"\x1b[?1049l"
 
 
+def restore_hangup():
+    """Under nohup the command would inherit an ignored SIGHUP, and so outlive its terminal."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 def start(*arguments, term="xterm-256color"):
     return pexpect.spawn(
-        COMMAND, [*map(str, arguments)], dimensions=(24, 80), env=os.environ | {"TERM": term}, timeout=120
+        COMMAND,
+        [*map(str, arguments)],
+        dimensions=(24, 80),
+        env=os.environ | {"TERM": term},
+        timeout=120,
+        preexec_fn=restore_hangup,
     )
 
 
