@@ -18,8 +18,7 @@ def test_a_command_keeps_its_arguments_and_flags(release, name, released):
     assert not missing(released["flags"], today["flags"])
     for spelling, old in released["flags"].items():
         new = today["flags"][spelling]
-        if spelling != "--prompt":  # it is parsed apart from -p, so the next test compares what the two do
-            assert new["same_as"] == today["flags"][old["same_as"]]["same_as"], spelling
+        assert new["same_as"] == today["flags"][old["same_as"]]["same_as"], spelling
         assert new["takes_value"] == old["takes_value"], spelling
         assert new["takes_list"] or not old["takes_list"], spelling
         assert new["repeats"] or not old["repeats"], spelling
