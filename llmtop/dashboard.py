@@ -49,7 +49,11 @@ def pick_model(looks: Looks) -> str | None:
     """Let the user choose among the models on this machine. Return None if they quit."""
     from tui.picker import Picker
 
-    return run_app(Picker(looks.theme or DEFAULT_THEME))
+    picker = Picker(looks.theme or DEFAULT_THEME)
+    model = run_app(picker)
+    if picker.return_code:  # a signal ended it
+        raise KeyboardInterrupt
+    return model
 
 
 def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None) -> int:

@@ -1,8 +1,5 @@
 """The dashboard: wires keys to a source, and the source's records to panes."""
 
-import asyncio
-import signal
-import sys
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -30,7 +27,6 @@ REDRAW_SECONDS = 0.4
 LONGEST_REDRAW_SECONDS = 1.5
 SHARE_OF_A_CORE = 0.07  # where drawing costs more, it happens less often
 POLL_SECONDS = 0.1
-INTERRUPTED = 130
 
 
 class Dashboard(RaisingApp[None]):
@@ -81,9 +77,6 @@ class Dashboard(RaisingApp[None]):
         self.adapt()
         self.run_worker(self.source.listen, thread=True)
         self.set_interval(POLL_SECONDS, self.tick)
-        if sys.platform != "win32" and not self.is_headless:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, self.action_interrupt)
 
     def on_unmount(self) -> None:
         self.source.close()  # ends the listening worker, which Textual waits for
@@ -265,6 +258,3 @@ class Dashboard(RaisingApp[None]):
 
     def action_help(self) -> None:
         self.push_screen(Help([(self.key_names(key), key.meaning) for key in self.usable_keys()]))
-
-    def action_interrupt(self) -> None:
-        self.exit(return_code=INTERRUPTED)

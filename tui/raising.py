@@ -1,11 +1,44 @@
-"""The base of llmtop's apps, which leaves their failures to the caller."""
+"""The base of llmtop's apps, which restores the terminal however they end, and leaves their failures to the caller."""
 
+import asyncio
+import encodings.utf_8
+import io
+import os
+import signal
+import sys
+from functools import partial
+from types import FrameType
 from typing import TypeVar
 
+from rich.console import Console, RenderableType
 from textual.app import App
 from textual.worker import WorkerFailed
 
 Result = TypeVar("Result")
+INTERRUPTED = 130
+
+
+def tolerate_any_input() -> None:
+    """Make Textual read a byte that is not UTF-8 as U+FFFD, where its input thread would die of it.
+
+    Such bytes come from a Latin-1 keyboard, and from the old X10 mouse protocol beyond column 95. They are replaced
+    and not dropped, since a mouse report has a fixed length and would swallow the next key. Textual has no setting for
+    this, so a test in a real terminal covers the name that is replaced here.
+    """
+    if sys.platform != "win32":  # a Windows console gives characters, not bytes
+        from textual.drivers import linux_driver
+
+        lenient_decoder = partial(encodings.utf_8.IncrementalDecoder, errors="replace")
+        vars(linux_driver)["getincrementaldecoder"] = lambda _encoding: lenient_decoder
+
+
+def ending_signals() -> list[signal.Signals]:
+    """List the signals that ask an app to end. Under nohup, SIGHUP is not among them."""
+    if sys.platform == "win32":
+        return []
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return [signal.SIGINT, signal.SIGTERM]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
 class RaisingApp(App[Result]):
@@ -16,12 +49,45 @@ class RaisingApp(App[Result]):
 
     def run_or_raise(self) -> Result | None:
         """Run the app. If it fails, raise its exception once the terminal is restored."""
-        result = self.run()
+        tolerate_any_input()
+        earlier_handlers = {number: signal.getsignal(number) for number in ending_signals()}
+        try:
+            result = self.run()
+        finally:
+            for number, handler in earlier_handlers.items():
+                signal.signal(number, handler)
         if isinstance(self._exception, WorkerFailed):
             raise self._exception.error
         if self._exception is not None:
             raise self._exception
         return result
+
+    def on_load(self) -> None:
+        """Take over the signals before the first thing is drawn."""
+        if not self.is_headless:
+            # The loop's own `add_signal_handler` would not run while a write to a closed terminal blocks the loop.
+            for number in ending_signals():
+                signal.signal(number, partial(self.end_on_signal, asyncio.get_running_loop()))
+
+    def end_on_signal(self, loop: asyncio.AbstractEventLoop, number: int, _frame: FrameType | None) -> None:
+        """Exit in order. If the terminal is gone there is nothing to restore, and the signal ends the process."""
+        if not os.isatty(0):
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(self.action_interrupt)
+
+    def action_interrupt(self) -> None:
+        self.exit(return_code=INTERRUPTED)
+
+    def panic(self, *renderables: RenderableType) -> None:
+        """Keep an exception for a failure of Textual's input thread, which comes as a drawn traceback alone."""
+        if self._exception is None:
+            details = io.StringIO()
+            Console(file=details, color_system=None).print(*renderables)
+            self._exception = RuntimeError("the terminal could not be read")
+            self._exception.add_note(details.getvalue())
+        super().panic(*renderables)
 
     def _print_error_renderables(self) -> None:
         if self._exception is None:

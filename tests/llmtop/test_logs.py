@@ -101,6 +101,15 @@ def test_without_a_writable_log_the_error_is_still_one_line(tmp_path):
 
 
 @posix_only
+def test_a_failed_input_thread_is_a_failure_of_the_command(tmp_path):
+    program, *arguments = faulty("textual.drivers.linux_driver.LinuxDriver.run_input_thread", "replay", RECORDING)
+    terminal = pexpect.spawn(program, arguments, env=environment(tmp_path), timeout=120, encoding="utf-8")
+    (line,) = terminal.read().rpartition("\x1b[?1049l")[2].splitlines()
+    assert terminal.wait() == 3 and "the terminal could not be read" in line
+    assert "in planted_fault" in named_log(line) and SECRET not in named_log(line)
+
+
+@posix_only
 @pytest.mark.parametrize("function", ["tui.app.Dashboard.draw", "tui.sources.Replay.listen"])
 def test_a_failed_dashboard_restores_the_terminal_and_names_a_log(tmp_path, function):
     program, *arguments = faulty(function, "replay", RECORDING)

@@ -13,7 +13,7 @@ import pyte
 import pytest
 
 import llmtop
-from tests.helpers import COMMAND
+from tests.helpers import COMMAND, DATA
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 LEAVES_THE_SCREEN = b"\x1b[?1049l"
@@ -70,6 +70,34 @@ def test_every_ending_leaves_a_recording_and_no_worker(tiny, tmp_path, ending):
         terminal.ptyproc.fileobj.close()
     assert len(processes) == 2 and all(map(is_gone, processes))
     assert llmtop.profile(tmp_path / "run.json").decode.tokens > 0
+
+
+both_apps = pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [(["replay", DATA / "recording-v1.json"], "Overview"), ([], "Models and recordings")],
+    ids=["dashboard", "picker"],
+)
+
+
+@both_apps
+def test_bytes_that_are_not_utf8_are_passed_over(arguments, shown):
+    terminal = start(*arguments)
+    wait_for(terminal, shown)
+    latin_1_keys = b"\xe9\xff"
+    x10_mouse_report = b"\x1b[MC\x800"
+    terminal.send(latin_1_keys + x10_mouse_report + b"q")
+    output = terminal.read()
+    assert terminal.wait() == 0 and LEAVES_THE_SCREEN in output and b"Error" not in output
+
+
+@both_apps
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM"])
+def test_a_signal_restores_the_terminal(arguments, shown, name):
+    terminal = start(*arguments)
+    wait_for(terminal, shown)
+    terminal.kill(signal.Signals[name])
+    assert LEAVES_THE_SCREEN in terminal.read()
+    assert terminal.wait() == 130
 
 
 def test_a_dumb_terminal_gets_the_table(tiny):
