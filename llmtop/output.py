@@ -13,7 +13,6 @@ from llmtop.exports.document import Document
 
 ENDINGS = PROFILE_EXPORTS | {"json": (".json",), "csv": (".csv",), "markdown": (".md", ".markdown")}
 FORMAT_WORDS = ("text", "jsonl", "md", "sql", *ENDINGS)
-PRECIOUS_BEGINNINGS = (b"GGUF", b'{"version":')  # of a model and of a recording
 
 
 class Output(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,7 +85,9 @@ def format_of(path: Path) -> str:
 
 def is_precious(path: Path) -> bool:
     """Say whether a model or a recording lies at this path."""
+    from engine.records.layout import holds_recording
+
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(16).startswith(PRECIOUS_BEGINNINGS)
+        return file.read(4) == b"GGUF" or holds_recording(path)

@@ -3,12 +3,14 @@
 Version 1 holds the steps of llmtop's own loop. Version 2 holds records of every kind, told apart by `kind`.
 """
 
+import codecs
 import json
 import re
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
 
 from engine.records.header import Header
 from engine.records.recording import Record
@@ -17,7 +19,9 @@ from engine.records.steps import Step
 LIST_KEYS = {1: "steps", 2: "records"}  # by format version
 NEWEST_VERSION = max(LIST_KEYS)
 END = b"]}\n"
-FIRST_BYTES = re.compile(rb'{"version":\d+,"header":')
+FIRST_BYTES = re.compile(rb'{"version":\d+,"header":{"model":{')
+MAX_REFORMATTED_BYTES = 4 << 30  # of a recording that another program saved again, which must be read whole
+MAX_LISTED_REFORMATTED_BYTES = 64 << 20  # the same while a folder is searched, which must be quick
 
 
 class Document(Struct):
@@ -36,6 +40,21 @@ class Stream(Struct):
     records: list[Record]
 
 
+class HeaderOutline(Struct):
+    """The keys that every header has."""
+
+    model: Raw
+    engine: Raw
+    stages: Raw
+
+
+class DocumentOutline(Struct):
+    """The keys that tell a recording from other JSON."""
+
+    version: float
+    header: HeaderOutline
+
+
 def version_for(header: Header) -> int:
     """llmtop's own loop keeps to version 1, so that `jq '.steps[]'` gives its steps and nothing else."""
     return 1 if header.source.kind == "own" else 2
@@ -46,6 +65,21 @@ def begins_like_json(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         start = file.read(4096)
         return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith(("{", "["))
+    return False
+
+
+def holds_recording(path: Path, max_reformatted_bytes: int = MAX_REFORMATTED_BYTES) -> bool:
+    """Whether a file's content is a recording, as llmtop wrote it or as jq or an editor saved it again."""
+    with suppress(OSError, ValueError, RecursionError):
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            if FIRST_BYTES.match(file.read(64).removeprefix(codecs.BOM_UTF8)):
+                return True  # even if it is cut short
+        if begins_like_json(path) and path.stat().st_size <= max_reformatted_bytes:
+            whole = path.read_bytes()
+            msgspec.json.decode(whole.decode(json.detect_encoding(whole), "replace"), type=DocumentOutline)
+            return True
     return False
 
 
@@ -61,8 +95,6 @@ def recent_recordings(most: int = 10) -> list[Path]:
     found = []
     for path in Path().glob("*.json"):
         with suppress(OSError):
-            if path.is_file():
-                with path.open("rb") as file:
-                    if FIRST_BYTES.match(file.read(32)):
-                        found.append((path.stat().st_mtime, path))
+            if holds_recording(path, MAX_LISTED_REFORMATTED_BYTES):
+                found.append((path.stat().st_mtime, path))
     return [path for _, path in sorted(found, reverse=True)[:most]]

@@ -14,14 +14,13 @@ import numpy as np
 
 from engine.errors import InputError
 from engine.records.header import Header, ModelLoaded
-from engine.records.layout import END, LIST_KEYS, NEWEST_VERSION, begins_like_json
+from engine.records.layout import END, LIST_KEYS, MAX_REFORMATTED_BYTES, NEWEST_VERSION, begins_like_json
 from engine.records.readings import Reading
 from engine.records.recording import Record, Recording
 from engine.records.requests import Request
 from engine.records.steps import Step, compact
 
 MAX_LINE_BYTES = 64 << 20
-MAX_REFORMATTED_BYTES = 4 << 30
 MAX_STAGES = 1 << 16
 BAD_JSON = (ValueError, OverflowError, RecursionError)
 FIRST_LINE_ENDS = tuple(f'"{key}":['.encode() for key in LIST_KEYS.values())

@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.errors import InputError
 from engine.records.header import Header
-from engine.records.layout import END, LIST_KEYS, begins_like_json, version_for
+from engine.records.layout import END, LIST_KEYS, holds_recording, version_for
 from engine.records.recording import Record
 
 encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
@@ -19,7 +19,8 @@ def check_destination(path: Path) -> None:
     """Refuse a path that cannot be recorded to, before any work is done."""
     if not path.parent.is_dir():
         raise InputError(f"Cannot record to {path}: there is no folder {path.parent}. Create it first.")
-    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or begins_like_json(path))):
+    is_empty = path.is_file() and path.stat().st_size == 0  # as mktemp leaves it
+    if path.exists() and not is_empty and not holds_recording(path):
         raise InputError(f"{path} exists and is no recording. Record to another name.")
 
 

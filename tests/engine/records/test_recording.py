@@ -5,10 +5,11 @@ import pytest
 
 from engine.analysis.report import build_report
 from engine.errors import InputError
+from engine.records.layout import recent_recordings
 from engine.records.reader import read_recording
 from engine.records.writer import Recorder
-from tests.helpers import DATA
-from tests.synthetic import HEADER, recording, save
+from tests.helpers import DATA, refusal
+from tests.synthetic import HEADER, recording, save, served
 
 
 @pytest.fixture
@@ -74,6 +75,45 @@ def test_an_earlier_file_is_never_lost(path):
     with pytest.raises(InputError, match="is no recording"):
         Recorder(path, HEADER)
     assert path.read_text() == "my notes"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "app", "version": "1.0.0"}',
+        '{"version":2,"header":"Release","steps":[]}',
+        '{"version": 1, "header": {"title": "Build"}, "steps": []}',
+        '{ // settings\n"a": 1}',
+        "[section]\nkey = 1",
+        "[" * 10_000,
+    ],
+    ids=lambda text: text[:20],
+)
+def test_json_that_is_no_recording_stays_where_it_is(tmp_path, monkeypatch, text):
+    path = tmp_path / "package.json"
+    path.write_text(text)
+    with pytest.raises(InputError, match="is no recording"):
+        Recorder(path, HEADER)
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == text
+    monkeypatch.chdir(tmp_path)
+    assert recent_recordings() == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("make", [recording, served])
+def test_a_recording_that_was_saved_again_is_still_one(tmp_path, monkeypatch, make, encoding):
+    path = save(tmp_path / "run.json", make())
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2, sort_keys=True), encoding)
+    before = path.read_bytes()
+    monkeypatch.chdir(tmp_path)
+    assert [found.name for found in recent_recordings()] == ["run.json"]
+    assert "would overwrite" in refusal("profile", DATA / "recording-v1.json", "-o", path)
+    assert save(path, make()).with_name("run.1.json").read_bytes() == before
+
+
+def test_a_recording_that_is_cut_short_is_set_aside(path):
+    path.write_bytes(path.read_bytes()[:100])
+    assert len(save(path, recording()).with_suffix(".1.json").read_bytes()) == 100
 
 
 def test_a_short_write_is_rolled_back(tmp_path):
