@@ -1,7 +1,8 @@
 """Chrome trace events, which Perfetto and speedscope open.
 
 A step's start and length are measured, and so is each stage's length. A recording holds no start for a stage, so a
-step's stages are laid end to end in the order of their first use.
+step's stages are laid end to end in the order of their first use. Events on one track must nest, so whatever can
+run at the same time has a track of its own.
 """
 
 from collections.abc import Iterator
@@ -10,37 +11,99 @@ import msgspec
 
 from engine.analysis.focus import in_focus
 from engine.analysis.results import Report
+from engine.records.header import Header
 from engine.records.recording import Recording
+from engine.records.steps import Step
+
+Event = dict[str, object]
+PROCESS = 1
+TICKS_PER_MICROSECOND = 4096
 
 
-def event(name: str, category: str, start_ns: int, ns: int, **details: object) -> dict[str, object]:
-    # Multiples of 1/1024 µs add exactly in binary, so no viewer sees a rounded end pass the next start.
-    start, end = (round(time * 1.024) / 1024 for time in (start_ns, start_ns + ns))
+def microseconds(ns: int) -> float:
+    """Convert a time so that neither viewer sees an event's end pass the next one's start.
+
+    speedscope adds `ts` and `dur` as floats, which is exact for multiples of a power of two. Perfetto cuts each of
+    them down to whole nanoseconds, so a time is rounded up, by less than a quarter of a nanosecond.
+    """
+    ticks, remainder = divmod(ns * TICKS_PER_MICROSECOND, 1000)
+    if remainder:
+        ticks += 1
+    return ticks / TICKS_PER_MICROSECOND
+
+
+def interval(name: str, category: str, track: int, start_ns: int, end_ns: int) -> Event:
+    """Make an event that has a length."""
+    start = microseconds(start_ns)
+    length = microseconds(end_ns) - start
+    return {"name": name, "cat": category, "ph": "X", "pid": PROCESS, "tid": track, "ts": start, "dur": length}
+
+
+def marker(step: Step, track: int) -> Event:
+    """Make the instant event that tells a step from the others.
+
+    speedscope adds up only those intervals whose `args` are equal, and passes over instant events.
+    """
     return {
-        "name": name,
-        "cat": category,
-        "ph": "X",
-        "pid": 1,
-        "tid": 1,
-        "ts": start,
-        "dur": end - start,
-        "args": details,
+        "name": step.phase,
+        "cat": "step",
+        "ph": "i",
+        "pid": PROCESS,
+        "tid": track,
+        "ts": microseconds(step.start_ns),
+        "args": {"run": step.run, "position": step.position, "text": step.text},
     }
 
 
+class Tracks:
+    """Numbers the tracks of a trace, which the format calls threads, in the order of their first use."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[tuple[int, str], int] = {}  # by model id and name
+
+    def number(self, model: int, name: str) -> int:
+        return self.numbers.setdefault((model, name), len(self.numbers) + 1)
+
+    def names(self) -> Iterator[Event]:
+        for (_model, name), number in self.numbers.items():
+            yield {"name": "thread_name", "ph": "M", "pid": PROCESS, "tid": number, "args": {"name": name}}
+
+
+def events_of(step: Step, header: Header, focus: str, tracks: Tracks) -> Iterator[Event]:
+    """Give a step's interval, its marker and its stages."""
+    model_name = header.model.name
+    step_track = tracks.number(step.model, model_name)
+    yield interval(step.phase, "step", step_track, step.start_ns, step.at_ns) | {"args": {}}
+    yield marker(step, tracks.number(step.model, f"{model_name}: tokens"))
+    if step.stage_ns is None:
+        return
+
+    lengths = step.stage_ns.tolist()
+    devices_overlap = sum(lengths) > step.wall_ns
+    last_ns = step.at_ns - 1  # Perfetto may read the step as a nanosecond shorter, and its stages must still fit
+    next_start: dict[int, int] = {}  # by track
+    for stage, length in zip(header.stages, lengths, strict=False):
+        if not length:
+            continue
+        track = tracks.number(step.model, f"{model_name}: {stage.device}") if devices_overlap else step_track
+        start = next_start.get(track, step.start_ns)
+        end = min(start + length, last_ns)
+        next_start[track] = end
+        if end > start and in_focus(stage, focus):
+            yield interval(stage.label, stage.group, track, start, end) | {"args": {"layer": stage.layer}}
+
+
 def export(report: Report, recording: Recording) -> Iterator[str]:
+    """Give the trace's text, a step at a time."""
     headers = {0: recording.header} | {loaded.id: recording.header_of(loaded.id) for loaded in recording.models}
+    tracks = Tracks()
     name = f"{report.model.name} on {report.engine_info.title}"
-    process = {"name": "process_name", "ph": "M", "pid": 1, "tid": 1, "args": {"name": name}}
+    process = {"name": "process_name", "ph": "M", "pid": PROCESS, "tid": 1, "args": {"name": name}}
     yield '{"displayTimeUnit":"ms","traceEvents":[\n' + msgspec.json.encode(process).decode()
     for step in recording.steps:
-        header = headers[step.model].after(step)
-        headers[step.model] = header
-        start = step.start_ns
-        events = [event(step.phase, "step", start, step.wall_ns, run=step.run, position=step.position, text=step.text)]
-        for stage, ns in zip(header.stages, () if step.stage_ns is None else step.stage_ns.tolist(), strict=False):
-            if ns and in_focus(stage, report.focus):
-                events.append(event(stage.label, stage.group, start, ns, layer=stage.layer))
-            start += ns
-        yield ",\n" + msgspec.json.encode(events).decode()[1:-1]
+        headers[step.model] = headers[step.model].after(step)
+        events = list(events_of(step, headers[step.model], report.focus, tracks))
+        yield ",\n" + msgspec.json.encode(events).decode()[1:-1]  # without the list's brackets
+    for event in tracks.names():
+        yield ",\n" + msgspec.json.encode(event).decode()
     yield "\n]}\n"
