@@ -1,5 +1,6 @@
 """The command line: which command runs, and how every failure ends in one line."""
 
+import glob
 import io
 import os
 import signal
@@ -23,6 +24,8 @@ from llmtop.verbosity import VERBOSE_FLAGS, add_verbose_option
 
 INTERRUPTED = 130
 CLOSED_PIPE = 141
+FILE_ENDINGS = (".gguf", ".json")
+PROMPT_FLAGS = ("-p", "--prompt")
 
 
 @contextmanager
@@ -99,10 +102,34 @@ def report_unexpected(error: Exception) -> int:
     return EngineError.exit_code
 
 
+def expand_file_patterns(words: list[str]) -> list[str]:
+    """Expand patterns such as *.gguf, which the shells of Windows leave to the program.
+
+    click would expand `*`, `~` and `%NAME%` in every word, prompts included. Here a prompt stays as it was typed, and
+    so does another program's command line after `--`.
+    """
+    expanded: list[str] = []
+    previous = ""
+    for index, word in enumerate(words):
+        if word == "--":
+            return expanded + words[index:]
+        matches = []
+        if word.lower().endswith(FILE_ENDINGS) and previous not in PROMPT_FLAGS:
+            matches = sorted(glob.glob(os.path.expanduser(word), recursive=True))  # noqa: PTH111, PTH207 (keeps the spelling)
+        expanded += matches or [word]
+        previous = word
+    return expanded
+
+
 def run() -> int:
     """Run the command line, and return the exit code."""
+    words = sys.argv[1:]
+    if sys.platform == "win32":
+        words = expand_file_patterns(words)
     try:
-        return llmtop.main(prog_name="llmtop", standalone_mode=False) or 0
+        return (
+            llmtop.main(words, prog_name="llmtop", standalone_mode=False) or 0
+        )  # click expands no words that it is given
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
         return error.exit_code

@@ -2,12 +2,14 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import click
 import pytest
 
 from engine.errors import InputError
 from engine.settings import Load, Sampling, Settings
+from llmtop import cli
 from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options, run_options
 from llmtop.options import MEASUREMENT, record_option
 from llmtop.output import Output
@@ -81,3 +83,31 @@ def test_any_recording_can_be_reported_and_gated(tmp_path, capsys):
 def test_options_that_cannot_take_effect_are_refused(tmp_path, line, cause):
     save(tmp_path / "run.json", recording())
     assert cause in refusal(*line.replace("RUN", "run.json").split(), cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["*.gguf", "none*.gguf"], ["a.gguf", "b.gguf", "none*.gguf"]),
+        (["-p", "*", "--prompt", "*.gguf", "-p", "~ %HOME% $HOME"], None),
+        (["--", "llama-server", "*.gguf"], None),
+    ],
+)
+def test_on_windows_only_file_patterns_are_expanded(tmp_path, monkeypatch, words, expected):
+    (tmp_path / "a.gguf").touch()
+    (tmp_path / "b.gguf").touch()
+    monkeypatch.chdir(tmp_path)
+    windows = SimpleNamespace(platform="win32", argv=["llmtop", *words])
+    monkeypatch.setattr(cli, "sys", windows)
+    monkeypatch.setattr(click.core, "os", SimpleNamespace(name="nt", environ={}))
+    monkeypatch.setattr("sys.argv", windows.argv)
+    received = []
+
+    @click.command(context_settings={"ignore_unknown_options": True})
+    @click.argument("given", nargs=-1)
+    def echo(given):
+        received.extend(given)
+
+    monkeypatch.setattr(cli, "llmtop", echo)
+    assert cli.run() == 0
+    assert received == [word for word in expected or words if word != "--"]
