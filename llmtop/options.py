@@ -48,7 +48,9 @@ OPTIONS = {
     ),
     "delay": Option("--delay", values.delay, "STAGE=MS", "Slow one stage on purpose, to test a gate."),
     "prompt": Option("-p --prompt", str, "TEXT", "The prompt.", PromptOption),
-    "prompt_file": Option("-f --prompt-file --file", values.prompt_file, "FILE", "The prompt, from a UTF-8 file."),
+    "prompt_file": Option(
+        "-f --prompt-file --file", values.prompt_file, "FILE", "The prompt, from a UTF-8 file. CRLF is read as LF."
+    ),
     "ids": Option("--ids", values.token_ids, "1,2,3", "The prompt, as token ids."),
     "prompt_tokens": Option("--prompt-tokens --n-prompt", Whole(1, MAX_CONTEXT), "N", "A fixed prompt of N tokens."),
     "audio": Option("--audio", str, "FILE", "Speech for a Whisper model: WAV, FLAC, MP3 or Ogg."),
