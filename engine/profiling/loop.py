@@ -18,7 +18,7 @@ from engine.model.file import ModelFile
 from engine.model.summary import describe_model
 from engine.model.tokenizer import load_tokenizer
 from engine.profiling.prompts import check_audio, describe_prompt, filler, prompt_ids
-from engine.profiling.sampling import Sampler
+from engine.profiling.sampling import Sampler, suppressed_tokens
 from engine.profiling.stepper import Stepper
 from engine.progress import Progress
 from engine.records.descriptions import Peaks
@@ -62,7 +62,8 @@ class Loop:
 
     def sampler(self) -> Sampler:
         """Each run draws from the next seed."""
-        return Sampler(replace(self.load.sampling, seed=self.load.sampling.seed + self.stepper.run))
+        sampling = replace(self.load.sampling, seed=self.load.sampling.seed + self.stepper.run)
+        return Sampler(sampling, suppressed_tokens(self.file))
 
     def header(self, peaks: Peaks | None) -> Header:
         return Header(

@@ -1,17 +1,34 @@
 """Picks the next token. As in llama.cpp, top-k comes first, then top-p, then the temperature."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from engine.kernels.arrays import Floats
+from engine.model.file import ModelFile
 from engine.settings import Sampling
 
 
+def suppressed_tokens(file: ModelFile) -> list[int]:
+    """Return the tokens that the file forbids. As in llama.cpp, ids outside the vocabulary are left out."""
+    listed = file.numbers("tokenizer.ggml.suppress_tokens", 0)
+    if listed is None:
+        return []
+    return [int(token) for token in listed if 0 <= token < file.vocabulary_size]
+
+
 class Sampler:
-    def __init__(self, sampling: Sampling) -> None:
+    """Draws a token from logits, and never one of the `suppressed` tokens."""
+
+    def __init__(self, sampling: Sampling, suppressed: Sequence[int] = ()) -> None:
         self.sampling = sampling
+        self.suppressed = np.array(suppressed, np.intp)
         self.random = np.random.default_rng(sampling.seed) if sampling.temperature else None
 
     def __call__(self, logits: Floats) -> int:
+        if len(self.suppressed):
+            logits = logits.copy()  # the caller goes on to show the model's own probabilities
+            logits[self.suppressed] = -np.inf
         best = int(logits.argmax())
         top_k = self.sampling.top_k
         top_p = self.sampling.top_p
