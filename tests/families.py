@@ -59,6 +59,9 @@ FAMILIES = {
         keys=GEMMA4 | {".attention.shared_kv_layers": 2, ".embedding_length_per_layer_input": 32},
         extra=FREQUENCIES | PER_LAYER,
     ),
+    "gemma4 with a fused QKV and shared caches": Spec(
+        "gemma4", layers=4, fused=True, keys=GEMMA4 | {".attention.shared_kv_layers": 2}, extra=FREQUENCIES
+    ),
     "gemma4 with experts": Spec("gemma4", layers=4, experts=4, fused=True, keys=GEMMA4, extra=FREQUENCIES),
     "phi3 short": Spec(
         "phi3", head_size=16, fused=True, keys=PHI | {".rope.scaling.original_context_length": 4096}, extra=LONGROPE

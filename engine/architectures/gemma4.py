@@ -25,10 +25,23 @@ def layer_embeddings(net: Network, x: Floats, size: int) -> Floats:
     return apply(net.tape, "per_layer_input", add_scaled, projected, looked_up, (size / 2) ** 0.5)
 
 
-def store(net: Network, x: Floats, rope: Rope, size: int) -> KVCache:
+def project(net: Network, x: Floats, size: int, *, has_own_cache: bool) -> list[Floats]:
+    """Return the queries, and then the keys and values if the layer has a cache of its own."""
+    heads, kv_heads = head_counts(net)
+    rows = {"attn_q": heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * size}
+    if net.has("attn_qkv.weight"):  # llama.cpp multiplies by the whole matrix, even where only the queries are used
+        projected = net.linears(x, rows, fused="attn_qkv")
+        return projected if has_own_cache else projected[:1]
+    q = net.linear("attn_q", x, rows["attn_q"])
+    if not has_own_cache:
+        return [q]
+    k = net.linear("attn_k", x, rows["attn_k"])
+    v = net.linear("attn_v", x, rows["attn_v"]) if net.has("attn_v.weight") else k
+    return [q, k, v]
+
+
+def store(net: Network, k: Floats, v: Floats, rope: Rope, size: int) -> KVCache:
     kv_heads = head_counts(net)[1]
-    k = net.linear("attn_k", x, kv_heads * size)
-    v = net.linear("attn_v", x, kv_heads * size) if net.has("attn_v.weight") else k
     v = rms_norm(net.tape, "attn_v_norm", v, net.ones(size), net.epsilon)
     return kv_store(net.tape, rotate(net.tape, net.norm("attn_k_norm", k, size), kv_heads, rope), v, kv_heads)
 
@@ -56,10 +69,12 @@ def forward(net: Network) -> Floats:
     for layer in net.layers():
         window, heads = window_of[layer], head_counts(net)[0]
         rope, size = (near_rope, near_size) if window else (far_rope, head_size(net))
-        normed = net.norm("attn_norm", x)
-        q = rotate(net.tape, net.norm("attn_q_norm", net.linear("attn_q", normed, heads * size), size), heads, rope)
-        if layer < own_caches:
-            caches.append(cache := store(net, normed, rope, size))
+        q, *keys_and_values = project(net, net.norm("attn_norm", x), size, has_own_cache=layer < own_caches)
+        q = rotate(net.tape, net.norm("attn_q_norm", q, size), heads, rope)
+        if keys_and_values:
+            k, v = keys_and_values
+            cache = store(net, k, v, rope, size)
+            caches.append(cache)
         else:
             cache = caches[-2 if window else -1]
             net.require(cache.key_size == size and heads % cache.heads == 0, f"layer {layer} cannot share a cache")
