@@ -23,7 +23,11 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 def unsupported(file: ModelFile, what: str) -> InputError:
-    return InputError(f"{file.path} has {what}, which the numpy engine does not support. Try --engine llama.cpp.")
+    """Build the refusal of a file, with a remedy that can work for it."""
+    remedy = "Try --engine llama.cpp."
+    if file.upstream_refuses:
+        remedy = "llama.cpp cannot load this file of Ollama's either. Get a GGUF of the model from Hugging Face."
+    return InputError(f"{file.path} has {what}, which the numpy engine does not support. {remedy}")
 
 
 def check_nothing_left_out(file: ModelFile, used_tensors: set[str]) -> None:

@@ -18,7 +18,6 @@ from engine.model.kinds import check_is_language_model
 T = TypeVar("T", int, float, str, bool)
 MAX_LAYERS = 1024
 MAX_NAME = 200
-OTHER_SENSES = ("v.", "mm.", "a.", "mtp.")  # vision, audio and drafting tensors that Ollama keeps in the same file
 SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 # How files begin that people mistake for models, what they are, and what to do.
@@ -81,7 +80,12 @@ class ModelFile:
         self.metadata, self.tensors = HeaderParser(self.paths[0], map_gguf(self.paths[0])).parse()
         self.join_shards()
         check_is_language_model(path, self.metadata, self.tensors)
-        self.metadata, self.tensors = dialects.normalized(self.metadata, self.tensors)
+        original = dialects.Contents(self.metadata, self.tensors)
+        repaired = dialects.translated(original)
+        self.metadata = repaired.metadata
+        self.tensors = repaired.tensors
+        self.repaired_keys = dialects.repaired_keys(original, repaired)
+        self.upstream_refuses = dialects.upstream_refuses(original)
         self.architecture = self.get("general.architecture", str)
         self.name = (self.get("general.name", str, "") or path.stem.encode(errors="replace").decode())[:MAX_NAME]
 
@@ -164,7 +168,7 @@ class ModelFile:
     def running_tensors(self) -> dict[str, Tensor]:
         """Those that take part in decoding text."""
         blocks = range(self.layers, self.size(".block_count")) if self.has(".block_count") else ()
-        idle = (*OTHER_SENSES, *(f"blk.{block}." for block in blocks))
+        idle = (*dialects.EMBEDDED_PREFIXES, *(f"blk.{block}." for block in blocks))
         return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(idle)}
 
     @property

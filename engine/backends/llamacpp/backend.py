@@ -14,6 +14,7 @@ from engine.backends.interface import Memory, Trace
 from engine.backends.llamacpp.callback import Tracer
 from engine.backends.llamacpp.library import load_library
 from engine.backends.llamacpp.nodes import read_graph, read_values
+from engine.backends.llamacpp.overrides import key_overrides
 from engine.backends.llamacpp.twins import Twins
 from engine.errors import EngineError, InputError
 from engine.ggml.stages import NO_STAGE, stages_of
@@ -84,14 +85,17 @@ class LlamaCppBackend:
 
         options = self.api.llama_model_default_params()
         options.n_gpu_layers = self.settings.gpu_layers
+        if not self.file.upstream_refuses:  # half repaired, such a file can make llama.cpp abort instead of failing
+            options.kv_overrides = key_overrides(self.api, self.file)
         options.progress_callback = self.api.llama_progress_callback(report)
         if not self.settings.gpu_layers:  # or a GPU build would still send large batches to the device
             self.no_devices = (ctypes.c_void_p * 1)()
             options.devices = ctypes.addressof(self.no_devices)
         if not (model := self.api.llama_model_load_from_file(os.fsencode(self.file.paths[0]), options)):
-            raise InputError(
-                f"llama.cpp cannot load {self.file.path}: {self.library.first_error()}. Update it, or use another file."
-            )
+            remedy = "Update it, or use another file."
+            if self.file.upstream_refuses:
+                remedy = "Only Ollama's own build reads this file. Try --engine numpy, or a GGUF from Hugging Face."
+            raise InputError(f"llama.cpp cannot load {self.file.path}: {self.library.first_error()}. {remedy}")
         return model
 
     def make_context(self) -> Any:

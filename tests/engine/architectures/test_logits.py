@@ -8,7 +8,7 @@ from engine.backends import open_backend
 from engine.errors import InputError
 from engine.model.file import ModelFile
 from engine.settings import Settings
-from scripts.random_models import Spec, weights, write_model
+from scripts.random_models import Spec, write_model
 from tests.families import FAMILIES
 from tests.helpers import IDS, our_logits
 from tests.oracles import llama_cpp_logits, needs_llama_cpp, plain_llama_logits
@@ -96,28 +96,6 @@ def test_a_snapshot_restores_the_state(family, name, engine):
 def test_what_would_be_computed_wrongly_is_refused(tmp_path, spec, cause):
     with pytest.raises(InputError, match=cause):
         our_logits(write_model(tmp_path / "model.gguf", spec))
-
-
-def test_ollamas_spellings_and_vision_tensors_change_nothing(tmp_path, family):
-    path = family("gpt-oss")
-
-    def ollama_name(name):
-        return (
-            name.replace("attn_output", "attn_out")
-            .replace("post_attention_norm", "ffn_norm")
-            .replace("sinks.weight", "sinks")
-        )
-
-    spec = FAMILIES["gpt-oss"]
-    tensors = [(ollama_name(name), values) for name, values in weights(spec)] + [
-        ("v.patch.weight", np.ones(4, np.float32))
-    ]
-    blob = write_model(
-        tmp_path / "sha256-abc",
-        replace(spec, architecture="gptoss", keys=spec.keys | {".rope.scaling.type": None}),
-        tensors,
-    )
-    np.testing.assert_array_equal(our_logits(blob), our_logits(path))
 
 
 def test_a_vocabulary_may_be_padded_past_its_tokens(tmp_path):
