@@ -24,7 +24,7 @@ CONVERTERS: dict[str, Callable[[Checkpoint], Conversion]] = {
     "whisper": whisper.plan,
 }
 TYPES = ("Q8_0", "F32", "F16", "BF16")
-REVISION = 1  # raised when a converter's output changes, so that cached files are made again
+REVISION = 2  # raised when a converter's output changes, so that cached files are made again
 
 
 def converter_for(folder: Path, quant: str | None) -> Callable[[Checkpoint], Conversion]:

@@ -25,20 +25,40 @@ def pretokenizer_name(description: Any) -> str:
     return next((name for name, marks in MARKS.items() if all(mark in text for mark in marks)), plain)
 
 
-def first_of(ids: Any) -> Any:
-    """A config gives one id or a list of them."""
-    return ids[0] if isinstance(ids, list) else ids
+def listed_ids(config: dict[str, Any], role: str) -> list[int]:
+    """Return the ids that a config gives for a role. It may give none, one or a list."""
+    ids = config.get(f"{role}_token_id")
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
+
+
+def ids_for(role: str, checkpoint: Checkpoint, tokens: list[str]) -> list[int]:
+    """Return every token that the checkpoint names as "bos" or "eos", with the tokenizer's own first."""
+    text = checkpoint.optional_json("tokenizer_config.json").get(f"{role}_token")
+    if isinstance(text, dict):
+        text = text.get("content")
+    ids = [tokens.index(text)] if text in tokens else []
+    ids += listed_ids(checkpoint.config, role)
+    ids += listed_ids(checkpoint.optional_json("generation_config.json"), role)
+    return [token for token in dict.fromkeys(ids) if 0 <= token < len(tokens)]
+
+
+def end_token_keys(ids: list[int]) -> dict[str, Any]:
+    """Return the keys that end generation. llama.cpp reads three single ids; llmtop and Ollama also read a list."""
+    keys: dict[str, Any] = {}
+    for role, token in zip(("eos", "eot", "eom"), ids, strict=False):
+        keys[f"tokenizer.ggml.{role}_token_id"] = token
+    if len(ids) > 1:
+        keys["tokenizer.ggml.eos_token_ids"] = ids
+    return keys
 
 
 def special_keys(checkpoint: Checkpoint, tokenizer: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
     config = checkpoint.optional_json("tokenizer_config.json")
-    keys = dict[str, Any]()
-    for role in ("bos", "eos"):
-        text = config.get(f"{role}_token")
-        listed = checkpoint.config.get(f"{role}_token_id")
-        text = text.get("content") if isinstance(text, dict) else text
-        token = tokens.index(text) if text in tokens else first_of(listed)
-        keys |= {} if token is None else {f"tokenizer.ggml.{role}_token_id": token}
+    keys = end_token_keys(ids_for("eos", checkpoint, tokens))
+    if bos_ids := ids_for("bos", checkpoint, tokens):
+        keys["tokenizer.ggml.bos_token_id"] = bos_ids[0]
     begins_with_special = '"single": [{"SpecialToken"' in json.dumps(tokenizer.get("post_processor"))
     keys["tokenizer.ggml.add_bos_token"] = bool(begins_with_special or config.get("add_bos_token"))
     template = config.get("chat_template")

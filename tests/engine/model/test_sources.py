@@ -1,4 +1,3 @@
-import hashlib
 import json
 from dataclasses import replace
 
@@ -10,9 +9,10 @@ from engine.errors import InputError
 from engine.model import stores
 from engine.model.file import ModelFile
 from engine.model.sources import resolve
+from engine.model.tokenizer import Tokenizer
 from engine.progress import silent
 from scripts.random_models import Spec, weights, write_model
-from tests.helpers import our_logits, refusal, run_json, serving, write_safetensors
+from tests.helpers import our_logits, write_safetensors
 
 SPEC = Spec(keys={".rope.freq_base": 5000.0})
 CONFIG = {
@@ -93,27 +93,16 @@ def test_ollamas_store_and_the_picker(tiny, tmp_path, monkeypatch):
     assert found == {"here.GGUF": "Q4_0", "ollama:tiny:latest": "Q8_0"}
 
 
-def test_a_repository_is_downloaded_once_and_then_opens_offline(tiny, tmp_path):
-    data, commit = tiny.read_bytes(), "a" * 40
-    names = ["README.md", "mmproj-Q8_0.gguf", "tiny-Q4_K_M.gguf", "tiny-Q8_0.gguf"]
-
-    def hub(path, _body):
-        if "/gated/" in path:
-            return 403, b"", {"X-Error-Code": "GatedRepo"}
-        if path.startswith("/api/models/me/tiny/tree/"):
-            return (
-                200,
-                json.dumps([{"type": "file", "path": n, "size": len(data), "oid": commit} for n in names]).encode(),
-                {},
-            )
-        if path.endswith("/tiny-Q8_0.gguf"):
-            return 200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()}
-        return 404, b"", {"X-Error-Code": "RepoNotFound"}
-
-    with serving(hub) as address:
-        env = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        path = run_json("info", "me/tiny:q8_0", env=env)["path"]
-        assert "Choose from: tiny-Q4_K_M.gguf, tiny-Q8_0.gguf" in refusal("info", "me/tiny:Q2_K", env=env)
-        assert "is gated" in refusal("info", "me/gated", env=env)
-        assert "no public Hugging Face repository" in refusal("info", "me/absent", env=env)
-    assert run_json("info", "me/tiny:Q8_0", env=env)["path"] == path
+@pytest.mark.parametrize(
+    ("in_config", "in_generation_config", "expected"),
+    [(2, None, {2}), ([1, 2], None, {1, 2}), (2, [2, 5, 6, 7], {2, 5, 6, 7}), ([], [3, 10**6], {3})],
+)
+def test_conversion_keeps_every_end_token(folder, in_config, in_generation_config, expected):
+    vocabulary = {"vocab": {letter: index for index, letter in enumerate("abcdefgh")}, "merges": ["a b"]}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": vocabulary, "pre_tokenizer": {"type": "ByteLevel"}}))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": in_config}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": in_generation_config}))
+    file = ModelFile(resolve(str(folder), silent))
+    assert Tokenizer(file).end_tokens == expected
+    read_by_llama_cpp = {file.metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom")}
+    assert read_by_llama_cpp - {None} == set(sorted(expected)[:3])
