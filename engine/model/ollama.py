@@ -8,8 +8,10 @@ from pathlib import Path
 import msgspec
 
 from engine.errors import InputError
+from engine.model.app_settings import moved_ollama_store
 
 MODEL_LAYER = "application/vnd.ollama.image.model"
+TENSOR_LAYER = "application/vnd.ollama.image.tensor"  # a model for MLX has these in place of a GGUF file
 DEFAULTS = ("registry.ollama.ai", "library")  # host and namespace
 
 
@@ -25,7 +27,9 @@ class Manifest(msgspec.Struct):
 def stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS"):
         return [Path(chosen).expanduser()]
-    return [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
+    usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
+    moved = moved_ollama_store()
+    return [moved, *usual] if moved and moved not in usual else usual
 
 
 def short_name(parts: tuple[str, ...]) -> str:
@@ -52,6 +56,8 @@ def blob_of(manifest: Path, store: Path) -> Path:
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read Ollama's manifest {manifest}: {error}. Pull the model again.") from None
     digest = next((layer.digest for layer in layers if layer.media_type == MODEL_LAYER), "")
+    if not digest and any(layer.media_type == TENSOR_LAYER for layer in layers):
+        raise InputError(f"{manifest} is a model for Ollama's MLX engine, and has no GGUF file. Pull a GGUF tag of it.")
     if not re.fullmatch(r"sha256[:-]\w+", digest):
         raise InputError(f"{manifest} names no GGUF file; it may be a cloud model. Pull one that runs locally.")
     return store / "blobs" / digest.replace(":", "-")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from engine.errors import InputError
 from engine.model import convert, hub, ollama
-from engine.model.file import SHARD
+from engine.model.file_names import is_later_shard, matching
 from engine.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -24,15 +24,14 @@ def local(path: Path, quant: str | None, progress: Progress, name: str = "") -> 
         if quant:
             raise InputError(f"Only safetensors models can be converted to {quant}. For {path}, use llama-quantize.")
         return path
-    files = hub.matching([file.name for file in path.iterdir()], quant)
-    if len(firsts := [file for file in files if not (part := SHARD.fullmatch(file)) or int(part["number"]) == 1]) != 1:
-        found = (
-            f"several models ({', '.join(firsts[:4])})"
-            if firsts
-            else "no GGUF file, nor safetensors with a config.json"
-        )
-        raise InputError(f"The folder {path} holds {found}. Give the path of one model.")
-    return path / firsts[0]
+    files = matching([file.name for file in path.iterdir()], quant)
+    models = [name for name in files if not is_later_shard(name)]
+    if len(models) == 1:
+        return path / models[0]
+    found = (
+        f"several models ({', '.join(models[:4])})" if models else "no GGUF file, nor safetensors with a config.json"
+    )
+    raise InputError(f"The folder {path} holds {found}. Give the path of one model.")
 
 
 def resolve(model: str, progress: Progress) -> Path:

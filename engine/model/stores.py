@@ -11,10 +11,13 @@ import platformdirs
 
 from engine.errors import InputError
 from engine.model import ollama
-from engine.model.file import SHARD, ModelFile
+from engine.model.app_settings import lm_studio_stores
+from engine.model.file import ModelFile
+from engine.model.file_names import is_draft_head, is_later_shard
 from engine.model.summary import describe_model
 
 MAX_FILES = 200  # from each store
+HUB_LAYOUT = "models--*/snapshots/*/**/"
 
 
 class Found(NamedTuple):
@@ -35,10 +38,10 @@ def folders() -> list[tuple[str, Path, str]]:
     return [
         ("here", Path(), ""),
         ("here", Path("models"), ""),
-        ("Hugging Face", Path(HF_HUB_CACHE), "models--*/snapshots/*/**/"),
-        ("llama.cpp", Path(llama_cache), ""),
-        ("LM Studio", Path.home() / ".lmstudio/models", "**/"),
-        ("LM Studio", Path.home() / ".cache/lm-studio/models", "**/"),
+        ("Hugging Face", Path(HF_HUB_CACHE), HUB_LAYOUT),
+        ("llama.cpp", Path(llama_cache), HUB_LAYOUT),
+        ("llama.cpp", Path(llama_cache), ""),  # older versions keep all files in one folder
+        *(("LM Studio", folder, "**/") for folder in lm_studio_stores()),
     ]
 
 
@@ -50,11 +53,15 @@ def described(path: Path, source: str, name: str, store: str) -> Iterator[Found]
 
 
 def find_models() -> Iterator[Found]:
+    """Yield each model once, even where two tools share a folder."""
+    seen = set[Path]()
     for store, folder, below in folders():
         with suppress(OSError):
             for path in sorted(islice(folder.glob(f"{below}*.[gG][gG][uU][fF]"), MAX_FILES)):
-                if not (shard := SHARD.fullmatch(path.name)) or int(shard["number"]) == 1:
-                    yield from described(path, str(path), path.name, store)
+                if path.absolute() in seen or is_later_shard(path.name) or is_draft_head(path.name):
+                    continue
+                seen.add(path.absolute())
+                yield from described(path, str(path), path.name, store)
     for name, manifest, store_folder in islice(ollama.manifests(), MAX_FILES):
         with suppress(InputError):
             yield from described(ollama.blob_of(manifest, store_folder), f"ollama:{name}", name, "Ollama")
