@@ -10,6 +10,7 @@ from engine.backends.interface import Backend
 from engine.errors import InputError
 from engine.machine import usable_cores
 from engine.model.file import ModelFile
+from engine.model.tokenizer import Tokenizer, load_tokenizer
 from engine.progress import Progress, silent
 from engine.settings import Settings
 
@@ -20,6 +21,15 @@ BACKENDS = {
     "llama.cpp": "engine.backends.llamacpp.backend:LlamaCppBackend",
 }
 LISTENERS = {"numpy": "engine.backends.speech_backend:SpeechBackend"}
+
+
+def open_tokenizer(file: ModelFile, settings: Settings) -> Tokenizer:
+    """Give the tokenizer that belongs to the chosen engine."""
+    if settings.engine != "llama.cpp" or file.hears:
+        return load_tokenizer(file)
+    from engine.backends.llamacpp import tokenizer  # Like the engine itself, it is imported only when it is chosen.
+
+    return tokenizer.load_tokenizer(file, settings.library)
 
 
 def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progress: Progress = silent) -> Backend:

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from engine.analysis.agreement import Agreement, Tolerance, agreement, tolerance_for
-from engine.backends import open_backend
+from engine.backends import open_backend, open_tokenizer
 from engine.bench.divergence import find_divergence
 from engine.bench.text import SAMPLE_TEXT
 from engine.bench.verdict import Divergence, Verification
@@ -132,7 +132,7 @@ def verify(
     request = request._replace(settings=replace(request.settings, batch=request.settings.batch or BATCH))
     if is_recording(path := Path(against).expanduser()):
         return against_logits(link, file, request, path, overrides)
-    ids = ids_to_compare(load_tokenizer(file), request.load, request.settings.context)
+    ids = ids_to_compare(open_tokenizer(file, request.settings), request.load, request.settings.context)
     other, other_settings = other_side(link, file, request.settings, against)
     settings = request.settings
     if other_settings.engine == "llama.cpp" and settings.engine != "llama.cpp":  # --library is for that side

@@ -24,9 +24,10 @@ REFERENCE_WEIGHTS = 1 << 20  # dequantized at a time
 def dequantize(tensor: Tensor, rows: slice | NDArray[np.int64] = slice(None)) -> Floats:
     try:
         return gguf.dequantize(tensor.data[rows], gguf.GGMLQuantizationType[tensor.type])
-    except NotImplementedError:
+    except (NotImplementedError, KeyError):  # The gguf package cannot dequantize the type, or does not know it.
         raise InputError(
-            f"{tensor.name} has the unsupported weight type {tensor.type}. Use another quantization."
+            f"{tensor.name} has the weight type {tensor.type}, which the numpy engine does not support. "
+            "Try --engine llama.cpp, or use another quantization."
         ) from None
 
 

@@ -4,15 +4,16 @@
 tensor type, so this reads the format directly.
 """
 
+import bisect
 import math
 import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGUFValueType
 from numpy.typing import NDArray
 
 from engine.errors import InputError
@@ -37,6 +38,27 @@ SCALARS = {
     GGUFValueType.BOOL: "<?",
 }
 read_length = struct.Struct("<Q").unpack_from
+
+
+class WeightType(NamedTuple):
+    name: str
+    block_weights: int
+    block_bytes: int
+
+
+# By their ids in a file. The first two are in llama.cpp, and not yet in the gguf package.
+WEIGHT_TYPES = {
+    42: WeightType("Q2_0", block_weights=64, block_bytes=18),
+    43: WeightType("F8_E4M3", block_weights=1, block_bytes=1),
+    **{int(kind): WeightType(kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()},
+}
+
+
+class TensorEntry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type_id: int
+    offset: int  # from the start of the tensors' data
 
 
 @dataclass(frozen=True)
@@ -86,7 +108,8 @@ class HeaderParser:
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
             raise self.damaged("its alignment is no power of two")
         data_start = -(-self.offset // alignment) * alignment
-        tensors = {name: self.tensor(name, shape, kind, data_start + at) for name, shape, kind, at in entries}
+        offsets = sorted(entry.offset for entry in entries)
+        tensors = {entry.name: self.tensor(entry, data_start, offsets) for entry in entries}
         if len(tensors) < tensor_count:
             raise self.damaged("two tensors have the same name")
         return metadata, tensors
@@ -154,26 +177,47 @@ class HeaderParser:
             raise self.cut(end + 8) from None
         return Strings(buffer, self.take(end - self.offset), count)
 
-    def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+    def tensor_entry(self) -> TensorEntry:
         name, dimensions = self.string(), self.number("<I")
         if dimensions > MAX_DIMENSIONS:
             raise self.damaged(f"tensor {name[:80]} claims {dimensions:,} dimensions")
         shape = tuple(self.number("<Q") for _ in range(dimensions))[::-1] or (1,)
-        return name, shape, self.number("<I"), self.number("<Q")
+        type_id = self.number("<I")
+        return TensorEntry(name, shape, type_id, offset=self.number("<Q"))
 
-    def tensor(self, name: str, shape: tuple[int, ...], type_id: Any, offset: int) -> Tensor:
-        if type_id not in GGML_QUANT_SIZES:
-            if type_id < max(GGMLQuantizationType):
-                cause = "which llama.cpp has removed. Get the model in a current quantization"
-            else:
-                cause = "which is newer than the installed gguf package. Update it, or use another quantization"
-            raise InputError(f"{self.path}: tensor {name[:80]} has weight type {type_id}, {cause}.")
-        block_weights, block_bytes = GGML_QUANT_SIZES[type_id]
-        if 0 in shape or shape[-1] % block_weights:
-            raise self.damaged(f"tensor {name[:80]} has the impossible shape {shape}")
-        rows = math.prod(shape[:-1])
-        row_bytes = shape[-1] // block_weights * block_bytes
-        if offset + rows * row_bytes > len(self.buffer):
-            raise self.cut(offset + rows * row_bytes)
-        data = np.frombuffer(self.buffer, np.uint8, rows * row_bytes, offset).reshape(rows, row_bytes)
-        return Tensor(name, shape, GGMLQuantizationType(type_id).name, data)
+    def tensor(self, entry: TensorEntry, data_start: int, offsets: list[int]) -> Tensor:
+        """Map one tensor. `offsets` are those of all tensors, in rising order."""
+        if 0 in entry.shape:
+            raise self.impossible_shape(entry)
+        weight_type = WEIGHT_TYPES.get(entry.type_id) or self.unknown_type(entry, data_start, offsets)
+        blocks_per_row, remainder = divmod(entry.shape[-1], weight_type.block_weights)
+        if remainder:
+            raise self.impossible_shape(entry)
+
+        rows = math.prod(entry.shape[:-1])
+        size = rows * blocks_per_row * weight_type.block_bytes
+        start = data_start + entry.offset
+        if start + size > len(self.buffer):
+            raise self.cut(start + size)
+        data = np.frombuffer(self.buffer, np.uint8, size, start).reshape(rows, -1)
+        return Tensor(entry.name, entry.shape, weight_type.name, data)
+
+    def impossible_shape(self, entry: TensorEntry) -> InputError:
+        return self.damaged(f"tensor {entry.name[:80]} has the impossible shape {entry.shape}")
+
+    def unknown_type(self, entry: TensorEntry, data_start: int, offsets: list[int]) -> WeightType:
+        """Describe a type that a newer llama.cpp may run, with one row as its block.
+
+        Tensors lie end to end, so the room up to the next one is this one's size and some padding. Dividing by the rows
+        drops the padding, unless there are fewer rows than the file's alignment has bytes.
+        """
+        if entry.type_id < max(WEIGHT_TYPES):
+            raise InputError(
+                f"{self.path}: tensor {entry.name[:80]} has weight type {entry.type_id}, which llama.cpp has removed. "
+                "Get the model in a current quantization."
+            )
+        following = bisect.bisect_right(offsets, entry.offset)
+        end = offsets[following] if following < len(offsets) else len(self.buffer) - data_start
+        rows = math.prod(entry.shape[:-1])
+        row_bytes = max(1, (end - entry.offset) // rows)  # With no room at all, the file is reported as cut short.
+        return WeightType(f"TYPE_{entry.type_id}", block_weights=entry.shape[-1], block_bytes=row_bytes)

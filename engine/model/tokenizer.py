@@ -12,6 +12,7 @@ from engine.model.merging import merge
 from engine.model.pretokenizers import PRETOKENIZERS, Pretokenizer
 
 SPACE = "▁"
+NO_VOCABULARY = ("none", "no_vocab")  # values of tokenizer.ggml.model
 SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 # Files often name only one of their end tokens, so llama.cpp knows these by their text.
 END_TEXTS = (
@@ -67,11 +68,14 @@ class Tokenizer:
         named = (self.eos, self.named_token("eot"), self.named_token("eom"))
         # In gpt-oss, <|end|> only closes one message of an answer.
         texts = [text for text in self.end_texts if not (text == b"<|end|>" and b"<|return|>" in self.ids)]
+        ends = [token for token in named if token is not None]
+        ends += [self.ids[text] for text in texts]
+        return frozenset(ends + self.listed_end_tokens())
+
+    def listed_end_tokens(self) -> list[int]:
+        """Ollama's files list their end tokens under a key that llama.cpp does not read."""
         listed = self.file.numbers("tokenizer.ggml.eos_token_ids", 0)
-        return frozenset(
-            [token for token in (*named, *([] if listed is None else listed.tolist())) if token is not None]
-            + [self.ids[text] for text in texts]
-        )
+        return [] if listed is None else listed.tolist()
 
     @cached_property
     def specials(self) -> list[tuple[str, int]]:
@@ -111,7 +115,12 @@ class Tokenizer:
         raise self.unknown(self.file.get("tokenizer.ggml.model", str, "none"))
 
     def unknown(self, name: str) -> InputError:
-        return InputError(f"llmtop cannot encode text with the tokenizer '{name}'. Give --ids or --prompt-tokens.")
+        if name in NO_VOCABULARY:
+            return InputError(f"{self.file.path} has no tokenizer. Give --ids or --prompt-tokens.")
+        remedy = "Try --engine llama.cpp, or give --ids or --prompt-tokens."
+        if self.file.upstream_refuses:
+            remedy = "Give --ids or --prompt-tokens."
+        return InputError(f"The numpy engine cannot encode text with the tokenizer '{name}'. {remedy}")
 
     def piece(self, token: int) -> bytes:
         """The bytes that a token adds to the text; they may be part of a character."""

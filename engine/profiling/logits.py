@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from engine.backends import open_backend
+from engine.backends import open_backend, open_tokenizer
 from engine.backends.interface import Backend
 from engine.child import Link
 from engine.kernels.arrays import Floats
@@ -11,7 +11,6 @@ from engine.kernels.codegen.target import host_target
 from engine.kernels.ranking import Ranker
 from engine.model.file import ModelFile
 from engine.model.sources import resolve
-from engine.model.tokenizer import load_tokenizer
 from engine.profiling.logits_format import Entry, Logits, Position
 from engine.profiling.prompts import check_audio, prompt_ids
 from engine.profiling.spec import RunSpec
@@ -26,7 +25,7 @@ def logits_of(backend: Backend, ids: list[int]) -> Iterator[Floats]:
 def top_logits(link: Link, request: RunSpec) -> Logits:
     file = ModelFile(resolve(request.model, link.progress))
     check_audio(file, request.load)
-    tokenizer = load_tokenizer(file)
+    tokenizer = open_tokenizer(file, request.settings)
     ids = prompt_ids(tokenizer, request.load)
     backend = open_backend(file, request.settings, len(ids), link.progress)
     if request.load.audio:

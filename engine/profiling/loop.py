@@ -9,14 +9,13 @@ from time import perf_counter_ns
 from msgspec.structs import replace
 
 from engine import __version__
-from engine.backends import open_backend
+from engine.backends import open_backend, open_tokenizer
 from engine.errors import InputError
 from engine.machine import this_machine
 from engine.meters.process import ProcessMeter
 from engine.meters.system import SystemMeter
 from engine.model.file import ModelFile
 from engine.model.summary import describe_model
-from engine.model.tokenizer import load_tokenizer
 from engine.profiling.prompts import check_audio, describe_prompt, filler, prompt_ids
 from engine.profiling.sampling import Sampler, suppressed_tokens
 from engine.profiling.stepper import Stepper
@@ -37,7 +36,7 @@ class Loop:
         progress("Loading the model", 0, 0)
         self.file = ModelFile(path)
         check_audio(self.file, load)
-        self.tokenizer, self.asked = load_tokenizer(self.file), settings
+        self.tokenizer, self.asked = open_tokenizer(self.file, settings), settings
         self.ids: list[int] = []
         self.backend = open_backend(self.file, settings, self.read_prompt(), progress)
         loaded = perf_counter_ns()

@@ -56,7 +56,7 @@ def logits(model: str, run: RunOptions, output: Output) -> None:
 
 @click.command()
 @model_argument
-@run_options(*PROMPT_TEXT, "raw")
+@run_options(*PROMPT_TEXT, "raw", "engine", "library")
 @output_options()
 def tokenize(model: str, run: RunOptions, output: Output) -> None:
     """The token ids of a text, with BOS as llama.cpp adds it and no chat template.
@@ -65,16 +65,16 @@ def tokenize(model: str, run: RunOptions, output: Output) -> None:
     Example:
       llmtop tokenize model.gguf -p "Hello, world" --format json
     """
+    from engine.backends import open_tokenizer
     from engine.model.file import ModelFile
     from engine.model.sources import resolve
-    from engine.model.tokenizer import load_tokenizer
 
     output.refuse_to_overwrite(model)
     text = run.load.prompt
     if text is None:
         raise InputError("There is no text. Give -p TEXT or -f FILE.")
     with progress_bar() as progress:
-        tokenizer = load_tokenizer(ModelFile(resolve(model, progress)))
+        tokenizer = open_tokenizer(ModelFile(resolve(model, progress)), run.settings)
     ids = tokenizer.encode(text)
     labels = [tokenizer.label(token) for token in ids]
     output.emit(

@@ -1,7 +1,6 @@
 """Runs a model on llama.cpp. Tracing stops the scheduler after each node, so only some steps are traced."""
 
 import ctypes
-import os
 import time
 from collections.abc import Hashable
 from typing import Any
@@ -14,7 +13,7 @@ from engine.backends.interface import Memory, Trace
 from engine.backends.llamacpp.callback import Tracer
 from engine.backends.llamacpp.library import load_library
 from engine.backends.llamacpp.nodes import read_graph, read_values
-from engine.backends.llamacpp.overrides import key_overrides
+from engine.backends.llamacpp.threadpools import ThreadPools
 from engine.backends.llamacpp.twins import Twins
 from engine.errors import EngineError, InputError
 from engine.ggml.stages import NO_STAGE, stages_of
@@ -74,6 +73,8 @@ class LlamaCppBackend:
         self.footprint = footprint(file, settings.cache_type)
         self.model = self.load_model(progress)
         self.context = self.make_context()
+        self.pools = ThreadPools(self.library, self.context)
+        self.pools.attach(settings.threads)
         self.batch = self.api.llama_batch_init(self.settings.batch, 0, 1)
         self.tokens = 0
         self.vocabulary = self.api.llama_vocab_n_tokens(self.api.llama_model_get_vocab(self.model))
@@ -83,24 +84,14 @@ class LlamaCppBackend:
             progress("Loading the model", int(100 * share), 100)
             return True
 
-        options = self.api.llama_model_default_params()
+        options = self.library.default_model_params()
         options.n_gpu_layers = self.settings.gpu_layers
-        if not self.file.upstream_refuses:  # half repaired, such a file can make llama.cpp abort instead of failing
-            options.kv_overrides = key_overrides(self.api, self.file)
         options.progress_callback = self.api.llama_progress_callback(report)
-        if not self.settings.gpu_layers:  # or a GPU build would still send large batches to the device
-            self.no_devices = (ctypes.c_void_p * 1)()
-            options.devices = ctypes.addressof(self.no_devices)
-        if not (model := self.api.llama_model_load_from_file(os.fsencode(self.file.paths[0]), options)):
-            remedy = "Update it, or use another file."
-            if self.file.upstream_refuses:
-                remedy = "Only Ollama's own build reads this file. Try --engine numpy, or a GGUF from Hugging Face."
-            raise InputError(f"llama.cpp cannot load {self.file.path}: {self.library.first_error()}. {remedy}")
-        return model
+        return self.library.load_model(self.file, options, use_gpu=bool(self.settings.gpu_layers))
 
     def make_context(self) -> Any:
         settings = self.settings
-        options = self.api.llama_context_default_params()
+        options = self.library.default_context_params()
         options.n_ctx = settings.context
         options.n_batch = settings.batch
         options.n_ubatch = settings.batch
@@ -111,7 +102,7 @@ class LlamaCppBackend:
         if self.tracer:
             options.cb_eval = ctypes.cast(self.tracer.address, self.api.ggml_backend_sched_eval_callback)
             options.cb_eval_user_data = self.tracer.state.ctypes.data
-        if not (context := self.api.llama_init_from_model(self.model, options)):
+        if not (context := self.library.init_from_model(self.model, options)):
             raise InputError(f"llama.cpp refuses these settings: {self.library.first_error()}. Change them.")
         self.settings = replace(settings, batch=min(settings.batch, self.api.llama_n_ubatch(context)))
         return context
@@ -216,6 +207,7 @@ class LlamaCppBackend:
             raise EngineError("llama.cpp could not go back to the start of the run. Leave out --depth.")
 
     def set_threads(self, threads: int) -> None:
+        self.pools.attach(threads)
         self.api.llama_set_n_threads(self.context, threads, threads)
         self.settings = replace(self.settings, threads=threads)
 
@@ -233,4 +225,5 @@ class LlamaCppBackend:
     def close(self) -> None:
         self.api.llama_batch_free(self.batch)
         self.api.llama_free(self.context)
+        self.pools.close()
         self.api.llama_model_free(self.model)

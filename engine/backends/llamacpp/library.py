@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -10,9 +11,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from engine.backends.llamacpp.overrides import key_overrides
+from engine.backends.llamacpp.params import CONTEXT_DEFAULTS, MODEL_DEFAULTS, find_mismatch, with_spare_room
 from engine.errors import EngineError, InputError
 from engine.kernels.codegen.target import host_features
+from engine.model.file import ModelFile
 
+FOLDER_VARIABLE = "LLAMA_CPP_LIB_PATH"  # llama-cpp-python loads libllama from there, and not its own.
+BOUND_COMMITS = {"0.3.38": "f5e6915c2"}  # The llama.cpp of each llama-cpp-python, which only its changelog tells.
 ERROR_LEVEL = 4
 GPU_KINDS = (1, 2)  # discrete and integrated, in ggml_backend_dev_type
 # What llama.cpp calls the instructions that matter most, and what LLVM calls them.
@@ -37,6 +43,10 @@ GGML_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "ggml_backend_dev_type": (INT, P),
     "ggml_backend_dev_description": (TEXT, P),
     "ggml_backend_dev_memory": (None, P, P, P),
+    "ggml_backend_dev_by_type": (P, INT),
+    "ggml_backend_dev_backend_reg": (P, P),
+    "ggml_backend_reg_get_proc_address": (P, P, TEXT),
+    "ggml_threadpool_params_init": (None, P, INT),
 }
 
 
@@ -46,8 +56,23 @@ class Device(NamedTuple):
 
 
 class Library:
+    """One build of llama.cpp. `api` is llama-cpp-python's module, and the rest is what that lacks or binds unsafely."""
+
     def __init__(self, api: Any) -> None:
-        self.api, self.folder = api, Path(api.llama_cpp._base_path)
+        self.api = api
+        self.folder = Path(api.llama_cpp._base_path)
+
+        model_params = with_spare_room(api.llama_model_params)
+        context_params = with_spare_room(api.llama_context_params)
+        self.default_model_params = self.bind("llama_model_default_params", model_params)
+        self.default_context_params = self.bind("llama_context_default_params", context_params)
+        if os.environ.get(FOLDER_VARIABLE):
+            self.check_defaults()
+        self.load_from_file = self.bind("llama_model_load_from_file", P, TEXT, model_params)
+        self.init_from_model = self.bind("llama_init_from_model", P, P, context_params)
+        self.attach_threadpool = self.bind("llama_attach_threadpool", None, P, P, P)
+
+        self.no_devices = (P * 1)()  # A list that ends at once. A model keeps its address.
         self.errors: deque[str] = deque(maxlen=8)
         self.listener = api.llama_log_callback(self.log)
         api.llama_log_set(self.listener, None)
@@ -63,6 +88,36 @@ class Library:
         if not self.ggml["ggml_backend_dev_count"]():  # a build whose backends are plug-ins
             self.ggml["ggml_backend_load_all_from_path"](os.fsencode(self.folder))
         api.llama_backend_init()
+
+    def bind(self, name: str, result: Any, *arguments: Any) -> Any:
+        function = self.api.llama_cpp._lib[name]
+        function.restype = result
+        function.argtypes = arguments
+        return function
+
+    def check_defaults(self) -> None:
+        """Refuse a build whose structs are laid out otherwise than llama-cpp-python's."""
+        for params, defaults in (
+            (self.default_model_params(), MODEL_DEFAULTS),
+            (self.default_context_params(), CONTEXT_DEFAULTS),
+        ):
+            if mismatch := find_mismatch(params, defaults):
+                raise wrong_version(str(self.folder), mismatch)
+
+    def load_model(self, file: ModelFile, params: Any, *, use_gpu: bool) -> int:
+        """Give the address of the loaded model, which the caller must free."""
+        if not use_gpu:  # A GPU build would otherwise still send large batches to the device.
+            params.devices = ctypes.addressof(self.no_devices)
+        if not file.upstream_refuses:  # half repaired, such a file can make llama.cpp abort instead of failing
+            params.kv_overrides = key_overrides(self.api, file)
+        self.errors.clear()
+        model: int | None = self.load_from_file(os.fsencode(file.paths[0]), params)
+        if not model:
+            remedy = "Update it, or use another file."
+            if file.upstream_refuses:
+                remedy = "Only Ollama's own build reads this file. Try --engine numpy, or a GGUF from Hugging Face."
+            raise InputError(f"llama.cpp cannot load {file.path}: {self.first_error()}. {remedy}")
+        return model
 
     def log(self, level: int, text: bytes, _user: Any) -> None:
         if level == ERROR_LEVEL:
@@ -103,15 +158,36 @@ class Library:
         return Device(", ".join(names), total_bytes) if names else None
 
 
+def needed_version() -> str:
+    bindings = importlib.metadata.version("llama-cpp-python")
+    if bindings in BOUND_COMMITS:
+        return f"commit {BOUND_COMMITS[bindings]}, which llama-cpp-python {bindings} binds"
+    return f"the commit that the changelog of llama-cpp-python {bindings} names"
+
+
+def wrong_version(folder: str, evidence: str) -> EngineError:
+    return EngineError(
+        f"The llama.cpp in {folder} is another version ({evidence}). Build {needed_version()}, "
+        "or profile this build with `llmtop run -- llama-server ...`."
+    )
+
+
 @cache
 def load_library(folder: str | None) -> Library:
     """A process can hold only one build."""
     if importlib.util.find_spec("llama_cpp") is None:
         raise InputError("The llama.cpp engine is not installed. In llmtop's checkout, run: pip install '.[llamacpp]'")
     if folder:
-        os.environ["LLAMA_CPP_LIB_PATH"] = str(Path(folder).resolve())
+        os.environ[FOLDER_VARIABLE] = str(Path(folder).resolve())
+    other_build = os.environ.get(FOLDER_VARIABLE)
     try:
         return Library(importlib.import_module("llama_cpp"))
     except (OSError, RuntimeError, AttributeError, ImportError) as error:
-        remedy = "Use a shared build of the version that llama-cpp-python binds"
-        raise EngineError(f"llama.cpp's library failed to load: {str(error).rstrip('.')}. {remedy}.") from None
+        cause = str(error).rstrip(".")
+        if other_build and isinstance(error, AttributeError):  # This is how ctypes reports a missing function.
+            raise wrong_version(other_build, cause.removeprefix(other_build).lstrip(os.sep)) from None
+        if other_build:
+            remedy = f"Give the folder of a shared build of {needed_version()}"
+        else:
+            remedy = "Install llama-cpp-python again"
+        raise EngineError(f"llama.cpp's library failed to load: {cause}. {remedy}.") from None

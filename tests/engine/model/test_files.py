@@ -46,7 +46,6 @@ def with_type(data, number):
         (lambda data: b"GGUF\4\0\0\0" + data[8:], "Update llmtop"),
         (lambda data: data[:8] + b"\xff" * 8 + data[16:], "the limit is"),
         (lambda data: with_type(data, 31), "has removed"),
-        (lambda data: with_type(data, 200), "newer"),
     ],
 )
 def test_bad_files_name_their_cause(tiny, tmp_path, change, cause):
