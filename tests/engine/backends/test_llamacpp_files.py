@@ -89,3 +89,11 @@ def test_the_sizes_of_all_weight_types_are_ggmls():
     for number, kind in header.WEIGHT_TYPES.items():
         if kind.name != "Q8_1":  # No file holds it, and the gguf package has its size wrong.
             assert (libggml.ggml_blck_size(number), libggml.ggml_type_size(number)) == kind[1:], kind.name
+
+
+def test_llama_cpps_tokenizer_is_given_the_repaired_keys(deepseek, tmp_path):
+    file = ModelFile(write_model(tmp_path / "model.gguf", byte_pair_keys("default")))
+    file.repaired_keys = {"tokenizer.ggml.pre": "deepseek-v3"}
+    expected = llama_cpp_ids(deepseek, TEXTS)
+    assert expected != llama_cpp_ids(file.path, TEXTS)
+    assert list(map(open_tokenizer(file, LLAMA_CPP).encode, TEXTS)) == expected
