@@ -22,6 +22,11 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
     format: str = "text"
     is_chosen: bool = False  # whether --format or -o was given
 
+    @property
+    def is_shown(self) -> bool:
+        """Whether the result goes to standard output in a form for people to read."""
+        return self.path is None and self.format in ("text", "markdown")
+
     def refuse_to_overwrite(self, *used: str | Path | None) -> None:
         """Refuse a destination that is one of the files that the command reads or records to."""
         if self.path is None:

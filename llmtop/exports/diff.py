@@ -1,48 +1,81 @@
 """A diff as people read it."""
 
-from engine.analysis.diff import Diff
-from llmtop.exports.document import Document, Facts, Lines, Table
+from engine.analysis.diff import Diff, StageChange
+from llmtop.exports.document import Document, Lines, Table
 from tui.text import figure, number, percent
+
+MAX_BLAMED = 3  # names on the last line
 
 
 def interval(ends: tuple[float, float] | None, scale: float = 1, form: str = ".2f") -> str:
+    """Returns an interval as text, such as `0.98 to 1.04`."""
     return "n/a" if ends is None else f"{ends[0] * scale:{form}} to {ends[1] * scale:{form}}"
 
 
-def document(diff: Diff) -> Document:
-    figures = [[f.name, figure(f.a), figure(f.b), number(f.b / f.a if f.a and f.b else None, 2)] for f in diff.figures]
-    stages = [
+def stage_name(stage: StageChange) -> str:
+    """Returns a stage's name, with its phase unless that is decode."""
+    return stage.name if stage.phase == "decode" else f"{stage.name} ({stage.phase})"
+
+
+def stages_table(diff: Diff) -> Table:
+    """Returns one row for each stage."""
+    rows = [
         [
-            row.name + (f" ({row.phase})" if row.phase != "decode" else ""),
-            figure(row.a_ms),
-            figure(row.b_ms),
-            number(row.ratio, 2),
-            interval(row.interval),
-            interval(row.share_interval, 100, "+.1f"),
-            row.verdict,
+            stage_name(stage),
+            figure(stage.a_ms),
+            figure(stage.b_ms),
+            number(stage.ratio, 2),
+            interval(stage.interval),
+            interval(stage.share_interval, 100, "+.1f"),
+            stage.verdict,
         ]
-        for row in diff.stages
+        for stage in diff.stages
     ]
-    verdict = [
-        ("total", diff.verdict),
-        ("B ÷ A", f"{diff.ratio:.3f} of the time; 99% interval {interval(diff.interval)}"),
-        ("method", f"threshold {diff.threshold * 100:g}%, drift allowance {diff.drift * 100:g}%"),
-        *diff.phases.items(),
-    ]
-    if blamed := [row.name for row in diff.stages if row.verdict == "slower"]:
-        verdict.insert(1, ("slower stages", ", ".join(blamed)))
-    advice = [
-        f"The smallest change that these recordings could show is {percent(diff.smallest_detectable_change)}.",
-        "For a finer verdict run both sides in turns: llmtop bench A.gguf B.gguf --fail-on-regression 5",
-    ]
+    columns = ("<stage", "A ms", "B ms", "B ÷ A", "99% interval", "share, points", "<verdict")
+    return Table("Stages of the median step, judged by their change in share", columns, rows)
+
+
+def phases_table(diff: Diff) -> Table:
+    """Returns one row for each phase that both recordings have."""
+    rows = [[phase.name, f"{phase.ratio:.3f}", interval(phase.interval), phase.verdict] for phase in diff.phase_changes]
+    title = f"Verdict, with a threshold of {diff.threshold * 100:g}% and a drift allowance of {diff.drift * 100:g}%"
+    return Table(title, ("<phase", "time, B ÷ A", "99% interval", "<verdict"), rows)
+
+
+def advice(diff: Diff) -> list[str]:
+    """Returns how to get a finer verdict, if the total has none."""
+    if diff.verdict != "inconclusive":
+        return []
+    remedy = "lower --drift" if diff.drift else "record more runs"
+    return [f"For a finer verdict, {remedy}, or run both sides in turns: llmtop bench A B --fail-on-regression 5"]
+
+
+def last_line(diff: Diff, *, is_gate: bool) -> str:
+    """Says whether B passed, and how large a slowdown of a whole phase had to be to show."""
+    blamed = [phase.name for phase in diff.phase_changes if phase.verdict == "slower"]
+    blamed += [stage_name(stage) for stage in diff.stages if stage.verdict == "slower"]
+    names = ", ".join(blamed[:MAX_BLAMED])
+    if len(blamed) > MAX_BLAMED:
+        names += f" and {len(blamed) - MAX_BLAMED} more"
+    if diff.regressed:
+        outcome = f"Gate failed: B is slower in {names}." if is_gate else f"B is slower in {names}."
+    else:
+        outcome = "Gate passed." if is_gate else "No slowdown was found."
+    limits = ", ".join(f"{phase.name} {percent(phase.smallest_detectable_change)}" for phase in diff.phase_changes)
+    return f"{outcome} Smallest detectable slowdown: {limits}."
+
+
+def document(diff: Diff, *, is_gate: bool = False) -> Document:
+    """Returns the whole report of a diff."""
+    differences = [[row.name, row.a, row.b] for row in diff.differences]
+    figures = []
+    for row in diff.figures:
+        figures.append([row.name, figure(row.a), figure(row.b), number(row.b / row.a if row.a and row.b else None, 2)])
     return [
-        Table("What differs", ("<setting", "<A", "<B"), [[d.name, d.a, d.b] for d in diff.differences]),
+        Table("What differs", ("<setting", "<A", "<B"), differences),
         Table(f"Totals: A on {diff.engines[0]}, B on {diff.engines[1]}", ("<figure", "A", "B", "B ÷ A"), figures),
-        Table(
-            "Stages of the median step, judged by their change in share",
-            ("<stage", "A ms", "B ms", "B ÷ A", "99% interval", "share, points", "<verdict"),
-            stages,
-        ),
-        Facts("Verdict", verdict),
-        Lines("", advice * (diff.verdict == "inconclusive")),
+        stages_table(diff),
+        phases_table(diff),
+        Lines("", [*diff.notes, *advice(diff)]),
+        Lines("", [last_line(diff, is_gate=is_gate)]),
     ]
