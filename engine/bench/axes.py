@@ -27,6 +27,11 @@ def show_plainly(value: Value) -> str:
     return "" if value is None else str(value)
 
 
+def show_count(value: Value) -> str:
+    """Returns a count as text, which is empty for the 0 that leaves the choice to the program."""
+    return str(value) if value else ""
+
+
 def show_switch(value: Value) -> str:
     """Returns a switch as llmtop's command line takes it."""
     if value is None:
@@ -79,6 +84,7 @@ THREADS = Axis(
     name="threads",
     flag="--threads",
     spellings={LLAMA_BENCH: ("-t",), OLLAMA: ("num_thread",)},
+    show=show_count,
     sweep="scaling",
 )
 DELAY = Axis(name="delay", flag="--delay", engines=OUR_ENGINES, show=show_delay, implied="none")

@@ -26,7 +26,7 @@ class Method(NamedTuple):
     """How the cells of a benchmark are to be measured."""
 
     runs: int  # of each cell
-    timeout: float  # seconds for one run
+    timeout: float  # seconds for loading, for one run, or for one turn
     threshold: float | None  # the slowdown that fails the gate, as a fraction; None for no gate
     seconds: float  # for the whole gate
     quality: Load | None  # the text on which the models' answers are compared; None for no comparison
@@ -43,7 +43,10 @@ def run_gate(bench: Bench, method: Method, threshold: float) -> Gate | None:
     if sides:
         unit = "transcriptions" if bench.cells[0].request.load.audio else "tokens"
         seconds = max(deadline - time.monotonic(), method.seconds / 2)  # a slow load must not use up the turns' time
-        ratio, pairs = paired.take_turns(bench, sides, threshold, seconds)
+        try:
+            ratio, pairs = paired.take_turns(bench, sides, threshold, seconds)
+        except LlmtopError:
+            return None  # the side that failed has noted why, and the finished runs stay in the table
         return paired.gate(ratio, threshold, f"alternating {unit}", pairs)
     ratio_of_runs = paired.by_rounds(*bench.cells)
     if ratio_of_runs is None:
@@ -104,7 +107,10 @@ def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benc
             bench.run(method.runs)
         else:
             outcome.gate = run_gate(bench, method, method.threshold)
-            outcome.verdict = outcome.gate.verdict if outcome.gate else None
+        if outcome.gate:
+            prefill = paired.prefill_gate(cells[0], cells[1], outcome.gate.threshold)
+            outcome.prefill_gate = prefill
+            outcome.verdict = "slower" if prefill and prefill.verdict == "slower" else outcome.gate.verdict
         bench.close()  # the comparison of quality needs the memory
         if method.quality:
             outcome.quality_reference, quality = measure_quality(

@@ -9,7 +9,6 @@ from engine.bench.axes import AXES, MODEL, PEERS, Axis, Value, flag_axis
 from engine.profiling.spec import RunSpec
 from engine.progress import Progress
 from engine.records.descriptions import ModelInfo
-from engine.settings import Settings
 
 
 def known(figures: Iterable[float | None]) -> list[float]:
@@ -41,6 +40,18 @@ class Sample(NamedTuple):
         return 1 / self.rtf if self.rtf else self.decode_tok_s
 
 
+class Effective(NamedTuple):
+    """The settings with which a cell ran. None stands for one that a program chose and did not report."""
+
+    threads: int | None = None
+    context: int | None = None
+    batch: int | None = None
+    flash_attention: bool | None = None
+    cache_type: str | None = None
+    gpu_layers: int | None = None
+    device: str | None = None  # what an outside program says of where it ran
+
+
 @dataclass(eq=False)
 class Cell:
     """One configuration in a benchmark, and what has been measured of it so far."""
@@ -50,7 +61,8 @@ class Cell:
     program: str = ""  # llama-bench's path, or Ollama's name for the model
     flags: dict[str, str] = field(default_factory=dict)  # the values of axes that are not in the table, by flag
     model: ModelInfo | None = None
-    settings: Settings | None = None  # as they took effect
+    given: frozenset[str] = frozenset()  # the names of the axes whose values the user chose
+    effective: Effective | None = None  # once the cell has been loaded
     version: str = ""
     includes: str = ""  # what its figures cover
     same_weights: bool | None = True  # as the model file's; None if they could not be compared
@@ -78,6 +90,10 @@ class Cell:
         value: Value = getattr(holders[axis.place], axis.name)
         return value
 
+    def was_given(self, axis: Axis) -> bool:
+        """Says whether the user chose this cell's value on an axis, as against llmtop's default."""
+        return axis.name in self.given and self.value(axis) != axis.unset
+
     def shown(self, axis: Axis) -> str:
         """Returns the value on an axis as text, which is empty if the cell has none."""
         return axis.show(self.value(axis))
@@ -95,10 +111,10 @@ class Cell:
         return " ".join(words)
 
     def peer_options(self) -> dict[str, Value]:
-        """Returns the table's settings as the cell's outside program spells them. Its runner adds the rest."""
+        """Returns the settings that the user gave, as the cell's outside program spells them."""
         options: dict[str, Value] = {}
         for axis in AXES:
-            if axis.place == "settings":
+            if axis.place == "settings" and self.was_given(axis):
                 options |= axis.options(self.engine, self.value(axis))
         return options
 

@@ -3,11 +3,12 @@
 import logging
 import shlex
 import subprocess
+import time
 
 import msgspec
 
 from engine.bench.axes import DEPTH, LLAMA_BENCH, PROMPT_TOKENS, Value
-from engine.bench.cells import Cell, Sample
+from engine.bench.cells import Cell, Effective, Sample
 from engine.errors import EngineError
 from engine.model.sources import resolve
 from engine.progress import Progress
@@ -24,6 +25,23 @@ class Row(msgspec.Struct):
     n_gen: int
     avg_ts: float  # tokens a second
     build_commit: str = ""
+    n_threads: int | None = None
+    n_ubatch: int | None = None  # the tokens in one pass, which llmtop calls the batch
+    n_gpu_layers: int | None = None
+    flash_attn: bool | int | None = None  # newer builds print a number, with -1 for auto
+    type_k: str | None = None
+    backends: str | None = None
+
+    def settings(self) -> Effective:
+        """Returns the settings with which the test ran."""
+        return Effective(
+            threads=self.n_threads,
+            batch=self.n_ubatch,
+            flash_attention=bool(self.flash_attn) if self.flash_attn in (0, 1) else None,
+            cache_type=self.type_k,
+            gpu_layers=self.n_gpu_layers,
+            device=f"backends {self.backends}" if self.backends else None,
+        )
 
 
 class LlamaBench:
@@ -32,6 +50,7 @@ class LlamaBench:
     def __init__(self, cell: Cell, progress: Progress, timeout: float) -> None:
         self.cell = cell
         self.timeout = timeout
+        self.deadline = time.monotonic() + timeout
         self.model_path = resolve(cell.request.model, progress).absolute()
         cell.includes = "the forward pass on random tokens at the same positions, with no sampling"
 
@@ -54,8 +73,9 @@ class LlamaBench:
         """Returns the rows that the command prints, or none if it prints something else."""
         program = self.cell.program
         logger.info("Running %s", shlex.join(command))
+        seconds_left = self.deadline - time.monotonic()
         try:
-            result = subprocess.run(command, capture_output=True, timeout=self.timeout, stdin=subprocess.DEVNULL)
+            result = subprocess.run(command, capture_output=True, timeout=seconds_left, stdin=subprocess.DEVNULL)
             logger.info("%s exited with %d", program, result.returncode)
             if result.returncode:
                 last_line = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -84,10 +104,12 @@ class LlamaBench:
                 "Give single values, to flags that llmtop does not set itself."
             )
         self.cell.version = f"llama-bench {rows[0].build_commit}"
+        self.cell.effective = rows[0].settings()
         return rows[0].avg_ts
 
     def run(self) -> Sample:
         """Measures prefill, and then decode from the end of the prompt."""
+        self.deadline = time.monotonic() + self.timeout
         load = self.cell.request.load
         prompt = load.prompt_tokens or 1
         prefill = self.measure(prompt=prompt, depth=load.depth)

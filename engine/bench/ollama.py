@@ -1,44 +1,60 @@
-"""A running Ollama as a peer. It is only asked to show and to generate, which changes nothing in its store."""
+"""A running Ollama as a peer. It is only asked to describe and to generate, which changes nothing in its store.
+
+A model is measured as its Modelfile and the server configure it. A request sets the number of tokens, and besides that
+only the options that the user gave.
+"""
 
 import hashlib
-import http.client
+import ipaddress
 import logging
 import os
 import random
 import re
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import httpx
 import msgspec
 
 from engine.analysis.totals import ratio
 from engine.bench.axes import OLLAMA, SHARED_AXES, Value
-from engine.bench.cells import Cell, Sample
+from engine.bench.cells import Cell, Effective, Sample
 from engine.bench.text import SAMPLE_TEXT
 from engine.errors import EngineError
-from engine.profiling.spec import RunSpec
 from engine.progress import Progress
-from engine.settings import DEFAULT_CONTEXT, Load, Settings
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_PORT = 11434
 MAX_ANSWER_BYTES = 64 << 20
+MAX_QUOTED = 200  # characters of Ollama's own error message
+WARMUPS = 2
+ATTEMPTS = 4  # at an answer that does not end early
 WORDS = sorted(set(re.findall(r"\b[a-z]{2,5}\b", SAMPLE_TEXT)))  # short ones, mostly one token each
 CONTINUATION = "count: 1, 2, 3, 4,"  # Ollama stops at an end token, so the prompt invites a long answer
 
 
+class LoadedModel(msgspec.Struct):
+    """One entry of /api/ps."""
+
+    name: str = ""
+    size: int = 0  # bytes
+    size_vram: int = 0
+    context_length: int = 0
+
+
 class Answer(msgspec.Struct):
-    """Durations are nanoseconds. Ollama leaves out what is zero."""
+    """The fields that llmtop reads from any endpoint. Durations are nanoseconds. Ollama leaves out what is zero."""
 
     done: bool = False
     error: str = ""
     version: str = ""
     modelfile: str = ""
+    parameters: str = ""  # a name and a value on each line
+    models: list[LoadedModel] = []
     eval_count: int = 0
     eval_duration: int = 0
     prompt_eval_count: int = 0
@@ -46,110 +62,193 @@ class Answer(msgspec.Struct):
     prompt_eval_duration: int = 0
 
 
+class Reply(NamedTuple):
+    """The last line of a streamed answer, and how long its first took to come."""
+
+    answer: Answer
+    first_seconds: float
+
+
 def address() -> str:
-    """OLLAMA_HOST may lack a scheme or a port, and a server's may name every interface."""
+    """Returns Ollama's URL. OLLAMA_HOST may lack a scheme or a port, and a server's may name every interface."""
     host = os.environ.get("OLLAMA_HOST", "").strip(" \"'")
-    parts = urllib.parse.urlsplit(host if "://" in host else f"http://{host}")
+    has_scheme = "://" in host
+    parts = urllib.parse.urlsplit(host if has_scheme else f"http://{host}")
     if parts.scheme not in ("http", "https"):
         raise ValueError("it is no HTTP address")
-    name = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(parts.hostname or "", parts.hostname or "")
-    port = f":{parts.port or 11434}" if parts.port or "://" not in host else ""
-    return f"{parts.scheme}://{f'[{name}]' if ':' in name else name}{port}{parts.path.rstrip('/')}"
+    name = parts.hostname or "127.0.0.1"
+    name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)
+    if ":" in name:
+        name = f"[{name}]"
+    if parts.port or not has_scheme:
+        name += f":{parts.port or DEFAULT_PORT}"
+    return f"{parts.scheme}://{name}{parts.path.rstrip('/')}"
+
+
+def is_loopback(host: str) -> bool:
+    """Says whether a host name or an address means this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def open_client() -> httpx.Client:
+    """Returns a client for the Ollama at OLLAMA_HOST. A proxy is never used for this machine."""
+    try:
+        url = httpx.URL(address())
+        return httpx.Client(base_url=url, trust_env=not is_loopback(url.host))
+    except (ValueError, httpx.InvalidURL, ImportError) as error:  # a SOCKS proxy needs a further package
+        raise EngineError(f"Cannot connect to Ollama: {error}. Check OLLAMA_HOST and the proxy's settings.") from None
 
 
 @cache
 def file_digest(path: str) -> str:
+    """Returns a file's SHA-256, by which Ollama names its copy."""
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def refuse_what_cannot_be_set(cell: Cell) -> None:
-    """Raises an error if the cell departs from the defaults on an axis for which Ollama has no option."""
-    defaults = Cell(RunSpec("", Settings(), Load()), OLLAMA)
-    unsupported = [axis for axis in SHARED_AXES if OLLAMA not in axis.spellings]
-    if cell.request.load.audio or any(cell.value(axis) != defaults.value(axis) for axis in unsupported):
+    """Raises an error if the user gave a value for which Ollama has no option."""
+    load = cell.request.load
+    unsupported = [axis for axis in SHARED_AXES if axis.place == "settings" and OLLAMA not in axis.spellings]
+    if load.audio or load.depth or any(cell.was_given(axis) for axis in unsupported):
         raise EngineError("Ollama's API cannot set a depth, audio, flash attention or a cache type. Leave those out.")
+
+
+def whole_parameters(text: str) -> dict[str, int]:
+    """Returns those of a model's parameters that are whole numbers, such as num_thread."""
+    return {name: int(value) for name, value in re.findall(r"^(\w+) +(-?\d{1,9}) *$", text, re.MULTILINE)}
 
 
 class Ollama:
     """Measures a cell through the API of a running Ollama."""
 
     def __init__(self, cell: Cell, progress: Progress, timeout: float) -> None:
+        refuse_what_cannot_be_set(cell)
         self.cell = cell
         self.timeout = timeout
+        self.deadline = time.perf_counter() + timeout
         self.first_words = random.sample(WORDS, len(WORDS))
-        refuse_what_cannot_be_set(cell)
-        cell.version = f"Ollama {self.call('version', None)[0].version}"
-        cell.includes = "its own counters, with sampling, on a new text for each run; first token as its client sees it"
-        blob = re.search(
-            r"^FROM .*sha256[-:](\w{64})", self.call("show", {"model": cell.program})[0].modelfile, re.MULTILINE
-        )
-        progress("Comparing Ollama's weights", 0, 0)
-        cell.same_weights = blob[1] == file_digest(cell.model.path) if blob and cell.model else None
-        load = cell.request.load
-        positions = 2 * (load.prompt_tokens or 0) + (load.tokens or 0)  # a word may take two tokens
-        context = cell.request.settings.context or max(DEFAULT_CONTEXT, positions)
-        self.options: dict[str, Value] = {"temperature": 0, "repeat_penalty": 1, "num_ctx": context}
-        self.options |= cell.peer_options()
-        self.words = load.prompt_tokens or 1
-        for _ in range(2):  # warms up, and finds how many words make the wanted tokens
-            self.words = max(1, self.words + (load.prompt_tokens or 1) - self.generate(2)[0].prompt_eval_count)
-
-    def call(self, endpoint: str, body: dict[str, Any] | None) -> tuple[Answer, float]:
-        """The last line of the answer, and the seconds until its first."""
-        logger.info("Asking Ollama for /api/%s", endpoint)
-        start = time.perf_counter()
-        first = 0.0
-        answer = Answer()
-        read = 0
+        self.prompt_words = cell.request.load.prompt_tokens or 1
+        self.options: dict[str, Value] = cell.peer_options()
+        if cell.request.settings.context:
+            self.options["num_ctx"] = cell.request.settings.context
+        self.client = open_client()
         try:
-            request = urllib.request.Request(f"{address()}/api/{endpoint}", msgspec.json.encode(body) if body else None)
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                request, timeout=self.timeout
-            ) as stream:
-                while line := stream.readline(MAX_ANSWER_BYTES):
-                    first = first or time.perf_counter() - start
-                    read += len(line)
-                    if time.perf_counter() - start > self.timeout or read >= MAX_ANSWER_BYTES:
-                        raise TimeoutError("timed out")
-                    answer = msgspec.json.decode(line, type=Answer) if line.strip() else answer
-        except urllib.error.HTTPError as error:
-            raise EngineError(
-                f"Ollama answered {error.code}: {error.read(200).decode(errors='replace').strip()}"
-            ) from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise EngineError(
-                f"No answer from Ollama: {cause}. Start `ollama serve`, or set OLLAMA_HOST or --timeout."
-            ) from None
-        if answer.error:
-            raise EngineError(f"Ollama failed: {answer.error[:200]}")
-        return answer, first
+            self.prepare(progress)
+        except BaseException:
+            self.close()
+            raise
 
-    def generate(self, tokens: int) -> tuple[Answer, float]:
-        """Ollama counts a cached prefix and does not time it, so no two prompts begin alike."""
-        self.first_words.append(self.first_words.pop(0))
-        prompt = " ".join([self.first_words[0], *random.choices(WORDS, k=self.words - 1), CONTINUATION])
-        return self.call(
-            "generate",
-            {
-                "model": self.cell.program,
-                "prompt": prompt,
-                "raw": True,
-                "options": self.options | {"num_predict": tokens},
-            },
+    def prepare(self, progress: Progress) -> None:
+        """Loads and warms up the model, and notes in the cell what it is and how it runs."""
+        cell = self.cell
+        cell.version = f"Ollama {self.call('version').answer.version}"
+        cell.includes = "its own counters, with sampling, on a new text for each run; first token as its client sees it"
+        shown = self.call("show", {"model": cell.program}).answer
+        cell.effective = self.effective_settings(shown, LoadedModel())  # so that a failed cell has them too
+
+        wanted_tokens = cell.request.load.prompt_tokens or 1
+        for _ in range(WARMUPS):  # these also find how many words make the wanted tokens
+            surplus = self.generate(2).answer.prompt_eval_count - wanted_tokens
+            self.prompt_words = max(1, self.prompt_words - surplus)
+
+        loaded = self.loaded_model()
+        cell.effective = self.effective_settings(shown, loaded)
+        positions = wanted_tokens + (cell.request.load.tokens or 1)
+        if 0 < loaded.context_length < positions:  # Ollama would cut the prompt without a word
+            raise EngineError(
+                f"The load needs {positions:,} positions, and Ollama gives this model {loaded.context_length:,}. "
+                "Raise -c, or lower --prompt-tokens and -n."
+            )
+
+        progress("Comparing Ollama's weights", 0, 0)
+        blob = re.search(r"^FROM .*sha256[-:](\w{64})", shown.modelfile, re.MULTILINE)
+        cell.same_weights = blob[1] == file_digest(cell.model.path) if blob and cell.model else None
+
+    def loaded_model(self) -> LoadedModel:
+        """Returns what the server says of the model in memory, which is nothing if it has been unloaded."""
+        name = self.cell.program.lower()
+        models = self.call("ps").answer.models
+        return next((model for model in models if model.name.lower() in (name, f"{name}:latest")), LoadedModel())
+
+    def effective_settings(self, shown: Answer, loaded: LoadedModel) -> Effective:
+        """Returns the settings that are known. A request's options win over the Modelfile's."""
+        values = whole_parameters(shown.parameters)
+        values |= {name: value for name, value in self.options.items() if isinstance(value, int)}
+        gpu_layers = values.get("num_gpu")
+        if loaded.size and not loaded.size_vram:
+            gpu_layers = 0
+        return Effective(
+            threads=values.get("num_thread") or None,
+            context=loaded.context_length or values.get("num_ctx"),
+            batch=values.get("num_batch"),
+            gpu_layers=gpu_layers,
+            device=f"{loaded.size_vram / loaded.size:.0%} of its memory on a GPU" if loaded.size else None,
         )
+
+    def call(self, endpoint: str, body: dict[str, Any] | None = None) -> Reply:
+        """Sends one request, and reads its answer until the deadline. Hanging up makes Ollama stop generating."""
+        logger.info("Asking Ollama for /api/%s", endpoint)
+        too_slow = EngineError(f"Ollama took more than {self.timeout:g} s. Raise --timeout.")
+        start = time.perf_counter()
+        if start >= self.deadline:
+            raise too_slow
+        first_seconds = 0.0
+        content = bytearray()
+        method = "POST" if body else "GET"
+        try:
+            with self.client.stream(method, f"/api/{endpoint}", json=body, timeout=self.deadline - start) as response:
+                for chunk in response.iter_bytes():
+                    if not content:
+                        first_seconds = time.perf_counter() - start
+                    content += chunk
+                    if time.perf_counter() > self.deadline:
+                        raise too_slow
+                    if len(content) > MAX_ANSWER_BYTES:
+                        raise EngineError(f"Ollama's answer is over {MAX_ANSWER_BYTES >> 20} MB. Lower -n.")
+        except httpx.ReadTimeout:
+            raise too_slow from None
+        except httpx.HTTPError as error:
+            raise EngineError(f"No answer from Ollama: {error}. Start `ollama serve`, or set OLLAMA_HOST.") from None
+
+        if not response.is_success:
+            text = content[:MAX_QUOTED].decode(errors="replace").strip()
+            raise EngineError(f"Ollama answered {response.status_code}: {text}")
+        try:
+            answer = msgspec.json.decode(content.strip().rpartition(b"\n")[2], type=Answer)
+        except ValueError:
+            raise EngineError(f"The answer to /api/{endpoint} is not Ollama's. Check OLLAMA_HOST.") from None
+        if answer.error:
+            raise EngineError(f"Ollama failed: {answer.error[:MAX_QUOTED]}")
+        return Reply(answer, first_seconds)
+
+    def generate(self, tokens: int) -> Reply:
+        """Generates from a new prompt. Ollama counts a cached prefix and does not time it, so none begin alike."""
+        self.first_words.append(self.first_words.pop(0))
+        prompt = " ".join([self.first_words[0], *random.choices(WORDS, k=self.prompt_words - 1), CONTINUATION])
+        options = self.options | {"num_predict": tokens}
+        return self.call("generate", {"model": self.cell.program, "prompt": prompt, "raw": True, "options": options})
 
     def run(self) -> Sample:
+        """Runs the cell's load once, and again if the model ends its answer before half of the tokens."""
+        self.deadline = time.perf_counter() + self.timeout
         wanted = self.cell.request.load.tokens or 1
-        answer, first = self.generate(wanted)
-        for _ in range(3):
-            if 2 * answer.eval_count < wanted:  # it met an end token early
-                answer, first = self.generate(wanted)
+        for _ in range(ATTEMPTS):
+            answer, first_seconds = self.generate(wanted)
+            if 2 * answer.eval_count >= wanted:
+                break
         if not answer.done or not answer.eval_duration:
             raise EngineError("Ollama's answer has no decode counters. Try another model.")
-        prefill = ratio(answer.prompt_eval_count - answer.prompt_eval_cached_count, answer.prompt_eval_duration, 1e9)
-        return Sample(ratio(answer.eval_count, answer.eval_duration, 1e9), prefill, 1000 * first)
+        processed = answer.prompt_eval_count - answer.prompt_eval_cached_count
+        return Sample(
+            decode_tok_s=ratio(answer.eval_count, answer.eval_duration, 1e9),
+            prefill_tok_s=ratio(processed, answer.prompt_eval_duration, 1e9),
+            ttft_ms=1000 * first_seconds,
+        )
 
     def close(self) -> None:
-        """The server unloads the model when it sees fit."""
+        """Closes the connection. The server unloads the model when it sees fit."""
+        self.client.close()

@@ -4,12 +4,14 @@ import math
 import random
 import statistics
 import time
+from collections.abc import Iterable
 
 from engine.analysis.intervals import TimeRatio, margin_of_mean
 from engine.bench.cells import Cell
 from engine.bench.matrix import Bench
 from engine.bench.resident import Resident
 from engine.bench.results import Gate
+from engine.errors import EngineError
 from engine.machine import physical_cores
 
 BLOCK = 24  # pairs of turns, whose trimmed mean is one sample
@@ -31,7 +33,11 @@ def pin(bench: Bench) -> list[Resident]:
     cores = physical_cores()[:threads]
     residents = []
     for cell in cells:
-        resident = Resident(cell, bench.progress, bench.timeout, cores)
+        try:
+            resident = Resident(cell, bench.progress, bench.timeout, cores)
+        except EngineError as error:
+            cell.error = str(error)
+            return []
         bench.loaded[cell] = resident
         residents.append(resident)
     return residents
@@ -81,13 +87,23 @@ def take_turns(bench: Bench, sides: list[Resident], threshold: float, seconds: f
     return from_logarithms(samples), len(pairs)
 
 
+def paired_ratio(above: Iterable[float | None], below: Iterable[float | None]) -> TimeRatio | None:
+    """Returns the ratio of two figures that were taken in the same rounds, or None if no round has both."""
+    logarithms = [math.log(top / bottom) for top, bottom in zip(above, below, strict=False) if top and bottom]
+    return from_logarithms(logarithms) if logarithms else None
+
+
 def by_rounds(a: Cell, b: Cell) -> TimeRatio | None:
     """Returns B's time ÷ A's with each round as one pair, or None if no round has both."""
-    logarithms = []
-    for sample_a, sample_b in zip(a.samples, b.samples, strict=False):
-        if sample_a.speed and sample_b.speed:
-            logarithms.append(math.log(sample_a.speed / sample_b.speed))
-    return from_logarithms(logarithms) if logarithms else None
+    return paired_ratio((sample.speed for sample in a.samples), (sample.speed for sample in b.samples))
+
+
+def prefill_gate(a: Cell, b: Cell, threshold: float) -> Gate | None:
+    """Returns the verdict on prefill, or None if the cells have no prompts of the same length to compare."""
+    if a.request.load.prompt_tokens != b.request.load.prompt_tokens or a.request.load.audio:
+        return None
+    ratio = paired_ratio((sample.prefill_tok_s for sample in a.samples), (sample.prefill_tok_s for sample in b.samples))
+    return gate(ratio, threshold, "alternating runs", len(a.samples)) if ratio else None
 
 
 def gate(ratio: TimeRatio, threshold: float, method: str, pairs: int) -> Gate:

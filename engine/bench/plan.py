@@ -16,7 +16,6 @@ from engine.bench.axes import (
     OUR_ENGINES,
     PROMPT_TOKENS,
     SHARED_AXES,
-    THREADS,
     Axis,
     Value,
     flag_axis,
@@ -57,7 +56,7 @@ class Contender(NamedTuple):
 def with_defaults(plan: Plan) -> tuple[Load, dict[str, Sequence[Value]]]:
     """Returns the common load and the values of each axis by name, with defaults where the plan has none."""
     load = plan.load
-    defaults: dict[str, Sequence[Value]] = {THREADS.name: [usable_cores()]}
+    defaults: dict[str, Sequence[Value]] = {}
     if not load.audio:
         takes_turns = plan.is_gate and not (plan.binaries or plan.ollama_models)
         default_load = GATE_LOAD if takes_turns else DEFAULT_LOAD
@@ -98,9 +97,9 @@ def combinations(axes: Iterable[Axis], values: Mapping[str, Sequence[Value]]) ->
 
 
 def make_cell(contender: Contender, settings: Settings, load: Load, choice: Mapping[Axis, Value]) -> Cell:
-    """Returns the cell that has the chosen values in place of the common ones."""
+    """Returns the cell that has the chosen values in place of the common ones. A peer keeps its own defaults."""
     if contender.engine in OUR_ENGINES:
-        settings = replace(settings, engine=contender.engine)
+        settings = replace(settings, engine=contender.engine, threads=settings.threads or usable_cores())
     flags = {}
     for axis, value in choice.items():
         if axis.place == "flags":
@@ -109,7 +108,9 @@ def make_cell(contender: Contender, settings: Settings, load: Load, choice: Mapp
             load = replace(load, **{axis.name: value})
         else:
             settings = replace(settings, **{axis.name: value})
-    return Cell(RunSpec(contender.model, settings, load), contender.engine, contender.program, flags=flags)
+    given = frozenset(axis.name for axis in choice)
+    request = RunSpec(contender.model, settings, load)
+    return Cell(request, contender.engine, contender.program, flags=flags, given=given)
 
 
 def make_cells(plan: Plan) -> list[Cell]:

@@ -2,7 +2,7 @@
 
 import shlex
 
-from engine.bench.axes import LOAD_AXES, MODEL, Axis
+from engine.bench.axes import ENGINE, LOAD_AXES, MODEL, Axis
 from engine.bench.cells import Cell, varying
 from engine.bench.paired import by_rounds
 
@@ -36,6 +36,16 @@ def arguments(cell: Cell, axes: list[Axis]) -> list[str]:
     return words
 
 
+def recommend_peer(best: Cell, rivals: list[Cell], axes: list[Axis]) -> str | None:
+    """Names an outside program and the flags that made it fast, if every other program is clearly slower."""
+    others = [cell for cell in rivals if (cell.engine, cell.program) != (best.engine, best.program)]
+    if not all(clearly_beats(best, cell) for cell in others):
+        return None
+    flags = arguments(best, [axis for axis in axes if axis is not ENGINE and best.was_given(axis)])
+    condition = f" with {shlex.join(flags)}" if flags else ""
+    return f"{best.engine} ({best.program}) decodes fastest{condition}."
+
+
 def recommend(cells: list[Cell]) -> str | None:
     """Returns the command that was fastest under the heaviest load, or None if no setting stands out."""
     measured = [cell for cell in cells if cell.speed]
@@ -49,9 +59,7 @@ def recommend(cells: list[Cell]) -> str | None:
         return None
 
     if best.is_peer:
-        own_flags = arguments(best, [axis for axis in axes if axis.place == "flags"])
-        condition = f" with {shlex.join(own_flags)}" if own_flags else ""
-        return f"{best.engine} ({best.program}) decodes fastest{condition}."
+        return recommend_peer(best, rivals, axes)
     flags = arguments(best, axes)
     if not flags and MODEL not in axes:
         return None

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from itertools import cycle
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from engine.bench.cells import Cell, Sample
+from engine.bench.cells import Cell, Effective, Sample
 from engine.child import Child, Link
-from engine.errors import EngineError
+from engine.errors import EngineError, LlmtopError
 from engine.profiling.spec import RunSpec
 from engine.progress import Progress
 from engine.records.descriptions import ModelInfo
@@ -115,10 +115,23 @@ def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
         link.send(reply)
 
 
+def effective_settings(settings: Settings) -> Effective:
+    """Returns those settings of one of llmtop's engines that outside programs have too."""
+    return Effective(
+        threads=settings.threads,
+        context=settings.context or None,
+        batch=settings.batch or None,
+        flash_attention=settings.flash_attention,
+        cache_type=settings.cache_type,
+        gpu_layers=settings.gpu_layers,
+    )
+
+
 class Resident:
     """Measures a cell on one of llmtop's engines, in a child process that may be bound to some cores."""
 
     def __init__(self, cell: Cell, progress: Progress, timeout: float, cores: list[int] | None = None) -> None:
+        self.cell = cell
         self.timeout = timeout
         self.progress = progress
         self.child = Child(serve, cell.request, cores or [])
@@ -129,20 +142,26 @@ class Resident:
             self.close()
             raise
         cell.model = loaded.model
-        cell.settings = loaded.settings
+        cell.effective = effective_settings(loaded.settings)
         cell.version = loaded.version
         cell.includes = "the forward pass and sampling, timed in the process"
 
     @contextmanager
     def time_limit(self) -> Iterator[None]:
         """Kills the child if the block outlasts the timeout, and reports that as the cause of its death."""
-        watchdog = threading.Timer(self.timeout, self.child.process.kill)
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            self.child.process.kill()
+
+        watchdog = threading.Timer(self.timeout, expire)
         watchdog.daemon = True
         try:
             watchdog.start()
             yield
         except EngineError:
-            if not watchdog.is_alive():
+            if expired.is_set():
                 raise EngineError(f"It took more than {self.timeout:g} s. Raise --timeout.") from None
             raise
         finally:
@@ -162,8 +181,13 @@ class Resident:
 
     def turn(self) -> int:
         """Returns the nanoseconds of one more token, or for speech of one more run."""
-        self.child.send(Turn())  # with no time limit, because a turn is too short to start a thread for
-        return self.receive(TurnTime).wall_ns
+        try:
+            with self.time_limit():
+                self.child.send(Turn())
+                return self.receive(TurnTime).wall_ns
+        except LlmtopError as error:
+            self.cell.error = str(error)
+            raise
 
     def close(self) -> None:
         """Ends the child process."""

@@ -7,16 +7,18 @@ from engine.records.descriptions import Machine
 
 
 class Result(Struct, kw_only=True):
+    """One cell. Its settings are those that took effect, and null where an outside program does not report one."""
+
     model: str
     engine: str
     program: str | None  # an outside program's path or model, or the folder of a llama.cpp build
-    threads: int
+    threads: int | None
     depth: int
     prompt_tokens: int | None
     flash_attn: bool | None
-    cache_type: str
+    cache_type: str | None
     batch: int | None
-    gpu_layers: int
+    gpu_layers: int | None
     delay: str | None
     runs: int
     decode_tok_s: float | None = None
@@ -40,9 +42,13 @@ class Result(Struct, kw_only=True):
     same_weights: bool | None = None
     error: str | None = None
     flags: dict[str, str] = {}  # further flags that an outside program was given, with their values
+    context: int | None = None
+    device: str | None = None  # what an outside program says of where it ran
 
 
 class Gate(Struct):
+    """The verdict on B against A in one phase, or for speech in whole runs."""
+
     verdict: Verdict
     ratio: float  # B's time for a token ÷ A's
     interval: tuple[float, float] | None
@@ -58,6 +64,7 @@ class Point(Struct):
     speedup: float
     efficiency: float | None  # speed-up ÷ the growth in threads
     rtf: float | None = None
+    speedup_interval: tuple[float, float] | None = None
 
 
 class Sweep(Struct):
@@ -73,7 +80,8 @@ class Benchmark(Struct, kw_only=True):
     sweeps: list[Sweep] = []
     recommendation: str | None = None
     gate: Gate | None = None
-    verdict: Verdict | None = None  # the gate's
+    verdict: Verdict | None = None  # the gate's; "slower" if either phase is
     quality_reference: str | None = None
     warnings: list[str] = []
     interrupted: bool = False
+    prefill_gate: Gate | None = None  # from the runs in the table

@@ -3,8 +3,9 @@
 import statistics
 
 from engine.bench.axes import DELAY, OLLAMA
-from engine.bench.cells import Cell, known, mean
+from engine.bench.cells import Cell, Effective, known, mean
 from engine.bench.paired import by_rounds
+from engine.bench.resident import effective_settings
 from engine.bench.results import Result
 
 
@@ -15,7 +16,8 @@ def deviation(figures: list[float]) -> float | None:
 
 def result_of(cell: Cell, baseline: Cell) -> Result:
     """Returns the settings and figures of a cell, with its speed as a ratio to the baseline's."""
-    settings = cell.settings or cell.request.settings
+    settings = cell.request.settings
+    effective = cell.effective or (Effective() if cell.is_peer else effective_settings(settings))
     load = cell.request.load
     samples = cell.samples
     decode = known(sample.decode_tok_s for sample in samples)
@@ -26,13 +28,15 @@ def result_of(cell: Cell, baseline: Cell) -> Result:
         model=cell.program if cell.engine == OLLAMA else cell.request.model,
         engine=cell.engine,
         program=cell.program or settings.library,
-        threads=settings.threads,
+        threads=effective.threads or settings.threads or None,
+        context=effective.context,
+        device=effective.device,
         depth=load.depth,
         prompt_tokens=load.prompt_tokens,
-        flash_attn=settings.flash_attention,
-        cache_type=settings.cache_type,
-        batch=settings.batch or None,
-        gpu_layers=settings.gpu_layers,
+        flash_attn=effective.flash_attention,
+        cache_type=effective.cache_type,
+        batch=effective.batch,
+        gpu_layers=effective.gpu_layers,
         delay=cell.shown(DELAY) if settings.delay else None,
         flags=cell.flags,
         runs=len(samples),

@@ -1,11 +1,14 @@
 """Follows the speed along one axis while the others stay fixed, and explains it from the times of the stages."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
+from engine.analysis.intervals import TimeRatio
 from engine.bench.axes import SWEPT_AXES, Axis
 from engine.bench.cells import Cell, mean, varying
+from engine.bench.paired import by_rounds, paired_ratio
 from engine.bench.results import Point, Sweep
 
 LEAST_EFFICIENCY = 0.6  # the least parallel efficiency of a stage that still scales
@@ -21,51 +24,77 @@ def median_stage_ms(cell: Cell) -> dict[str, float]:
     return {stage: statistics.median(run.get(stage, 0) for run in traced) for stage in traced[0]}
 
 
+def stage_ms_by_run(cell: Cell, stage: str) -> list[float | None]:
+    """Returns one stage's milliseconds for a token in each run."""
+    return [(sample.stage_ms or {}).get(stage) for sample in cell.samples]
+
+
+def bounds(ratio: TimeRatio | None) -> tuple[float, float]:
+    """Returns the interval of a ratio. Without one, the ratio may be anything."""
+    if ratio is None or ratio.interval is None:
+        return 0, math.inf
+    return ratio.interval
+
+
 def explain_scaling(cells: list[Cell], points: list[Point]) -> str:
-    """Names the large stages that gain too little between the fewest and the most threads."""
+    """Names the large stages that gain too little between the fewest and the most threads, beyond the noise."""
     first, last = points[0], points[-1]
-    overall = f"From {first.value} to {last.value} threads the speed-up is {last.speedup:.2f}×."
-    few_threads_ms = median_stage_ms(cells[0])
+    overall = f"From {first.value} to {last.value} threads the speed-up is {last.speedup:.2f}×"
+    if last.speedup_interval is None:
+        return f"{overall}. There are too few runs to tell that from noise. Raise --runs."
+    low, high = last.speedup_interval
+    overall += f" ({low:.2f} to {high:.2f})."
+    least_speedup = LEAST_EFFICIENCY * (last.value / first.value)
+    if low <= 1 and high >= least_speedup:  # the runs fit both no gain and good scaling
+        return f"{overall} The runs are too noisy to say what scales. Raise --runs."
     many_threads_ms = median_stage_ms(cells[-1])
     if not many_threads_ms:
         return overall
 
-    least_speedup = LEAST_EFFICIENCY * (last.value / first.value)
     large_ms = LARGE_SHARE * sum(many_threads_ms.values())
     stuck = []
+    is_unclear = False
     for stage, ms in sorted(many_threads_ms.items(), key=lambda item: item[1], reverse=True):
-        if ms < large_ms or not few_threads_ms.get(stage):
+        speedup = paired_ratio(stage_ms_by_run(cells[0], stage), stage_ms_by_run(cells[-1], stage))
+        if ms < large_ms or speedup is None:
             continue
-        speedup = few_threads_ms[stage] / ms
-        if speedup < least_speedup:
-            stuck.append(f"{stage} ({speedup:.2f}×)")
+        stage_low, stage_high = bounds(speedup)
+        if stage_high < least_speedup:
+            stuck.append(f"{stage} ({speedup.ratio:.2f}×)")
+        elif stage_low < least_speedup:
+            is_unclear = True
     if stuck:
         return f"{overall} These stop scaling: {', '.join(stuck[:MAX_NAMED_STAGES])}."
+    if is_unclear:
+        return f"{overall} The stages' times are too noisy to say whether all of them scale."
     return f"{overall} Every large stage scales."
 
 
 def explain_attention(cells: list[Cell], points: list[Point]) -> str:
-    """Says at which depth attention begins to take longer than the multiplications by the weights."""
-    attention_ms = [median_stage_ms(cell).get("attn_core", 0) for cell in cells]
-    if not all(attention_ms):
-        return "This program does not tell its stages."
-    weights_ms = [mean(sample.matmul_ms for sample in cell.samples) or 0 for cell in cells]
-    for index, point in enumerate(points):
-        if attention_ms[index] <= weights_ms[index]:
-            continue
-        if index == 0:
+    """Says between which depths attention begins to take longer than the multiplications by the weights."""
+    last_depth_below = None
+    for cell, point in zip(cells, points, strict=True):
+        share = paired_ratio(stage_ms_by_run(cell, "attn_core"), (sample.matmul_ms for sample in cell.samples))
+        if share is None:
+            return "This program does not tell its stages."
+        low, high = bounds(share)
+        if high < 1:
+            last_depth_below = point.value
+        elif low > 1 and last_depth_below is None:
             return f"Attention outweighs the weights from depth {point.value:,}."
-        return f"Attention overtakes the weights between depth {points[index - 1].value:,} and {point.value:,}."
-    share = attention_ms[-1] / weights_ms[-1]
-    return f"At depth {points[-1].value:,} attention takes {share:.0%} of the weights' time."
+        elif low > 1:
+            return f"Attention overtakes the weights between depth {last_depth_below:,} and {point.value:,}."
+    assert share is not None
+    return f"At depth {points[-1].value:,} attention takes {share.ratio:.0%} of the weights' time."
 
 
 EXPLANATIONS = {"scaling": explain_scaling, "attention": explain_attention}
 
 
 def point_of(cell: Cell, first: Cell, axis: Axis) -> Point:
-    """Returns a cell's place in a sweep that begins with `first`."""
-    speedup = cell.speed / first.speed
+    """Returns a cell's place in a sweep that begins with `first`. Its speed-up is paired, like the table's."""
+    paired = by_rounds(cell, first)
+    speedup = paired.ratio if paired else cell.speed / first.speed
     efficiency = speedup * first.count(axis) / cell.count(axis) if axis.sweep == "scaling" else None
     return Point(
         value=cell.count(axis),
@@ -73,6 +102,7 @@ def point_of(cell: Cell, first: Cell, axis: Axis) -> Point:
         speedup=speedup,
         efficiency=efficiency,
         rtf=mean(sample.rtf for sample in cell.samples),
+        speedup_interval=paired.interval if paired and cell is not first else None,
     )
 
 

@@ -37,7 +37,9 @@ def axis_table() -> dict[str, Option]:
 @run_options("context", "kernels", "trace_every", "tokens", "warmup", "runs", "audio", "language", *PROMPT_TEXT)
 @click.option("--llama-bench", "binaries", type=ListOf(str, unique=False), metavar="PATH,...", help="Binaries to run.")
 @click.option("--ollama-model", "ollama_models", type=ListOf(str), metavar="NAME,...", help="Of a running Ollama.")
-@click.option("--timeout", type=Number(0.01, 1e6), default=900, metavar="SECONDS", help="For one run. Default: 900.")
+@click.option(
+    "--timeout", type=Number(0.01, 1e6), default=900, metavar="SECONDS", help="For a run or turn. Default: 900."
+)
 @click.option("--fail-on-regression", "gate", type=Number(0, 1000), metavar="PERCENT", help="Exit 1 if B is slower.")
 @click.option("--budget", type=Number(0, 1e6), metavar="SECONDS", help=f"For that gate. Default: {DEFAULT_BUDGET}.")
 @click.option("--quality", is_flag=True, help="Add KL divergence and top-token agreement.")
@@ -72,7 +74,7 @@ def bench(
     """
     from engine.bench.benchmark import Method, run_benchmark
     from engine.bench.plan import Plan, make_cells
-    from llmtop.exports.bench import document
+    from llmtop.exports.bench import document, gate_line
 
     names = [*models, *named_models]
     output.refuse_to_overwrite(*names, reference)
@@ -106,9 +108,11 @@ def bench(
     output.emit(result, lambda: document(result, cells), lambda: [asdict(row) for row in result.results])
     for warning in result.warnings:
         warn(warning)
+    if result.gate and not output.is_shown:
+        click.echo(gate_line(result, result.gate), err=True)
     if result.interrupted:
         raise KeyboardInterrupt
     if not any(row.runs for row in result.results) or (gate is not None and result.gate is None):
         warn(next((row.error for row in result.results if row.error), "Nothing was measured."))
         return 3
-    return int(result.verdict == "slower")
+    return 1 if result.verdict == "slower" else 0

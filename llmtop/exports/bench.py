@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from engine.bench.axes import ENGINE, SWEPT_AXES, THREADS, Axis
+from engine.bench.axes import ENGINE, SWEPT_AXES, THREADS, Axis, show_switch
 from engine.bench.cells import Cell, axes_of, varying
 from engine.bench.results import Benchmark, Gate, Result
 from llmtop.exports.diff import interval
@@ -61,7 +61,7 @@ def results_table(results: list[Result], cells: list[Cell]) -> Table:
 
     rows = []
     for place, (name, result, cell) in enumerate(zip(model_names(results), results, cells, strict=True), start=1):
-        row = [str(place), name, result.engine, str(result.threads)]
+        row = [str(place), name, result.engine, str(result.threads or "auto")]
         row += [cell.shown(axis) for axis in axes]
         row.append(spread(result.decode_tok_s, result.decode_deviation))
         row.append(spread(result.prefill_tok_s, result.prefill_deviation))
@@ -127,15 +127,61 @@ def method_lines(benchmark: Benchmark) -> Lines:
     return Lines("What the figures include", lines)
 
 
-def gate_facts(gate: Gate) -> Facts:
+def settings_table(results: list[Result], cells: list[Cell]) -> Table:
+    """Returns the settings of each side. It is empty without an outside program, which alone has its own defaults."""
+    rows = []
+    if any(cell.is_peer for cell in cells):
+        for place, row in enumerate(results, start=1):
+            flash = None if row.flash_attn is None else show_switch(row.flash_attn)
+            values = (row.threads, row.context, row.batch, flash, row.cache_type, row.gpu_layers)
+            shown = ["?" if value is None else str(value) for value in values]
+            rows.append([str(place), row.engine, *shown, row.device or ""])
+    columns = ["#", "<engine", "threads", "context", "batch", "flash-attn", "cache-type", "gpu-layers", "<device"]
+    return Table("Settings of each side (? is the program's own choice, which it does not report)", columns, rows)
+
+
+def against_the_first(results: list[Result]) -> list[str]:
+    """Puts the table's last column into words. A cell differs from the first if its interval leaves out 1."""
+    measured = [(f"#{place}", result) for place, result in enumerate(results, start=1) if result.runs]
+    if len(measured) < 2:
+        return []
+    first, _ = measured[0]
+    groups: dict[str, list[str]] = {}
+    for place, result in measured[1:]:
+        if result.ratio_interval is None:
+            heading = f"Too few runs to compare with {first}"
+        elif result.ratio_interval[0] > 1:
+            heading = f"Faster than {first}"
+        elif result.ratio_interval[1] < 1:
+            heading = f"Slower than {first}"
+        else:
+            heading = f"Within the noise of {first}"
+        groups.setdefault(heading, []).append(f"{place} ({number(result.ratio, 2)}×)")
+    return [f"{heading}: {', '.join(places)}." for heading, places in groups.items()]
+
+
+def gate_line(benchmark: Benchmark, gate: Gate) -> str:
+    """Says whether B passed, and how large a slowdown had to be to show."""
+    phases = {"transcription" if is_speech(benchmark.results) else "decode": gate}
+    if benchmark.prefill_gate:
+        phases["prefill"] = benchmark.prefill_gate
+    slower = [name for name, phase in phases.items() if phase.verdict == "slower"]
+    outcome = f"Gate failed: B is slower in {', '.join(slower)}." if slower else "Gate passed."
+    limits = []
+    for name, phase in phases.items():
+        change = phase.smallest_detectable_change
+        limits.append(f"{name} {'none, with so few runs' if change is None else percent(change)}")
+    return f"{outcome} Smallest detectable slowdown: {', '.join(limits)}."
+
+
+def gate_facts(title: str, gate: Gate) -> Facts:
     """Returns the gate's verdict, and what it rests on."""
     return Facts(
-        "Gate",
+        title,
         [
             ("verdict", gate.verdict),
             ("B ÷ A", f"{gate.ratio:.3f} of the time; 99% interval {interval(gate.interval, form='.3f')}"),
             ("method", f"{counted(gate.pairs, 'pair')} of {gate.method}; threshold {gate.threshold * 100:g}%"),
-            ("could detect", f"a change of {percent(gate.smallest_detectable_change, 1)} or more"),
         ],
     )
 
@@ -145,11 +191,15 @@ def document(benchmark: Benchmark, cells: list[Cell]) -> Document:
     parts: Document = [results_table(benchmark.results, cells), failures(benchmark.results), quality_table(benchmark)]
     for axis in SWEPT_AXES:
         parts += sweep_parts(benchmark, axis)
-    parts.append(method_lines(benchmark))
-    if benchmark.gate:
-        parts.append(gate_facts(benchmark.gate))
-    elif benchmark.recommendation:
+    parts += [settings_table(benchmark.results, cells), method_lines(benchmark)]
+    if gate := benchmark.gate:
+        parts.append(gate_facts("Gate", gate))
+        if benchmark.prefill_gate:
+            parts.append(gate_facts("Gate on prefill", benchmark.prefill_gate))
+        parts.append(Lines("", [gate_line(benchmark, gate)]))
+        return parts
+    measure = "Speed" if is_speech(benchmark.results) else "Decode speed"
+    parts.append(Lines(measure, against_the_first(benchmark.results)))
+    if benchmark.recommendation:
         parts.append(Lines("Fastest", [benchmark.recommendation]))
-    elif len(benchmark.results) > 1:
-        parts.append(Lines("Fastest", ["No setting is faster than the others by more than the noise."]))
     return parts

@@ -71,8 +71,8 @@ def test_a_flag_shows_in_labels_tables_and_the_recommendation():
     for cell, speed in zip(cells, (10, 20, 15, 40), strict=True):
         cell.samples = [Sample(speed, None)] * 3
     speedups = {sweep.label: sweep.points[1].speedup for sweep in sweeps(cells)}
-    assert speedups == {"--poll 0": 1.5, "--poll 50": 2}
-    assert recommend(cells) == "llama-bench (bin) decodes fastest with --poll 50."
+    assert speedups == pytest.approx({"--poll 0": 1.5, "--poll 50": 2})
+    assert recommend(cells) == "llama-bench (bin) decodes fastest with --threads 2 --poll 50."
 
     results = collect_results(cells, {})
     table = results_table(results, cells)

@@ -96,10 +96,14 @@ def test_only_a_clear_winner_is_recommended():
 
 
 def test_sweeps_explain_themselves():
-    one, four = cell([50], {"ffn_up": 16, "rope": 4}, threads=1), cell([125], {"ffn_up": 4, "rope": 4}, threads=4)
+    one, four = (
+        cell([50] * 3, {"ffn_up": 16, "rope": 4}, threads=1),
+        cell([125] * 3, {"ffn_up": 4, "rope": 4}, threads=4),
+    )
     (sweep,) = sweeps.sweeps([one, four])
-    assert sweep.points[1].efficiency == 0.625 and sweep.explanation.endswith("stop scaling: rope (1.00×).")
-    (sweep,) = sweeps.sweeps([cell([9], {"attn_core": 1 + d / 100}, 10, depth=d, threads=1) for d in (0, 500, 2000)])
+    assert sweep.points[1].efficiency == pytest.approx(0.625)
+    assert sweep.explanation.endswith("stop scaling: rope (1.00×).")
+    (sweep,) = sweeps.sweeps([cell([9] * 3, {"attn_core": 1 + d / 100}, 10, depth=d) for d in (0, 500, 2000)])
     assert "between depth 500 and 2,000" in sweep.explanation
 
 
@@ -155,7 +159,7 @@ def test_ollama_never_gets_the_same_start_twice(tiny):
     with serving(answer) as host:
         row = run_json("bench", tiny, "--ollama-model", "tiny", *SHORT, env={"OLLAMA_HOST": host})["results"][1]
     assert (row["decode_tok_s"], row["prefill_tok_s"], row["same_weights"]) == (40, 800, True)
-    assert len(set(starts)) == len(starts) and paths == {"/api/version", "/api/show", "/api/generate"}
+    assert len(set(starts)) == len(starts) and paths == {"/api/version", "/api/show", "/api/generate", "/api/ps"}
     with serving(lambda *_: (404, b"no such model", {})) as host:
         row = run_json("bench", tiny, "--ollama-model", "tiny", *SHORT, env={"OLLAMA_HOST": host})["results"][1]
     assert row["decode_tok_s"] is None and "no such model" in row["error"]
