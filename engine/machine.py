@@ -1,6 +1,8 @@
 """Facts about this computer. What a system does not tell is None."""
 
+import ctypes
 import math
+import mmap
 import os
 import platform
 import subprocess
@@ -15,6 +17,8 @@ from engine.records.descriptions import Machine
 
 CPUS = Path("/sys/devices/system/cpu")
 CGROUPS = Path("/sys/fs/cgroup")
+# Pages that macOS can hand out without swapping: unused ones, cached files, and what programs let it discard.
+MACOS_FREE_PAGES = ("vm.page_free_count", "vm.page_pageable_external_count", "vm.page_purgeable_count")
 
 
 def read(path: Path) -> str:
@@ -66,8 +70,20 @@ def memory_limit() -> int | None:
     return min((int(limit) for limit in limits if limit.isdigit()), default=None)
 
 
+def sysctl_count(name: str) -> int:
+    """Read a counter of the macOS kernel, or give 0. This runs during measurements, so it starts no process."""
+    count = ctypes.c_uint64()  # A counter of 32 bits fills the low half.
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return count.value
+
+
 def free_memory() -> int:
+    """Give the bytes that a model can take without making the system swap."""
     available = int(psutil.virtual_memory().available)
+    if platform.system() == "Darwin":
+        # psutil leaves out cached files that were used lately, such as the very model that ran a moment ago.
+        available = max(available, mmap.PAGESIZE * sum(map(sysctl_count, MACOS_FREE_PAGES)))
     return min(available, memory_limit() or available)
 
 

@@ -35,6 +35,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     trace_every: Tokens | None = None  # 1 times the stages of every step, 0 of none
     delay: tuple[str, float] | None = None  # a stage, and milliseconds that each step wastes in it
     library: str | None = None  # the folder of a llama.cpp build
+    skip_memory_check: bool = False
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

@@ -43,6 +43,7 @@ OPTIONS = {
     ),
     "kernels": Option("--kernels", choice("vector", "reference"), "KIND", "vector (default), or the numpy reference."),
     "library": Option("--library", click.Path(file_okay=False, exists=True), "DIR", "Your own build of libllama."),
+    "skip_memory_check": Option("--skip-memory-check", None, "", "Run a model that seems too large for the memory."),
     "trace_every": Option(
         "--trace-every", Whole(0, MAX_CONTEXT), "N", "Time the stages of one token in N; 0 for none."
     ),
@@ -71,7 +72,10 @@ OPTIONS = {
     "measure_peaks": Option("--measure-peaks", None, "", "Measure this machine's roofs again."),
     "focus": Option("--focus", parse_focus, "WHAT", "all, attn, mlp, matmul or embedding."),
 }
-ENGINE = ("engine", "threads", "context", "flash_attention", "cache_type", "batch", "gpu_layers", "kernels", "library")
+ENGINE = (
+    "engine", "threads", "context", "flash_attention", "cache_type", "batch", "gpu_layers", "kernels", "library",
+    "skip_memory_check",
+)  # fmt: skip
 PROMPT_TEXT = ("prompt", "prompt_file")
 PROMPT = (*PROMPT_TEXT, "ids", "prompt_tokens")
 MEASUREMENT = (

@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     trace_every: int
     delay: tuple[str, float]
     library: FilePath
+    skip_memory_check: bool
     prompt: str
     ids: Sequence[int]
     prompt_tokens: int

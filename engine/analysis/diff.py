@@ -35,7 +35,7 @@ from engine.analysis.totals import ratio
 from engine.errors import InputError
 from engine.records.recording import Recording
 from engine.records.stages import Stage
-from engine.records.steps import Step
+from engine.records.steps import Step, not_finite_places
 
 ENOUGH_RUNS = 5
 PIECES = 8  # into which the tokens are cut when there are too few runs
@@ -134,7 +134,8 @@ class Diff(Struct, kw_only=True):
     figures: list[Figure]
     stages: list[StageChange]  # those that explain the change first; prefill's only if nothing was generated
     phases: dict[str, Verdict]  # the verdict of each other phase that both have
-    regressed: bool  # whether any phase or stage is slower
+    regressed: bool  # whether any phase or stage is slower, or a side is not finite
+    not_finite: list[str]  # the sides, A or B, whose logits were NaN or infinite
     phase_changes: list[PhaseChange] = []  # the total, and then each other phase
     notes: list[str] = []  # what limits the comparison
 
@@ -444,6 +445,7 @@ def compare(first: Recording, second: Recording, threshold: float, drift: float)
 
     verdicts = [phase.verdict for phase in phase_changes] + [stage.verdict for stage in stages]
     figures = [Figure(name, *map(attrgetter(name), (a.report, b.report))) for name in FIGURES]
+    not_finite = [name for name, side in (("A", first), ("B", second)) if not_finite_places(side.steps)]
     return Diff(
         verdict=total.verdict,
         ratio=total.ratio,
@@ -456,7 +458,8 @@ def compare(first: Recording, second: Recording, threshold: float, drift: float)
         figures=[figure for figure in figures if figure.a or figure.b],
         stages=stages,
         phases={name: phase.verdict for name, phase in phases.items()},
-        regressed="slower" in verdicts,
+        regressed="slower" in verdicts or bool(not_finite),
+        not_finite=not_finite,
         phase_changes=phase_changes,
         notes=notes,
     )

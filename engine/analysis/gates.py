@@ -1,4 +1,4 @@
-"""Assertions for CI. A figure that was not measured fails."""
+"""Assertions for CI. A figure that was not measured fails, and so does a model whose logits are not finite."""
 
 from collections.abc import Mapping
 from operator import attrgetter
@@ -9,6 +9,8 @@ if TYPE_CHECKING:  # the command line reads GATES for its help, and must start q
 
 
 class Gate(NamedTuple):
+    """A figure of the report that an --assert-* option can limit."""
+
     figure: str
     comparison: Literal[">=", "<="]
     unit: str
@@ -27,6 +29,7 @@ GATES = {
 
 
 def apply_gates(report: "Report", limits: Mapping[str, float]) -> None:
+    """Add an assertion to the report for each limit, and set `report.passed`."""
     from engine.analysis.results import Assertion
 
     for name, expected in limits.items():
@@ -37,5 +40,10 @@ def apply_gates(report: "Report", limits: Mapping[str, float]) -> None:
             Assertion(
                 name=name, comparison=gate.comparison, expected=expected, actual=actual, unit=gate.unit, passed=passed
             )
+        )
+    if limits and report.not_finite:
+        steps = report.not_finite_steps
+        report.assertions.append(
+            Assertion(name="not_finite", comparison="<=", expected=0, actual=steps, unit="steps", passed=False)
         )
     report.passed = all(assertion.passed for assertion in report.assertions)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from engine.analysis.results import MemoryUse
 from engine.analysis.totals import known_sum, ratio
+from engine.model.windows import cached_positions
 from engine.records.header import Header
 from engine.records.readings import Counters, Reading, SystemLoad
-from engine.records.stages import Stage
 from engine.records.steps import SETUP_PHASES, Step
 
 
@@ -46,6 +46,14 @@ def split(use: MemoryUse) -> dict[str, float | None]:
     return parts | {"other": max(0.0, use.rss_mb - sum(mb or 0 for mb in parts.values()))}
 
 
-def projected_cache_bytes(stages: Sequence[Stage], context: int) -> int | None:
-    """Counted from what each token stores. Recurrent state, which does not grow, is left out."""
-    return context * sum(stage.cost.bytes.per_token for stage in stages if stage.label == "kv_store") or None
+def projected_cache_bytes(header: Header, context: int) -> int | None:
+    """Count a full KV cache from what each token stores. Recurrent state, which does not grow, is left out."""
+    windows = {stage.layer: stage.cost.window for stage in header.stages if stage.cost.window}
+    if header.engine.name == "numpy":  # It keeps the positions that have left a window.
+        windows = {}
+    total = 0
+    for stage in header.stages:
+        if stage.label == "kv_store":
+            positions = cached_positions(context, windows.get(stage.layer), header.settings.batch)
+            total += positions * stage.cost.bytes.per_token
+    return total or None

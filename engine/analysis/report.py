@@ -17,7 +17,7 @@ from engine.analysis.spikes import slowest_tokens
 from engine.analysis.totals import Totals, ratio
 from engine.records.header import Header
 from engine.records.recording import Recording
-from engine.records.steps import SETUP_PHASES, Step, of_phase
+from engine.records.steps import SETUP_PHASES, Step, not_finite_places, of_phase
 
 
 def seconds(steps: Sequence[Step]) -> float | None:
@@ -111,6 +111,7 @@ class Analysis:
         loads = [sample for sample in samples if sample and sample.others_load is not None]
         served = serving(self.stream.requests, readings)
         generated_tokens = sum(phase.generated_tokens for phase in self.phases.values())
+        not_finite = not_finite_places(self.stream.steps)
         return Report(
             source=header.source,
             engine=header.engine.name,
@@ -143,6 +144,8 @@ class Analysis:
             passes=count_passes(self.stream),
             devices=device_rows(main, readings, generated_tokens),
             serving=served,
+            not_finite=not_finite[0] if not_finite else None,
+            not_finite_steps=len(not_finite),
         )
 
     def narrow_to(self, focus: str) -> None:

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from engine.records.descriptions import EngineInfo, Machine, ModelInfo
 from engine.records.header import Source
+from engine.records.steps import NotFinite
 from engine.settings import Settings
 
 Bound = Literal["memory", "compute", "overhead"]
@@ -250,6 +251,8 @@ class Report(Struct, kw_only=True):
     passes: Passes
     devices: list[Device]
     serving: Serving
+    not_finite: NotFinite | None = None  # where the numbers first became NaN or infinite
+    not_finite_steps: int = 0
     slowest: list[SlowToken] = []
     findings: list[Finding] = []
     assertions: list[Assertion] = []

@@ -46,6 +46,9 @@ class Backend(Protocol):
     def restore(self, snapshot: object) -> None:
         """Go back to a snapshot whose tokens are still the first ones in the context."""
 
+    def clear(self) -> None:
+        """Empty the context, so that not even a NaN of its tokens reaches later ones."""
+
     def set_threads(self, threads: int) -> None: ...
 
     def rest(self) -> None:

@@ -146,6 +146,11 @@ class NumpyBackend:
         for key, array in saved.items():
             self.state.recurrent[key][...] = array
 
+    def clear(self) -> None:
+        self.position = 0
+        for array in self.state.recurrent.values():
+            array.fill(0)
+
     def set_threads(self, threads: int) -> None:
         self.close()
         batches = len(self.passes) > 1

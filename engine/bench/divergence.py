@@ -7,6 +7,7 @@ import numpy as np
 from engine.analysis.agreement import Identity, StageError, first_jump, relative_error
 from engine.backends.interface import Backend
 from engine.bench.verdict import Divergence
+from engine.profiling.finite import is_finite
 from engine.progress import Progress
 from engine.records.stages import Stage
 
@@ -22,8 +23,7 @@ class Outputs:
         backend.all_logits([token], self.tap)
 
     def tap(self, stage: Stage, output: np.ndarray) -> None:
-        hidden = np.isneginf(output) if stage.name in ("attn_core", "ffn_route") else False  # by a mask
-        if self.not_finite is None and not (np.isfinite(output) | hidden).all():
+        if self.not_finite is None and not is_finite(stage, output):
             self.not_finite = stage
         if stage.tensors or stage.name in WITHOUT_WEIGHTS:
             self.values.pop(stage.identity, None)  # keeps the order in which stages end

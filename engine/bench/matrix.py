@@ -44,13 +44,15 @@ def describe(cells: list[Cell], progress: Progress) -> None:
         try:
             file = ModelFile(resolve(model, progress))
             info = describe_model(file)
-            sizes = footprint(file)
+            with_windows = footprint(file)
+            without_windows = footprint(file, windowed=False)
         except LlmtopError as error:
             for cell in cells_of_model:
                 cell.error = str(error)
             continue
         for cell in cells_of_model:
             cell.model = info
+            sizes = without_windows if cell.engine == "numpy" else with_windows
             cell.memory_bytes = WEIGHT_COPIES * info.weight_bytes + sizes.state_at(context_size(cell)) + PROCESS_BYTES
 
 

@@ -18,8 +18,10 @@ from engine.kernels.tape import Operation, Tape
 from engine.machine import this_machine
 from engine.model.file import ModelFile
 from engine.model.sources import resolve
+from engine.profiling.finite import are_usable, locate
 from engine.profiling.peaks import best_ns, sweep_bytes
 from engine.profiling.spec import RunSpec
+from engine.records.steps import NotFinite
 
 
 class Product(Struct):
@@ -40,6 +42,7 @@ class Products(Struct):
     threads: int
     processor: str
     results: list[Product]
+    not_finite: NotFinite | None = None
 
 
 def parts_of(tape: Tape) -> dict[str, list[Operation]]:
@@ -65,6 +68,8 @@ def time_products(link: Link, request: RunSpec, runs: int) -> Products:
     file = ModelFile(resolve(request.model, link.progress))
     backend = open_backend(file, replace(request.settings, engine="numpy"), 1, link.progress)
     assert isinstance(backend, NumpyBackend)
+    not_finite = None if are_usable(backend.forward([0])) else locate(backend, [0], 0)
+    backend.clear()
     backend.forward([0])  # leaves real activations in every input
     tape = backend.last
     pool = backend.running_pool()
@@ -88,4 +93,4 @@ def time_products(link: Link, request: RunSpec, runs: int) -> Products:
             results.append(
                 Product(name, cache, fits, size / 1e6, macs / 1e6, ms, macs / ms / 1e3, size / ms / 1e6, tok_s)
             )
-    return Products(file.name, backend.info.title, pool.threads, this_machine().processor, results)
+    return Products(file.name, backend.info.title, pool.threads, this_machine().processor, results, not_finite)

@@ -92,6 +92,7 @@ def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
 
     loop = open_loop(request, link.progress)
     loop.stepper.traces_prefill = loop.backend.info.tracing_is_free  # or one run's prefill would be slowed
+    loop.stepper.stops_if_not_finite = True  # the speed of a broken model must not win a comparison
     for _ in loop.prepare():
         pass  # the steps that warm up and fill the depth are not measured
     header = loop.header(None)

@@ -11,6 +11,7 @@ from engine.kernels.codegen.target import host_target
 from engine.kernels.ranking import Ranker
 from engine.model.file import ModelFile
 from engine.model.sources import resolve
+from engine.profiling.finite import are_usable, locate
 from engine.profiling.logits_format import Entry, Logits, Position
 from engine.profiling.prompts import check_audio, prompt_ids
 from engine.profiling.spec import RunSpec
@@ -33,13 +34,20 @@ def top_logits(link: Link, request: RunSpec) -> Logits:
 
         hear_first_window(backend, request.load.audio)
     rank = Ranker(compiler_for(host_target()), file.vocabulary_size, request.load.top)
+    first_unusable = None
     positions = []
     for position, logits in enumerate(logits_of(backend, ids)):
         link.progress("Running the prompt", position, len(ids))
+        if first_unusable is None and not are_usable(logits):
+            first_unusable = position
         ranking = rank(logits)
         top = [
             Entry(id=token, text=tokenizer.label(token), logit=logit, logprob=logit - ranking.log_sum_exp)
             for token, logit in zip(ranking.ids, ranking.logits, strict=True)
         ]
         positions.append(Position(position=position, text=tokenizer.label(ids[position]), top=top))
-    return Logits(model=file.name, engine=backend.info.name, ids=ids, positions=positions)
+    result = Logits(model=file.name, engine=backend.info.name, ids=ids, positions=positions)
+    if first_unusable is not None:
+        # A NaN can spoil the earlier tokens of its batch too, so the search goes on past the first bad position.
+        result.not_finite = locate(backend, ids, first_unusable)
+    return result

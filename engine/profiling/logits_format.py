@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from engine.records.steps import NotFinite
+
 
 class Entry(Struct, kw_only=True):
     id: int
@@ -21,3 +23,4 @@ class Logits(Struct, kw_only=True):
     engine: str = ""
     ids: list[int]
     positions: list[Position]
+    not_finite: NotFinite | None = None

@@ -28,6 +28,7 @@ class LoopProducer:
         self.tokens_granted = 0  # that may be decoded although it is paused
         self.changes: Changes | None = None  # that the next step announces
         self.file_is_intact = True
+        self.numbers_are_finite = True
         self.preparation = self.loop.prepare()
         self.steps = self.all_steps()
 
@@ -59,6 +60,9 @@ class LoopProducer:
             step.changes = self.changes
             self.changes = None
         yield step
+        if step.not_finite and self.numbers_are_finite:
+            self.numbers_are_finite = False
+            yield Notice(step.not_finite.message)
         if step.surroundings and self.file_is_intact and self.loop.file.is_overwritten():
             self.file_is_intact = False
             yield Notice(f"{self.loop.file.path} changed while in use, so tokens may be wrong. Start again.")

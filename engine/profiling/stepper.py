@@ -7,16 +7,20 @@ from time import perf_counter_ns
 import numpy as np
 
 from engine.backends.interface import Backend
+from engine.errors import EngineError
 from engine.kernels.arrays import Floats
 from engine.kernels.codegen.compiler import compiler_for
 from engine.kernels.codegen.target import host_target
 from engine.kernels.ranking import Ranker
 from engine.model.tokenizer import Tokenizer
+from engine.profiling.finite import are_usable, locate
 from engine.records.stages import SAMPLE, Stage
-from engine.records.steps import Candidate, Changes, Step, compact
+from engine.records.steps import Candidate, Changes, NotFinite, Step, compact
 
 
 class Stepper:
+    """Runs prefill and decode steps on a backend, and describes each as a `Step`."""
+
     def __init__(self, backend: Backend, tokenizer: Tokenizer, top: int, origin_ns: int) -> None:
         self.backend = backend
         self.tokenizer = tokenizer
@@ -27,6 +31,9 @@ class Stepper:
         self.rank = Ranker(compiler_for(host_target()), tokenizer.file.vocabulary_size, top)
         self.characters = codecs.getincrementaldecoder("utf-8")("replace")
         self.announced = len(backend.stages)
+        self.context: list[int] = []  # the tokens that the backend holds
+        self.not_finite: NotFinite | None = None
+        self.stops_if_not_finite = False
 
     @property
     def stages(self) -> list[Stage]:
@@ -60,6 +67,18 @@ class Stepper:
                 self.announced = len(self.backend.stages)
         return step
 
+    def check_logits(self, step: Step, ids: list[int]) -> None:
+        """Mark the step that took `ids` if its logits are not finite. The first such step is traced to its cause."""
+        self.context[step.position :] = ids
+        if are_usable(self.logits):
+            return
+        if self.not_finite is None:
+            self.logits = self.logits.copy()  # the search overwrites the backend's own
+            self.not_finite = locate(self.backend, self.context, step.position)
+        if self.stops_if_not_finite:
+            raise EngineError(self.not_finite.message)
+        step.not_finite = self.not_finite
+
     def prefill(self, ids: list[int], phase: str) -> Iterator[Step]:
         self.characters.reset()
         for first in range(0, len(ids), self.backend.settings.batch):
@@ -68,13 +87,16 @@ class Stepper:
             traced = phase == "prefill" and self.traces_prefill and self.is_traced(self.run, first=True)
             start = perf_counter_ns()
             self.logits = self.backend.forward(batch, traced=traced)
-            yield self.finish(phase, start, position, len(batch), traced=traced)
+            step = self.finish(phase, start, position, len(batch), traced=traced)
+            self.check_logits(step, batch)
+            yield step
 
     def decode(self, sample: Callable[[Floats], int], phase: str = "decode") -> Step:
         ranking = self.rank(self.logits)
         position = self.backend.position
         traced = phase == "decode" and self.is_traced(self.decoded, first=False)
-        self.decoded += phase == "decode"
+        if phase == "decode":
+            self.decoded += 1
 
         start = perf_counter_ns()
         token = sample(self.logits)
@@ -82,6 +104,7 @@ class Stepper:
         sampled = perf_counter_ns()
         self.logits = self.backend.forward([token], traced=traced)
         step = self.finish(phase, start, position, 1, traced=traced, sample_ns=sampled - start)
+        self.check_logits(step, [token])
 
         step.token = token
         step.text = self.characters.decode(self.tokenizer.piece(token))

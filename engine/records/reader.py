@@ -18,7 +18,7 @@ from engine.records.layout import END, LIST_KEYS, MAX_REFORMATTED_BYTES, NEWEST_
 from engine.records.readings import Reading
 from engine.records.recording import Record, Recording
 from engine.records.requests import Request
-from engine.records.steps import Step, compact
+from engine.records.steps import Step, compact, not_finite_places
 
 MAX_LINE_BYTES = 64 << 20
 MAX_STAGES = 1 << 16
@@ -169,6 +169,8 @@ class Reader:
                 raise self.damaged(f"{noun} {number:,}", error) from None
             if record is not None:
                 recording.add(record)
+        if places := not_finite_places(recording.steps):
+            self.warnings.append(f"{self.path}: {places[0].message}")
         return recording
 
     def read(self) -> Recording:

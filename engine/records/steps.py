@@ -13,6 +13,7 @@ from engine.settings import Settings
 
 SETUP_PHASES = ("load", "compile", "depth", "warmup")  # reported apart; every other phase is measured work
 GENERATING_PHASES = ("decode", "mixed")  # a mixed pass holds both prompt tokens and generated ones
+NOT_FINITE_ADVICE = "Download or convert the model again, or try --cache-type f32."
 
 
 class Candidate(Struct, array_like=True, gc=False):
@@ -41,6 +42,32 @@ class Changes(Struct, omit_defaults=True):
     stages: list[Stage] = []  # added at the end
 
 
+class NotFinite(Struct, frozen=True, kw_only=True):
+    """Where a model's numbers first became NaN or infinite. What could not be found out is left empty."""
+
+    position: Count
+    stage: str | None = None
+    layer: Count | None = None
+    tensors: tuple[str, ...] = ()  # the weights that the stage reads
+
+    @property
+    def summary(self) -> str:
+        """A sentence that names the place."""
+        place = f"at position {self.position:,}"
+        if self.stage:
+            place += f", in {self.stage}"
+        if self.layer is not None:
+            place += f" of layer {self.layer}"
+        if self.tensors:
+            place += f" ({', '.join(self.tensors)})"
+        return f"The model's numbers stopped being finite {place}."
+
+    @property
+    def message(self) -> str:
+        """The place, and what to do about it."""
+        return f"{self.summary} {NOT_FINITE_ADVICE}"
+
+
 class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=True, gc=False):
     """A pass that serves several requests is one step, and its time is never divided among them.
 
@@ -65,6 +92,7 @@ class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=Tru
     top: list[Candidate] = []
     log_sum_exp: float | None = None
     entropy: float | None = None  # in nats
+    not_finite: NotFinite | None = None  # on each step whose logits are NaN or infinite: where that first began
     counters: Counters | None = None
     surroundings: SystemLoad | None = None
     stage_bytes: dict[int, Count] | None = None  # by stage number, in place of its cost in the header
@@ -98,6 +126,18 @@ def phase_of(spans: Iterable[Span]) -> str:
 def of_phase(steps: Iterable[Step], phase: str) -> list[Step]:
     """Pick the steps of one phase."""
     return [step for step in steps if step.phase == phase]
+
+
+def not_finite_places(steps: Iterable[Step]) -> list[NotFinite]:
+    """Give one entry for each step whose logits were NaN or infinite."""
+    places = []
+    for step in steps:
+        if step.not_finite:
+            places.append(step.not_finite)
+        elif step.top and step.logit is None and step.log_sum_exp is None:
+            # Older recordings show it only by these nulls, which describe the logits of the token before.
+            places.append(NotFinite(position=max(0, step.position - 1)))
+    return places
 
 
 def compact(nanoseconds: np.ndarray) -> np.ndarray:

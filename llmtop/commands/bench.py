@@ -34,7 +34,18 @@ def axis_table() -> dict[str, Option]:
     "-m", "--model", "named_models", multiple=True, type=PATH, metavar="MODEL", help="Another way to give a MODEL."
 )
 @group("axes", dict, axis_table())
-@run_options("context", "kernels", "trace_every", "tokens", "warmup", "runs", "audio", "language", *PROMPT_TEXT)
+@run_options(
+    "context",
+    "kernels",
+    "trace_every",
+    "tokens",
+    "warmup",
+    "runs",
+    "audio",
+    "language",
+    *PROMPT_TEXT,
+    "skip_memory_check",
+)
 @click.option("--llama-bench", "binaries", type=ListOf(str, unique=False), metavar="PATH,...", help="Binaries to run.")
 @click.option("--ollama-model", "ollama_models", type=ListOf(str), metavar="NAME,...", help="Of a running Ollama.")
 @click.option(

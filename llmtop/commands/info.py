@@ -18,41 +18,59 @@ if TYPE_CHECKING:
     from engine.analysis.info import Info
 
 
-def document(info: "Info") -> Document:
-    from llmtop.exports.profile import shape_of
-
+def tensor_table(info: "Info") -> Table:
+    """List the tensors, with one row for those that differ only in their layer."""
     alike = defaultdict(list)
     for tensor in info.tensors:
-        alike[re.sub(r"\.\d+\.", ".N.", tensor.name), " × ".join(map(str, tensor.shape)), tensor.type].append(
-            tensor.bytes
-        )
+        name = re.sub(r"\.\d+\.", ".N.", tensor.name)
+        shape = " × ".join(map(str, tensor.shape))
+        alike[name, shape, tensor.type].append(tensor.bytes)
     rows = [
         [*key, str(len(sizes)), size(sum(sizes)), percent(sum(sizes) / info.weight_bytes, 1)]
         for key, sizes in alike.items()
     ]
-    ceiling = f"{figure(info.ceiling_tok_s, 'tok/s')} at the measured {figure(info.peak_gb_s, 'GB/s')}"
-    counts = [
-        ("a token reads", f"{size(info.bytes_per_token)} of weights"),
-        (
-            "KV cache",
-            f"{size(info.kv_bytes_per_token)} a token, {size(info.kv_bytes_at_context)} at {info.context:,} tokens",
-        ),
-        *([("recurrent state", size(info.recurrent_bytes))] if info.recurrent_bytes else []),
-        (
-            "fits",
-            f"{'yes' if info.fits else 'no'}: it needs {size(info.needed_bytes)}, and {size(info.free_bytes)} are free",
-        ),
-        ("ceiling", ceiling if info.ceiling_tok_s else "n/a until a profile has measured this machine's peaks"),
+    return Table("Tensors", ("<name", "shape", "<type", "count", "bytes", "share"), rows)
+
+
+def ceiling_text(info: "Info") -> str:
+    if not info.ceiling_tok_s:
+        return "n/a until a profile has measured this machine's peaks"
+    return (
+        f"{figure(info.ceiling_tok_s, 'tok/s')} at {info.context:,} tokens and "
+        f"{figure(info.empty_ceiling_tok_s, 'tok/s')} at the first, at the measured {figure(info.peak_gb_s, 'GB/s')}"
+    )
+
+
+def counts(info: "Info") -> Facts:
+    """Say what the model reads and needs at the chosen context."""
+    at_context = f"at {info.context:,} tokens"
+    reads = f"{size(info.bytes_per_token)} of weights, and {size(info.state_bytes_read)} of cache {at_context}"
+    facts = [
+        ("a token reads", reads),
+        ("KV cache", f"{size(info.kv_bytes_per_token)} a token, {size(info.kv_bytes_at_context)} {at_context}"),
     ]
+    if info.sliding_window:
+        facts.append(("sliding window", f"{info.sliding_window:,} tokens in {info.windowed_layers} layers"))
+    if info.kv_bytes_without_windows > info.kv_bytes_at_context:
+        whole = f"{size(info.kv_bytes_without_windows)} on the numpy engine, or with llama.cpp's --swa-full"
+        facts.append(("full KV cache", whole))
+    if info.recurrent_bytes:
+        facts.append(("recurrent state", size(info.recurrent_bytes)))
+    verdict = "yes" if info.fits else "no"
+    facts.append(("fits", f"{verdict}: it needs {size(info.needed_bytes)}, and {size(info.free_bytes)} are free"))
+    facts.append(("ceiling", ceiling_text(info)))
+    return Facts("Counted from shapes", facts)
+
+
+def document(info: "Info") -> Document:
+    from llmtop.exports.profile import shape_of
+
     weights = f"{size(info.weight_bytes)}, {figure(info.bits_per_weight)} bits each: {info.mix}"
-    return [
-        Facts(
-            info.name,
-            [("model", shape_of(info)), ("weights", weights), ("context", f"{info.trained_context or 'n/a'}")],
-        ),
-        Facts("Counted from shapes", counts),
-        Table("Tensors", ("<name", "shape", "<type", "count", "bytes", "share"), rows),
-    ]
+    context = f"trained for {info.trained_context:,} tokens" if info.trained_context else "n/a"
+    if info.past_trained_context:
+        context += f"; {info.context:,} is past that, so expect worse answers"
+    model = Facts(info.name, [("model", shape_of(info)), ("weights", weights), ("context", context)])
+    return [model, counts(info), tensor_table(info)]
 
 
 @click.command()

@@ -9,7 +9,7 @@ from llmtop.groups import model_argument, output_options, run_options
 from llmtop.options import ENGINE, PROMPT, PROMPT_TEXT
 from llmtop.output import Output
 from llmtop.requests import RunOptions
-from llmtop.terminal import progress_bar
+from llmtop.terminal import progress_bar, warn
 from tui.text import number, token_text
 
 
@@ -37,6 +37,8 @@ def logits(model: str, run: RunOptions, output: Output) -> None:
     spec = run.with_load(replace(run.load, raw=True)).spec(model)
     with progress_bar() as progress:
         result = isolated(top_logits, spec, progress=progress)
+    if result.not_finite:
+        warn(result.not_finite.message)
     rows = [
         [
             *((str(place.position), token_text(place.text)) if not rank else ("", "")),

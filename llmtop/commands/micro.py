@@ -25,7 +25,7 @@ def micro() -> None:
 
 @micro.command()
 @model_argument
-@run_options("threads", "kernels")
+@run_options("threads", "kernels", "skip_memory_check")
 @click.option("-r", "--runs", **RUNS, default=21, help="Each time is the median of N calls.")
 @output_options()
 def matmul(model: str, run: RunOptions, runs: int, output: Output) -> None:
@@ -55,6 +55,8 @@ def matmul(model: str, run: RunOptions, runs: int, output: Output) -> None:
         f"Each time is the median of {runs} calls. 'in' repeats a call; 'out' sweeps the cache before each.",
         "* counted from shapes and types. † larger than the cache, so repeating cannot keep it there.",
     ]
+    if result.not_finite:
+        notes.append(result.not_finite.message)
     columns = "<part", "<cache", "MB*", "MMACs*", "ms", "MMAC/s", "GB/s", "tok/s"
     document: Document = [Table(title, columns, rows), Lines("", notes)]
     output.emit(result, lambda: document, lambda: [asdict(row) for row in result.results])

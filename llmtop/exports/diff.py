@@ -57,6 +57,9 @@ def last_line(diff: Diff, *, is_gate: bool) -> str:
     names = ", ".join(blamed[:MAX_BLAMED])
     if len(blamed) > MAX_BLAMED:
         names += f" and {len(blamed) - MAX_BLAMED} more"
+    if diff.not_finite:
+        cause = f"logits are not finite in {' and '.join(diff.not_finite)}."
+        return f"Gate failed: {cause}" if is_gate else f"Times mean little here: {cause}"
     if diff.regressed:
         outcome = f"Gate failed: B is slower in {names}." if is_gate else f"B is slower in {names}."
     else:

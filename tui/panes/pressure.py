@@ -20,7 +20,7 @@ class Projection(Pane):
         contexts = {"this context": header.settings.context, "trained context": header.model.trained_context}
         lines = [labelled(f"{'in use':<24}", f"{megabytes(use.kv_cache_mb):>8}", palette)]
         for name, context in contexts.items():
-            needed = projected_cache_bytes(header.stages, context) if context else None
+            needed = projected_cache_bytes(header, context) if context else None
             share = needed / (use.free_mb + (use.kv_cache_mb or 0)) / 1e6 if needed and use.free_mb else None
             colour = palette.warm if (share or 0) > 1 else palette.group("attn")
             label = labelled(f"{f'{name} {context or 0:,}':<24}", f"{size(needed):>8} ", palette)

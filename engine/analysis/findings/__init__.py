@@ -4,6 +4,7 @@ from engine.analysis.findings import engine, machine, model
 from engine.analysis.results import Finding, Report
 
 RULES = (
+    model.not_finite,
     model.bound_by_bandwidth,
     model.large_head,
     model.attention_overtakes,

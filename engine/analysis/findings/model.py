@@ -1,8 +1,22 @@
 """Findings that another model file or a shorter context would cure."""
 
 from engine.analysis.results import Finding, Report
+from engine.records.steps import NOT_FINITE_ADVICE
 
 SMALL_TYPES = ("Q2", "Q3", "Q4", "IQ", "TQ", "MXFP4", "NVFP4", "Q1")
+
+
+def not_finite(report: Report) -> Finding | None:
+    if report.not_finite is None:
+        return None
+    return Finding(
+        name="not_finite",
+        engine=report.engine,
+        gain=1.0,
+        summary=report.not_finite.summary,
+        evidence=f"Logits were NaN or infinite in {report.not_finite_steps:,} of the steps, so the text means nothing.",
+        advice=NOT_FINITE_ADVICE,
+    )
 
 
 def bound_by_bandwidth(report: Report) -> Finding | None:

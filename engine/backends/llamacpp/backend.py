@@ -70,7 +70,7 @@ class LlamaCppBackend:
         self.stages = self.table.stages
         self.stage_maps: dict[Hashable, StageMap] = {}  # one for each graph that was traced
         self.twins = Twins(file) if self.tracer else None
-        self.footprint = footprint(file, settings.cache_type)
+        self.footprint = footprint(file, settings.cache_type, batch=self.settings.batch)
         self.model = self.load_model(progress)
         self.context = self.make_context()
         self.pools = ThreadPools(self.library, self.context)
@@ -205,6 +205,11 @@ class LlamaCppBackend:
         restored = saved is None or self.api.llama_state_seq_set_data_ext(self.context, saved, len(saved), 0, flags)
         if not restored or not self.api.llama_memory_seq_rm(memory, 0, self.position, -1):
             raise EngineError("llama.cpp could not go back to the start of the run. Leave out --depth.")
+
+    def clear(self) -> None:
+        """Zero the cache too. Attention gives unused positions a weight of 0, and 0 times NaN is NaN."""
+        self.position = 0
+        self.api.llama_memory_clear(self.api.llama_get_memory(self.context), True)
 
     def set_threads(self, threads: int) -> None:
         self.pools.attach(threads)

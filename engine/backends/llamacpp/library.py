@@ -20,7 +20,7 @@ from engine.model.file import ModelFile
 FOLDER_VARIABLE = "LLAMA_CPP_LIB_PATH"  # llama-cpp-python loads libllama from there, and not its own.
 BOUND_COMMITS = {"0.3.38": "f5e6915c2"}  # The llama.cpp of each llama-cpp-python, which only its changelog tells.
 ERROR_LEVEL = 4
-GPU_KINDS = (1, 2)  # discrete and integrated, in ggml_backend_dev_type
+DISCRETE_GPU, INTEGRATED_GPU = 1, 2  # in ggml_backend_dev_type
 # What llama.cpp calls the instructions that matter most, and what LLVM calls them.
 INSTRUCTIONS = {"AVX2": "avx2", "AVX512": "avx512bw", "AVX512_VNNI": "avx512vnni", "NEON": "neon", "DOTPROD": "dotprod"}
 P = ctypes.c_void_p
@@ -53,6 +53,7 @@ GGML_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 class Device(NamedTuple):
     name: str
     memory_bytes: int
+    free_bytes: int
 
 
 class Library:
@@ -148,14 +149,20 @@ class Library:
         ), missing
 
     def gpu(self) -> Device | None:
+        """Describe the GPUs that llama.cpp uses, as one. It takes an integrated GPU only if there is no other."""
         devices = [self.ggml["ggml_backend_dev_get"](n) for n in range(self.ggml["ggml_backend_dev_count"]())]
-        names, total_bytes = [], 0
-        for device in (device for device in devices if self.ggml["ggml_backend_dev_type"](device) in GPU_KINDS):
+        kind_of = self.ggml["ggml_backend_dev_type"]
+        discrete = [device for device in devices if kind_of(device) == DISCRETE_GPU]
+        integrated = [device for device in devices if kind_of(device) == INTEGRATED_GPU]
+        names = []
+        total_bytes = free_bytes = 0
+        for device in discrete or integrated[:1]:  # Several backends can each list the same integrated GPU.
             free, total = SIZE(), SIZE()
             self.ggml["ggml_backend_dev_memory"](device, ctypes.byref(free), ctypes.byref(total))
             names.append(self.ggml["ggml_backend_dev_description"](device).decode(errors="replace"))
             total_bytes += total.value
-        return Device(", ".join(names), total_bytes) if names else None
+            free_bytes += free.value
+        return Device(", ".join(names), memory_bytes=total_bytes, free_bytes=free_bytes) if names else None
 
 
 def needed_version() -> str:

@@ -10,6 +10,7 @@ from engine.errors import InputError
 from engine.kernels.codegen.target import host_target
 from engine.kernels.tape import Plan, Tape
 from engine.model.file import ModelFile
+from engine.model.windows import sliding_windows
 from engine.records.stages import Stage
 
 COUNTED_FROM_GRAPH = ("attn_core", "kv_store")  # llama.cpp has cache types that the numpy engine lacks.
@@ -20,11 +21,7 @@ class Twins:
 
     def __init__(self, file: ModelFile) -> None:
         self.stages: dict[Hashable, Stage] = {stage.identity: stage for stage in numpy_stages(file)}
-        self.windows = {
-            stage.layer: stage.cost.window
-            for stage in self.stages.values()
-            if stage.layer is not None and stage.cost.window is not None
-        }
+        self.windows = sliding_windows(file)
 
     def match(self, stages: list[Stage]) -> list[Stage]:
         """Give the stages of one graph the costs and parts of their twins."""
