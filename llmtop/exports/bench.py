@@ -155,7 +155,7 @@ def against_the_first(results: list[Result]) -> list[str]:
         elif result.ratio_interval[1] < 1:
             heading = f"Slower than {first}"
         else:
-            heading = f"Within the noise of {first}"
+            heading = f"Cannot be told from {first} by these runs"
         groups.setdefault(heading, []).append(f"{place} ({number(result.ratio, 2)}×)")
     return [f"{heading}: {', '.join(places)}." for heading, places in groups.items()]
 

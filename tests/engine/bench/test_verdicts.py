@@ -34,7 +34,7 @@ def report(cells):
 
 def test_a_clearly_slower_cell_is_named_although_the_fastest_two_tie():
     text = report(measured([[100] * 4, [90, 110, 90, 110], [37, 38, 36, 37]], threads=[1, 2, 4]))
-    assert "Slower than #1: #3 (0.37×)." in text and "Within the noise of #1: #2 (0.99×)." in text
+    assert "Slower than #1: #3 (0.37×)." in text and "Cannot be told from #1 by these runs: #2 (0.99×)." in text
     assert "Fastest" not in text
 
 
