@@ -82,9 +82,14 @@ class Link:
         if flush:
             self.output.flush()
 
-    def receive(self) -> Any:
+    def receive(self, seconds: float | None = None) -> Any:
+        """Wait for the parent's next message. Give None if it takes longer than `seconds`."""
         self.output.flush()
-        if (message := self.inbox.get()) is None:
+        try:
+            message = self.inbox.get(timeout=seconds)
+        except queue.Empty:
+            return None
+        if message is None:  # the parent is gone
             raise KeyboardInterrupt
         return message
 

@@ -56,20 +56,26 @@ def pick_model(looks: Looks) -> str | None:
     return model
 
 
-def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None) -> int:
-    """Show the dashboard until the user quits, close the source and print its summary. Return the exit code."""
-    try:
-        from llmtop.api import read
-        from tui.app import Dashboard
+def open_dashboard(source: "Source", looks: Looks, focus: str | None) -> int:
+    """Show the dashboard until the user quits. Return the exit code."""
+    from llmtop.api import read
+    from tui.app import Dashboard
 
-        baseline = None if looks.baseline is None else read(looks.baseline, warn)
-        app = Dashboard(source, focus=focus or "all", theme=looks.theme or DEFAULT_THEME, baseline=baseline)
-        gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
-        run_app(app)
+    baseline = None if looks.baseline is None else read(looks.baseline, warn)
+    app = Dashboard(source, focus=focus or "all", theme=looks.theme or DEFAULT_THEME, baseline=baseline)
+    gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
+    run_app(app)
+    return app.return_code or 0
+
+
+def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None) -> int:
+    """Show the dashboard, close the source and print its summary. Return the exit code."""
+    try:
+        code = open_dashboard(source, looks, focus)
     finally:
         source.close()
     for line in source.summary():
         print(printable(line))
     if source.error:
         raise source.error
-    return app.return_code or 0
+    return code

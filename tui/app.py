@@ -24,9 +24,6 @@ from tui.themes import PALETTES, THEMES
 from tui.views import make_views
 
 REDRAW_SECONDS = 0.4
-LONGEST_REDRAW_SECONDS = 1.5
-SHARE_OF_A_CORE = 0.07  # where drawing costs more, it happens less often
-POLL_SECONDS = 0.1
 
 
 class Dashboard(RaisingApp[None]):
@@ -75,11 +72,11 @@ class Dashboard(RaisingApp[None]):
 
     def on_mount(self) -> None:
         self.adapt()
-        self.run_worker(self.source.listen, thread=True)
-        self.set_interval(POLL_SECONDS, self.tick)
+        self.source.start_listening()
+        self.set_interval(self.source.poll_seconds, self.tick)
 
     def on_unmount(self) -> None:
-        self.source.close()  # ends the listening worker, which Textual waits for
+        self.source.leave()
 
     def tick(self) -> None:
         """A running model is drawn a few times a second, anything else as soon as it changes."""
@@ -87,7 +84,7 @@ class Dashboard(RaisingApp[None]):
         source.poll()
         while source.notices:
             self.notify(printable(source.notices.pop(0)), markup=False)
-        if source.error and not source.history.length:
+        if source.is_over:
             self.exit()
         state = (source.status, source.error, source.finished, source.recording, self.size, self.moment_key())
         has_stopped = source.paused or source.finished or source.error is not None
@@ -100,7 +97,7 @@ class Dashboard(RaisingApp[None]):
     def moment_key(self) -> tuple[object, ...]:
         """Give a value that changes whenever there is something new to show."""
         history = self.source.history
-        return history.added, history.arrived, history.selected, history.chosen_model
+        return history.added, history.arrived, history.selected, history.chosen_model, self.source.log_bytes
 
     def adapt(self) -> None:
         """Offer the views and panes that the source provides for."""
@@ -128,9 +125,9 @@ class Dashboard(RaisingApp[None]):
             self.window = Window(history, header)
 
     def has_rested(self) -> bool:
-        earned = (time.thread_time() - self.work_then) / SHARE_OF_A_CORE
-        wait = min(max(REDRAW_SECONDS, earned), LONGEST_REDRAW_SECONDS)
-        return time.monotonic() - self.drawn_at >= wait - POLL_SECONDS / 2
+        earned = (time.thread_time() - self.work_then) / self.source.share_of_a_core
+        wait = min(max(REDRAW_SECONDS, earned), self.source.longest_redraw_seconds)
+        return time.monotonic() - self.drawn_at >= wait - self.source.poll_seconds / 2
 
     def draw(self) -> None:
         self.drawn_at = time.monotonic()

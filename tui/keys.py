@@ -8,7 +8,7 @@ from textual.binding import Binding
 from engine.records.header import Feature
 
 # What a source can be told to do. Live, these follow from the commands that its producer obeys.
-Ability = Literal["step", "prompt", "threads", "record", "speed", "switch models"]
+Ability = Literal["step", "prompt", "threads", "record", "speed", "switch models", "log"]
 MOST_VIEWS = 9
 
 

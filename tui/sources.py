@@ -1,5 +1,6 @@
 """Where records come from: a worker process, or a recording played in time."""
 
+import threading
 import time
 from collections import deque
 from datetime import datetime
@@ -33,9 +34,12 @@ ABILITY_BY_COMMAND: dict[type[messages.Command], str] = {
 
 
 class Source:
-    """Fills a history. Only the app's own thread calls these methods, apart from `listen`."""
+    """Fills a history. Only the app's own thread calls these methods, apart from `Live.listen`."""
 
     is_live = False
+    poll_seconds = 0.1
+    share_of_a_core = 0.07  # where drawing costs more, it happens less often
+    longest_redraw_seconds = 1.5
 
     def __init__(self, history: History) -> None:
         self.history = history
@@ -49,6 +53,13 @@ class Source:
         self.recording: Path | None = None
         self.recorded: list[Path] = []
         self.speed = 1.0
+        self.log: deque[str] = deque()  # the latest lines of a program that llmtop started; never recorded
+        self.log_bytes = 0  # that the program has printed
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the dashboard should close by itself."""
+        return self.error is not None and not self.history.length
 
     @property
     def abilities(self) -> set[str]:
@@ -61,8 +72,12 @@ class Source:
         header = self.history.shown_header
         return (header.features if header else self.expected_features) | self.abilities
 
-    def listen(self) -> None:
-        """Run in a background thread for as long as there is something to hear."""
+    def start_listening(self) -> None:
+        """Begin to take in what a worker sends."""
+
+    def leave(self) -> None:
+        """React to the dashboard's closing."""
+        self.close()
 
     def poll(self) -> None:
         """Bring the history up to date."""
@@ -102,6 +117,8 @@ class Live(Source):
         super().__init__(History(bounded=True))
         self.worker = worker
         self.inbox = deque[object]()
+        self.listener = threading.Thread(target=self.listen, daemon=True)
+        self.worker_has_failed = False
         self.obeys: frozenset[type[messages.Command]] = frozenset()
         self.threads = 0  # as last asked for
         self.wants_recording = False
@@ -120,11 +137,15 @@ class Live(Source):
         obeyed = {ability for command, ability in ABILITY_BY_COMMAND.items() if command in self.obeys}
         return super().abilities | obeyed
 
+    def start_listening(self) -> None:
+        if self.listener.ident is None:
+            self.listener.start()
+
     def listen(self) -> None:
         try:
             for message in self.worker.messages():
                 self.inbox.append(message)
-        except LlmtopError as error:
+        except Exception as error:
             self.inbox.append(error)
 
     def poll(self) -> None:
@@ -163,8 +184,11 @@ class Live(Source):
                 self.status = None
             case LlmtopError():
                 self.error = message
+                self.worker_has_failed = True
                 self.recording = None
                 self.status = None
+            case Exception():
+                raise message
 
     def toggle_pause(self) -> None:
         """A server is never paused. Its screen is held at the present moment instead."""
@@ -199,6 +223,8 @@ class Live(Source):
 
     def close(self) -> None:
         self.worker.close()
+        if self.listener.is_alive():
+            self.listener.join()
         self.poll()
 
 

@@ -38,4 +38,7 @@ def count_passes(recording: Recording) -> Passes:
     measured = [step for step in recording.steps if step.phase not in SETUP_PHASES]
     traced = [step for step in measured if step.stage_ns is not None]
     dropped = sum(reading.dropped_passes for reading in recording.readings)
-    return Passes(total=len(measured) + dropped, attributed=len(traced), dropped=dropped)
+    forgotten = recording.forgotten
+    dropped += forgotten.dropped
+    total = len(measured) + forgotten.passes + dropped
+    return Passes(total=total, attributed=len(traced) + forgotten.attributed, dropped=dropped)

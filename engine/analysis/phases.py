@@ -64,7 +64,7 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
     spans = [span for step in steps for span in step.all_spans]
     return Phase(
         tokens=sum(step.tokens for step in steps),
-        generated_tokens=sum(span.tokens for span in spans if span.generated),
+        generated_tokens=sum(span.kept for span in spans if span.generated),
         passes=len(steps),
         traced_tokens=totals.tokens,
         total_ms=sum(step.wall_ns for step in steps) / 1e6,

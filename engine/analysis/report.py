@@ -188,6 +188,8 @@ def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> 
     report = analysis.report
     report.slowest = slowest_tokens(header.stages, [step for step in steps if step.generates], slowest)
     report.notes += notes
+    if forgotten := recording.forgotten.passes:
+        report.notes.append(f"Speeds and stages leave out the {forgotten:,} oldest passes. --record keeps them all.")
     for row in report.models:
         if row.id == main_model:
             row.stages = report.stages

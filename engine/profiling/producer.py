@@ -24,6 +24,7 @@ class LoopProducer:
         if spec.load.audio is None:
             self.obeys |= {NewPrompt}
         self.finished = False
+        self.rest_seconds = 0.0
         self.paused = False
         self.tokens_granted = 0  # that may be decoded although it is paused
         self.changes: Changes | None = None  # that the next step announces

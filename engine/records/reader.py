@@ -86,7 +86,7 @@ def check_step(step: Step, stages: int) -> None:
         raise ValueError(f"it needs a time for each of {stages:,} stages, {MAX_STAGES:,} at most")
     if not all(0 <= stage < stages for stage in step.stage_bytes or ()):
         raise ValueError("it gives bytes for a stage that does not exist")
-    if step.spans and sum(span.tokens for span in step.spans) != step.tokens:
+    if step.spans and sum(span.kept for span in step.spans) != step.tokens:
         raise ValueError("its spans do not add up to its tokens")
 
 

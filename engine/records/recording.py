@@ -14,6 +14,15 @@ Record = Step | ModelLoaded | Request | Reading
 
 
 @dataclass
+class Forgotten:
+    """Counts the passes whose records were let go, to keep the memory of a long watch flat."""
+
+    passes: int = 0
+    attributed: int = 0
+    dropped: int = 0
+
+
+@dataclass
 class Recording:
     """A header and its records, sorted by kind. A recording of llmtop's own loop has only steps."""
 
@@ -23,6 +32,7 @@ class Recording:
     models: list[ModelLoaded] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
+    forgotten: Forgotten = field(default_factory=Forgotten)
 
     def add(self, record: Record) -> None:
         """Append a record to the list of its kind."""

@@ -32,6 +32,12 @@ class Span(Struct, array_like=True, gc=False):
     tokens: Count
     outputs: Count  # how many of the tokens give logits
     generated: bool = False  # the tokens came from a model, and not from the prompt
+    rejected: Count = 0  # drafted tokens that were computed and then thrown away
+
+    @property
+    def kept(self) -> int:
+        """The tokens that count towards a speed."""
+        return self.tokens - self.rejected
 
 
 class Changes(Struct, omit_defaults=True):
@@ -79,7 +85,7 @@ class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=Tru
     start_ns: Count  # since the producer began
     wall_ns: Annotated[int, Meta(ge=1, le=1 << 62)]
     position: Count  # with several spans, the lowest of theirs
-    tokens: Count  # of all spans together
+    tokens: Count  # that all spans together kept
     stage_ns: np.ndarray | None  # in the order of the model's stages; 0 for a stage that did not run
     model: Count = 0  # the id of a `ModelLoaded`, or 0 for the model in the header
     spans: list[Span] = []  # left out where `position` and `tokens` say it all; read them through `all_spans`

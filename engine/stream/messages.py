@@ -32,7 +32,11 @@ class RecordTo(NamedTuple):
     path: Path | None
 
 
-Command = Pause | OneStep | NewPrompt | SetThreads | RecordTo
+class Finish(NamedTuple):
+    """Give the records that are still due, and then no more."""
+
+
+Command = Pause | OneStep | NewPrompt | SetThreads | RecordTo | Finish
 
 
 class Obeys(NamedTuple):

@@ -14,6 +14,7 @@ class Producer(Protocol):
     header: Header  # its `provides` says what the records hold
     obeys: frozenset[type[Command]]
     finished: bool
+    rest_seconds: float  # between two pieces of work, unless a command comes
 
     @property
     def is_waiting(self) -> bool:

@@ -94,10 +94,10 @@ class Publisher:
             self.send(record)
 
     def send(self, record: Record) -> None:
-        """Most steps wait in the pipe's buffer for a while. Those that begin or end a run carry a system load."""
+        """Most records wait in the pipe's buffer a while. The steps that begin or end a run carry a system load."""
         now = time.monotonic()
         is_due = now > self.flushed_at + SECONDS_BETWEEN_FLUSHES
-        flush = is_due or not isinstance(record, Step) or record.surroundings is not None
+        flush = is_due or (isinstance(record, Step) and record.surroundings is not None)
         self.link.send(record, flush=flush)
         if flush:
             self.flushed_at = now

@@ -45,6 +45,8 @@ class Worker:
                 self.publisher.publish(message)
         if self.producer.finished:
             self.link.send(Finished())
+        elif self.producer.rest_seconds and (command := self.link.receive(self.producer.rest_seconds)):
+            self.obey(command)
 
     def obey(self, command: Command) -> None:
         if isinstance(command, RecordTo):
@@ -52,3 +54,10 @@ class Worker:
         else:
             self.producer.obey(command)
         self.link.send(Ready())
+
+
+def serve(link: Link, producer: Producer, record: Path | None) -> None:
+    """Work for a producer that watches a server. Even a recording that cannot begin is only a notice then."""
+    if record:
+        link.inbox.put(RecordTo(record))
+    Worker(link, producer, interactive=True).work(None)

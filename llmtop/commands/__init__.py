@@ -7,6 +7,7 @@ from llmtop.commands.live import live, replay
 from llmtop.commands.logits import logits, tokenize
 from llmtop.commands.micro import micro
 from llmtop.commands.profile import profile
+from llmtop.commands.run import run
 from llmtop.commands.verify import verify
 
-COMMANDS = [live, replay, profile, diff, bench, micro, logits, tokenize, verify, info]
+COMMANDS = [live, run, replay, profile, diff, bench, micro, logits, tokenize, verify, info]

@@ -14,15 +14,13 @@ from typing import Any, NamedTuple
 from engine.backends.llamacpp.overrides import key_overrides
 from engine.backends.llamacpp.params import CONTEXT_DEFAULTS, MODEL_DEFAULTS, find_mismatch, with_spare_room
 from engine.errors import EngineError, InputError
-from engine.kernels.codegen.target import host_features
+from engine.instructions import best_instructions, unused_instructions
 from engine.model.file import ModelFile
 
 FOLDER_VARIABLE = "LLAMA_CPP_LIB_PATH"  # llama-cpp-python loads libllama from there, and not its own.
 BOUND_COMMITS = {"0.3.38": "f5e6915c2"}  # The llama.cpp of each llama-cpp-python, which only its changelog tells.
 ERROR_LEVEL = 4
 DISCRETE_GPU, INTEGRATED_GPU = 1, 2  # in ggml_backend_dev_type
-# What llama.cpp calls the instructions that matter most, and what LLVM calls them.
-INSTRUCTIONS = {"AVX2": "avx2", "AVX512": "avx512bw", "AVX512_VNNI": "avx512vnni", "NEON": "neon", "DOTPROD": "dotprod"}
 P = ctypes.c_void_p
 TEXT = ctypes.c_char_p
 SIZE = ctypes.c_size_t
@@ -141,12 +139,7 @@ class Library:
     def instructions(self) -> tuple[str, tuple[str, ...]]:
         """The best that the build uses, and those of this processor that it lacks."""
         built = self.features.split()
-        missing = tuple(
-            name for name, feature in INSTRUCTIONS.items() if feature in host_features() and name not in built
-        )
-        return next((name for name in reversed(INSTRUCTIONS) if name in built), "scalar").lower().replace(
-            "_", "-"
-        ), missing
+        return best_instructions(built), unused_instructions(built)
 
     def gpu(self) -> Device | None:
         """Describe the GPUs that llama.cpp uses, as one. It takes an integrated GPU only if there is no other."""

@@ -1,0 +1,117 @@
+"""Gathers what happened from the start of one batch of tokens until its context's next."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+from engine.probe.graphs import KnownGraph
+from engine.probe.records import Pass, RawSpan, Transfer
+
+MOST_WARM_UP_TOKENS = 2
+UNKNOWN_SEQUENCE = -1
+
+
+class Draw(NamedTuple):
+    """One sampled token, without the token."""
+
+    span: int  # its place among the batch's spans
+    position: int  # of the row of logits that it came from
+    sampler: int  # the same number for a sampler and its clones, and a new one after a reset
+    start: int
+    end: int
+
+
+@dataclass
+class Batch:
+    """One call of llama_decode, and the sampling after it. Where that call cannot be hooked, it is one pass."""
+
+    start: int
+    spans: list[RawSpan]
+    threads: int
+    is_hooked: bool  # if not, its spans are inferred from the graph
+    end: int | None = None  # None while the call lasts
+    passes: list[tuple[Pass, KnownGraph]] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    draws: list[Draw] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return sum(span.tokens for span in self.spans)
+
+    @property
+    def last_event(self) -> int:
+        """The time at which the last known work on this batch ended."""
+        ends = [self.end or self.start]
+        if self.draws:
+            ends.append(self.draws[-1].end)
+        if self.transfers:
+            ends.append(self.transfers[-1].end)
+        return max(ends)
+
+    @property
+    def is_warm_up(self) -> bool:
+        """llama.cpp warms a model up, and tries its cache out, with a token or two whose logits nobody reads."""
+        is_from_the_start = all(span.position == 0 for span in self.spans)
+        return self.is_hooked and not self.draws and self.tokens <= MOST_WARM_UP_TOKENS and is_from_the_start
+
+    def locate(self, row: int) -> tuple[int, int] | None:
+        """Give the span and the position of a row. A negative row counts back through those that give logits."""
+        if row < 0:
+            for place, span in reversed(list(enumerate(self.spans))):
+                if -row <= span.outputs:
+                    return place, span.position + span.tokens + row
+                row += span.outputs
+            return None
+        ends = accumulate(span.tokens for span in self.spans)
+        for place, (span, end) in enumerate(zip(self.spans, ends, strict=True)):
+            if row < end:
+                return place, span.position + row - (end - span.tokens)
+        return None
+
+
+def infer_spans(one: Pass) -> list[RawSpan]:
+    """Make the spans of a pass outside llama_decode. A position that the graph does not show is -1."""
+    spans = one.spans or [RawSpan(UNKNOWN_SEQUENCE, -1, one.tokens, 0)]
+    # Programs put generated tokens first, each with an output. Any other outputs are those of the last prompt.
+    inferred = []
+    outputs_left = one.outputs
+    for span in spans:
+        outputs = min(outputs_left, span.tokens if span is spans[-1] else 1)
+        inferred.append(span._replace(outputs=outputs))
+        outputs_left -= outputs
+    return inferred
+
+
+def take_in_order(left: list[int], tokens: int) -> list[int]:
+    """With one shared KV cache, a pass takes the batch's next tokens."""
+    taken = []
+    for count in left:
+        taken.append(min(count, tokens))
+        tokens -= taken[-1]
+    return taken
+
+
+def take_equally(left: list[int], tokens: int) -> list[int] | None:
+    """With a cache or a state for each sequence, a pass takes as many tokens from each of the first few."""
+    waiting = [place for place, count in enumerate(left) if count]
+    for sequences in range(len(waiting), 0, -1):
+        each, remainder = divmod(tokens, sequences)
+        chosen = waiting[:sequences]
+        if remainder == 0 and all(left[place] >= each for place in chosen):
+            return [each if place in chosen else 0 for place in range(len(left))]
+    return None
+
+
+def divide_among_passes(batch: Batch, *, equally: bool) -> list[list[int]] | None:
+    """Count the tokens that each pass took from each span, as [pass][span]. Give None if they do not add up."""
+    left = [span.tokens for span in batch.spans]
+    if len(batch.passes) == 1:
+        return [left]
+    shares = []
+    for one, _ in batch.passes:
+        taken = take_equally(left, one.tokens) if equally else take_in_order(left, one.tokens)
+        if taken is None or sum(taken) != one.tokens or one.tokens == 0:
+            return None
+        shares.append(taken)
+        left = [count - took for count, took in zip(left, taken, strict=True)]
+    return None if any(left) else shares

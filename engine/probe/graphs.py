@@ -1,0 +1,51 @@
+"""What llmtop works out once for each graph that a probe has described."""
+
+from functools import cached_property
+
+from engine.ggml.flow import Flow
+from engine.ggml.stamps import NodeOrder
+from engine.ggml.summary import describe_model, describe_pass, find_weights
+from engine.probe.memory import holdings_of
+from engine.probe.records import GraphDescribed
+from engine.records.descriptions import ModelInfo
+
+
+class KnownGraph:
+    """One structure of a pass. A model has a few: with and without logits, and with its nodes on other devices."""
+
+    def __init__(self, described: GraphDescribed) -> None:
+        self.id = described.id
+        self.path = described.path
+        self.graph = described.graph
+        self.holdings = holdings_of(described)
+        self.flow = Flow(self.graph)
+        weights = find_weights(self.flow)
+        # Without weights, a graph only keeps house, as when it shifts the KV cache. An empty one was too large to tell.
+        self.is_forward_pass = bool(weights) or not self.graph.nodes
+        self.is_language_model = any(name.startswith("blk.") for name in weights) or not self.graph.nodes
+        self.has_head = any(name.startswith("output_norm") for name in weights)
+        # The first layer's weights tell models apart. Others may be left out of a pass.
+        first_layer = {(name, weight.shape, weight.type) for name, weight in weights.items() if "blk.0." in name}
+        self.fingerprint = self.path, frozenset(first_layer)
+
+    @cached_property
+    def order(self) -> NodeOrder:
+        return NodeOrder(self.graph)
+
+    @cached_property
+    def tokens(self) -> int:
+        """The tokens of the pass that was described."""
+        return describe_pass(self.graph).tokens or 1
+
+    def describe_model(self, name: str, path: str) -> ModelInfo:
+        """Describe the model by this graph alone."""
+        return describe_model(self.graph, name, path)
+
+    @property
+    def uses_flash_attention(self) -> bool:
+        return any(self.graph.tensors[node].op == "FLASH_ATTN_EXT" for node in self.flow.nodes)
+
+    @property
+    def cache_type(self) -> str | None:
+        """The type of the cached keys."""
+        return next((read.type for reads in self.flow.cache_reads.values() for read in reads), None)

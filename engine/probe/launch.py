@@ -1,0 +1,84 @@
+"""Starts a program with the probe inside, and a worker that reads the probe."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.child import Child, Link
+from engine.probe.build import can_be_preloaded, probe_library
+from engine.progress import Progress
+from engine.records.writer import check_destination
+from engine.servers.commands import CommandLine
+from engine.servers.program import Program, find_program, why_no_probe
+
+THREAD_FLAGS = ("-t", "--threads", "LLAMA_ARG_THREADS")
+LONGEST_SOCKET_FOLDER = 70  # A socket's path has at most 107 bytes.
+
+
+class Watched(NamedTuple):
+    """A program, and the worker that gives its records."""
+
+    program: Program
+    worker: Child
+
+
+def preload_list(library: Path) -> str:
+    """Give the value of LD_PRELOAD. What the user preloads stays first, as a sanitizer or an allocator must."""
+    return ":".join(filter(None, [os.environ.get("LD_PRELOAD"), str(library)]))
+
+
+def start_watched(command: Sequence[str], record: Path | None, progress: Progress, *, has_input: bool) -> Watched:
+    """Prepare all that takes time or can fail, and only then start the program."""
+    obstacle = why_no_probe(find_program(command[0]))
+    if record:
+        check_destination(record)
+    worker = Child(work, CommandLine.parse(command, os.environ), obstacle, record)
+    try:
+        variables = worker.answer(progress)
+        program = Program(command, variables, has_input=has_input)
+    except BaseException:
+        worker.close()
+        raise
+    worker.send(program.pid)
+    return Watched(program, worker)
+
+
+def measure_peaks_beforehand(command: CommandLine, progress: Progress) -> None:
+    """Measure the peaks for the threads that the program will likely use. This is never done once it runs."""
+    from engine.machine import usable_cores
+    from engine.profiling.peaks import peaks_for
+
+    asked = (command.value(*THREAD_FLAGS) or "").split(",")
+    counts = {int(word) for word in asked if word.isdecimal() and 0 < int(word) <= (os.cpu_count() or 1)}
+    for threads in sorted(counts or {usable_cores()}):
+        peaks_for(threads, progress)
+
+
+def work(link: Link, command: CommandLine, obstacle: str | None, record: Path | None) -> None:
+    """This runs in the worker. It sends the program's variables, and gets its pid back."""
+    from engine.probe.producer import ProbeProducer
+    from engine.probe.ring import SOCKET_VARIABLE, Doorbell
+    from engine.servers.outside import watch_from_outside
+    from engine.stream.worker import serve
+
+    if obstacle:
+        link.send({})
+        watch_from_outside(link, link.receive(), command, obstacle, record)
+        return
+    library = probe_library(link.progress)
+    measure_peaks_beforehand(command, link.progress)
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_SOCKET_FOLDER
+    parent = None if is_short and can_be_preloaded(Path(tempfile.gettempdir())) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="llmtop-", dir=parent) as folder:
+        doorbell = Doorbell(Path(folder) / "socket")
+        if not can_be_preloaded(library):
+            alias = Path(folder) / library.name
+            alias.symlink_to(library)
+            library = alias
+        origin_ns = time.monotonic_ns()
+        link.send({"LD_PRELOAD": preload_list(library), SOCKET_VARIABLE: str(doorbell.path)})
+        producer = ProbeProducer(link.receive(), command, doorbell, origin_ns, link.progress)
+        serve(link, producer, record)

@@ -1,0 +1,120 @@
+"""Describes the models that a probed process runs."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from engine.errors import InputError
+from engine.instructions import best_instructions, unused_instructions
+from engine.model.file import ModelFile
+from engine.model.summary import describe_model
+from engine.model.windows import sliding_windows
+from engine.probe.graphs import KnownGraph
+from engine.probe.records import Build, Context
+from engine.probe.timing import Timing
+from engine.profiling.peaks import known_peaks
+from engine.records.descriptions import EngineInfo, ModelInfo
+from engine.records.header import ModelLoaded
+from engine.records.steps import Changes
+from engine.servers.commands import CommandLine
+from engine.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, Settings
+
+logger = logging.getLogger(__name__)
+
+PROCESSOR_PART_ONLY = "Only the processor's part of each pass shows in this program. The rest counts as `server`."
+
+
+class Circumstances(NamedTuple):
+    """What is known of a process and a context when a model first runs there."""
+
+    command: CommandLine
+    build: Build | None
+    context: Context | None
+    threads: int
+
+
+def open_model_file(graph: KnownGraph, role: str, command: CommandLine) -> ModelFile | None:
+    """Open the file that the weights are mapped from, or else the one that the command line names."""
+    path = Path(graph.path) if graph.path else command.model_path(role)
+    if path is None or not graph.is_language_model:
+        return None
+    with suppress(InputError):
+        return ModelFile(path)
+    logger.info("Cannot read %s, so the model is described by its graph", path)
+    return None
+
+
+def describe_engine(graph: KnownGraph, circumstances: Circumstances) -> EngineInfo:
+    build = circumstances.build
+    used = [name.upper() for name, has in build.features.items() if has] if build else []
+    is_whole = graph.has_head or not graph.is_language_model or circumstances.context is not None
+    return EngineInfo(
+        name=circumstances.command.engine,
+        version=f"ggml {build.version}" if build and build.version else "",
+        instructions=best_instructions(used) if build else "",
+        features=" ".join(used),
+        missing_instructions=unused_instructions(used) if build else (),
+        notes=() if is_whole else (PROCESSOR_PART_ONLY,),
+    )
+
+
+def describe_settings(graph: KnownGraph, circumstances: Circumstances) -> Settings:
+    context = circumstances.context
+    return Settings(
+        engine="llama.cpp",
+        threads=min(circumstances.threads, MAX_THREADS),
+        context=min(context.positions, MAX_CONTEXT) if context else 0,
+        batch=min(context.micro_batch, MAX_BATCH) if context else 0,
+        flash_attention=graph.uses_flash_attention,
+        cache_type=next((name for name in CACHE_TYPES if name == graph.cache_type), "f16"),
+        trace_every=1,
+    )
+
+
+class ProbedModel:
+    """A model as the stream of records knows it, and what has changed since it was last told."""
+
+    def __init__(self, model_id: int, role: str, graph: KnownGraph, circumstances: Circumstances, at_ns: int) -> None:
+        self.id = model_id
+        self.role = role
+        self.file = open_model_file(graph, role, circumstances.command)
+        self.timing = Timing(sliding_windows(self.file) if self.file else {})
+        self.settings = describe_settings(graph, circumstances)
+        self.stages_told = 0
+        self.loaded = ModelLoaded(
+            id=model_id,
+            at_ns=at_ns,
+            role=role,
+            description=self.describe(graph, circumstances.command),
+            engine=describe_engine(graph, circumstances),
+            settings=self.settings,
+            peaks=known_peaks(self.settings.threads),
+            flags=circumstances.command.flags,
+        )
+
+    def describe(self, graph: KnownGraph, command: CommandLine) -> ModelInfo:
+        if self.file:
+            return describe_model(self.file)
+        name = Path(graph.path).stem or f"{command.program}'s {self.role} model"
+        description = graph.describe_model(name, graph.path)
+        # A warm-up runs every expert, so it does not tell how many a token uses.
+        return (
+            replace(description, experts_used=None) if description.experts_used == description.experts else description
+        )
+
+    def take_changes(self, threads: int) -> Changes | None:
+        """Give what the next step must announce: new stages, and another number of threads."""
+        stages = self.timing.table.stages
+        threads = min(threads, MAX_THREADS) or self.settings.threads
+        if len(stages) == self.stages_told and threads == self.settings.threads:
+            return None
+        changes = Changes(stages=stages[self.stages_told :])
+        self.stages_told = len(stages)
+        if threads != self.settings.threads:
+            self.settings = replace(self.settings, threads=threads)
+            changes.settings = self.settings
+            changes.peaks = known_peaks(threads)
+        return changes

@@ -1,0 +1,79 @@
+"""Reads the probes in any number of processes."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psutil
+
+from engine.probe.process import Numbering, ProbedProcess
+from engine.probe.records import Gap, read_records
+from engine.probe.ring import Ring
+from engine.records.recording import Record
+from engine.servers.commands import CommandLine
+from engine.servers.program import is_alive
+from engine.stream.messages import Notice
+
+
+@dataclass
+class Tap:
+    """One process's ring, and what has been made of it."""
+
+    ring: Ring
+    probed: ProbedProcess
+    process: psutil.Process | None  # None if it had ended before its ring arrived
+
+
+class ProbeReader:
+    """Joins the records of several probed processes into one stream."""
+
+    def __init__(self, numbering: Numbering) -> None:
+        self.numbering = numbering
+        self.taps: list[Tap] = []
+        self.busiest: Tap | None = None  # that had the latest pass
+        self.dropped_passes = 0
+
+    def add(self, ring: Ring, fallback: CommandLine, *, from_now_on: bool = False) -> None:
+        """Begin to read a ring. `fallback` stands in for the command line of a process that is already gone."""
+        probed = ProbedProcess(CommandLine.of_process(ring.pid) or fallback, self.numbering)
+        if from_now_on:
+            ring.skip_the_past()
+            probed.take(Gap())
+        try:
+            process = psutil.Process(ring.pid)
+        except psutil.Error:
+            process = None
+        self.taps.append(Tap(ring, probed, process))
+
+    def read(self, *, for_the_last_time: bool = False) -> Iterator[Record | Notice]:
+        """Give all that has become known since the last call."""
+        for tap in list(self.taps):
+            now_ns = time.monotonic_ns()
+            data = tap.ring.take()
+            has_ended = for_the_last_time or (not data and (tap.process is None or not is_alive(tap.process)))
+            if has_ended:
+                data += tap.ring.take()
+            for record in read_records(data):
+                tap.probed.take(record)
+            yield from tap.probed.take_output(now_ns, has_ended=has_ended)
+            if data:
+                self.busiest = tap
+            self.dropped_passes += tap.ring.take_dropped_passes() + tap.probed.lost_passes
+            tap.probed.lost_passes = 0
+            if tap.probed.needs_descriptions:
+                tap.probed.needs_descriptions = False
+                tap.ring.ask_for_descriptions()
+            if has_ended:
+                tap.ring.close()
+                self.taps.remove(tap)
+
+    def take_dropped_passes(self) -> int:
+        """Count the passes that were lost since the last call."""
+        dropped = self.dropped_passes
+        self.dropped_passes = 0
+        return dropped
+
+    @property
+    def running(self) -> int:
+        """The number of sequences that are being worked on."""
+        return sum(tap.probed.running for tap in self.taps)

@@ -1,0 +1,194 @@
+"""Finds a server's requests in its batches.
+
+The probe sees no HTTP. But a request leaves a clear trail: its prompt's tokens from the first one that was not cached,
+and then one sample for each generated token, all by a sampler of its own.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from engine.probe.batches import MOST_WARM_UP_TOKENS, UNKNOWN_SEQUENCE, Batch, Draw
+from engine.probe.records import RawSpan
+from engine.records.requests import Request
+from engine.records.steps import Span
+
+MOST_INFERRED_SEQUENCES = 256
+
+
+@dataclass
+class Progress:
+    """How far one request has come. Its times count from the start of the stream."""
+
+    request: Request
+    span_start: int  # the position at which its latest span began
+    next_position: int
+    latest_ns: int
+    is_generating: bool = False  # a row of its logits has been computed
+    sampler: int | None = None
+    last_drawn: int = -1  # the position of the latest row that was sampled from
+    is_partly_seen: bool = False  # it began unseen, so it is not published
+    is_news: bool = False  # it has changed since it was last published
+
+
+class Requests:
+    """The requests of one context: the latest one in each of its sequences."""
+
+    def __init__(self, model: int, ids: Iterator[int], origin_ns: int, *, is_after_gap: bool) -> None:
+        self.model = model
+        self.ids = ids
+        self.origin_ns = origin_ns
+        self.by_sequence: dict[int, Progress] = {}
+        self.of_latest_batch: list[Progress] = []  # for each span
+        self.replaced: list[Progress] = []  # whose last record is still due
+        self.has_sampler = False
+        self.is_after_gap = is_after_gap  # The next batch may be in the middle of its requests.
+
+    def follow(self, batch: Batch) -> tuple[list[Span], bool]:
+        """Give each of a batch's spans its request, and tell whether the batch went on with earlier work."""
+        self.has_sampler = self.has_sampler or bool(batch.draws)
+        before = self.of_latest_batch
+        self.of_latest_batch = []
+        spans = []
+        goes_on = False
+        for place, raw in enumerate(batch.spans):
+            draws = [draw for draw in batch.draws if draw.span == place]
+            sequence = self.sequence_of(raw)
+            progress = self.by_sequence.get(sequence)
+            if raw.position < 0:  # A model without RoPE shows no positions, so they are counted.
+                is_next_token = progress is not None and (raw.tokens == 1 or not progress.is_generating)
+                raw = raw._replace(position=progress.next_position if progress and is_next_token else 0)
+            if progress is None or not self.continues(progress, raw, draws):
+                progress = self.begin(sequence, raw, batch)
+            elif any(progress is each for each in before):
+                goes_on = True
+            spans.append(self.advance(progress, raw, draws, batch))
+            self.of_latest_batch.append(progress)
+        for progress in before:
+            if not any(progress is each for each in self.of_latest_batch):
+                self.end(progress)
+        self.is_after_gap = False
+        return spans, goes_on
+
+    def sequence_of(self, span: RawSpan) -> int:
+        """Where the program does not tell a span's sequence, it is the one that has come to its position."""
+        if span.sequence != UNKNOWN_SEQUENCE:
+            return span.sequence
+        taken = [id(progress) for progress in self.of_latest_batch]
+        free = {sequence: progress for sequence, progress in self.by_sequence.items() if id(progress) not in taken}
+        for sequence, progress in sorted(free.items(), key=lambda item: -item[1].latest_ns):
+            if span.position in (progress.next_position, -1):
+                return sequence
+        idle = (sequence for sequence, progress in free.items() if progress.request.ended_ns is not None)
+        return next(idle, len(self.by_sequence) % MOST_INFERRED_SEQUENCES)
+
+    def continues(self, progress: Progress, span: RawSpan, draws: list[Draw]) -> bool:
+        """Tell whether a span belongs to the request that its sequence has been serving."""
+        if not progress.is_generating:
+            return span.position == progress.next_position
+        if span.outputs != span.tokens:  # Every generated or drafted token gives logits.
+            return False
+        if draws and progress.sampler is not None:
+            return draws[0].sampler == progress.sampler
+        return span.position == progress.next_position and span.tokens == 1
+
+    def begin(self, sequence: int, span: RawSpan, batch: Batch) -> Progress:
+        """What lies before a request's first span came from the cache."""
+        if earlier := self.by_sequence.get(sequence):
+            self.end(earlier)
+            self.replaced.append(earlier)
+        arrived_ns = max(0, batch.start - self.origin_ns)
+        request = Request(
+            id=next(self.ids),
+            model=self.model,
+            slot=sequence,
+            arrived_ns=arrived_ns,
+            prompt_tokens=span.position,
+            cached_tokens=span.position,
+        )
+        progress = Progress(request, -1, span.position, arrived_ns)
+        if self.is_after_gap and span.position > 0 and span.outputs == span.tokens:
+            progress.is_generating = True
+            progress.is_partly_seen = True
+        self.by_sequence[sequence] = progress
+        return progress
+
+    def advance(self, progress: Progress, span: RawSpan, draws: list[Draw], batch: Batch) -> Span:
+        """Count a span's tokens, and those that were sampled from it."""
+        request = progress.request
+        is_generated = progress.is_generating
+        # A model that cannot take tokens back computes the accepted part of a draft again.
+        is_replay = is_generated and span.position == progress.span_start
+        if span.position < progress.span_start:  # The context was shifted.
+            progress.last_drawn = span.position - 1
+        generated_before = request.generated_tokens
+        progress.span_start = span.position
+        progress.next_position = span.position + span.tokens
+        progress.latest_ns = max(0, (batch.end or batch.start) - self.origin_ns)
+        progress.is_generating = is_generated or span.outputs > 0
+        progress.is_news = not batch.is_warm_up
+        request.ended_ns = None
+        if not is_generated:
+            request.prompt_tokens = (request.prompt_tokens or 0) + span.tokens
+        for draw in draws:
+            self.count_draw(progress, draw)
+        # Ollama samples in Go, unseen, from every row of logits. llama-bench never samples, and feeds its own tokens.
+        is_taken_unseen = span.outputs > 0 and not batch.is_hooked
+        if not self.has_sampler and (is_generated or is_taken_unseen):
+            self.count_token(progress, progress.latest_ns)
+
+        kept = span.tokens
+        if is_generated and span.tokens > 1:
+            kept = min(span.tokens, max(1, request.generated_tokens - generated_before))
+            request.accepted_tokens += kept - 1
+            if not is_replay:
+                request.drafted_tokens += span.tokens - 1
+        return Span(request.id, span.position, span.tokens, span.outputs, is_generated, span.tokens - kept)
+
+    def count_draw(self, progress: Progress, draw: Draw) -> None:
+        """A row that is sampled again gives no new token."""
+        progress.sampler = draw.sampler
+        progress.latest_ns = max(0, draw.end - self.origin_ns)
+        if draw.position > progress.last_drawn:
+            progress.last_drawn = draw.position
+            self.count_token(progress, progress.latest_ns)
+
+    def count_late_draw(self, draw: Draw) -> None:
+        """Count a sample that took so long that its batch was thought to be over."""
+        self.has_sampler = True
+        progress = self.of_latest_batch[draw.span]
+        self.count_draw(progress, draw)
+        progress.request.ended_ns = progress.latest_ns
+
+    def count_token(self, progress: Progress, at_ns: int) -> None:
+        progress.request.generated_tokens += 1
+        progress.is_news = True
+        if progress.request.first_token_ns is None:
+            progress.request.first_token_ns = at_ns
+
+    def end(self, progress: Progress) -> None:
+        """A request is taken to be over when work goes on without it. If it comes back, it is opened again."""
+        request = progress.request
+        if request.ended_ns is None:
+            request.ended_ns = progress.latest_ns
+            was_warm_up = request.generated_tokens == 0 and progress.next_position <= MOST_WARM_UP_TOKENS
+            progress.is_news = not was_warm_up
+
+    def end_all(self) -> None:
+        for progress in self.by_sequence.values():
+            self.end(progress)
+
+    def lose_track(self) -> None:
+        """After records were dropped, the requests under way stay unfinished, and so count in no total."""
+        self.by_sequence = {sequence: each for sequence, each in self.by_sequence.items() if each.request.ended_ns}
+        self.of_latest_batch = []
+        self.is_after_gap = True
+
+    def news(self) -> list[Request]:
+        """Give a copy of each request that has changed since the last call."""
+        changed = [progress for progress in (*self.replaced, *self.by_sequence.values()) if progress.is_news]
+        self.replaced = []
+        for progress in changed:
+            progress.is_news = False
+        return [replace(progress.request) for progress in changed if not progress.is_partly_seen]

@@ -1,0 +1,121 @@
+"""The reader's end of the memory that a probe writes to, and the two ways to come by it."""
+
+import mmap
+import os
+import socket
+import struct
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from engine.errors import InputError
+
+if sys.platform != "win32":
+    import fcntl
+
+MAGIC = 0x31706F746D6C6C
+HEAD_BYTES = 4096
+CAPACITY = 16 << 20
+FILE_NAME = "/memfd:llmtop-probe"
+SOCKET_VARIABLE = "LLMTOP_PROBE_SOCKET"
+PID = struct.Struct("=i")
+
+# Places of the 64-bit words of `struct ring_head`.
+MAGIC_WORD, WRITTEN, DROPPED_PASSES, READ, EPOCH, STEP_EVERY = range(6)
+
+
+class Ring:
+    """One process's ring. It has one reader at a time."""
+
+    def __init__(self, pid: int, path: Path) -> None:
+        """Open the ring by a link in /proc, which gives a lock of our own."""
+        self.pid = pid
+        self.file = path.open("r+b", buffering=0)
+        try:
+            self.memory = self.lock_and_map()
+        except InputError:
+            self.file.close()
+            raise
+        self.words = memoryview(self.memory)[:HEAD_BYTES].cast("Q")
+        self.dropped_before = 0
+
+    def lock_and_map(self) -> mmap.mmap:
+        has_our_size = os.fstat(self.file.fileno()).st_size == HEAD_BYTES + CAPACITY
+        if not has_our_size or int.from_bytes(self.file.read(8), sys.byteorder) != MAGIC:
+            raise InputError(f"The probe in process {self.pid} is another llmtop's. Restart it with this one's.")
+        try:
+            fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another llmtop reads the probe in process {self.pid}. Quit it to see stages.") from None
+        return mmap.mmap(self.file.fileno(), 0)
+
+    def skip_the_past(self) -> None:
+        """Let go of all that was written while nobody read."""
+        self.words[READ] = self.words[WRITTEN]
+        self.dropped_before = self.words[DROPPED_PASSES]
+        self.ask_for_descriptions()
+
+    def ask_for_descriptions(self) -> None:
+        """Have the probe describe each graph and context again, when it next uses it."""
+        self.words[EPOCH] += 1
+
+    def step_every(self, passes: int) -> None:
+        """Have one pass in so many stepped through on devices, or none if it is 0."""
+        self.words[STEP_EVERY] = passes
+
+    def take(self) -> bytes:
+        """Give the records that were written since the last call, and make room for new ones."""
+        read = self.words[READ]
+        written = self.words[WRITTEN]
+        size = written - read
+        offset = read % CAPACITY
+        before_the_end = min(size, CAPACITY - offset)
+        data = self.memory[HEAD_BYTES + offset : HEAD_BYTES + offset + before_the_end]
+        data += self.memory[HEAD_BYTES : HEAD_BYTES + size - before_the_end]
+        self.words[READ] = written
+        return data
+
+    def take_dropped_passes(self) -> int:
+        """Count the passes that found no room since the last call."""
+        before = self.dropped_before
+        self.dropped_before = self.words[DROPPED_PASSES]
+        return self.dropped_before - before
+
+    def close(self) -> None:
+        self.step_every(0)
+        self.words.release()
+        self.memory.close()
+        self.file.close()
+
+
+def find_ring(pid: int) -> Ring | None:
+    """Open the ring of a running process. One has none without the probe, or before its first pass."""
+    with suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # The descriptor was closed meanwhile.
+                if str(link.readlink()).startswith(FILE_NAME):
+                    return Ring(pid, link)
+    return None
+
+
+class Doorbell:
+    """A socket to which each probe sends its ring. So no pass is missed, even of a process that ends at once."""
+
+    def __init__(self, path: Path) -> None:
+        """The path must lie in a folder that only this user can enter."""
+        self.path = path
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.socket.bind(str(path))
+        self.socket.setblocking(False)
+
+    def next_ring(self) -> Ring | None:
+        """Give a ring that was sent, if there is one."""
+        try:
+            message, (descriptor,), _, _ = socket.recv_fds(self.socket, PID.size, 1)
+        except BlockingIOError:
+            return None
+        try:
+            (pid,) = PID.unpack(message)
+            return Ring(pid, Path(f"/proc/self/fd/{descriptor}"))
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,120 @@
+"""Makes steps of a batch: one for each of its passes, which together cover all its time.
+
+    | server | graph_setup | nodes … | graph_setup | nodes … | draft | sample | server |
+    |------- first step -------------|------------------ last step ------------------|
+
+`server` is the time since the context's last step, if the batch goes on with that step's requests.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from engine.probe.batches import Batch, divide_among_passes
+from engine.probe.graphs import KnownGraph
+from engine.probe.models import ProbedModel
+from engine.probe.records import Pass
+from engine.probe.timing import DRAFTING, GRAPH_SETUP, SAMPLING, SERVER, StageTimes, add_transfers
+from engine.records.steps import Span, Step, compact, phase_of
+
+Interval = tuple[int, int]
+
+
+class Part(NamedTuple):
+    """The passes of one step, and their tokens. It has several passes only if their tokens could not be told apart."""
+
+    passes: list[tuple[Pass, KnownGraph]]
+    spans: list[Span]
+
+
+def overlap(first: Interval, second: Interval) -> int:
+    return max(0, min(first[1], second[1]) - max(first[0], second[0]))
+
+
+def parts_of(batch: Batch, spans: list[Span], *, equally: bool) -> list[Part]:
+    """Cut each span into the pieces that the passes took. Its outputs and its rejected tokens are at its end."""
+    shares = divide_among_passes(batch, equally=equally) if len(batch.passes) > 1 else None
+    if shares is None:
+        return [Part(batch.passes, spans)]
+    parts = []
+    done = [0] * len(spans)
+    for one, taken in zip(batch.passes, shares, strict=True):
+        pieces = []
+        for place, (span, tokens) in enumerate(zip(spans, taken, strict=True)):
+            position = span.position + done[place]
+            done[place] += tokens
+            later = span.tokens - done[place]
+            outputs = min(tokens, max(0, span.outputs - later))
+            rejected = min(tokens, max(0, span.rejected - later))
+            if tokens:
+                pieces.append(replace(span, position=position, tokens=tokens, outputs=outputs, rejected=rejected))
+        parts.append(Part([one], pieces))
+    return parts
+
+
+class StepMaker:
+    """Makes the steps of one batch. Its times are those of the probe's clock."""
+
+    def __init__(self, batch: Batch, model: ProbedModel, drafting: Sequence[Interval], origin_ns: int) -> None:
+        """`drafting` gives the times in which a draft model worked for this one."""
+        self.batch = batch
+        self.model = model
+        self.drafting = drafting
+        self.origin_ns = origin_ns
+
+    def steps(self, parts: list[Part], start: int, phase: str | None = None) -> Iterator[Step]:
+        """`start` is where the first step begins. The default phase follows from each step's spans."""
+        for number, part in enumerate(parts):
+            if number + 1 == len(parts):
+                end = self.batch.last_event
+            else:  # A wait for a device belongs to the pass before it.
+                next_start = parts[number + 1].passes[0][0].start
+                waits = (transfer.end for transfer in self.batch.transfers if transfer.end <= next_start)
+                end = max(part.passes[-1][0].end, max(waits, default=0))
+            yield self.step(part, (start, end), phase or phase_of(part.spans))
+            start = end
+
+    def step(self, part: Part, interval: Interval, phase: str) -> Step:
+        start, end = interval
+        sample_ns = sum(draw.end - draw.start for draw in self.batch.draws if start <= draw.start < end)
+        times = None if phase == "warmup" else self.stage_times(part, interval, sample_ns)
+        return Step(
+            run=min((span.request for span in part.spans if span.request is not None), default=0),
+            phase=phase,
+            start_ns=max(0, start - self.origin_ns),
+            wall_ns=max(1, end - start),
+            position=min(span.position for span in part.spans),
+            tokens=sum(span.kept for span in part.spans),
+            stage_ns=compact(times.to_array()) if times and times.is_whole else None,
+            model=self.model.id,
+            spans=part.spans,
+            sample_ns=sample_ns,
+            changes=self.model.take_changes(self.batch.threads),
+        )
+
+    def stage_times(self, part: Part, interval: Interval, sample_ns: int) -> StageTimes:
+        """What is left of a pass after its nodes, splits and transfers stays unattributed."""
+        batch = self.batch
+        start, end = interval
+        times = StageTimes(self.model.timing.table)
+        for one, graph in part.passes:
+            self.model.timing.add_pass(times, one, graph)
+        call = (batch.start, batch.end or end)
+        call_ns = overlap(interval, call)
+        draft_ns = sum(overlap(interval, drafted) for drafted in self.drafting)
+        setup_ns = call_ns - sum(one.end - one.start for one, _ in part.passes)
+        server_ns = end - start - call_ns - sample_ns - draft_ns
+        if batch.transfers:
+            transfers = [transfer for transfer in batch.transfers if start < transfer.end <= end]
+            splits = [split for one, _ in part.passes for split in one.splits]
+            for ended, ns in add_transfers(times, transfers, splits):
+                if ended > call[1]:
+                    server_ns -= ns
+                elif not any(one.start < ended <= one.end for one, _ in part.passes):
+                    setup_ns -= ns
+        times.add(GRAPH_SETUP, setup_ns)
+        times.add(SAMPLING, sample_ns)
+        times.add(DRAFTING, draft_ns)
+        times.add(SERVER, server_ns)
+        return times

@@ -1,0 +1,136 @@
+"""Turns the clock readings of a model's passes into times by stage."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from engine.ggml.stages import NO_STAGE
+from engine.ggml.table import StageTable
+from engine.probe.graphs import KnownGraph
+from engine.probe.records import Pass, Split, Transfer
+from engine.records.stages import Stage
+
+HOST_BACKENDS = ("CPU", "BLAS")
+MOST_REMEMBERED_SPLITS = 20_000
+
+# The parts of a token that lie outside the graph.
+SAMPLING = Stage("sample", "sample", kernel="the program's sampler")
+GRAPH_SETUP = Stage("graph_setup", "other", kernel="llama_decode, outside the graph")
+DRAFTING = Stage("draft", "other", kernel="the draft model's passes")
+SERVER = Stage("server", "other", kernel="the program's own work between passes")
+
+
+def whole_graph_on(device: str) -> Stage:
+    """Make the stage for all nodes on a device, whose times are not known one by one."""
+    return Stage("device_graph", "other", kernel="splits and waits", device=device)
+
+
+def copy_between(source: str, target: str) -> Stage:
+    """Make the stage for the copies in one direction. It counts to the device, and not to the processor."""
+    return Stage(f"copy {source}→{target}", "other", kernel="copy", device=source if target == "CPU" else target)
+
+
+class StageTimes:
+    """Nanoseconds by stage for one step, while the table of stages may still grow."""
+
+    def __init__(self, table: StageTable) -> None:
+        self.table = table
+        self.node_stages: list[np.ndarray] = []  # each is shifted by one, so that NO_STAGE is 0
+        self.node_ns: list[np.ndarray] = []
+        self.others: list[tuple[int, int]] = []
+        self.is_whole = True  # the nodes of every split on the processor could be told
+
+    def add(self, stage: Stage, ns: int) -> None:
+        if ns > 0:
+            self.others.append((self.table.index_of(stage), ns))
+
+    def to_array(self) -> np.ndarray:
+        count = len(self.table.stages)
+        stage_ns = np.zeros(count, np.int64)
+        if self.node_stages:
+            sums = np.bincount(np.concatenate(self.node_stages), np.concatenate(self.node_ns), count + 1)
+            stage_ns = sums[1:].astype(np.int64)
+        for stage, ns in self.others:
+            stage_ns[stage] += ns
+        return stage_ns
+
+
+class Timing:
+    """One model's table of stages, and which stage each clock reading of its graphs belongs to."""
+
+    def __init__(self, windows: Mapping[int, int]) -> None:
+        self.table = StageTable(windows)
+        self.stage_of_node: dict[int, np.ndarray] = {}  # by the graph's id
+        self.stage_of_stamp: dict[tuple[int, int, int, int], np.ndarray | None] = {}
+
+    def stages_of_stamps(self, graph: KnownGraph, split: Split) -> np.ndarray | None:
+        key = graph.id, split.first_node, split.nodes, len(split.stamps)
+        if key in self.stage_of_stamp:
+            return self.stage_of_stamp[key]
+        if len(self.stage_of_stamp) >= MOST_REMEMBERED_SPLITS:
+            self.stage_of_stamp.clear()
+            self.stage_of_node.clear()
+        stages = None
+        if graph.graph.nodes:
+            if graph.id not in self.stage_of_node:
+                self.stage_of_node[graph.id] = np.array(self.table.add(graph.graph, graph.tokens).stage_of_node)
+            nodes = graph.order.stamped(split.first_node, split.nodes, len(split.stamps))
+            stages = None if nodes is None else self.stage_of_node[graph.id][nodes] - NO_STAGE
+        self.stage_of_stamp[key] = stages
+        return stages
+
+    def add_pass(self, times: StageTimes, one: Pass, graph: KnownGraph) -> None:
+        """Add the time of each split: by node where the probe has stamps, and else as a whole."""
+        times.is_whole = times.is_whole and bool(one.splits)
+        for split in one.splits:
+            if split.backend not in HOST_BACKENDS and not split.is_stepped:
+                times.add(whole_graph_on(split.backend), split.end - split.start)
+                continue
+            stages = self.stages_of_stamps(graph, split)
+            if stages is None:
+                times.is_whole = False
+            elif len(stages):
+                node_ns = split.stamps - split.start
+                node_ns[1:] = split.stamps[1:] - split.stamps[:-1]
+                times.node_stages.append(stages)
+                times.node_ns.append(node_ns)
+
+
+def own_times(transfers: Sequence[Transfer]) -> list[tuple[Transfer, int]]:
+    """Give each transfer's time without that of the waits inside it. They come in the order in which they ended."""
+    timed = []
+    outermost: list[Transfer] = []
+    for transfer in transfers:
+        ns = transfer.end - transfer.start
+        while outermost and outermost[-1].start >= transfer.start:
+            inner = outermost.pop()
+            ns -= inner.end - inner.start
+        outermost.append(transfer)
+        timed.append((transfer, ns))
+    return timed
+
+
+def add_transfers(times: StageTimes, transfers: Sequence[Transfer], splits: Sequence[Split]) -> list[tuple[int, int]]:
+    """Add waits and copies, and give the end and the length of each that was added.
+
+    A wait is the device's own time. So is the first copy from a device that nobody has waited for, since some backends
+    only then wait for their work.
+    """
+    added = []
+    busy: set[str] = set()  # devices that have had a split, and no wait since
+    upcoming = list(reversed(splits))
+    latest_end = 0
+    for transfer, ns in own_times(transfers):
+        while upcoming and upcoming[-1].start <= transfer.start:
+            split = upcoming.pop()
+            latest_end = split.end
+            if not split.is_stepped:
+                busy.add(split.backend)
+        if transfer.end <= latest_end:  # It lies inside a split, whose time holds it already.
+            continue
+        is_wait = not transfer.target or (transfer.source in busy and transfer.source not in HOST_BACKENDS)
+        if is_wait:
+            busy.discard(transfer.source)
+        times.add(whole_graph_on(transfer.source) if is_wait else copy_between(transfer.source, transfer.target), ns)
+        added.append((transfer.end, ns))
+    return added

@@ -1,0 +1,1 @@
+"""Watches the programs that people serve their models with."""

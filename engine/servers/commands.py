@@ -1,0 +1,120 @@
+"""Reads a server's flags from its command line, and leaves out its secrets and prompts."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from engine.redaction import MASK, hide, redacted
+
+KNOWN_PROGRAM = re.compile(r"llama|ollama|vllm|sglang")
+# Flags and variables whose values are secret, or are text that somebody wrote.
+PRIVATE_NAME = re.compile(
+    r"(key|token|password|secret|prompt|prefix|suffix|grammar|schema|template|kwargs|message|config)$"
+    r"|^-(p|r|j|sys|hft)$",
+    re.IGNORECASE,
+)
+FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,60}(=.*)?", re.DOTALL)
+SWITCHES = re.compile(r"--(no-.*|cache-prompt|verbose-prompt|display-prompt)")  # They look private, and take no value.
+VARIABLE_PREFIXES = ("LLAMA_ARG_", "OLLAMA_")
+MODEL_FLAGS = ("-m", "--model", "LLAMA_ARG_MODEL")
+DRAFT_FLAGS = ("-md", "--model-draft", "--spec-draft-model", "LLAMA_ARG_MODEL_DRAFT", "LLAMA_ARG_SPEC_DRAFT_MODEL")
+SPECULATION = re.compile(r"draft|spec[-_]|^-md$|^-hfr?d$", re.IGNORECASE)
+LONGEST_VALUE = 1000
+
+
+def is_private(name: str) -> bool:
+    return PRIVATE_NAME.search(name.replace("_", "-")) is not None and not SWITCHES.fullmatch(name)
+
+
+def parse_flags(words: Sequence[str]) -> dict[str, str]:
+    """Pair each flag with the word after it. A switch has an empty value, and a private value is masked."""
+    flags: dict[str, str] = {}
+    awaiting: str | None = None  # the flag that the next word may be the value of
+    for word in words:
+        is_flag = FLAG.fullmatch(word) is not None
+        if awaiting and (is_private(awaiting) or not is_flag):
+            flags[awaiting] = public_value(awaiting, word)
+            awaiting = None
+        elif is_flag:
+            name, equals, value = word.partition("=")
+            flags[name] = public_value(name, value) if equals else ""
+            awaiting = None if equals else name
+    return flags
+
+
+def public_value(name: str, value: str) -> str:
+    """Give a value as a recording may hold it. A private one is kept out of the log from now on, too."""
+    is_count = name == "-p" and value.replace(",", "").isdigit()  # llama-bench's lengths of prompts
+    is_count = is_count or (name in ("-r", "--n-prompt") and value.replace(",", "").isdigit())
+    if is_private(name) and not is_count:
+        hide(value)
+        return MASK
+    return redacted(value)[:LONGEST_VALUE]
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """How a process was started. Of a program that llmtop does not know, no flag is kept, since any may be private."""
+
+    program: str
+    flags: dict[str, str] = field(default_factory=dict)  # with the variables that stand for flags
+    folder: Path = Path()  # that relative paths start from
+
+    @classmethod
+    def parse(cls, words: Sequence[str], environment: Mapping[str, str], folder: Path = Path()) -> Self:
+        program = Path(words[0]).name.encode(errors="replace").decode() if words else "the program"
+        if not KNOWN_PROGRAM.search(program):
+            return cls(program, folder=folder)
+        variables = {
+            name: public_value(name, value) for name, value in environment.items() if name.startswith(VARIABLE_PREFIXES)
+        }
+        flags = variables | parse_flags(words[1:])
+        return cls(program, {name: value.encode(errors="replace").decode() for name, value in flags.items()}, folder)
+
+    @classmethod
+    def of_process(cls, pid: int) -> Self | None:
+        """Read a running process's. Another user's process shows its words, but not its variables or its folder."""
+        try:
+            process = psutil.Process(pid)
+            words = process.cmdline()
+        except psutil.Error:
+            return None
+        environment: Mapping[str, str] = {}
+        folder = Path()
+        with suppress(psutil.Error):
+            environment = process.environ()
+            folder = Path(process.cwd())
+        return cls.parse(words, environment, folder) if words else None
+
+    def value(self, *names: str) -> str | None:
+        """Give the value of the first of these flags and variables that is set."""
+        return next((self.flags[name] for name in names if name in self.flags), None)
+
+    @property
+    def engine(self) -> str:
+        """What computes in this process."""
+        if "ollama" in self.program:
+            return "Ollama"
+        return "llama.cpp" if "llama" in self.program else "ggml"
+
+    @property
+    def drafts(self) -> bool:
+        """Whether it was asked for speculative decoding."""
+        return any(SPECULATION.search(name) for name in self.flags)
+
+    def model_path(self, role: str) -> Path | None:
+        """Give the file of the main model or of the draft, if the command line names one that exists."""
+        name = self.value(*(DRAFT_FLAGS if role == "draft" else MODEL_FLAGS))
+        with suppress(OSError):
+            if name and (path := self.folder / name).is_file():
+                return path.resolve()
+        return None
+
+    def is_draft_file(self, path: Path) -> bool:
+        """Tell whether a file is the draft's and not also the main model's."""
+        return path == self.model_path("draft") != self.model_path("main")

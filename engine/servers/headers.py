@@ -1,0 +1,25 @@
+"""Makes the header of a stream whose models come later."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from engine import __version__
+from engine.machine import this_machine
+from engine.records.descriptions import EngineInfo, ModelInfo
+from engine.records.header import Feature, Header, Source
+from engine.settings import Settings
+
+
+def server_header(source: Source, engine: str, provides: Sequence[Feature], notes: Sequence[str] = ()) -> Header:
+    """Until a model is loaded, the program's name stands in for the model's."""
+    return Header(
+        model=ModelInfo(name=source.program or "server"),
+        engine=EngineInfo(name=engine, notes=tuple(notes)),
+        settings=Settings(engine=engine),
+        machine=this_machine(),
+        stages=[],
+        llmtop=__version__,
+        created=datetime.now().astimezone().isoformat(timespec="seconds"),
+        source=source,
+        provides=tuple(provides),
+    )

@@ -1,0 +1,90 @@
+"""Takes readings of a server's processes, and of the machine around them."""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from engine.meters.process import ProcessMeter
+from engine.meters.system import SystemMeter
+from engine.records.readings import Counters, SystemLoad
+
+SECONDS_BETWEEN_PAGE_TABLES = 10.0
+
+
+class FamilyClock:
+    """Sums the CPU time of processes that come and go."""
+
+    def __init__(self) -> None:
+        self.seconds_by_process: dict[psutil.Process, float] = {}
+        self.total = 0.0
+
+    def include(self, pid: int) -> None:
+        """Count a process's time from now on."""
+        if any(process.pid == pid for process in self.seconds_by_process):
+            return
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            self.seconds_by_process[process] = cpu_seconds(process)
+
+    def read(self) -> float:
+        for process, before in list(self.seconds_by_process.items()):
+            try:
+                self.seconds_by_process[process] = cpu_seconds(process)
+                self.total += self.seconds_by_process[process] - before
+            except psutil.Error:
+                del self.seconds_by_process[process]
+        return self.total
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+class ServerMeters:
+    """Follows the process that does a server's work. Neither the server's time nor llmtop's counts as others' load."""
+
+    def __init__(self) -> None:
+        self.clock = FamilyClock()
+        self.clock.include(os.getpid())
+        self.clock.include(os.getppid())
+        self.pid: int | None = None
+        self.process: ProcessMeter | None = None
+        self.system: SystemMeter | None = None
+        self.page_tables_read_at = 0.0
+        self.has_worked = False  # since then
+
+    def follow(self, pid: int, weight_files: Iterable[Path] = ()) -> None:
+        """Take the next readings from this process."""
+        if pid != self.pid:
+            self.pid = pid
+            self.clock.include(pid)
+            self.process = None
+            self.system = None
+            with suppress(psutil.Error, OSError):
+                self.process = ProcessMeter(pid)
+                self.system = SystemMeter(pid, self.clock.read)
+        if self.process:
+            self.process.weight_files |= {str(path) for path in weight_files}
+
+    def sample(self, *, is_busy: bool) -> tuple[Counters | None, SystemLoad | None]:
+        """Read the counters. A process that has ended has none."""
+        if self.process is None or self.system is None:
+            return None, None
+        self.has_worked = self.has_worked or is_busy
+        is_due = time.monotonic() > self.page_tables_read_at + SECONDS_BETWEEN_PAGE_TABLES
+        try:
+            # Reading the page tables holds a lock of the server's, so it waits until the server rests.
+            if self.process.weight_files and self.has_worked and is_due and not is_busy:
+                self.process.read_page_tables()
+                self.page_tables_read_at = time.monotonic()
+                self.has_worked = False
+            counters = self.process.sample()
+            load = self.system.sample(self.process.weights_resident)
+        except (psutil.Error, OSError):
+            return None, None
+        return (counters, load) if counters.rss else (None, None)

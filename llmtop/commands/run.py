@@ -1,0 +1,58 @@
+"""llmtop run"""
+
+import sys
+from typing import Any
+
+import click
+
+from engine.errors import InputError
+from llmtop.terminal import progress_bar
+from llmtop.watching import Watch, watch, watch_options
+
+
+def print_variables() -> None:
+    """Print what puts the probe into a program that something else starts."""
+    from engine.probe.build import can_be_preloaded, probe_library
+
+    if sys.platform != "linux":
+        raise InputError("The probe needs Linux. Here `llmtop attach` shows what can be seen from outside.")
+    with progress_bar() as progress:
+        library = probe_library(progress)
+    if not can_be_preloaded(library):
+        raise InputError(f"LD_PRELOAD cannot hold the space or colon in {library}. Set LLMTOP_CACHE to another folder.")
+    print(f"LD_PRELOAD={library}")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@click.option("--print-env", is_flag=True, help="Print the variables that put the probe into a service or a container.")
+@watch_options
+def run(command: tuple[str, ...], print_env: bool, **given: Any) -> int:
+    """Start a server with the probe inside, and see every stage of it.
+
+    COMMAND is any program that uses ggml as a shared library. Its clients use it as always, and quitting stops it.
+    With no terminal, or with --format, -o or --no-dashboard, a report is printed when the program exits, the duration
+    is over, or you press Ctrl-C.
+
+    \b
+    Examples:
+      llmtop run -- llama-server -m model.gguf
+      llmtop run -- ollama serve
+      llmtop run --record old.json --no-dashboard -- llama-bench -m model.gguf
+    """
+    options = Watch(**given)
+    if print_env:
+        if command or options.record or options.output.is_chosen or options.gates.limits or options.duration:
+            raise click.UsageError("--print-env starts nothing. Give it alone.")
+        print_variables()
+        return 0
+    if not command:
+        raise click.UsageError("Give the program to start after --, as in: llmtop run -- llama-server -m model.gguf.")
+    options.check()
+
+    from engine.probe.launch import start_watched
+    from tui.server_source import ServerSource
+
+    with progress_bar() as progress:
+        program, worker = start_watched(command, options.record, progress, has_input=not options.has_dashboard)
+    return watch(ServerSource(worker, program, options.duration, for_report=options.needs_report), options)

@@ -1,0 +1,159 @@
+"""What `run` and `attach` share: their options, and a watch that ends in the dashboard's summary or in a report."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from engine.errors import EngineError
+from llmtop.dashboard import open_dashboard, refuse_dashboard_options, wants_dashboard
+from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options
+from llmtop.options import Decorator, focus_option, record_option
+from llmtop.output import Output
+from llmtop.reporting import GATE_FAILED, print_report, tell_verdicts
+from llmtop.terminal import warn
+from llmtop.values import Number
+from tui.text import printable
+
+if TYPE_CHECKING:
+    from engine.records.recording import Recording
+    from tui.server_source import ServerSource
+
+SECONDS_FOR_LAST_RECORDS = 30.0
+POLL_SECONDS = 0.25
+WATCH_OPTIONS: tuple[Decorator, ...] = (
+    record_option,
+    click.option("--duration", type=Number(0, 1e9), metavar="SECONDS", help="Stop after this long."),
+    click.option("--no-dashboard", is_flag=True, help="Print the report at the end, even on a terminal."),
+    focus_option,
+    gate_options,
+    looks_options,
+    report_output_options,
+)
+
+
+class Watch(NamedTuple):
+    """The options of `run` and `attach`."""
+
+    record: Path | None
+    duration: float | None
+    no_dashboard: bool
+    focus: str | None
+    gates: Gates
+    looks: Looks
+    output: Output
+
+    @property
+    def has_dashboard(self) -> bool:
+        return wants_dashboard(self.output) and not self.no_dashboard
+
+    @property
+    def needs_report(self) -> bool:
+        return not self.has_dashboard or bool(self.gates.limits)
+
+    def check(self) -> None:
+        """Refuse what cannot work, before anything is started."""
+        self.output.refuse_to_overwrite(self.record)
+        if not self.has_dashboard:
+            refuse_dashboard_options(self.looks)
+        elif self.looks.baseline:
+            from llmtop.api import read
+
+            read(self.looks.baseline, lambda _: None)
+
+
+def watch_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the options of `Watch`. The command gets each as a keyword."""
+    for option in reversed(WATCH_OPTIONS):
+        command = option(command)
+    return command
+
+
+def tell(source: "ServerSource") -> None:
+    """Put the source's notices on standard error. A full disk or a closed pipe there must not end the watch."""
+    while source.notices:
+        with suppress(OSError):
+            warn(source.notices.pop(0))
+
+
+def follow(source: "ServerSource") -> None:
+    """Take in records until the program exits, the duration is over, or SIGINT or SIGTERM arrives."""
+    awaited = None
+    with suppress(KeyboardInterrupt):
+        while not source.is_over and not source.has_ended:
+            source.poll()
+            if source.status and source.status.what != awaited and " at http" in source.status.what:
+                awaited = source.status.what
+                source.notices.append(f"{awaited}.")
+            tell(source)
+            time.sleep(POLL_SECONDS)
+
+
+def finish(source: "ServerSource") -> None:
+    """Stop the program that llmtop started, and wait for the last records."""
+    if source.program:
+        source.program.stop()
+    source.ask_to_finish()
+    deadline = time.monotonic() + SECONDS_FOR_LAST_RECORDS
+    while not source.finished and not source.worker_has_failed and time.monotonic() < deadline:
+        time.sleep(0.02)
+        source.poll()
+    source.close()
+
+
+def report_on(source: "ServerSource") -> "Recording":
+    if source.latest is None:
+        raise EngineError("llmtop was stopped before it had seen anything. Let it run for longer.")
+    return source.latest.recording()
+
+
+def gate_after_dashboard(source: "ServerSource", gates: Gates) -> int:
+    from engine.analysis.gates import apply_gates
+    from engine.analysis.report import build_report
+
+    report = build_report(report_on(source))
+    apply_gates(report, gates.limits)
+    tell_verdicts(report)
+    return 0 if report.passed else GATE_FAILED
+
+
+def watch(source: "ServerSource", options: Watch) -> int:
+    """Watch to the end, and return the exit code. If llmtop itself fails, the program is left running."""
+    source.start_listening()
+    try:
+        if options.has_dashboard:
+            open_dashboard(source, options.looks, options.focus)
+        else:
+            source.echo = sys.stderr.buffer
+            follow(source)
+    except Exception:
+        if source.program and not source.program.has_ended:
+            warn(f"{source.program.name} goes on running as process {source.program.pid}.")
+        raise
+    finish(source)
+    return conclude(source, options)
+
+
+def conclude(source: "ServerSource", options: Watch) -> int:
+    """Print the summary or the report. A program that failed has what it measured reported first."""
+    failure = source.program.failure() if source.program else None
+    code = 0
+    if options.has_dashboard:
+        for line in source.summary():
+            print(printable(line))
+        if failure and source.program:
+            for line in source.program.last_lines():
+                print(printable(line), file=sys.stderr)
+        elif options.gates.limits:
+            code = gate_after_dashboard(source, options.gates)
+    else:
+        tell(source)
+        if source.history.entries or not (failure or source.error):
+            code = print_report(report_on(source), options.output, options.gates, focus=options.focus)
+    if error := failure or source.error:
+        raise error
+    return code

@@ -1,0 +1,91 @@
+"""A server as the source of the dashboard, or of a report at the end."""
+
+import time
+from contextlib import suppress
+from typing import BinaryIO
+
+from engine.child import Child
+from engine.errors import LlmtopError
+from engine.records.header import Header, ModelLoaded
+from engine.records.latest import LatestRecords
+from engine.records.readings import Reading
+from engine.records.requests import Request
+from engine.records.steps import Step
+from engine.servers.program import Program
+from engine.stream import messages
+from tui.sources import Live
+
+# A server's threads wait for each other at every node, so all of them lose the time that llmtop takes from one.
+SHARE_OF_A_CORE = 0.02
+POLL_SECONDS = 0.25
+
+
+class ServerSource(Live):
+    """A worker that watches a server. If llmtop started that server, `program` is it."""
+
+    share_of_a_core = SHARE_OF_A_CORE
+    poll_seconds = POLL_SECONDS
+    longest_redraw_seconds = 3.0
+
+    def __init__(self, worker: Child, program: Program | None, seconds: float | None, *, for_report: bool) -> None:
+        super().__init__(worker)
+        self.program = program
+        self.deadline = None if seconds is None else time.monotonic() + seconds
+        self.for_report = for_report
+        self.latest: LatestRecords | None = None  # kept only for a report
+        self.was_told_to_finish = False
+        self.echo: BinaryIO | None = None  # where the program's output is repeated
+        if program:
+            self.log = program.lines
+
+    @property
+    def abilities(self) -> set[str]:
+        return super().abilities | ({"log"} if self.program else set())
+
+    @property
+    def is_over(self) -> bool:
+        if self.deadline is not None and time.monotonic() >= self.deadline:
+            return True
+        return self.has_ended and not self.history.entries and (self.finished or self.worker_has_failed)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether there is nothing more to watch. A program runs on even if the worker has failed."""
+        return self.program.has_ended if self.program else self.worker_has_failed
+
+    def leave(self) -> None:
+        """The command stops the program and takes the last records, once the terminal is restored."""
+
+    def take(self, message: object) -> None:
+        super().take(message)
+        if isinstance(message, LlmtopError) and self.program and not self.program.has_ended:
+            self.notices.append(f"{message} {self.program.name} runs on, unwatched.")
+        if self.for_report and isinstance(message, Header):
+            self.latest = LatestRecords(message)
+        elif self.latest and isinstance(message, Step | ModelLoaded | Request | Reading):
+            self.latest.add(message)
+
+    def poll(self) -> None:
+        super().poll()
+        if self.program:
+            self.read_log()
+            if self.program.has_ended:
+                self.ask_to_finish()
+                self.error = self.error or self.program.failure()
+
+    def read_log(self) -> None:
+        assert self.program is not None
+        while output := self.program.read_output():
+            self.log_bytes += len(output)
+            if self.echo:
+                with suppress(OSError):  # A full disk or a closed pipe must not end the watch.
+                    self.echo.write(output)
+                    self.echo.flush()
+            if not self.program.has_ended:
+                break
+
+    def ask_to_finish(self) -> None:
+        """Have the worker give its last records."""
+        if not self.was_told_to_finish:
+            self.was_told_to_finish = True
+            self.worker.send(messages.Finish())
