@@ -1,0 +1,83 @@
+"""The probe inside llama-bench, Python and Ollama."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import llmtop
+from engine.analysis.serving import latest_of_each
+from scripts.random_models import Spec, write_model
+from tests.helpers import run, run_json
+from tests.probing import llmtop_run, probed_ollama
+from tests.programs import find_llama_cpp
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The probe needs Linux.")
+
+SCRIPT = """
+import sys
+import llama_cpp
+
+model = llama_cpp.Llama(sys.argv[1], n_ctx=256, n_batch=32, n_threads=1, n_threads_batch=1, verbose=False)
+for prompt, count in ([260 + place % 50 for place in range(70)], 12), ([300, 301, 302], 7):
+    for _ in zip(range(count), model.generate(prompt, temp=0)):
+        pass
+"""
+
+
+def bench(model, record, *flags):
+    command = [find_llama_cpp("llama-bench"), "-m", model, "-t", 1, "-p", 48, "-n", 16, "-r", 5, *flags]
+    return run_json("run", "--record", record, "--format", "json", "--", *command)
+
+
+def test_llama_bench_is_timed_and_diff_names_the_stage_that_changed(tmp_path):
+    spec = {"width": 256, "head_size": 64, "hidden": 256}
+    narrow = write_model(tmp_path / "narrow.gguf", Spec(**spec))
+    wide = write_model(tmp_path / "wide.gguf", Spec(**spec, vocabulary=32_000))
+    report = bench(narrow, tmp_path / "a.json")
+    bench(wide, tmp_path / "b.json")
+
+    assert report["source"]["kind"] == "probe" and report["source"]["program"] == "llama-bench"
+    assert report["prefill"]["tokens"] == 6 * 48  # with llama-bench's own warm-up
+    assert report["decode"]["tokens"] == 5 * 15  # The token at position 0 looks like a warm-up.
+    assert report["passes"]["attributed"] == report["passes"]["total"]
+    stages = run_json("diff", tmp_path / "a.json", tmp_path / "b.json", "--format", "json")["stages"]
+    assert [stage["name"] for stage in stages if stage["verdict"] == "slower"] == ["output"]
+
+
+def test_a_python_script_is_timed_although_its_calls_cannot_be_hooked(tiny, tmp_path):
+    pytest.importorskip("llama_cpp")
+    subprocess.run([*map(str, llmtop_run(tmp_path)), sys.executable, "-c", SCRIPT, str(tiny)], check=True)
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    requests = latest_of_each(llmtop.load(tmp_path / "recording.json").requests)
+    assert [(each.prompt_tokens, each.generated_tokens) for each in requests] == [(70, 12), (3, 7)]
+    assert report["passes"] == {"total": 3 + 11 + 1 + 6, "attributed": 21, "dropped": 0}
+    assert report["model"]["path"] == str(tiny)
+    assert report["models"][0]["flags"] == {}  # A script's arguments may be anything.
+
+
+@pytest.mark.parametrize("new_engine", ["false", "true"])
+def test_ollamas_runners_are_followed(new_engine, tiny, tmp_path):
+    other = write_model(tmp_path / "other.gguf", Spec(layers=3))
+    with probed_ollama(tmp_path, {"OLLAMA_NEW_ENGINE": new_engine}) as probed:
+        answers = []
+        for name, model in (("first", tiny), ("second", other)):
+            probed.server.create(name, model, num_thread=1, num_ctx=512, num_batch=32, temperature=0)
+            body = {"model": name, "prompt": "a b c d " * 9, "raw": True, "stream": False}
+            answers.append(probed.server.json("/api/generate", body | {"options": {"num_predict": 10}}))
+
+    counts = [(each.prompt_tokens, each.generated_tokens) for each in probed.requests]
+    assert counts == [(answer["prompt_eval_count"], answer["eval_count"]) for answer in answers]
+    assert [model.description.layers for model in probed.recording.models] == [2, 3]
+    report = probed.report
+    assert report["passes"]["attributed"] == report["passes"]["total"] > 0
+    assert {"ffn_up", "attn_core", "server"} <= {row["name"] for row in report["stages"]}
+
+
+def test_a_program_that_fails_gives_its_last_lines(tmp_path):
+    (tmp_path / "empty.gguf").touch()
+    result = run("run", "--", find_llama_cpp("llama-server"), "-m", tmp_path / "empty.gguf", "--port", 0, code=3)
+    assert "empty.gguf" in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("llmtop: llama-server failed with exit code 1.")
