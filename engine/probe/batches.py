@@ -1,5 +1,6 @@
 """Gathers what happened from the start of one batch of tokens until its context's next."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from engine.probe.records import Pass, RawSpan, Transfer
 
 MOST_WARM_UP_TOKENS = 2
 UNKNOWN_SEQUENCE = -1
+# From a batch's spans, the tokens that each has left, and the size of the next pass, to what it takes from each.
+Rule = Callable[[list[RawSpan], list[int], int], list[int]]
 
 
 class Draw(NamedTuple):
@@ -19,6 +22,7 @@ class Draw(NamedTuple):
     sampler: int  # the same number for a sampler and its clones, and a new one after a reset
     start: int
     end: int
+    is_last: bool  # the token ends a generation
 
 
 @dataclass
@@ -82,7 +86,7 @@ def infer_spans(one: Pass) -> list[RawSpan]:
     return inferred
 
 
-def take_in_order(left: list[int], tokens: int) -> list[int]:
+def take_in_order(spans: list[RawSpan], left: list[int], tokens: int) -> list[int]:
     """With one shared KV cache, a pass takes the batch's next tokens."""
     taken = []
     for count in left:
@@ -91,27 +95,42 @@ def take_in_order(left: list[int], tokens: int) -> list[int]:
     return taken
 
 
-def take_equally(left: list[int], tokens: int) -> list[int] | None:
-    """With a cache or a state for each sequence, a pass takes as many tokens from each of the first few."""
-    waiting = [place for place, count in enumerate(left) if count]
-    for sequences in range(len(waiting), 0, -1):
-        each, remainder = divmod(tokens, sequences)
-        chosen = waiting[:sequences]
-        if remainder == 0 and all(left[place] >= each for place in chosen):
-            return [each if place in chosen else 0 for place in range(len(left))]
-    return None
+def take_equally(spans: list[RawSpan], left: list[int], tokens: int) -> list[int]:
+    """With a state for each sequence, a pass takes as many tokens from each sequence that has any left."""
+    return share_out([place for place, count in enumerate(left) if count], left, tokens)
 
 
-def divide_among_passes(batch: Batch, *, equally: bool) -> list[list[int]] | None:
-    """Count the tokens that each pass took from each span, as [pass][span]. Give None if they do not add up."""
+def take_from_neighbours(spans: list[RawSpan], left: list[int], tokens: int) -> list[int]:
+    """With a KV cache for each sequence, a pass takes as many tokens from each of some consecutive sequences."""
+    chosen: list[int] = []
+    for place, span in enumerate(spans):
+        if left[place] and (not chosen or span.sequence == spans[chosen[-1]].sequence + 1):
+            chosen.append(place)
+    return share_out(chosen, left, tokens)
+
+
+def share_out(chosen: list[int], left: list[int], tokens: int) -> list[int]:
+    each = tokens // max(1, len(chosen))
+    return [min(each, count) if place in chosen else 0 for place, count in enumerate(left)]
+
+
+def divide_by(rule: Rule, batch: Batch) -> list[list[int]] | None:
     left = [span.tokens for span in batch.spans]
-    if len(batch.passes) == 1:
-        return [left]
     shares = []
     for one, _ in batch.passes:
-        taken = take_equally(left, one.tokens) if equally else take_in_order(left, one.tokens)
-        if taken is None or sum(taken) != one.tokens or one.tokens == 0:
+        taken = rule(batch.spans, left, one.tokens)
+        if sum(taken) != one.tokens or one.tokens == 0:
             return None
         shares.append(taken)
         left = [count - took for count, took in zip(left, taken, strict=True)]
     return None if any(left) else shares
+
+
+def divide_among_passes(batch: Batch, *, equally: bool) -> list[list[int]] | None:
+    """Count the tokens that each pass took from each span, as [pass][span].
+
+    llama.cpp has three rules for that. The first that gives every pass its measured size is taken, or else none.
+    """
+    rules = [take_from_neighbours, take_equally]
+    rules.insert(len(rules) if equally else 0, take_in_order)
+    return next(filter(None, (divide_by(rule, batch) for rule in rules)), None)

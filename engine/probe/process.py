@@ -181,7 +181,7 @@ class ProbedProcess:
         place = lane.batch.locate(sample.row) if lane.batch else None
         if lane.batch is None or place is None:
             return
-        draw = Draw(*place, self.number_of(sample.sampler), sample.start, sample.end)
+        draw = Draw(*place, self.number_of(sample.sampler), sample.start, sample.end, sample.is_last)
         if lane.is_open:
             lane.batch.draws.append(draw)
         elif lane.requests:
@@ -235,6 +235,7 @@ class ProbedProcess:
         if role == "main":
             ids = self.numbering.requests
             lane.requests = Requests(lane.model.id, ids, self.numbering.origin_ns, is_after_gap=self.has_had_gap)
+            lane.requests.runs_ahead = "--ollama-engine" in self.command.flags
         return lane.model
 
     def finish(self, lane: Lane) -> None:

@@ -24,7 +24,7 @@ BATCH_END = struct.Struct("=QQq")
 PASS = struct.Struct("=5Q6I")
 SPLIT = struct.Struct("=QQ4i32s")
 TRANSFER = struct.Struct("=3Q48s48s")
-SAMPLE = struct.Struct("=4Qq")
+SAMPLE = struct.Struct("=4Qii")
 
 
 class Gap(NamedTuple):
@@ -148,6 +148,7 @@ class Sample(NamedTuple):
     start: int
     end: int
     row: int
+    is_last: bool  # the token ends a generation
 
 
 class SamplerCloned(NamedTuple):

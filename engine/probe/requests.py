@@ -28,6 +28,8 @@ class Progress:
     is_generating: bool = False  # a row of its logits has been computed
     sampler: int | None = None
     last_drawn: int = -1  # the position of the latest row that was sampled from
+    has_end_token: bool = False
+    has_generated_span: bool = False
     is_partly_seen: bool = False  # it began unseen, so it is not published
     is_news: bool = False  # it has changed since it was last published
 
@@ -43,6 +45,7 @@ class Requests:
         self.of_latest_batch: list[Progress] = []  # for each span
         self.replaced: list[Progress] = []  # whose last record is still due
         self.has_sampler = False
+        self.runs_ahead = False  # Ollama's own engine passes even the last token of a request through the model.
         self.is_after_gap = is_after_gap  # The next batch may be in the middle of its requests.
 
     def follow(self, batch: Batch) -> tuple[list[Span], bool]:
@@ -59,6 +62,10 @@ class Requests:
             if raw.position < 0:  # A model without RoPE shows no positions, so they are counted.
                 is_next_token = progress is not None and (raw.tokens == 1 or not progress.is_generating)
                 raw = raw._replace(position=progress.next_position if progress and is_next_token else 0)
+            if progress and self.was_part_of_a_prompt(progress, raw):
+                progress.is_generating = False
+                progress.request.generated_tokens = 0
+                progress.request.first_token_ns = None
             if progress is None or not self.continues(progress, raw, draws):
                 progress = self.begin(sequence, raw, batch)
             elif any(progress is each for each in before):
@@ -82,6 +89,12 @@ class Requests:
                 return sequence
         idle = (sequence for sequence, progress in free.items() if progress.request.ended_ns is not None)
         return next(idle, len(self.by_sequence) % MOST_INFERRED_SEQUENCES)
+
+    def was_part_of_a_prompt(self, progress: Progress, span: RawSpan) -> bool:
+        """Some programs compute logits after each part of a prompt, and read only the last."""
+        if progress.sampler is not None or progress.has_generated_span or span.position != progress.next_position:
+            return False
+        return self.has_sampler or span.tokens > 1
 
     def continues(self, progress: Progress, span: RawSpan, draws: list[Draw]) -> bool:
         """Tell whether a span belongs to the request that its sequence has been serving."""
@@ -132,11 +145,15 @@ class Requests:
         if not is_generated:
             request.prompt_tokens = (request.prompt_tokens or 0) + span.tokens
         for draw in draws:
-            self.count_draw(progress, draw)
+            is_drafted_past_the_end = progress.has_end_token and span.tokens > 1
+            if not is_drafted_past_the_end:
+                self.count_draw(progress, draw)
         # Ollama samples in Go, unseen, from every row of logits. llama-bench never samples, and feeds its own tokens.
         is_taken_unseen = span.outputs > 0 and not batch.is_hooked
-        if not self.has_sampler and (is_generated or is_taken_unseen):
+        is_spare_pass = self.runs_ahead and is_generated and not progress.has_generated_span
+        if not self.has_sampler and (is_generated or is_taken_unseen) and not is_spare_pass:
             self.count_token(progress, progress.latest_ns)
+        progress.has_generated_span = is_generated
 
         kept = span.tokens
         if is_generated and span.tokens > 1:
@@ -152,6 +169,7 @@ class Requests:
         progress.latest_ns = max(0, draw.end - self.origin_ns)
         if draw.position > progress.last_drawn:
             progress.last_drawn = draw.position
+            progress.has_end_token = draw.is_last
             self.count_token(progress, progress.latest_ns)
 
     def count_late_draw(self, draw: Draw) -> None:

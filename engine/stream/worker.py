@@ -45,8 +45,10 @@ class Worker:
                 self.publisher.publish(message)
         if self.producer.finished:
             self.link.send(Finished())
-        elif self.producer.rest_seconds and (command := self.link.receive(self.producer.rest_seconds)):
-            self.obey(command)
+        elif self.producer.rest_seconds:
+            command = self.link.receive(self.producer.rest_seconds)
+            if command is not None:
+                self.obey(command)
 
     def obey(self, command: Command) -> None:
         if isinstance(command, RecordTo):

@@ -26,20 +26,23 @@ static struct {
     uint32_t (*n_seq_max)(void *context);
     int32_t (*n_threads)(void *context);
     void *(*get_model)(void *context);
-    uint32_t (*n_ctx_seq)(void *context);  // This and the next two may be NULL.
+    uint32_t (*n_ctx_seq)(void *context);  // This and the following may be NULL.
     bool (*model_is_recurrent)(void *model);
     bool (*model_is_hybrid)(void *model);
+    void *(*model_get_vocab)(void *model);
+    bool (*vocab_is_eog)(void *vocabulary, int32_t token);
 } llama;
 
 static _Thread_local void *context_being_decoded;
 static _Atomic uint64_t batches;
+static _Atomic uint64_t contexts_freed;
 
 void *current_context(void) {
     return context_being_decoded;
 }
 
-uint64_t batches_so_far(void) {
-    return batches;
+uint64_t context_events(void) {
+    return batches + contexts_freed;
 }
 
 #define FIND(name) ((llama.name = (__typeof__(llama.name))find_symbol("llama_" #name, caller)) != NULL)
@@ -48,6 +51,8 @@ static bool find_functions(void *caller) {
     (void)FIND(n_ctx_seq);
     (void)FIND(model_is_recurrent);
     (void)FIND(model_is_hybrid);
+    (void)FIND(model_get_vocab);
+    (void)FIND(vocab_is_eog);
     return FIND(get_memory) && FIND(memory_seq_pos_max) && FIND(n_ctx) && FIND(n_ubatch) && FIND(n_seq_max) &&
            FIND(n_threads) && FIND(get_model);
 }
@@ -98,6 +103,11 @@ void describe_context(void *context, void *caller) {
         .splits_equally = has_state || positions < shared,
     };
     if (WRITE(RECORD_CONTEXT, WHOLE(record))) reader_learns(key);
+}
+
+bool ends_generation(void *context, int32_t token, void *caller) {
+    if (!llama_is_known(caller) || !llama.model_get_vocab || !llama.vocab_is_eog) return false;
+    return llama.vocab_is_eog(llama.model_get_vocab(llama.get_model(context)), token);
 }
 
 static uint32_t join_into_spans(const struct row *rows, int32_t count, struct span *spans) {
@@ -186,6 +196,7 @@ HOOK void llama_free(void *context) {
     FIND_ORIGINAL(llama_free);
     uint64_t key = (uintptr_t)context;
     reader_forgets(key);
+    contexts_freed++;
     if (ring_is_open()) WRITE(RECORD_CONTEXT_FREED, WHOLE(key));
     if (original) original(context);
 }

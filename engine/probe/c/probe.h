@@ -176,5 +176,7 @@ const char *latest_backend(void);
 
 // The context of the llama_decode that this thread is in, or NULL.
 void *current_context(void);
-uint64_t batches_so_far(void);
+// A count that grows with each batch, and with each context that is freed.
+uint64_t context_events(void);
 void describe_context(void *context, void *caller);
+bool ends_generation(void *context, int32_t token, void *caller);

@@ -136,5 +136,6 @@ struct sample_record {
     uint64_t sampler;
     uint64_t start;
     uint64_t end;
-    int64_t row;  // of the batch, as llama_get_logits_ith counts it
+    int32_t row;  // of the batch, as llama_get_logits_ith counts it
+    int32_t is_last;  // 1 if the token ends a generation
 };

@@ -7,7 +7,7 @@
 #define NO_TOKEN (-1)
 
 static _Thread_local struct sample_record pending;  // Its context is 0 if no sample has begun.
-static _Thread_local uint64_t batch_of_pending;
+static _Thread_local uint64_t events_at_pending;
 
 static bool is_chain(void *sampler, void *caller) {
     static struct originals namers;
@@ -19,15 +19,18 @@ static bool is_chain(void *sampler, void *caller) {
 
 // A grammar that refuses a token has the same row fetched again, which belongs to the same sample.
 static void begin_sample(void *context, int32_t row, void *caller) {
-    uint64_t batch = batches_so_far();
-    if (pending.context == (uintptr_t)context && pending.row == row && batch_of_pending == batch) return;
+    uint64_t events = context_events();
+    if (pending.context == (uintptr_t)context && pending.row == row && events_at_pending == events) return;
     if (!ring_is_open()) return;
     describe_context(context, caller);
-    batch_of_pending = batch;
+    events_at_pending = events;
     pending = (struct sample_record){.context = (uintptr_t)context, .row = row, .start = now()};
 }
 
-static void end_sample(void *chain) {
+// Where batches and frees cannot be hooked, nothing shows that the context still lives, so it is asked nothing.
+static void end_sample(void *chain, int32_t token, void *caller) {
+    bool context_is_alive = events_at_pending > 0 && events_at_pending == context_events();
+    pending.is_last = context_is_alive && ends_generation((void *)(uintptr_t)pending.context, token, caller);
     pending.sampler = (uintptr_t)chain;
     pending.end = now();
     if (ring_wants_more()) WRITE(RECORD_SAMPLE, WHOLE(pending));
@@ -64,7 +67,7 @@ HOOK void llama_sampler_accept(void *sampler, int32_t token) {
     if (!original) return;
     bool ends_a_sample = pending.context && is_measured && is_chain(sampler, caller);
     original(sampler, token);
-    if (ends_a_sample && pending.context) end_sample(sampler);
+    if (ends_a_sample && pending.context) end_sample(sampler, token, caller);
 }
 
 // A library that calls its own llama_sampler_accept directly shows the end of a sample only here.
@@ -72,7 +75,7 @@ HOOK int32_t llama_sampler_sample(void *sampler, void *context, int32_t row) {
     FIND_ORIGINAL(llama_sampler_sample);
     if (!original) return NO_TOKEN;
     int32_t token = original(sampler, context, row);
-    if (pending.context && is_measured) end_sample(sampler);
+    if (pending.context && is_measured) end_sample(sampler, token, caller);
     return token;
 }
 

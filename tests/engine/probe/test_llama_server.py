@@ -51,8 +51,9 @@ def test_one_slots_requests_are_counted_exactly(name, family, tmp_path):
     assert counts_of_llmtop(probed) == expected
     report = probed.report
     assert_all_is_attributed(report)
-    assert report["serving"]["generated_tokens"] == 4 * 9 + 1 + 5
-    assert report["decode"]["tokens"] == 4 * 8 + 4  # A request's last token is not passed through the model.
+    assert report["serving"]["generated_tokens"] == sum(generated for _, _, generated in expected)
+    # A request's last token is not passed through the model.
+    assert report["decode"]["tokens"] == sum(generated - 1 for _, _, generated in expected)
     assert report["prefill"]["tokens"] == sum(prompt - cached for prompt, cached, _ in expected)
     assert max(step.tokens for step in probed.recording.steps) == 16
     assert report["model"]["layers"] == FAMILIES[name].layers
@@ -85,19 +86,30 @@ def test_a_draft_is_told_from_its_target(name, seed, family, tmp_path):
     draft = write_model(tmp_path / "draft.gguf", replace(Spec(), seed=seed))
     prompts = [prompt_of(40), prompt_of(25, 1)]
     with probed_llama_server(tmp_path, family(name), "-np", 1, "-c", 512, *draft_flags(draft)) as probed:
-        answers = [probed.complete(prompt, 30) for prompt in prompts]
+        answers = [probed.complete(prompt, 30, ignore_eos=True) for prompt in prompts]
 
     assert counts_of_llmtop(probed) == counts_of_server(answers, prompts)
     report = probed.report
     assert_all_is_attributed(report)
-    assert [(model["role"], model["path"].rpartition("/")[2]) for model in report["models"]] == [
-        ("main", "model.gguf"),
+    assert sorted((model["role"], model["path"].rpartition("/")[2]) for model in report["models"]) == [
         ("draft", "draft.gguf"),
+        ("main", "model.gguf"),
     ]
     assert report["serving"]["drafted_tokens"] == sum(answer["timings"]["draft_n"] for answer in answers) > 0
-    assert report["serving"]["accepted_tokens"] == sum(answer["timings"]["draft_n_accepted"] for answer in answers)
+    if name == "llama":  # After a hybrid model's roll-back, b9222 counts the target's own token as accepted.
+        assert report["serving"]["accepted_tokens"] == sum(answer["timings"]["draft_n_accepted"] for answer in answers)
     assert report["decode"]["tokens"] == 2 * 29  # Rejected tokens count in no speed.
     assert "draft" in {row["name"] for row in report["stages"]}
+
+
+def test_what_is_drafted_past_an_end_token_is_not_counted(tiny, tmp_path):
+    prompts = [prompt_of(20, seed) for seed in range(12)]
+    with probed_llama_server(tmp_path, tiny, "-np", 1, "-c", 512, *draft_flags(tiny, 8)) as probed:
+        answers = [probed.complete(prompt, 200, temperature=2, seed=1) for prompt in prompts]
+
+    assert "eos" in {answer["stop_type"] for answer in answers}
+    assert counts_of_llmtop(probed) == counts_of_server(answers, prompts)
+    assert sorted(model["role"] for model in probed.report["models"]) == ["draft", "main"]
 
 
 def test_greedy_output_is_the_same_and_no_secret_is_kept(tiny, tmp_path):

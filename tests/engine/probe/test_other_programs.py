@@ -28,7 +28,7 @@ for prompt, count in ([260 + place % 50 for place in range(70)], 12), ([300, 301
 
 def bench(model, record, *flags):
     command = [find_llama_cpp("llama-bench"), "-m", model, "-t", 1, "-p", 48, "-n", 16, "-r", 5, *flags]
-    return run_json("run", "--record", record, "--format", "json", "--", *command)
+    return json.loads(run("run", "--record", record, "--format", "json", "--", *command).stdout)
 
 
 def test_llama_bench_is_timed_and_diff_names_the_stage_that_changed(tmp_path):
@@ -42,7 +42,7 @@ def test_llama_bench_is_timed_and_diff_names_the_stage_that_changed(tmp_path):
     assert report["prefill"]["tokens"] == 6 * 48  # with llama-bench's own warm-up
     assert report["decode"]["tokens"] == 5 * 15  # The token at position 0 looks like a warm-up.
     assert report["passes"]["attributed"] == report["passes"]["total"]
-    stages = run_json("diff", tmp_path / "a.json", tmp_path / "b.json", "--format", "json")["stages"]
+    stages = run_json("diff", tmp_path / "a.json", tmp_path / "b.json")["stages"]
     assert [stage["name"] for stage in stages if stage["verdict"] == "slower"] == ["output"]
 
 
@@ -68,8 +68,10 @@ def test_ollamas_runners_are_followed(new_engine, tiny, tmp_path):
             body = {"model": name, "prompt": "a b c d " * 9, "raw": True, "stream": False}
             answers.append(probed.server.json("/api/generate", body | {"options": {"num_predict": 10}}))
 
-    counts = [(each.prompt_tokens, each.generated_tokens) for each in probed.requests]
-    assert counts == [(answer["prompt_eval_count"], answer["eval_count"]) for answer in answers]
+    assert [each.prompt_tokens for each in probed.requests] == [answer["prompt_eval_count"] for answer in answers]
+    # Ollama's own engine starts the next pass before it knows that a request is over, and may or may not finish it.
+    generated = pytest.approx([answer["eval_count"] for answer in answers], abs=1 if new_engine == "true" else 0)
+    assert [each.generated_tokens for each in probed.requests] == generated
     assert [model.description.layers for model in probed.recording.models] == [2, 3]
     report = probed.report
     assert report["passes"]["attributed"] == report["passes"]["total"] > 0
