@@ -6,6 +6,7 @@ from collections.abc import Callable
 from engine.architectures.network import Network
 from engine.architectures.refusals import check_nothing_left_out, unsupported
 from engine.kernels.arrays import Floats
+from engine.kernels.matmul import UnsupportedWeightTypeError
 from engine.kernels.tape import Tape
 from engine.model.file import ModelFile
 
@@ -35,6 +36,9 @@ def record_forward(file: ModelFile, tape: Tape, *, all_logits: bool = False) -> 
     forward: Callable[[Network], Floats] = pkgutil.resolve_name(
         f"{__name__}.{ARCHITECTURES[file.architecture]}:forward"
     )
-    logits = forward(net)
+    try:
+        logits = forward(net)
+    except UnsupportedWeightTypeError as error:
+        raise unsupported(file, error.what) from None
     check_nothing_left_out(file, net.used)
     return logits

@@ -21,14 +21,21 @@ MAX_CHUNKS = 4096
 REFERENCE_WEIGHTS = 1 << 20  # dequantized at a time
 
 
+class UnsupportedWeightTypeError(InputError):
+    """A tensor cannot be dequantized. A caller that knows the file can word a better remedy with `what`."""
+
+    def __init__(self, message: str, what: str = "") -> None:
+        super().__init__(message)
+        self.what = what
+
+
 def dequantize(tensor: Tensor, rows: slice | NDArray[np.int64] = slice(None)) -> Floats:
     try:
         return gguf.dequantize(tensor.data[rows], gguf.GGMLQuantizationType[tensor.type])
     except (NotImplementedError, KeyError):  # The gguf package cannot dequantize the type, or does not know it.
-        raise InputError(
-            f"{tensor.name} has the weight type {tensor.type}, which the numpy engine does not support. "
-            "Try --engine llama.cpp, or use another quantization."
-        ) from None
+        what = f"the weight type {tensor.type} in {tensor.name}"
+        message = f"The numpy engine does not support {what}. Use another quantization."
+        raise UnsupportedWeightTypeError(message, what) from None
 
 
 def multiply(x: Floats, weight: Tensor, out: Floats, first_row: int = 0) -> None:
@@ -92,6 +99,7 @@ def embed_rows(work: Work, table: Pointer, ids: Pointer, scale: Value, out: Poin
 
 
 def embed(tape: Tape, name: str, table: Tensor, scale: float = 1.0) -> Floats:
+    dequantize(table, slice(1))  # refuses a type that nothing can read
     width = table.shape[-1]
     out = tape.buffer(name, (tape.rows, width))
 

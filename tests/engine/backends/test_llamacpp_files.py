@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import llmtop
-from engine.backends import open_tokenizer
+from engine.backends import open_backend, open_tokenizer
 from engine.model import header
 from engine.model.chat import encode_chat
 from engine.model.file import ModelFile
@@ -72,6 +72,14 @@ def test_it_runs_a_weight_type_that_the_numpy_engine_refuses(q2_0):
     assert "--engine llama.cpp" in line
     rows = {row.name: row for row in llmtop.profile(q2_0, **RUN).stages}
     assert rows["ffn_up"].bytes_per_token == 2 * 256 * 256 // 64 * 18  # two layers, and 18 bytes for 64 weights
+
+
+def test_it_is_not_advised_for_a_weight_type_in_a_file_that_only_ollama_loads(q2_0):
+    file = ModelFile(q2_0)
+    file.upstream_refuses = True
+    with pytest.raises(llmtop.InputError, match=r"weight type Q2_0.*from Hugging Face") as refused:
+        open_backend(file, Settings(threads=1))
+    assert "--engine" not in str(refused.value)
 
 
 def test_a_type_that_is_newer_than_llmtop_is_sized_from_the_file(q2_0, monkeypatch):

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pytest
 
+from engine.backends import open_tokenizer
 from engine.errors import InputError
 from engine.model.chat import encode_chat
 from engine.model.file import ModelFile
 from engine.model.tokenizer import load_tokenizer
+from engine.settings import Settings
 from scripts.random_models import Spec, weights, write_model
 from tests.engine.model.test_tokenizers import byte_pair_keys
 from tests.families import FAMILIES, WINDOW
@@ -147,6 +149,14 @@ def test_ids_equal_llama_cpps_for_the_upstream_twin(tmp_path, name):
     expected = llama_cpp_ids(upstream, TEXTS)
     assert llama_cpp_ids(ollamas, TEXTS) != expected  # or the spelling would not matter to these texts
     assert list(map(load_tokenizer(ModelFile(ollamas)).encode, TEXTS)) == expected
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", ["gemma4", "llama 3", "mistral3"])  # llama.cpp cannot load Ollama's lfm2.
+def test_llama_cpps_own_tokenizer_gives_the_ids_of_the_upstream_twin(tmp_path, name):
+    upstream, ollamas = VOCABULARIES[name]().write(tmp_path)
+    tokenizer = open_tokenizer(ModelFile(ollamas), Settings(engine="llama.cpp"))
+    assert list(map(tokenizer.encode, TEXTS)) == llama_cpp_ids(upstream, TEXTS)
 
 
 def test_ollamas_gemma3_gets_the_chat_template_that_its_file_lacks(tmp_path):
