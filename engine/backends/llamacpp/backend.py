@@ -1,8 +1,11 @@
-"""Runs a model on llama.cpp. Tracing stops the scheduler after each node, so only some steps are traced."""
+"""Runs a model on llama.cpp.
+
+On the processor, tracing only reads the clock after each node, so every step is traced. Other backends have no place
+for that. There, tracing stops the scheduler after each node, so only some steps are traced.
+"""
 
 import ctypes
 import time
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -10,14 +13,14 @@ from gguf import GGMLQuantizationType
 from msgspec.structs import replace
 
 from engine.backends.interface import Memory, Trace
-from engine.backends.llamacpp.callback import Tracer
+from engine.backends.llamacpp.graphs import Graphs, NamedGraph
 from engine.backends.llamacpp.library import load_library
-from engine.backends.llamacpp.nodes import read_graph, read_values
+from engine.backends.llamacpp.nodes import read_values
 from engine.backends.llamacpp.threadpools import ThreadPools
-from engine.backends.llamacpp.twins import Twins
+from engine.backends.llamacpp.tracer import Integers, Tracer
 from engine.errors import EngineError, InputError
-from engine.ggml.stages import NO_STAGE, stages_of
-from engine.ggml.table import StageMap, StageTable
+from engine.ggml.stages import NO_STAGE
+from engine.ggml.table import StageTable
 from engine.kernels.arrays import Floats
 from engine.kernels.program import Tap
 from engine.model.file import ModelFile
@@ -27,7 +30,7 @@ from engine.records.descriptions import EngineInfo
 from engine.settings import Settings
 
 DEFAULT_BATCH = 512
-DEFAULT_TRACE_EVERY = 8
+STEPPED_TRACE_EVERY = 8  # the default where tracing stops the scheduler
 NAP_SECONDS = 0.005
 FLASH_ATTENTION = {None: -1, False: 0, True: 1}
 
@@ -36,8 +39,8 @@ class LlamaCppBackend:
     """The `Backend` that runs llama.cpp in this process."""
 
     def __init__(self, file: ModelFile, settings: Settings, progress: Progress = silent) -> None:
-        if settings.kernels != "vector" or settings.delay:
-            raise InputError("--kernels and --delay are for the numpy engine. Leave them out, or use --engine numpy.")
+        if settings.kernels != "vector":
+            raise InputError("--kernels is for the numpy engine. Leave it out, or use --engine numpy.")
         self.library = load_library(settings.library)
         self.api = self.library.api
         self.file = file
@@ -47,7 +50,7 @@ class LlamaCppBackend:
             settings,
             batch=min(settings.batch or DEFAULT_BATCH, settings.context),
             gpu_layers=settings.gpu_layers if gpu else 0,
-            trace_every=DEFAULT_TRACE_EVERY if settings.trace_every is None else settings.trace_every,
+            trace_every=1 if settings.trace_every is None else settings.trace_every,
         )
         instructions, missing = self.library.instructions()
         self.info = EngineInfo(
@@ -58,18 +61,21 @@ class LlamaCppBackend:
             missing_instructions=missing,
             device=gpu.name if gpu else None,
             device_bytes=gpu.memory_bytes if gpu else None,
-            tracing_is_free=False,
             notes=(
                 ("This llama.cpp has no usable GPU, so it runs on the processor.",)
                 if settings.gpu_layers and not gpu
                 else ()
             ),
         )
-        self.tracer = Tracer(self.library, on_host=not gpu) if self.settings.trace_every else None
+        self.chosen_trace_every = settings.trace_every
+        if gpu or self.library.has_accelerator():
+            self.trace_by_stepping()
         self.table = StageTable()
         self.stages = self.table.stages
-        self.stage_maps: dict[Hashable, StageMap] = {}  # one for each graph that was traced
-        self.twins = Twins(file) if self.tracer else None
+        needs_callbacks = self.settings.trace_every or settings.delay
+        self.tracer = Tracer(self.library, on_host=not gpu) if needs_callbacks else None
+        self.graphs = Graphs(self.library, file, self.table, settings.delay) if needs_callbacks else None
+        self.token_errands: Integers | None = None  # from the last pass of a single token that was traced
         self.footprint = footprint(file, settings.cache_type, batch=self.settings.batch)
         self.model = self.load_model(progress)
         self.context = self.make_context()
@@ -78,6 +84,17 @@ class LlamaCppBackend:
         self.batch = self.api.llama_batch_init(self.settings.batch, 0, 1)
         self.tokens = 0
         self.vocabulary = self.api.llama_vocab_n_tokens(self.api.llama_model_get_vocab(self.model))
+
+    def trace_by_stepping(self) -> None:
+        """Give up the abort callback, because it does not see every node or its readings cannot be placed."""
+        if self.settings.delay:
+            raise InputError(
+                "--delay needs a llama.cpp that runs every node on its CPU backend, in an order that llmtop knows. "
+                "Leave out --delay or -ngl, or use --engine numpy."
+            )
+        self.info = replace(self.info, tracing_is_free=False)
+        if self.chosen_trace_every is None:
+            self.settings = replace(self.settings, trace_every=STEPPED_TRACE_EVERY)
 
     def load_model(self, progress: Progress) -> Any:
         def report(share: float, _user: Any) -> bool:
@@ -100,22 +117,29 @@ class LlamaCppBackend:
         options.type_k = options.type_v = GGMLQuantizationType[settings.cache_type.upper()]
         options.swa_full = False  # as llama-cli and llama-bench have it
         if self.tracer:
-            options.cb_eval = ctypes.cast(self.tracer.address, self.api.ggml_backend_sched_eval_callback)
+            options.cb_eval = ctypes.cast(self.tracer.evaluation_callback, self.api.ggml_backend_sched_eval_callback)
             options.cb_eval_user_data = self.tracer.state.ctypes.data
         if not (context := self.library.init_from_model(self.model, options)):
             raise InputError(f"llama.cpp refuses these settings: {self.library.first_error()}. Change them.")
+        if self.tracer:
+            self.library.set_abort_callback(context, self.tracer.abort_callback, self.tracer.state.ctypes.data)
         self.settings = replace(settings, batch=min(settings.batch, self.api.llama_n_ubatch(context)))
         return context
 
     def compile(self, batches: bool) -> None:
-        """One traced token tells the stages, and whether llama.cpp chose flash attention."""
-        if self.tracer and not self.stages and not self.position:
-            empty = self.snapshot()
-            self.forward([0], traced=True)
-            self.trace()
-            self.restore(empty)
-            flash = any("flash_attn" in stage.kernel for stage in self.stages)
-            self.settings = replace(self.settings, flash_attention=flash)
+        """Trace one token, which tells the stages, the cost of tracing and whether llama.cpp chose flash attention."""
+        if not self.tracer or self.stages or self.position:
+            return
+        empty = self.snapshot()
+        self.forward([0], traced=True)
+        self.trace()
+        if self.token_errands is None:
+            self.trace_by_stepping()
+        else:
+            self.info = replace(self.info, timer_ns=self.tracer.stamping_cost_ns(self.token_errands))
+        self.restore(empty)
+        flash = any("flash_attn" in stage.kernel for stage in self.stages)
+        self.settings = replace(self.settings, flash_attention=flash)
 
     def decode(self, ids: list[int], outputs: int) -> Floats:
         if self.position + len(ids) > self.settings.context:
@@ -136,39 +160,41 @@ class LlamaCppBackend:
         return np.frombuffer(logits, np.float32).reshape(outputs, -1)
 
     def forward(self, ids: list[int], *, traced: bool = False) -> Floats:
-        if traced and self.tracer:
-            self.tracer.start()
-        logits: Floats = self.decode(ids, 1)[0]
-        if traced and self.tracer:
-            self.tracer.stop()
+        if self.tracer and self.info.tracing_is_free and (traced or self.settings.delay):
+            # A batch's graph can change with its size, so only a single token's is known before it runs.
+            self.tracer.start_stamping(self.token_errands if len(ids) == 1 else None)
+        elif self.tracer and traced:
+            self.tracer.start_stepping()
+        try:
+            logits: Floats = self.decode(ids, 1)[0]
+        finally:
+            if self.tracer:
+                self.tracer.stop()
         return logits
 
-    def stage_map(self, addresses: np.ndarray) -> StageMap:
-        """Find the stages of the nodes at these addresses. Each graph is read and named only once."""
-        key = addresses.tobytes(), self.tokens > 1
-        if key not in self.stage_maps:
-            self.stage_maps[key] = self.map_graph(addresses.tolist())
-        return self.stage_maps[key]
-
-    def map_graph(self, addresses: list[int]) -> StageMap:
-        """Name the graph that has just run, and add its new stages to `stages`."""
-        assert self.twins is not None
-        found = stages_of(read_graph(self.library, addresses), self.tokens, self.twins.windows)
-        return self.table.merge(found._replace(stages=self.twins.match(found.stages)))
+    def last_graph(self, readings: int, *, stamped: bool) -> NamedGraph:
+        assert self.tracer is not None
+        assert self.graphs is not None
+        return self.graphs.of_last_pass(self.tracer, self.tokens, readings, stamped=stamped)
 
     def trace(self) -> Trace:
         """Sum the times of the last pass's nodes by stage."""
         assert self.tracer is not None
-        addresses, node_ns = self.tracer.nodes().T
-        stage_map = self.stage_map(addresses)
-        stage_of_node = np.array(stage_map.stage_of_node, int)
-        computed = stage_of_node != NO_STAGE
-        stage_ns = np.bincount(stage_of_node[computed], node_ns[computed], len(self.stages)).astype(np.int64)
+        node_ns = self.tracer.durations()
+        graph = self.last_graph(len(node_ns), stamped=self.info.tracing_is_free)
+        computed = graph.stage_of_reading != NO_STAGE
+        stage_ns = np.bincount(graph.stage_of_reading[computed], node_ns[computed], len(self.stages)).astype(np.int64)
+        if self.info.tracing_is_free and self.tokens == 1:
+            self.token_errands = graph.errands
 
+        # The tracer cannot read which experts ran on a GPU, and misses some if the graph was not the expected one.
+        routed = graph.stage_map.routed
+        used_experts = self.tracer.experts()
+        if len(used_experts) != len(routed):
+            return Trace(stage_ns, stage_bytes={}, experts={})
         stage_bytes = {}
         experts = {}
-        # On a GPU the tracer cannot read which experts ran, and lists none.
-        for product, used in zip(stage_map.routed, self.tracer.experts(), strict=False):
+        for product, used in zip(routed, used_experts, strict=True):
             experts[self.stages[product.stage].layer or 0] = used
             if self.tokens > 1:  # The stage's cost already counts the experts of a single token.
                 stage_bytes[product.stage] = product.expert_bytes * len(used)
@@ -179,11 +205,13 @@ class LlamaCppBackend:
         if tap is None or self.tracer is None:
             return self.decode(ids, len(ids))
         results: list[Floats | None] = []
-        self.tracer.start(lambda address: results.append(read_values(self.library, address)))
-        logits = self.decode(ids, len(ids))
-        self.tracer.stop()
-        stage_of_node = self.stage_map(self.tracer.nodes()[:, 0]).stage_of_node
-        for stage, values in zip(stage_of_node, results, strict=True):
+        self.tracer.start_stepping(lambda address: results.append(read_values(self.library, address)))
+        try:
+            logits = self.decode(ids, len(ids))
+        finally:
+            self.tracer.stop()
+        graph = self.last_graph(len(results), stamped=False)
+        for stage, values in zip(graph.stage_of_reading, results, strict=True):
             if stage != NO_STAGE and values is not None:
                 tap(self.stages[stage], values)
         return logits

@@ -20,7 +20,7 @@ from engine.model.file import ModelFile
 FOLDER_VARIABLE = "LLAMA_CPP_LIB_PATH"  # llama-cpp-python loads libllama from there, and not its own.
 BOUND_COMMITS = {"0.3.38": "f5e6915c2"}  # The llama.cpp of each llama-cpp-python, which only its changelog tells.
 ERROR_LEVEL = 4
-DISCRETE_GPU, INTEGRATED_GPU = 1, 2  # in ggml_backend_dev_type
+DISCRETE_GPU, INTEGRATED_GPU, ACCELERATOR = 1, 2, 3  # in ggml_backend_dev_type
 P = ctypes.c_void_p
 TEXT = ctypes.c_char_p
 SIZE = ctypes.c_size_t
@@ -70,6 +70,7 @@ class Library:
         self.load_from_file = self.bind("llama_model_load_from_file", P, TEXT, model_params)
         self.init_from_model = self.bind("llama_init_from_model", P, P, context_params)
         self.attach_threadpool = self.bind("llama_attach_threadpool", None, P, P, P)
+        self.set_abort_callback = self.bind("llama_set_abort_callback", None, P, P, P)
 
         self.no_devices = (P * 1)()  # A list that ends at once. A model keeps its address.
         self.errors: deque[str] = deque(maxlen=8)
@@ -141,9 +142,16 @@ class Library:
         built = self.features.split()
         return best_instructions(built), unused_instructions(built)
 
+    def devices(self) -> list[int]:
+        return [self.ggml["ggml_backend_dev_get"](n) for n in range(self.ggml["ggml_backend_dev_count"]())]
+
+    def has_accelerator(self) -> bool:
+        """Tell whether a backend such as BLAS takes nodes from the CPU backend, even with no layer on a GPU."""
+        return any(self.ggml["ggml_backend_dev_type"](device) == ACCELERATOR for device in self.devices())
+
     def gpu(self) -> Device | None:
         """Describe the GPUs that llama.cpp uses, as one. It takes an integrated GPU only if there is no other."""
-        devices = [self.ggml["ggml_backend_dev_get"](n) for n in range(self.ggml["ggml_backend_dev_count"]())]
+        devices = self.devices()
         kind_of = self.ggml["ggml_backend_dev_type"]
         discrete = [device for device in devices if kind_of(device) == DISCRETE_GPU]
         integrated = [device for device in devices if kind_of(device) == INTEGRATED_GPU]

@@ -40,7 +40,7 @@ def test_one_token_in_n_is_traced(tiny, tmp_path):
     report = llmtop.profile(tiny, engine="llama.cpp", trace_every=4, record=tmp_path / "run.json", **RUN)
     steps = [step for step in llmtop.load(tmp_path / "run.json").steps if step.phase == "decode"]
     assert [number for number, step in enumerate(steps) if step.stage_ns is not None] == [1, 5]
-    assert report.decode.tok_s == pytest.approx(7e9 / sum(step.wall_ns for step in steps if step.stage_ns is None))
+    assert report.decode.tok_s == pytest.approx(9e9 / sum(step.wall_ns for step in steps))
 
 
 @needs_llama_cpp

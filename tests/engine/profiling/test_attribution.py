@@ -12,6 +12,7 @@ import pytest
 
 import llmtop
 from tests.helpers import run_json
+from tests.oracles import needs_llama_cpp
 
 DELAY_MS = 30
 LEAK_MS = DELAY_MS / 20  # the tiny models' stages take microseconds, so this much would have come from the delay
@@ -40,13 +41,14 @@ def layers_with_weights(path, stage):
     return {int(name[1]) if name[0] == "blk" else None for name in names if name[-2:] == [stage, "weight"]}
 
 
+@pytest.mark.parametrize("engine", ["numpy", pytest.param("llama.cpp", marks=needs_llama_cpp)])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.family}-{case.stage}")
-def test_a_planted_delay_appears_in_its_stage_and_layers_and_in_no_other(family, tmp_path, case):
+def test_a_planted_delay_appears_in_its_stage_and_layers_and_in_no_other(family, tmp_path, case, engine):
     model = family(case.family)
     layers = layers_with_weights(model, case.stage)
     ms_per_layer = DELAY_MS / len(layers)
     flags = "--delay", f"{case.stage}={DELAY_MS}", "-t", case.threads, "-n", TOKENS, "--prompt-tokens", 4
-    report = run_json("profile", model, *flags, "--record", tmp_path / "run.json")
+    report = run_json("profile", model, *flags, "--engine", engine, "--record", tmp_path / "run.json")
 
     recording = llmtop.load(tmp_path / "run.json")
     steps = [step for step in recording.steps if step.phase == "decode"]
