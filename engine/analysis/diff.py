@@ -7,6 +7,7 @@ B has regressed if any phase or any stage is slower. Each rule is one function:
     is_gross_change    decides a phase that has too few samples for a useful interval
     share_interval     compares a stage's share of the median step
     stage_verdict      blames a stage only if its own time moved too
+    explains_phase     also names the stages that hold most of a watched program's change
 
 For example, a token of A takes 10 ms, of which 2 ms are in `attn_q`. In B that stage takes 3 ms, so a token takes 11.
 The runs scatter enough for a margin of 2%, the threshold is 5%, and the drift is 20%.
@@ -27,7 +28,7 @@ import numpy as np
 from msgspec import Struct
 
 from engine.analysis.intervals import TimeRatio, Verdict, margin_of_difference, unpaired_ratio
-from engine.analysis.phases import by_run, undisturbed
+from engine.analysis.phases import by_run, count_runs, shares_passes, undisturbed
 from engine.analysis.report import Analysis, main_stretch, real_time_factor
 from engine.analysis.results import Report
 from engine.analysis.spikes import UNATTRIBUTED, summed_by
@@ -42,11 +43,13 @@ PIECES = 8  # into which the tokens are cut when there are too few runs
 GROSS_RATIO = 3  # of times; drift and a cold cache stay well below it
 SHARE_ALLOWANCE = 0.02  # by which the shares of identical recordings may differ
 SIZEABLE_SHARE = 0.01  # smaller stages are too noisy to say what is typical
+LARGE_PART = 0.1  # of a phase's change in time, from which a stage is named for it
 SIMILAR_PASSES = 1.25  # the largest ratio of tokens in a pass at which two phases did the same work
 TOKENS_FOR_A_MEDIAN = 1024  # this and the next bound the work on a long recording
 SAMPLES_FOR_A_SHARE = 256
 GENERATING_PHASES = ("decode", "mixed")
 COMPARED = (
+    "source.program",
     "model.name",
     "model.architecture",
     "model.mix",
@@ -132,7 +135,7 @@ class Diff(Struct, kw_only=True):
     engines: tuple[str, str]
     differences: list[Difference]
     figures: list[Figure]
-    stages: list[StageChange]  # those that explain the change first; prefill's only if nothing was generated
+    stages: list[StageChange]  # those that explain the change first; see `judges_prefill_stages` for prefill's
     phases: dict[str, Verdict]  # the verdict of each other phase that both have
     regressed: bool  # whether any phase or stage is slower, or a side is not finite
     not_finite: list[str]  # the sides, A or B, whose logits were NaN or infinite
@@ -147,9 +150,12 @@ def analyse(recording: Recording) -> Analysis:
 
 
 def samples(steps: Sequence[Step], phase: str) -> Sequence[Sequence[Step]]:
-    """Returns one sample for each run. If runs are few, generated tokens are cut into pieces instead."""
+    """Returns one sample for each run. If runs are few, generated tokens are cut into pieces instead.
+
+    So are passes that requests shared, since those belong to no single run.
+    """
     runs = by_run(steps)
-    if len(runs) >= ENOUGH_RUNS or phase not in GENERATING_PHASES:
+    if not shares_passes(steps) and (len(runs) >= ENOUGH_RUNS or phase not in GENERATING_PHASES):
         return runs
     pieces = [steps[len(steps) * piece // PIECES : len(steps) * (piece + 1) // PIECES] for piece in range(PIECES)]
     return [piece for piece in pieces if piece]
@@ -216,7 +222,7 @@ def is_gross_change(fast: Sequence[float], slow: Sequence[float], least_ratio: f
 
 def prompt_mismatch(a: Analysis, b: Analysis) -> float:
     """Returns how many times as long one side's prompts are. A token of the shorter ones may cost that much more."""
-    length_a, length_b = (ratio(side.phases["prefill"].tokens, len(by_run(side.steps["prefill"]))) for side in (a, b))
+    length_a, length_b = (ratio(side.phases["prefill"].tokens, count_runs(side.steps["prefill"])) for side in (a, b))
     return max(length_a / length_b, length_b / length_a) if length_a and length_b else 1
 
 
@@ -359,14 +365,40 @@ def stage_verdict(change: StageChange, typical: float, phase_verdict: Verdict, t
     return "inconclusive"
 
 
+def explains_phase(change: StageChange, phase_verdict: Verdict, phase_change_ms: float) -> bool:
+    """Says whether a stage holds a large part of its phase's change, by more than scatter and drift.
+
+    Another build can slow all matrix products alike. No share moves then, yet these stages are the answer.
+    """
+    if change.interval is None or not phase_change_ms:
+        return False
+    low, high = change.interval
+    moved_alike = (phase_verdict == "slower" and low > 1) or (phase_verdict == "faster" and high < 1)
+    return moved_alike and ((change.b_ms or 0) - (change.a_ms or 0)) / phase_change_ms >= LARGE_PART
+
+
+def is_watched(*sides: Analysis) -> bool:
+    """Says whether all sides are recordings of another program than llmtop."""
+    return all(side.header.source.kind != "own" for side in sides)
+
+
+def judges_prefill_stages(a: Analysis, b: Analysis) -> bool:
+    """A prompt has only a pass or two, which makes a poor median. So it takes several prompts of a like length."""
+    has_enough = all(len(samples(side.steps["prefill"], "prefill")) >= ENOUGH_RUNS for side in (a, b))
+    return is_watched(a, b) and has_enough and prompt_mismatch(a, b) <= SIMILAR_PASSES
+
+
 def judge_stages(
     a: Analysis, b: Analysis, phase: str, phase_verdict: Verdict, threshold: float, drift: float
 ) -> list[StageChange]:
     """Returns the stages of a phase with their verdicts. Those that moved most against the others come first."""
     changes = measure_stages(a, b, phase, drift)
     typical = typical_ratio(changes)
+    phase_change_ms = sum((change.b_ms or 0) - (change.a_ms or 0) for change in changes)
     for change in changes:
         change.verdict = stage_verdict(change, typical, phase_verdict, threshold)
+        if is_watched(a, b) and explains_phase(change, phase_verdict, phase_change_ms):
+            change.verdict = phase_verdict
     return sorted(changes, key=lambda change: -abs((change.b_ms or 0) / typical - (change.a_ms or 0)))
 
 
@@ -382,6 +414,10 @@ def differences(a: Report, b: Report) -> list[Difference]:
         value_a, value_b = map(attrgetter(name), (a, b))
         if value_a != value_b:
             found.append(Difference(name.replace("engine_info", "engine"), str(value_a), str(value_b)))
+    for flag in a.flags | b.flags:
+        if a.flags.get(flag) != b.flags.get(flag):
+            value_a, value_b = (side.flags.get(flag, "not given") or "given" for side in (a, b))
+            found.append(Difference(flag, value_a, value_b))
     return found
 
 
@@ -425,8 +461,10 @@ def compare(first: Recording, second: Recording, threshold: float, drift: float)
 
     stages = []
     for name, phase in phases.items():
-        if name == "prefill" and main != "prefill":
-            continue  # it has only a pass or two in each run, which makes a poor median
+        if name == "prefill" and main != "prefill" and not judges_prefill_stages(a, b):
+            if is_watched(a, b) and has_passes:
+                notes.append(f"The stages of prefill need {ENOUGH_RUNS} prompts of a like length on each side.")
+            continue
         if has_stage_times(a, name) and has_stage_times(b, name):
             stages += judge_stages(a, b, name, phase.verdict, threshold, drift)
     stages.sort(key=lambda change: change.verdict not in ("slower", "faster"))

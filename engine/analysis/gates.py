@@ -9,22 +9,33 @@ if TYPE_CHECKING:  # the command line reads GATES for its help, and must start q
 
 
 class Gate(NamedTuple):
-    """A figure of the report that an --assert-* option can limit."""
+    """A figure of the report that an --assert-* option can limit.
 
-    figure: str
+    Of `figures`, the first that was measured counts. On a busy server every pass may be mixed, and of a server that is
+    seen from outside only the requests are known.
+    """
+
+    figures: tuple[str, ...]
     comparison: Literal[">=", "<="]
     unit: str
     meaning: str
 
 
+def token_latency(rank: str) -> tuple[str, ...]:
+    """A server's gaps between tokens come first, since they hold the waits for other requests' prompts."""
+    return f"serving.itl_ms.{rank}", f"decode.latency_ms.{rank}", f"serving.tpot_ms.{rank}"
+
+
 GATES = {
-    "throughput": Gate("decode.tok_s", ">=", "tok/s", "decode speed"),
-    "prefill": Gate("prefill.tok_s", ">=", "tok/s", "prefill speed"),
-    "p50": Gate("decode.latency_ms.p50", "<=", "ms", "median token latency"),
-    "p99": Gate("decode.latency_ms.p99", "<=", "ms", "99th percentile of token latency"),
-    "ttft": Gate("ttft_ms", "<=", "ms", "time to first token"),
-    "memory": Gate("memory.peak_rss_mb", "<=", "MB", "peak RSS"),
-    "rtf": Gate("rtf", "<=", "ratio", "real-time factor of speech"),
+    "throughput": Gate(
+        ("decode.tok_s", "mixed.generated_tok_s", "serving.output_tok_s"), ">=", "tok/s", "decode speed"
+    ),
+    "prefill": Gate(("prefill.tok_s", "mixed.prompt_tok_s"), ">=", "tok/s", "prefill speed"),
+    "p50": Gate(token_latency("p50"), "<=", "ms", "median token latency"),
+    "p99": Gate(token_latency("p99"), "<=", "ms", "99th percentile of token latency"),
+    "ttft": Gate(("ttft_ms",), "<=", "ms", "time to first token"),
+    "memory": Gate(("memory.peak_rss_mb",), "<=", "MB", "peak RSS"),
+    "rtf": Gate(("rtf",), "<=", "ratio", "real-time factor of speech"),
 }
 
 
@@ -34,7 +45,8 @@ def apply_gates(report: "Report", limits: Mapping[str, float]) -> None:
 
     for name, expected in limits.items():
         gate = GATES[name]
-        actual = attrgetter(gate.figure)(report)
+        values = (attrgetter(figure)(report) for figure in gate.figures)
+        actual = next((value for value in values if value is not None), None)
         passed = actual is not None and (actual >= expected if gate.comparison == ">=" else actual <= expected)
         report.assertions.append(
             Assertion(

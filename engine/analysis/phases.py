@@ -28,6 +28,16 @@ def by_run(steps: Iterable[Step]) -> list[list[Step]]:
     return list(runs.values())
 
 
+def shares_passes(steps: Iterable[Step]) -> bool:
+    """Whether a pass served several requests. Its `run` is then only the oldest one's id, and groups nothing."""
+    return any(len(step.spans) > 1 for step in steps)
+
+
+def count_runs(steps: Iterable[Step]) -> int:
+    """Count the runs of llmtop's own loop, or the requests of a server, that had tokens in some steps."""
+    return len({span.request for step in steps for span in step.all_spans})
+
+
 def tokens_per_second(steps: Sequence[Step]) -> float | None:
     return ratio(sum(step.tokens for step in steps), sum(step.wall_ns for step in steps), 1e9)
 
@@ -57,10 +67,14 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
         return Phase()
     timed = undisturbed(header, steps)
     runs = [speed for run in by_run(timed) if (speed := tokens_per_second(run))]
-    forward_ns = sum(max(0, step.wall_ns - step.sample_ns) for step in timed)
+    if shares_passes(timed):
+        runs = []
+    own_share = totals.own_share
+    forward_ns = sum(max(0, step.wall_ns * own_share - step.sample_ns) for step in timed)
     size = float(totals.bytes.sum())
     flops = float(totals.flops.sum())
     speed = tokens_per_second(timed)
+    own_speed = ratio(speed, own_share) or 0
     spans = [span for step in steps for span in step.all_spans]
     return Phase(
         tokens=sum(step.tokens for step in steps),
@@ -83,6 +97,6 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
         device_shares=device_shares(totals),
         bytes_per_token=ratio(size, totals.tokens),
         intensity=ratio(flops, size),
-        gb_s=ratio(size * (speed or 0), totals.tokens, 1e-9),
-        gflop_s=ratio(flops * (speed or 0), totals.tokens, 1e-9),
+        gb_s=ratio(size * own_speed, totals.tokens, 1e-9),
+        gflop_s=ratio(flops * own_speed, totals.tokens, 1e-9),
     )

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from engine.analysis.devices import device_rows
 from engine.analysis.findings import find
 from engine.analysis.memory import memory_use
 from engine.analysis.models import count_passes, model_rows
-from engine.analysis.phases import by_run, describe_phase, undisturbed
+from engine.analysis.phases import by_run, count_runs, describe_phase, undisturbed
 from engine.analysis.results import Report
 from engine.analysis.roofline import roofline
 from engine.analysis.serving import serving
@@ -109,11 +111,17 @@ class Analysis:
         main = self.phases[self.main_phase]
         samples = [step.surroundings for step in self.measured] + [reading.system for reading in readings]
         loads = [sample for sample in samples if sample and sample.others_load is not None]
-        served = serving(self.stream.requests, readings)
+        served = serving(self.stream.requests, readings, self.measured)
         generated_tokens = sum(phase.generated_tokens for phase in self.phases.values())
         not_finite = not_finite_places(self.stream.steps)
+        model_id = steps[0].model if steps else self.stream.main_model()
+        source = header.source
+        run_count = len(runs)
+        if source.kind != "own":
+            source = replace(source, version=source.version or header.engine.version or None)
+            run_count = count_runs(self.measured)
         return Report(
-            source=header.source,
+            source=source,
             engine=header.engine.name,
             threads=header.settings.threads,
             model=header.model,
@@ -121,7 +129,7 @@ class Analysis:
             settings=header.settings,
             machine=header.machine,
             focus=focus,
-            runs=len(runs),
+            runs=run_count,
             load_s=seconds(of_phase(steps, "load")),
             compile_s=seconds(of_phase(steps, "compile")),
             warmup_s=seconds(of_phase(steps, "warmup")),
@@ -129,7 +137,7 @@ class Analysis:
             prefill=self.phases["prefill"],
             decode=self.phases["decode"],
             other_phases={name: phase for name, phase in self.phases.items() if name not in ("prefill", "decode")},
-            phases={f"{name}_ms": ratio(phase.total_ms, len(runs)) for name, phase in self.phases.items()},
+            phases={f"{name}_ms": ratio(phase.total_ms, run_count) for name, phase in self.phases.items()},
             stages=main.stages,
             unattributed_share=main.unattributed_share,
             overhead_share=overhead_share(header, self.steps["decode"]),
@@ -144,6 +152,8 @@ class Analysis:
             passes=count_passes(self.stream),
             devices=device_rows(main, readings, generated_tokens),
             serving=served,
+            flags=next((loaded.flags for loaded in self.stream.models if loaded.id == model_id), {}),
+            most_requests_in_a_pass=max((len(step.all_spans) for step in self.measured), default=0),
             not_finite=not_finite[0] if not_finite else None,
             not_finite_steps=len(not_finite),
         )
@@ -188,6 +198,8 @@ def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> 
     report = analysis.report
     report.slowest = slowest_tokens(header.stages, [step for step in steps if step.generates], slowest)
     report.notes += notes
+    if len([row for row in report.models if row.role == "main"]) > 1:
+        report.notes.append(f"Stages and speeds are those of {report.model.name}, which ran the most passes.")
     if forgotten := recording.forgotten.passes:
         report.notes.append(f"Speeds and stages leave out the {forgotten:,} oldest passes. --record keeps them all.")
     for row in report.models:

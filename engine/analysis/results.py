@@ -93,6 +93,17 @@ class Phase(Struct, kw_only=True):
     gb_s: float | None = None
     gflop_s: float | None = None
 
+    @property
+    def generated_tok_s(self) -> float | None:
+        """The generated tokens ÷ the whole time of the passes."""
+        return 1000 * self.generated_tokens / self.total_ms if self.generated_tokens and self.total_ms else None
+
+    @property
+    def prompt_tok_s(self) -> float | None:
+        """The prompt tokens ÷ the whole time of the passes."""
+        prompt_tokens = self.tokens - self.generated_tokens
+        return 1000 * prompt_tokens / self.total_ms if prompt_tokens and self.total_ms else None
+
 
 class MemoryUse(Struct, kw_only=True):
     """The memory of the process that ran the model."""
@@ -144,6 +155,10 @@ class SlowToken(Struct, kw_only=True):
     minor_faults: int | None
     major_faults: int | None
     involuntary_switches: int | None
+    requests: list[int] = []  # that had tokens in its pass
+    generated_tokens: int = 1  # in its pass, with itself
+    prompt_tokens: int = 0
+    rejected_tokens: int = 0  # drafted, computed and thrown away
 
 
 class Finding(Struct, kw_only=True):
@@ -214,6 +229,7 @@ class Serving(Struct, kw_only=True):
     ttft_ms: Latency
     tpot_ms: Latency
     most_queued: int | None
+    itl_ms: Latency = field(default_factory=Latency)  # each gap between the passes that gave one request its tokens
 
 
 class Report(Struct, kw_only=True):
@@ -251,6 +267,8 @@ class Report(Struct, kw_only=True):
     passes: Passes
     devices: list[Device]
     serving: Serving
+    flags: dict[str, str] = {}  # of the program that ran the main model
+    most_requests_in_a_pass: int = 0
     not_finite: NotFinite | None = None  # where the numbers first became NaN or infinite
     not_finite_steps: int = 0
     slowest: list[SlowToken] = []
@@ -258,6 +276,11 @@ class Report(Struct, kw_only=True):
     assertions: list[Assertion] = []
     passed: bool = True
     notes: list[str] = []
+
+    @property
+    def mixed(self) -> Phase:
+        """The passes that held both prompt tokens and generated ones."""
+        return self.other_phases.get("mixed", Phase())
 
     def measured_phases(self) -> dict[str, Phase]:
         phases = {**self.other_phases, "prefill": self.prefill, "decode": self.decode}

@@ -25,7 +25,7 @@ def roofline(header: Header, decode: Phase, totals: Totals) -> Roofline:
         return roof
     memory_ns, compute_ns = roof_ns(totals, ran, peaks)
     roof.ceiling_tok_s = ratio(totals.tokens, max(memory_ns, compute_ns), 1e9)
-    roof.efficiency = ratio(decode.tok_s, roof.ceiling_tok_s)
+    roof.efficiency = ratio(ratio(decode.tok_s, totals.own_share), roof.ceiling_tok_s)
     if roof.efficiency is None:
         return roof
     roof.ridge = ratio(totals.flops.sum(), compute_ns * peaks.gb_s)  # for this model's mix of integers and floats

@@ -1,12 +1,13 @@
 """Latency and throughput as a server's clients see them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from engine.analysis.phases import latency
 from engine.analysis.results import Serving
 from engine.analysis.totals import known_sum, ratio
 from engine.records.readings import Reading
 from engine.records.requests import Request
+from engine.records.steps import Step
 
 
 def latest_of_each(requests: Iterable[Request]) -> list[Request]:
@@ -24,8 +25,24 @@ def busy_ns(requests: Iterable[Request]) -> int:
     return busy
 
 
-def serving(requests: Iterable[Request], readings: Sequence[Reading]) -> Serving:
-    """Sum up the requests that ended."""
+def gaps_between_tokens(steps: Iterable[Step]) -> Iterator[float]:
+    """Give the milliseconds that a request waited for each pass that generated tokens for it.
+
+    A gap also holds the passes in between, such as those of another request's long prompt. Where the request's pass
+    before is missing, only the pass's own time is known.
+    """
+    latest: dict[int | None, tuple[int, int]] = {}  # by request: its next position, and the end of its latest pass
+    for step in steps:
+        for span in step.spans:
+            if span.generated:
+                next_position, end_ns = latest.get(span.request, (None, 0))
+                follows = span.request is not None and next_position == span.position
+                yield max(step.wall_ns, step.at_ns - end_ns if follows else 0) / 1e6
+            latest[span.request] = span.position + span.kept, step.at_ns
+
+
+def serving(requests: Iterable[Request], readings: Sequence[Reading], steps: Iterable[Step] = ()) -> Serving:
+    """Sum up the requests that ended. `steps` are the main model's."""
     ended = [request for request in latest_of_each(requests) if request.ended_ns is not None]
     generated = known_sum(request.generated_tokens for request in ended)
     queues = [reading.server.queued for reading in readings if reading.server and reading.server.queued is not None]
@@ -39,5 +56,6 @@ def serving(requests: Iterable[Request], readings: Sequence[Reading]) -> Serving
         output_tok_s=ratio(generated, busy_ns(ended), 1e9),
         ttft_ms=latency(request.ttft_ms for request in ended if request.ttft_ms is not None),
         tpot_ms=latency(request.tpot_ms for request in ended if request.tpot_ms is not None),
+        itl_ms=latency(gaps_between_tokens(steps)),
         most_queued=max(queues, default=None),
     )

@@ -76,6 +76,10 @@ def slowest_tokens(stages: Sequence[Stage], steps: Sequence[Step], count: int) -
                 minor_faults=counters.minor_faults,
                 major_faults=counters.major_faults,
                 involuntary_switches=counters.involuntary_switches,
+                requests=[span.request for span in step.spans if span.request is not None],
+                generated_tokens=sum(span.kept for span in step.all_spans if span.generated),
+                prompt_tokens=sum(span.kept for span in step.all_spans if not span.generated),
+                rejected_tokens=sum(span.rejected for span in step.all_spans),
             )
         )
     return tokens

@@ -68,6 +68,12 @@ class Totals:
         self.unattributed_ns -= float(attributed_ns(matrix, steps, self.stages).sum())
 
     @property
+    def own_share(self) -> float:
+        """The share of the time in which no draft model worked. Drafting is a part of a token, but not this model's."""
+        drafting_ns = sum(self.ns[number] for number, stage in enumerate(self.stages) if stage.name == "draft")
+        return 1 - float(drafting_ns) / max(1, self.wall_ns)
+
+    @property
     def unattributed_share(self) -> float | None:
         return self.unattributed_ns / self.wall_ns if self.steps else None
 

@@ -9,7 +9,7 @@ from engine.analysis.report import Analysis, main_stretch
 from engine.analysis.results import Report
 from engine.records.recording import Recording
 from tui.palette import DARK, blend
-from tui.text import figure, printable
+from tui.text import counted, figure, printable
 
 WIDTH, MARGIN, ROW, TOP, CHARACTER = 1400, 10, 24, 52, 7.3  # pixels
 
@@ -62,8 +62,13 @@ def boxes(name: str, frame: Frame, x: float, depth: int, total_ns: float) -> Ite
 
 def export(report: Report, recording: Recording) -> Iterator[str]:
     root, height = frames(report, recording), TOP + 5 * ROW + MARGIN
-    title = f"{report.model.name} {report.model.main_type} · {report.engine_info.title} · {report.threads} threads"
+    names = [f"{report.model.name} {report.model.main_type}".strip(), report.source.program, report.engine_info.title]
+    if report.threads:
+        names.append(counted(report.threads, "thread"))
+    title = " · ".join(dict.fromkeys(filter(None, names)))
     detail = f"{figure(root.ns / 1e6, 'ms')} of traced steps, focus {report.focus}, on {report.machine.processor}"
+    if not root.ns:
+        detail = "No stage was timed, so there is nothing to draw."
     yield (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" '
         f'font-family="monospace" font-size="12" fill="{DARK.background}">\n'

@@ -6,8 +6,9 @@ from msgspec.structs import asdict
 
 from engine.analysis.results import Phase, Report
 from engine.records.descriptions import ModelInfo
+from llmtop.exports import server
 from llmtop.exports.document import Document, Facts, Lines, Table
-from tui.text import counted, figure, megabytes, number, parameters, percent, size, token_text
+from tui.text import MISSING, counted, figure, megabytes, number, parameters, percent, size, token_text
 
 COUNTED = (
     "* counted from shapes and types; GB/s and GFLOP/s divide such counts by measured times. All else is measured."
@@ -39,6 +40,38 @@ def setup(report: Report) -> Facts:
             ("apart", ", ".join(f"{name} {figure(seconds, 's')}" for name, seconds in times.items())),
         ],
     )
+
+
+def server_setup(report: Report) -> Facts:
+    """Describe a watched program and its main model, as far as they are known."""
+    model = report.model
+    settings = report.settings
+    machine = report.machine
+    pairs = [("program", server.source_line(report)), ("flags", server.flags_line(report.flags))]
+    if model.parameters:
+        pairs.append(("model", shape_of(model)))
+    if model.weight_bytes:
+        pairs.append(("weights", f"{size(model.weight_bytes)}: {model.mix}"))
+    if report.threads:
+        pairs.append(("engine", f"{report.engine_info.title}, {counted(report.threads, 'thread')}"))
+    if settings.context and report.threads:
+        options = [f"context {settings.context:,}", f"batch {settings.batch}", f"{settings.cache_type} cache"]
+        if settings.flash_attention is not None:
+            options.append(f"flash attention {'on' if settings.flash_attention else 'off'}")
+        pairs.append(("settings", ", ".join(options)))
+    hardware = [machine.processor, counted(machine.cores, "core")]
+    if machine.memory_bytes:
+        hardware.append(size(machine.memory_bytes))
+    pairs.append(("machine", ", ".join(hardware)))
+    return Facts(model.name, [pair for pair in pairs if pair[1]])
+
+
+def without_gaps(part: Facts | Table) -> Facts | Table:
+    """Leave out the facts that hold an unknown figure, and leave a table's unknown cells empty."""
+    if isinstance(part, Facts):
+        return Facts(part.title, [pair for pair in part.pairs if MISSING not in pair[1]])
+    rows = [["" if cell == MISSING else cell for cell in row] for row in part.rows]
+    return Table(part.title, part.columns, [row for row in rows if any(row[1:])])
 
 
 def speed_of(phase: Phase) -> str:
@@ -195,11 +228,12 @@ def slowest(report: Report) -> Table:
     return Table("Slowest tokens", columns, rows)
 
 
-def document(report: Report) -> Document:
-    parts: Document = [setup(report), speed(report)]
-    for name, phase in reversed(report.measured_phases().items()):
-        parts += [times_table(name, phase), rates_table(name, phase)]
-    findings = [f"{n}. [{f.engine}] {f.summary} {f.evidence} {f.advice}" for n, f in enumerate(report.findings, 1)]
+def findings(report: Report) -> Lines:
+    lines = [f"{n}. [{f.engine}] {f.summary} {f.evidence} {f.advice}" for n, f in enumerate(report.findings, 1)]
+    return Lines("Findings", lines)
+
+
+def assertions(report: Report) -> Table:
     gates = [
         [
             gate.name,
@@ -209,22 +243,67 @@ def document(report: Report) -> Document:
         ]
         for gate in report.assertions
     ]
-    notes = [f"Profiling took {percent(report.overhead_share, 2)} of a traced token.", *report.notes, COUNTED]
+    return Table("Assertions", ("<gate", "expected", "actual", "<result"), gates)
+
+
+def notes(report: Report) -> Lines:
+    lines = list(report.notes)
+    if report.source.kind == "own":
+        lines.insert(0, f"Profiling took {percent(report.overhead_share, 2)} of a traced token.")
+    elif report.source.kind == "probe" and report.serving.ttft_ms.samples:
+        lines.append("TTFT starts at a request's first pass, so it leaves out the time in a queue.")
+    if report.source.kind == "own" or report.model.weight_bytes:
+        lines.append(COUNTED)
     if any((row.efficiency or 0) > 1 for phase in report.measured_phases().values() for row in phase.stages):
-        notes.append("A stage above 100% of its roof found its data in cache.")
+        lines.append("A stage above 100% of its roof found its data in cache.")
     if report.focus != "all":
-        notes.append(f"Only stages in the focus '{report.focus}' are listed.")
+        lines.append(f"Only stages in the focus '{report.focus}' are listed.")
+    return Lines("Notes", lines)
+
+
+def stage_tables(report: Report) -> list[Table]:
+    """Give the tables that divide the passes' time, decode's first."""
+    tables = []
+    for name, phase in reversed(report.measured_phases().items()):
+        tables += [times_table(name, phase), rates_table(name, phase)]
+    return [*tables, groups_table(report), devices_table(report), layers_table(report.decode)]
+
+
+def server_document(report: Report) -> Document:
+    """Lay out the report of a watched program, with the answer first."""
+    details: list[Facts | Table] = [*stage_tables(report)]
+    if report.decode.stages and report.roofline.peak_gb_s:
+        details.append(roofline(report))
+    details.append(memory(report))
     return [
-        *parts,
-        groups_table(report),
-        devices_table(report),
-        layers_table(report.decode),
+        server.headline(report),
+        findings(report),
+        server_setup(report),
+        server.models_table(report),
+        server.requests(report),
+        server.passes(report),
+        server.parts_of_a_token(report),
+        server.slowest_passes(report),
+        *map(without_gaps, details),
+        notes(report),
+        assertions(report),
+    ]
+
+
+def document(report: Report) -> Document:
+    """Lay out a report for text and Markdown."""
+    if report.source.kind != "own":
+        return server_document(report)
+    return [
+        setup(report),
+        speed(report),
+        *stage_tables(report),
         roofline(report),
         memory(report),
         slowest(report),
-        Lines("Findings", findings),
-        Lines("Notes", notes),
-        Table("Assertions", ("<gate", "expected", "actual", "<result"), gates),
+        findings(report),
+        notes(report),
+        assertions(report),
     ]
 
 

@@ -8,16 +8,20 @@ run at the same time has a track of its own.
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import asdict
 
 from engine.analysis.focus import in_focus
 from engine.analysis.results import Report
+from engine.analysis.serving import latest_of_each
 from engine.records.header import Header
 from engine.records.recording import Recording
+from engine.records.requests import Request
 from engine.records.steps import Step
 
 Event = dict[str, object]
 PROCESS = 1
 TICKS_PER_MICROSECOND = 4096
+BEFORE_THE_GRAPH = {"server": 0, "draft": 1, "graph_setup": 2}  # in the order in which a server's step has them
 
 
 def microseconds(ns: int) -> float:
@@ -44,6 +48,9 @@ def marker(step: Step, track: int) -> Event:
 
     speedscope adds up only those intervals whose `args` are equal, and passes over instant events.
     """
+    arguments: dict[str, object] = {"run": step.run, "position": step.position, "text": step.text}
+    if step.spans:
+        arguments = {"spans": [asdict(span) for span in step.spans]}
     return {
         "name": step.phase,
         "cat": "step",
@@ -51,7 +58,7 @@ def marker(step: Step, track: int) -> Event:
         "pid": PROCESS,
         "tid": track,
         "ts": microseconds(step.start_ns),
-        "args": {"run": step.run, "position": step.position, "text": step.text},
+        "args": arguments,
     }
 
 
@@ -69,9 +76,9 @@ class Tracks:
             yield {"name": "thread_name", "ph": "M", "pid": PROCESS, "tid": number, "args": {"name": name}}
 
 
-def events_of(step: Step, header: Header, focus: str, tracks: Tracks) -> Iterator[Event]:
+def events_of(step: Step, header: Header, role: str, focus: str, tracks: Tracks) -> Iterator[Event]:
     """Give a step's interval, its marker and its stages."""
-    model_name = header.model.name
+    model_name = header.model.name if role == "main" else f"{header.model.name} ({role})"
     step_track = tracks.number(step.model, model_name)
     yield interval(step.phase, "step", step_track, step.start_ns, step.at_ns) | {"args": {}}
     yield marker(step, tracks.number(step.model, f"{model_name}: tokens"))
@@ -82,7 +89,9 @@ def events_of(step: Step, header: Header, focus: str, tracks: Tracks) -> Iterato
     devices_overlap = sum(lengths) > step.wall_ns
     last_ns = step.at_ns - 1  # Perfetto may read the step as a nanosecond shorter, and its stages must still fit
     next_start: dict[int, int] = {}  # by track
-    for stage, length in zip(header.stages, lengths, strict=False):
+    timed = list(zip(header.stages, lengths, strict=False))
+    timed.sort(key=lambda pair: BEFORE_THE_GRAPH.get(pair[0].name, len(BEFORE_THE_GRAPH)))
+    for stage, length in timed:
         if not length:
             continue
         track = tracks.number(step.model, f"{model_name}: {stage.device}") if devices_overlap else step_track
@@ -93,17 +102,33 @@ def events_of(step: Step, header: Header, focus: str, tracks: Tracks) -> Iterato
             yield interval(stage.label, stage.group, track, start, end) | {"args": {"layer": stage.layer}}
 
 
+def request_events(requests: list[Request], tracks: Tracks) -> Iterator[Event]:
+    """Give each request's interval, on the first track of requests that is free when it arrives."""
+    free_from: list[int] = []  # by track of requests
+    for request in sorted(latest_of_each(requests), key=lambda request: request.arrived_ns):
+        if request.at_ns <= request.arrived_ns:
+            continue
+        lane = next((lane for lane, ns in enumerate(free_from) if ns <= request.arrived_ns), len(free_from))
+        free_from[lane : lane + 1] = [request.at_ns]
+        track = tracks.number(0, f"requests {lane + 1}")
+        event = interval(f"request {request.id}", "request", track, request.arrived_ns, request.at_ns)
+        yield event | {"args": asdict(request)}
+
+
 def export(report: Report, recording: Recording) -> Iterator[str]:
     """Give the trace's text, a step at a time."""
     headers = {0: recording.header} | {loaded.id: recording.header_of(loaded.id) for loaded in recording.models}
+    roles = {loaded.id: loaded.role for loaded in recording.models}
     tracks = Tracks()
     name = f"{report.model.name} on {report.engine_info.title}"
     process = {"name": "process_name", "ph": "M", "pid": PROCESS, "tid": 1, "args": {"name": name}}
     yield '{"displayTimeUnit":"ms","traceEvents":[\n' + msgspec.json.encode(process).decode()
     for step in recording.steps:
         headers[step.model] = headers[step.model].after(step)
-        events = list(events_of(step, headers[step.model], report.focus, tracks))
+        events = list(events_of(step, headers[step.model], roles.get(step.model, "main"), report.focus, tracks))
         yield ",\n" + msgspec.json.encode(events).decode()[1:-1]  # without the list's brackets
+    for event in request_events(recording.requests, tracks):
+        yield ",\n" + msgspec.json.encode(event).decode()
     for event in tracks.names():
         yield ",\n" + msgspec.json.encode(event).decode()
     yield "\n]}\n"
