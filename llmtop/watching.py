@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from engine.errors import EngineError
+from engine.servers import interrupts
 from llmtop.dashboard import open_dashboard, refuse_dashboard_options, wants_dashboard
 from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options
 from llmtop.options import Decorator, focus_option, record_option
@@ -83,14 +84,13 @@ def tell(source: "ServerSource") -> None:
 def follow(source: "ServerSource") -> None:
     """Take in records until the program exits, the duration is over, or SIGINT or SIGTERM arrives."""
     awaited = None
-    with suppress(KeyboardInterrupt):
-        while not source.is_over and not source.has_ended:
-            source.poll()
-            if source.status and source.status.what != awaited and " at http" in source.status.what:
-                awaited = source.status.what
-                source.notices.append(f"{awaited}.")
-            tell(source)
-            time.sleep(POLL_SECONDS)
+    while not source.is_over and not source.has_ended and not interrupts.held_back:
+        source.poll()
+        if source.status and source.status.what != awaited and " at http" in source.status.what:
+            awaited = source.status.what
+            source.notices.append(f"{awaited}.")
+        tell(source)
+        time.sleep(POLL_SECONDS)
 
 
 def finish(source: "ServerSource") -> None:
@@ -123,18 +123,23 @@ def gate_after_dashboard(source: "ServerSource", gates: Gates) -> int:
 
 def watch(source: "ServerSource", options: Watch) -> int:
     """Watch to the end, and return the exit code. If llmtop itself fails, the program is left running."""
-    source.start_listening()
+    interrupts.hold()
     try:
+        source.start_listening()
         if options.has_dashboard:
-            open_dashboard(source, options.looks, options.focus)
+            if not interrupts.held_back:
+                with suppress(KeyboardInterrupt), interrupts.allowed():
+                    open_dashboard(source, options.looks, options.focus)
         else:
             source.echo = sys.stderr.buffer
             follow(source)
+        finish(source)
     except Exception:
         if source.program and not source.program.has_ended:
             warn(f"{source.program.name} goes on running as process {source.program.pid}.")
         raise
-    finish(source)
+    finally:
+        interrupts.release()
     return conclude(source, options)
 
 

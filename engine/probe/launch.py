@@ -11,6 +11,7 @@ from engine.child import Child, Link
 from engine.probe.build import can_be_preloaded, probe_library
 from engine.progress import Progress
 from engine.records.writer import check_destination
+from engine.servers import interrupts
 from engine.servers.commands import CommandLine
 from engine.servers.program import Program, find_program, why_no_probe
 
@@ -38,8 +39,10 @@ def start_watched(command: Sequence[str], record: Path | None, progress: Progres
     worker = Child(work, CommandLine.parse(command, os.environ), obstacle, record)
     try:
         variables = worker.answer(progress)
+        interrupts.hold()  # until the watch is over
         program = Program(command, variables, has_input=has_input)
     except BaseException:
+        interrupts.release()
         worker.close()
         raise
     worker.send(program.pid)

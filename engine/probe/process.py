@@ -190,6 +190,7 @@ class ProbedProcess:
     def take_gap(self) -> None:
         """No step may reach across what is missing, and a request's counts would be wrong after it."""
         self.has_had_gap = True
+        self.samplers.clear()  # Any of them may have been reset for another request meanwhile.
         for lane in self.lanes.values():
             self.discard(lane)
             if lane.requests:

@@ -25,6 +25,7 @@ PASS = struct.Struct("=5Q6I")
 SPLIT = struct.Struct("=QQ4i32s")
 TRANSFER = struct.Struct("=3Q48s48s")
 SAMPLE = struct.Struct("=4Qii")
+GAP_RECORD = RECORD_HEAD.pack(1, 0)
 
 
 class Gap(NamedTuple):

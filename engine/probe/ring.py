@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from engine.errors import InputError
+from engine.probe.records import GAP_RECORD
 
 if sys.platform != "win32":
     import fcntl
@@ -16,6 +17,7 @@ if sys.platform != "win32":
 MAGIC = 0x31706F746D6C6C
 HEAD_BYTES = 4096
 CAPACITY = 16 << 20
+SPARE_BYTES = 1 << 20
 FILE_NAME = "/memfd:llmtop-probe"
 SOCKET_VARIABLE = "LLMTOP_PROBE_SOCKET"
 PID = struct.Struct("=i")
@@ -68,12 +70,17 @@ class Ring:
         read = self.words[READ]
         written = self.words[WRITTEN]
         size = written - read
+        if not 0 <= size <= CAPACITY:  # Something has overwritten the head.
+            self.words[READ] = written
+            return GAP_RECORD
         offset = read % CAPACITY
         before_the_end = min(size, CAPACITY - offset)
         data = self.memory[HEAD_BYTES + offset : HEAD_BYTES + offset + before_the_end]
         data += self.memory[HEAD_BYTES : HEAD_BYTES + size - before_the_end]
         self.words[READ] = written
-        return data
+        # The probe marks a gap only before its next record. Until then a request that was cut off would look finished.
+        was_full = size > CAPACITY - SPARE_BYTES
+        return data + GAP_RECORD if was_full else data
 
     def take_dropped_passes(self) -> int:
         """Count the passes that found no room since the last call."""

@@ -24,6 +24,7 @@ VARIABLE_PREFIXES = ("LLAMA_ARG_", "OLLAMA_")
 MODEL_FLAGS = ("-m", "--model", "LLAMA_ARG_MODEL")
 DRAFT_FLAGS = ("-md", "--model-draft", "--spec-draft-model", "LLAMA_ARG_MODEL_DRAFT", "LLAMA_ARG_SPEC_DRAFT_MODEL")
 SPECULATION = re.compile(r"draft|spec[-_]|^-md$|^-hfr?d$", re.IGNORECASE)
+BENCH_COUNTS = ("-p", "-r", "--n-prompt")  # In other programs, the first two are prompts.
 LONGEST_VALUE = 1000
 
 
@@ -31,26 +32,25 @@ def is_private(name: str) -> bool:
     return PRIVATE_NAME.search(name.replace("_", "-")) is not None and not SWITCHES.fullmatch(name)
 
 
-def parse_flags(words: Sequence[str]) -> dict[str, str]:
+def parse_flags(words: Sequence[str], *, is_bench: bool = False) -> dict[str, str]:
     """Pair each flag with the word after it. A switch has an empty value, and a private value is masked."""
     flags: dict[str, str] = {}
     awaiting: str | None = None  # the flag that the next word may be the value of
     for word in words:
         is_flag = FLAG.fullmatch(word) is not None
         if awaiting and (is_private(awaiting) or not is_flag):
-            flags[awaiting] = public_value(awaiting, word)
+            flags[awaiting] = public_value(awaiting, word, is_bench=is_bench)
             awaiting = None
         elif is_flag:
             name, equals, value = word.partition("=")
-            flags[name] = public_value(name, value) if equals else ""
+            flags[name] = public_value(name, value, is_bench=is_bench) if equals else ""
             awaiting = None if equals else name
     return flags
 
 
-def public_value(name: str, value: str) -> str:
+def public_value(name: str, value: str, *, is_bench: bool = False) -> str:
     """Give a value as a recording may hold it. A private one is kept out of the log from now on, too."""
-    is_count = name == "-p" and value.replace(",", "").isdigit()  # llama-bench's lengths of prompts
-    is_count = is_count or (name in ("-r", "--n-prompt") and value.replace(",", "").isdigit())
+    is_count = is_bench and name in BENCH_COUNTS and value.replace(",", "").isdigit()
     if is_private(name) and not is_count:
         hide(value)
         return MASK
@@ -73,7 +73,7 @@ class CommandLine:
         variables = {
             name: public_value(name, value) for name, value in environment.items() if name.startswith(VARIABLE_PREFIXES)
         }
-        flags = variables | parse_flags(words[1:])
+        flags = variables | parse_flags(words[1:], is_bench="bench" in program)
         return cls(program, {name: value.encode(errors="replace").decode() for name, value in flags.items()}, folder)
 
     @classmethod

@@ -18,6 +18,10 @@ import psutil
 
 from engine.errors import EngineError, InputError
 from engine.redaction import redacted
+from engine.servers import interrupts
+
+if sys.platform != "win32":
+    import fcntl
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +68,12 @@ def holds_ggml(program: Path) -> bool:
     return False
 
 
+def restore_sigpipe() -> None:
+    """Python ignores SIGPIPE and SIGXFSZ. The latter stays so, or a limit on its log would kill the program."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+
 class Program:
     """A running program, in a session of its own.
 
@@ -73,6 +83,8 @@ class Program:
     def __init__(self, command: Sequence[str], variables: Mapping[str, str], *, has_input: bool) -> None:
         self.name = Path(command[0]).name
         self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (open for as long as llmtop runs)
+        if sys.platform != "win32":  # TemporaryFile ignores the "a", and the program would write wherever llmtop reads.
+            fcntl.fcntl(self.log, fcntl.F_SETFL, os.O_APPEND)
         self.log_offset = 0
         self.unfinished_line = b""
         self.lines: deque[str] = deque(maxlen=KEPT_LINES)
@@ -85,6 +97,8 @@ class Program:
                 stderr=self.log,
                 env={**os.environ, **variables},
                 start_new_session=True,  # Ctrl-C, Ctrl-Z and a closed terminal reach llmtop alone
+                restore_signals=False,
+                preexec_fn=None if sys.platform == "win32" else restore_sigpipe,
             )
         except OSError as error:
             raise InputError(f"Cannot run {command[0]}: {error.strerror}. Check that it is a program.") from None
@@ -111,17 +125,28 @@ class Program:
         self.lines.extend(line[:LONGEST_LINE].decode(errors="replace").rstrip() for line in lines[-KEPT_LINES:])
         return output
 
+    def family(self) -> list[psutil.Process]:
+        """List the program's descendants, and the orphans in its session, which a crash or a shell script leaves."""
+        found = set()
+        if not self.has_ended:
+            with suppress(psutil.Error):
+                found.update(psutil.Process(self.pid).children(recursive=True))
+        elif psutil.pid_exists(self.pid):  # The number has gone to another process, so the session was empty.
+            return []
+        if sys.platform != "win32":
+            for pid in psutil.pids():
+                with suppress(OSError, psutil.Error):
+                    if pid != self.pid and os.getsid(pid) == self.pid:
+                        found.add(psutil.Process(pid))
+        return list(found)
+
     def stop(self) -> None:
         """Ask the program and what it started to end, and kill those that do not. Ctrl-C kills them at once."""
-        if self.has_ended:
-            return
-        self.was_stopped = True
-        family = []
-        with suppress(psutil.Error):
-            family = psutil.Process(self.pid).children(recursive=True)
+        self.was_stopped = self.was_stopped or not self.has_ended
+        family = self.family()
         deadline = time.monotonic() + STOP_SECONDS
         self.process.terminate()
-        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt), interrupts.allowed():
             self.process.wait(STOP_SECONDS)
             for child in family:  # A shell script does not pass the signal on.
                 with suppress(psutil.Error):

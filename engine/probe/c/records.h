@@ -10,6 +10,7 @@
 #define RING_MAGIC 0x31706f746d6c6cull  // "llmtop1"; the digit changes with any layout in this file
 #define RING_HEAD_BYTES 4096
 #define RING_CAPACITY (16u << 20)
+#define SPARE_BYTES (1u << 20)  // With less room than this, the probe starts no new record.
 
 // The first page of the shared memory. The records follow it.
 struct ring_head {

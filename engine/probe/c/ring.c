@@ -15,7 +15,6 @@
 #include <unistd.h>
 
 #define RING_BYTES (RING_HEAD_BYTES + RING_CAPACITY)
-#define SPARE_BYTES (1u << 20)
 #define LOCK_ATTEMPTS 64
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -72,6 +71,7 @@ static void start_again_in_child(void) {
     if (inherited) munmap(inherited, RING_BYTES);
     pthread_mutex_init(&lock, NULL);
     was_tried = false;
+    has_gap = false;
     written = 0;
     for (size_t slot = 0; slot < COUNT_OF(described); slot++) described[slot] = 0;
 }

@@ -9,11 +9,25 @@
 static _Thread_local struct sample_record pending;  // Its context is 0 if no sample has begun.
 static _Thread_local uint64_t events_at_pending;
 
+// The starts of `struct llama_sampler_i` and `struct llama_sampler`, which programs fill in for their own samplers.
+struct sampler_methods {
+    void *name;
+};
+
+struct sampler {
+    const struct sampler_methods *methods;
+};
+
+// A sampler may leave its name out, and llama_sampler_name would then call a null pointer.
+static bool has_name(const struct sampler *sampler) {
+    return sampler && sampler->methods && sampler->methods->name;
+}
+
 static bool is_chain(void *sampler, void *caller) {
     static struct originals namers;
     struct original namer = find_original(&namers, "llama_sampler_name", caller);
     const char *(*name_of)(void *) = (const char *(*)(void *))namer.function;
-    const char *name = sampler && name_of ? name_of(sampler) : NULL;
+    const char *name = name_of && has_name(sampler) ? name_of(sampler) : NULL;
     return name && strcmp(name, "chain") == 0;
 }
 
