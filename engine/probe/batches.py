@@ -33,6 +33,7 @@ class Batch:
     spans: list[RawSpan]
     threads: int
     is_hooked: bool  # if not, its spans are inferred from the graph
+    has_new_sampler: bool = False  # one was reset or replaced since the batch before, as for a new request
     end: int | None = None  # None while the call lasts
     passes: list[tuple[Pass, KnownGraph]] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator
 
+from engine.probe.lanes import Numbering
 from engine.probe.memory import total_bytes
-from engine.probe.process import Numbering
 from engine.probe.reader import ProbeReader
 from engine.probe.ring import Doorbell
 from engine.progress import Progress
@@ -80,7 +80,7 @@ class ProbeProducer:
         """Ollama and llama-server's router do their work in child processes."""
         tap = self.reader.busiest
         if tap and tap in self.reader.taps:
-            files = [path for model in tap.probed.models.values() if model.file for path in model.file.paths]
+            files = [path for model in tap.probed.lanes.models.values() if model.file for path in model.file.paths]
             self.meters.follow(tap.ring.pid, files)
         else:
             self.meters.follow(self.pid)
@@ -91,7 +91,7 @@ class ProbeProducer:
         counters, load = self.meters.sample(is_busy=self.was_busy or running > 0)
         self.was_busy = False
         if counters and (tap := self.reader.busiest):
-            held = total_bytes(tap.probed.holdings())
+            held = total_bytes(tap.probed.lanes.holdings())
             counters.state_bytes = held["CPU", "state"] or None
             counters.scratch_bytes = held["CPU", "scratch"] or None
         return Reading(

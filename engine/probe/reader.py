@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import psutil
 
-from engine.probe.process import Numbering, ProbedProcess
-from engine.probe.records import Gap, read_records
+from engine.probe.decoding import read_records
+from engine.probe.lanes import Numbering
+from engine.probe.process import ProbedProcess
+from engine.probe.records import Gap
 from engine.probe.ring import Ring
 from engine.records.recording import Record
 from engine.servers.commands import CommandLine
@@ -55,11 +57,10 @@ class ProbeReader:
                 data += tap.ring.take()
             for record in read_records(data):
                 tap.probed.take(record)
-            yield from tap.probed.take_output(now_ns, has_ended=has_ended)
+            yield from tap.probed.lanes.take_output(now_ns, has_ended=has_ended)
             if data:
                 self.busiest = tap
-            self.dropped_passes += tap.ring.take_dropped_passes() + tap.probed.lost_passes
-            tap.probed.lost_passes = 0
+            self.dropped_passes += tap.ring.take_dropped_passes() + tap.probed.lanes.take_lost_passes()
             if tap.probed.needs_descriptions:
                 tap.probed.needs_descriptions = False
                 tap.ring.ask_for_descriptions()
@@ -76,4 +77,4 @@ class ProbeReader:
     @property
     def running(self) -> int:
         """The number of sequences that are being worked on."""
-        return sum(tap.probed.running for tap in self.taps)
+        return sum(tap.probed.lanes.running for tap in self.taps)

@@ -6,6 +6,7 @@ and then one sample for each generated token, all by a sampler of its own.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -34,6 +35,13 @@ class Progress:
     is_news: bool = False  # it has changed since it was last published
 
 
+class Fork(NamedTuple):
+    """Several completions of one prompt each sample its last row, and then go on in sequences of their own."""
+
+    parent: Progress
+    draw: Draw
+
+
 class Requests:
     """The requests of one context: the latest one in each of its sequences."""
 
@@ -44,6 +52,7 @@ class Requests:
         self.by_sequence: dict[int, Progress] = {}
         self.of_latest_batch: list[Progress] = []  # for each span
         self.replaced: list[Progress] = []  # whose last record is still due
+        self.forks: dict[int, Fork] = {}  # of the latest batch, by sampler
         self.has_sampler = False
         self.runs_ahead = False  # Ollama's own engine passes even the last token of a request through the model.
         self.is_after_gap = is_after_gap  # The next batch may be in the middle of its requests.
@@ -53,6 +62,8 @@ class Requests:
         self.has_sampler = self.has_sampler or bool(batch.draws)
         before = self.of_latest_batch
         self.of_latest_batch = []
+        forks = self.forks
+        self.forks = {}
         spans = []
         goes_on = False
         for place, raw in enumerate(batch.spans):
@@ -66,12 +77,18 @@ class Requests:
                 progress.is_generating = False
                 progress.request.generated_tokens = 0
                 progress.request.first_token_ns = None
-            if progress is None or not self.continues(progress, raw, draws):
+            fork = forks.get(draws[0].sampler) if draws else None
+            if fork:
+                progress = self.take_up(fork, sequence, raw, batch)
+                goes_on = True
+            elif progress is None or not self.continues(progress, raw, draws):
                 progress = self.begin(sequence, raw, batch)
             elif any(progress is each for each in before):
                 goes_on = True
             spans.append(self.advance(progress, raw, draws, batch))
             self.of_latest_batch.append(progress)
+            if len(draws) > 1 and not progress.has_generated_span:
+                self.forks |= {draw.sampler: Fork(progress, draw) for draw in draws}
         for progress in before:
             if not any(progress is each for each in self.of_latest_batch):
                 self.end(progress)
@@ -121,10 +138,22 @@ class Requests:
             cached_tokens=span.position,
         )
         progress = Progress(request, -1, span.position, arrived_ns)
-        if self.is_after_gap and span.position > 0 and span.outputs == span.tokens:
-            progress.is_generating = True
-            progress.is_partly_seen = True
+        if self.is_after_gap and span.position > 0:
+            progress.is_generating = span.outputs == span.tokens
+            # The rest of a prompt looks like a new one with a cached start, but no sampler is made ready for it.
+            may_be_a_rest = batch.is_hooked and not batch.has_new_sampler
+            progress.is_partly_seen = progress.is_generating or may_be_a_rest
         self.by_sequence[sequence] = progress
+        return progress
+
+    def take_up(self, fork: Fork, sequence: int, span: RawSpan, batch: Batch) -> Progress:
+        """Go on with one of several completions. All but the first have the whole prompt from its cache."""
+        progress = fork.parent
+        if self.by_sequence.get(sequence) is not progress:
+            progress = self.begin(sequence, span, batch)
+            progress.request.arrived_ns = fork.parent.request.arrived_ns
+            progress.is_generating = True
+        self.count_draw(progress, fork.draw)
         return progress
 
     def advance(self, progress: Progress, span: RawSpan, draws: list[Draw], batch: Batch) -> Span:
@@ -201,6 +230,7 @@ class Requests:
         """After records were dropped, the requests under way stay unfinished, and so count in no total."""
         self.by_sequence = {sequence: each for sequence, each in self.by_sequence.items() if each.request.ended_ns}
         self.of_latest_batch = []
+        self.forks = {}
         self.is_after_gap = True
 
     def news(self) -> list[Request]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from engine.errors import InputError
-from engine.probe.records import GAP_RECORD
+from engine.probe.decoding import GAP_RECORD
 
 if sys.platform != "win32":
     import fcntl

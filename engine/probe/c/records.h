@@ -1,4 +1,4 @@
-// What the probe tells llmtop. `engine/probe/records.py` reads the same layouts.
+// What the probe tells llmtop. `engine/probe/decoding.py` reads the same layouts.
 //
 // Times are nanoseconds of CLOCK_MONOTONIC. Contexts, schedulers, samplers and buffers are told apart by their
 // addresses. No record holds a token id or any text of a prompt.

@@ -89,8 +89,18 @@ def test_two_passes_a_draft_and_a_sample_cover_all_the_time():
     parts = parts_of(batch, [Span(0, 0, 6, 1, False)], equally=False)
     steps = list(StepMaker(batch, model, [(1600, 1900)], 1000).steps(parts, 1500))
 
-    assert [(step.start_ns, step.wall_ns, step.position, step.tokens) for step in steps] == [(500, 900, 0, 4), (1400, 600, 4, 2)]
+    assert [(step.start_ns, step.wall_ns, step.position, step.tokens) for step in steps] == [
+        (500, 900, 0, 4),
+        (1400, 600, 4, 2),
+    ]
     names = [stage.name for stage in model.timing.table.stages]
     first, second = ({name: ns for name, ns in zip(names, step.stage_ns, strict=False) if ns} for step in steps)
     assert first == {"server": 200, "draft": 300, "graph_setup": 50, "device_graph": 350}
     assert second == {"graph_setup": 50, "device_graph": 450, "sample": 60, "server": 40}
+
+
+@pytest.mark.parametrize(("has_new_sampler", "expected"), [(False, []), (True, [(72, 64, 1)])])
+def test_after_a_gap_the_rest_of_a_prompt_is_no_cache_hit(has_new_sampler, expected):
+    batch = batch_of(2000, 64, 8, 1, [71])
+    batch.has_new_sampler = has_new_sampler
+    assert counts(requests_of(batch, is_after_gap=True)) == expected

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from engine.errors import InputError
-from engine.probe import records, ring
+from engine.probe import decoding, ring
 from engine.probe.build import SOURCES, compile_probe, find_compiler, probe_library
 from tests.probing import llmtop_run
 from tests.programs import find_llama_cpp
@@ -36,30 +36,32 @@ def test_threads_forks_and_bad_readers_under_a_sanitizer(sanitizer, tmp_path):
     probe = tmp_path / "probe.so"
     compile_probe(probe, flags)
     libraries = (probe, backend, backend.with_name("libggml-base.so"), f"-Wl,-rpath,{backend.parent}", "-lpthread")
-    driver = compile_c(Path(__file__).with_name("driver.c"), tmp_path / "driver", *flags, "-Wl,--no-as-needed", *libraries)
+    driver = compile_c(
+        Path(__file__).with_name("driver.c"), tmp_path / "driver", *flags, "-Wl,--no-as-needed", *libraries
+    )
     result = subprocess.run([driver], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_c_and_python_agree_on_the_layouts(tmp_path):
     sizes = {
-        "record_head": records.RECORD_HEAD,
-        "context_record": records.CONTEXT,
-        "graph_record": records.GRAPH,
-        "tensor_record": records.TENSOR,
-        "span": records.SPAN,
-        "batch_record": records.BATCH,
-        "batch_end_record": records.BATCH_END,
-        "pass_record": records.PASS,
-        "split": records.SPLIT,
-        "transfer_record": records.TRANSFER,
-        "sample_record": records.SAMPLE,
+        "record_head": decoding.RECORD_HEAD,
+        "context_record": decoding.CONTEXT,
+        "graph_record": decoding.GRAPH,
+        "tensor_record": decoding.TENSOR,
+        "span": decoding.SPAN,
+        "batch_record": decoding.BATCH,
+        "batch_end_record": decoding.BATCH_END,
+        "pass_record": decoding.PASS,
+        "split": decoding.SPLIT,
+        "transfer_record": decoding.TRANSFER,
+        "sample_record": decoding.SAMPLE,
     }
     expected = {f"sizeof(struct {name})": layout.size for name, layout in sizes.items()}
     for word in ("written", "dropped_passes", "read", "epoch", "step_every"):
         expected[f"offsetof(struct ring_head, {word})"] = 8 * getattr(ring, word.upper())
     expected |= {"RING_MAGIC": ring.MAGIC, "RING_CAPACITY": ring.CAPACITY, "RING_HEAD_BYTES": ring.HEAD_BYTES}
-    expected |= {"SPARE_BYTES": ring.SPARE_BYTES, "RECORD_SAMPLER_RETIRED": max(records.READERS)}
+    expected |= {"SPARE_BYTES": ring.SPARE_BYTES, "RECORD_SAMPLER_RETIRED": max(decoding.READERS)}
     prints = "".join(f'printf("%llu ", (unsigned long long)({value}));' for value in expected)
     text = f'#include <stddef.h>\n#include <stdio.h>\n#include "records.h"\nint main(void) {{{prints}}}'
     printed = subprocess.check_output([compile_text(text, tmp_path / "layouts")]).split()
@@ -100,7 +102,7 @@ def test_an_unknown_ggml_is_left_alone_and_named(functions, tmp_path):
     with start_with_probe(script) as process:
         assert process.stdout.readline() == "42\n"
         found = ring.find_ring(process.pid)
-        (remark,) = records.read_records(found.take())
+        (remark,) = decoding.read_records(found.take())
         assert "does not know this version of ggml" in remark.text
         assert stat.S_IMODE(os.fstat(found.file.fileno()).st_mode) == 0o600
         found.close()

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from engine.analysis.serving import latest_of_each
-from engine.probe.process import Numbering
+from engine.probe.lanes import Numbering
 from engine.probe.reader import ProbeReader
 from engine.probe.ring import CAPACITY, READ, SPARE_BYTES, WRITTEN, find_ring
 from engine.records.requests import Request

@@ -1,0 +1,217 @@
+"""Turns the batches of each context in one process into models, requests and steps."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from engine.probe import records as probe
+from engine.probe.batches import Batch
+from engine.probe.graphs import KnownGraph
+from engine.probe.memory import Holding
+from engine.probe.models import Circumstances, ProbedModel
+from engine.probe.requests import Requests
+from engine.probe.steps import Interval, StepMaker, parts_of
+from engine.records.recording import Record
+from engine.records.steps import Span
+from engine.servers.commands import CommandLine
+from engine.stream.messages import Notice
+
+QUIET_NS = 400_000_000  # after which a batch is taken to have had all its samples
+MOST_LANES = 256
+REMEMBERED_DRAFTS = 512
+UNKNOWN_ORDER = "This ggml runs its nodes in a way that llmtop does not know, so such passes are timed as wholes."
+
+
+@dataclass
+class Numbering:
+    """What all probed processes of one stream share."""
+
+    origin_ns: int  # the reading of the monotonic clock at which the stream began
+    models: Iterator[int] = field(default_factory=lambda: count(1))
+    requests: Iterator[int] = field(default_factory=count)
+
+
+@dataclass
+class Lane:
+    """The batches of one context, which follow each other."""
+
+    context: probe.Context | None = None
+    batch: Batch | None = None  # the latest
+    is_open: bool = False  # that batch has not been made into steps yet
+    model: ProbedModel | None = None
+    requests: Requests | None = None
+    end: int = 0  # of the latest step
+    graph: KnownGraph | None = None  # of the latest step
+
+
+class Lanes:
+    """Holds each batch back until its context's next one begins, since only then are its samples known."""
+
+    def __init__(self, command: CommandLine, numbering: Numbering) -> None:
+        self.command = command
+        self.numbering = numbering
+        self.build: probe.Build | None = None
+        self.models: dict[Hashable, ProbedModel] = {}
+        self.by_key: dict[Hashable, Lane] = {}
+        self.drafting: deque[Interval] = deque(maxlen=REMEMBERED_DRAFTS)
+        self.output: list[Record | Notice] = []
+        self.said: set[str] = set()
+        self.lost_passes = 0  # whose batch or graph was dropped
+        self.has_had_gap = False
+
+    def say_once(self, text: str) -> None:
+        if text not in self.said:
+            self.said.add(text)
+            self.output.append(Notice(text))
+
+    def lane(self, key: Hashable) -> Lane:
+        if key not in self.by_key:
+            if len(self.by_key) >= MOST_LANES:
+                self.close_lane(next(iter(self.by_key)))
+            self.by_key[key] = Lane()
+        return self.by_key[key]
+
+    def close_lane(self, key: Hashable) -> None:
+        if lane := self.by_key.pop(key, None):
+            self.rest(lane)
+            self.output += lane.requests.news() if lane.requests else []
+
+    def take_lost_passes(self) -> int:
+        """Count the passes that became no step since the last call."""
+        lost = self.lost_passes
+        self.lost_passes = 0
+        return lost
+
+    def take_gap(self) -> None:
+        """No step may reach across what is missing, and a request's counts would be wrong after it."""
+        self.has_had_gap = True
+        for lane in self.by_key.values():
+            self.discard(lane)
+            if lane.requests:
+                lane.requests.lose_track()
+
+    def discard(self, lane: Lane) -> None:
+        if lane.batch and lane.is_open:
+            self.lost_passes += len(lane.batch.passes)
+        lane.batch = None
+        lane.is_open = False
+        lane.end = 0
+
+    def role_of(self, graph: KnownGraph, lane: Lane) -> str:
+        """A server makes its draft's context after the target's."""
+        if not graph.is_language_model:
+            return "projector"
+        if not self.command.drafts:
+            return "main"
+        if graph.path and self.command.is_draft_file(Path(graph.path)):
+            return "draft"
+        has_target = any(
+            other.model and other.model.role == "main" for other in self.by_key.values() if other is not lane
+        )
+        return "draft" if has_target else "main"
+
+    def model_of(self, lane: Lane, batch: Batch) -> ProbedModel:
+        """Find the model of a lane's batch, and announce it if it is new."""
+        first_pass, graph = batch.passes[0]
+        if lane.model and self.models.get((graph.fingerprint, lane.model.role)) is lane.model:
+            return lane.model
+        role = self.role_of(graph, lane)
+        key = graph.fingerprint, role
+        if key not in self.models:
+            circumstances = Circumstances(self.command, self.build, lane.context, batch.threads or first_pass.threads)
+            at_ns = max(0, batch.start - self.numbering.origin_ns)
+            self.models[key] = ProbedModel(next(self.numbering.models), role, graph, circumstances, at_ns)
+            self.output.append(self.models[key].loaded)
+        lane.model = self.models[key]
+        if lane.requests:
+            lane.requests.end_all()
+            self.output += lane.requests.news()
+        lane.requests = None
+        if role == "main":
+            ids = self.numbering.requests
+            lane.requests = Requests(lane.model.id, ids, self.numbering.origin_ns, is_after_gap=self.has_had_gap)
+            lane.requests.runs_ahead = "--ollama-engine" in self.command.flags
+        return lane.model
+
+    def finish(self, lane: Lane) -> None:
+        """Make the steps of a lane's open batch."""
+        batch = lane.batch
+        if batch is None or not lane.is_open:
+            return
+        if not batch.passes or batch.end is None:
+            self.discard(lane)
+            return
+        lane.is_open = False
+        model = self.model_of(lane, batch)
+        lane.graph = batch.passes[-1][1]
+        start = batch.start
+        phase = "warmup" if batch.is_warm_up else None
+        if lane.requests:
+            self.finish_drafts()
+            spans, goes_on = lane.requests.follow(batch)
+            if goes_on and lane.end:
+                start = min(lane.end, start)
+        else:
+            spans = [unserved_span(span) for span in batch.spans]
+            if model.role == "projector":
+                phase = "encode"
+        equally = bool(lane.context and lane.context.splits_equally)
+        maker = StepMaker(batch, model, self.drafting if lane.requests else (), self.numbering.origin_ns)
+        for step in maker.steps(parts_of(batch, spans, equally=equally), start, phase):
+            self.output.append(step)
+            if step.stage_ns is None and phase != "warmup":
+                self.say_once(UNKNOWN_ORDER)
+        lane.end = batch.last_event
+        if model.role == "draft":
+            self.drafting.append((batch.start, lane.end))
+        while lane.requests and self.drafting and self.drafting[0][1] <= lane.end:
+            self.drafting.popleft()
+
+    def finish_drafts(self) -> None:
+        """A draft's work is over when its target goes on, and is a part of the target's steps."""
+        for lane in self.by_key.values():
+            if lane.model and lane.model.role == "draft" and lane.batch and lane.batch.end is not None:
+                self.finish(lane)
+
+    def rest(self, lane: Lane) -> None:
+        """Finish a lane's batch, and end its requests."""
+        self.finish(lane)
+        if lane.requests:
+            lane.requests.end_all()
+
+    def holdings(self) -> list[dict[int, Holding]]:
+        """List the buffers of each live context."""
+        return [lane.graph.holdings for lane in self.by_key.values() if lane.graph]
+
+    @property
+    def running(self) -> int:
+        """The number of sequences that are being worked on."""
+        served = (lane for lane in self.by_key.values() if lane.is_open and (lane.requests or lane.model is None))
+        return sum(len(lane.batch.spans) for lane in served if lane.batch)
+
+    def take_output(self, now_ns: int, *, has_ended: bool = False) -> list[Record | Notice]:
+        """Give what has become known. A process that has been quiet for a while gives its last batches too."""
+        batches = [lane.batch for lane in self.by_key.values() if lane.batch and lane.is_open]
+        if has_ended or all(batch.end is not None and now_ns - batch.last_event > patience(batch) for batch in batches):
+            for lane in list(self.by_key.values()):
+                self.rest(lane)
+        for lane in self.by_key.values():
+            self.output += lane.requests.news() if lane.requests else []
+        output = self.output
+        self.output = []
+        return output
+
+
+def patience(batch: Batch) -> int:
+    """Outside llama_decode a pass shows only when it is over, so silence may be the next pass at work."""
+    if batch.is_hooked:
+        return QUIET_NS
+    return QUIET_NS + min(2 * (batch.last_event - batch.start), 5 * QUIET_NS)
+
+
+def unserved_span(span: probe.RawSpan) -> Span:
+    """Make a span of a draft model or a projector, which has no requests of its own."""
+    is_drafted = span.tokens == span.outputs == 1
+    return Span(None, max(0, span.position), span.tokens, span.outputs, is_drafted)
