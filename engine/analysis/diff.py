@@ -30,7 +30,7 @@ from msgspec import Struct
 from engine.analysis.intervals import TimeRatio, Verdict, margin_of_difference, unpaired_ratio
 from engine.analysis.phases import by_run, count_runs, shares_passes, undisturbed
 from engine.analysis.report import Analysis, main_stretch, real_time_factor
-from engine.analysis.results import Report
+from engine.analysis.results import Phase, Report
 from engine.analysis.spikes import UNATTRIBUTED, summed_by
 from engine.analysis.totals import ratio
 from engine.errors import InputError
@@ -382,6 +382,12 @@ def is_watched(*sides: Analysis) -> bool:
     return all(side.header.source.kind != "own" for side in sides)
 
 
+def have_similar_passes(a: Phase, b: Phase) -> bool:
+    """Says whether the passes of two phases hold about as many tokens, so that their times can be compared."""
+    smaller, larger = sorted(phase.tokens / phase.passes for phase in (a, b))
+    return larger <= SIMILAR_PASSES * smaller
+
+
 def judges_prefill_stages(a: Analysis, b: Analysis) -> bool:
     """A prompt has only a pass or two, which makes a poor median. So it takes several prompts of a like length."""
     has_enough = all(len(samples(side.steps["prefill"], "prefill")) >= ENOUGH_RUNS for side in (a, b))
@@ -394,10 +400,11 @@ def judge_stages(
     """Returns the stages of a phase with their verdicts. Those that moved most against the others come first."""
     changes = measure_stages(a, b, phase, drift)
     typical = typical_ratio(changes)
+    may_explain = is_watched(a, b) and have_similar_passes(a.phases[phase], b.phases[phase])
     phase_change_ms = sum((change.b_ms or 0) - (change.a_ms or 0) for change in changes)
     for change in changes:
         change.verdict = stage_verdict(change, typical, phase_verdict, threshold)
-        if is_watched(a, b) and explains_phase(change, phase_verdict, phase_change_ms):
+        if may_explain and explains_phase(change, phase_verdict, phase_change_ms):
             change.verdict = phase_verdict
     return sorted(changes, key=lambda change: -abs((change.b_ms or 0) / typical - (change.a_ms or 0)))
 
@@ -430,7 +437,7 @@ def unequal_work(a: Analysis, b: Analysis) -> list[str]:
             continue
         size_a = phase_a.tokens / phase_a.passes
         size_b = phase_b.tokens / phase_b.passes
-        if max(size_a, size_b) > SIMILAR_PASSES * min(size_a, size_b):
+        if not have_similar_passes(phase_a, phase_b):
             notes.append(f"The loads differ: a {name} pass holds {size_a:.1f} tokens in A and {size_b:.1f} in B.")
     return notes
 

@@ -27,9 +27,7 @@ def token_latency(rank: str) -> tuple[str, ...]:
 
 
 GATES = {
-    "throughput": Gate(
-        ("decode.tok_s", "mixed.generated_tok_s", "serving.output_tok_s"), ">=", "tok/s", "decode speed"
-    ),
+    "throughput": Gate(("decode.tok_s", "mixed.generated_tok_s", "outside_tok_s"), ">=", "tok/s", "decode speed"),
     "prefill": Gate(("prefill.tok_s", "mixed.prompt_tok_s"), ">=", "tok/s", "prefill speed"),
     "p50": Gate(token_latency("p50"), "<=", "ms", "median token latency"),
     "p99": Gate(token_latency("p99"), "<=", "ms", "99th percentile of token latency"),

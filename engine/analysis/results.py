@@ -282,6 +282,11 @@ class Report(Struct, kw_only=True):
         """The passes that held both prompt tokens and generated ones."""
         return self.other_phases.get("mixed", Phase())
 
+    @property
+    def outside_tok_s(self) -> float | None:
+        """The output speed of a server whose requests were seen, but none of its passes."""
+        return None if self.passes.total else self.serving.output_tok_s
+
     def measured_phases(self) -> dict[str, Phase]:
         phases = {**self.other_phases, "prefill": self.prefill, "decode": self.decode}
         return {name: phase for name, phase in phases.items() if phase.total_ms}

@@ -65,6 +65,13 @@ def test_the_gates_work_when_every_pass_is_mixed():
     assert gated(made, "throughput", "prefill", "p99") == approx([50, 200, 20])
 
 
+def test_the_throughput_gate_takes_requests_only_where_no_pass_was_seen():
+    made = served()
+    assert gated(Recording(made.header, [], requests=made.requests), "throughput") == approx([22 / 0.16])
+    made.steps = made.steps[:1]
+    assert gated(made, "throughput") == [None]
+
+
 def test_a_wait_for_another_prompt_counts_as_latency():
     steps = [
         server_step(0, 10, [Span(1, 9, 1, 1, True)], None),
