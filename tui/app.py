@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, ClassVar
 
+from rich.text import Text
 from textual import events
 from textual.app import ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
@@ -16,7 +17,9 @@ from tui.dialogs import Help, PromptBox
 from tui.keys import KEYS, Key, all_keys
 from tui.moment import Baseline, Moment, Window
 from tui.panes.base import Lines, Pane
+from tui.panes.log import Log
 from tui.panes.output import TokenPicked
+from tui.panes.requests import PassPicked
 from tui.raising import RaisingApp
 from tui.sources import Live, Replay, Source
 from tui.text import printable
@@ -50,7 +53,7 @@ class Dashboard(RaisingApp[None]):
         self.phase = "decode"
         self.window: Window | None = None
         self.window_is_of: object = None
-        self.all_views = make_views()
+        self.all_views = make_views(source.log)
         self.views = self.all_views[:1]  # those on offer
         self.view = self.views[0]
         self.offers: frozenset[str] | None = None  # that the views were last adapted to
@@ -122,7 +125,7 @@ class Dashboard(RaisingApp[None]):
             key = (history.now_ns, history.selected, history.chosen_model)
         if key != self.window_is_of:
             self.window_is_of = key
-            self.window = Window(history, header)
+            self.window = Window(history, header, self.window)
 
     def has_rested(self) -> bool:
         earned = (time.thread_time() - self.work_then) / self.source.share_of_a_core
@@ -139,15 +142,32 @@ class Dashboard(RaisingApp[None]):
         window = self.window
         moment = None
         if window:
-            moment = Moment(window, source.history.ahead(), self.focus, self.phase, self.baseline, palette)
-        waiting = f"{source.status.what}…" if source.status else "Waiting for the first step…"
-        for pane in self.view.panes:
-            pane.show(moment, waiting)
+            moment = Moment(window, source.history.ahead(), self.focus, self.shown_phase(), self.baseline, palette)
+        status = bars.status(source, window, width, palette)
+        if self.show_panes(moment) and source.status and not source.status.total:
+            status = Text()
         keys = [(self.key_names(key).split()[0], key.footer) for key in self.usable_keys() if key.footer]
         titles = [view.title for view in self.views]
         tabs = bars.tabs(titles, self.views.index(self.view), self.focus, window, width, palette)
         self.top.set_lines([bars.title(source, window, width, palette), tabs])
-        self.bottom.set_lines([bars.status(source, window, width, palette), bars.footer(keys, width, palette)])
+        self.bottom.set_lines([status, bars.footer(keys, width, palette)])
+
+    def show_panes(self, moment: Moment | None) -> bool:
+        """Draw the view. A server may wait for long, so one pane alone says what for. Tell whether it did."""
+        status = self.source.status
+        waiting = f"{status.what}…" if status else "Waiting for the first step…"
+        is_served = not self.source.offers.isdisjoint({"requests", "log"})
+        main = self.view.main
+        for pane in self.view.panes:
+            pane.show(moment, waiting if pane is main or not is_served else "")
+        return is_served and main is not None and main.moment is None and not isinstance(main, Log)
+
+    def shown_phase(self) -> str:
+        """Give the chosen phase, or for a server that has not run it lately, the one that it ran last."""
+        window = self.window
+        if window and window.is_served and window.past and self.phase not in window.phases:
+            return window.now.step.phase
+        return self.phase
 
     async def run_action(self, action: Any, *arguments: Any, **options: Any) -> bool:
         """Every key shows its effect at once."""
@@ -180,6 +200,16 @@ class Dashboard(RaisingApp[None]):
         self.source.history.select(message.step)
         self.draw()
 
+    def on_pass_picked(self, message: PassPicked) -> None:
+        history = self.source.history
+        if message.step is None:
+            history.selected = None
+        else:
+            history.select(message.step)
+            if history.chosen_model != message.step.model:
+                history.chosen_model = None
+        self.draw()
+
     def on_click(self, event: events.Click) -> None:
         if "view" in event.style.meta:
             self.action_view(event.style.meta["view"])
@@ -197,8 +227,9 @@ class Dashboard(RaisingApp[None]):
         self.focus = "all" if focus == self.focus else focus
 
     def action_phase(self) -> None:
-        phases = list(self.window.analysis.totals if self.window else ()) or ["decode"]
-        self.phase = phases[(phases.index(self.phase) + 1) % len(phases)] if self.phase in phases else "decode"
+        phases = self.window.phases if self.window else []
+        shown = self.shown_phase()
+        self.phase = phases[(phases.index(shown) + 1) % len(phases)] if shown in phases else "decode"
 
     def action_move(self, across: int, down: int) -> None:
         if self.pane:
@@ -229,9 +260,14 @@ class Dashboard(RaisingApp[None]):
         self.source.one_token()
 
     def action_select(self, tokens: int) -> None:
-        self.source.history.move(tokens)
+        if isinstance(log := self.view.main, Log):
+            log.jump(tokens)
+        else:
+            self.source.history.move(tokens)
 
     def action_to_end(self) -> None:
+        if isinstance(log := self.view.main, Log):
+            log.lines_back = 0
         self.source.to_end()
 
     def action_record(self) -> None:

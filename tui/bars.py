@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from tui.glyphs import fit, gauge, spread, those_that_fit
+from tui.history import History
 from tui.moment import Window
 from tui.palette import Palette
 from tui.sources import Source
@@ -21,6 +22,14 @@ def state(source: Source) -> str:
     return "▶ live" if source.is_live else f"▶ replay ×{source.speed:g}"
 
 
+def model_place(history: History) -> str:
+    """Give the shown model's role and its place among the models, if there are several."""
+    model = history.model
+    if len(history.models) < 2 or model not in history.models:
+        return ""
+    return f"{history.models[model].role}, {list(history.models).index(model) + 1} of {len(history.models)}"
+
+
 def title(source: Source, window: Window | None, width: int, palette: Palette) -> Text:
     header = window.header if window else source.history.shown_header
     right = Text.assemble(
@@ -29,7 +38,9 @@ def title(source: Source, window: Window | None, width: int, palette: Palette) -
     left = Text.assemble(("llmtop  ", f"bold {palette.accent}"))
     if header:
         engine = header.engine.title if width >= 100 else header.engine.name
-        details = printable(f" {header.model.main_type} · {engine} · {counted(header.settings.threads, 'thread')}")
+        threads = counted(header.settings.threads, "thread") if header.settings.threads else ""
+        facts = filter(None, (model_place(source.history), engine, threads))
+        details = printable(f" {header.model.main_type}".rstrip() + "".join(f" · {fact}" for fact in facts))
         room = width - left.cell_len - right.cell_len - 1
         name = fit(printable(header.model.name), max(0, room - len(details))).rstrip()
         left = Text.assemble(left, (name, "bold"), (fit(details, room - Text(name).cell_len).rstrip(), palette.dim))
@@ -50,7 +61,7 @@ def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, 
         step = window.now.step
         context = window.header.settings.context
         used = step.position + step.tokens  # an encoder's rows are not in the context
-        if used <= context:
+        if used <= context and not window.is_served:  # a server has a position for each slot
             parts.append(Text(f"{used:>{len(str(context))}}/{context}"))
         parts.append(Text(fit(printable(step.phase), 7), palette.dim))
     shown = [

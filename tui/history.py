@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from engine.records.header import Header, ModelLoaded
@@ -9,6 +10,7 @@ from engine.records.readings import Reading
 from engine.records.recording import Record, Recording
 from engine.records.requests import Request
 from engine.records.steps import SETUP_PHASES, Step
+from tui.tally import Tally
 
 KEPT_STEPS = 4096
 KEPT_REQUESTS = 512
@@ -43,6 +45,7 @@ class History:
         self.latest: dict[int, Entry] = {}  # by model
         self.entries: list[Entry] = []
         self.requests: dict[int, Request] = {}
+        self.forgotten = Tally()  # of the requests that were dropped
         self.readings: list[Reading] = []
         self.added = 0  # records of any kind, so that a change is cheap to notice
         self.arrived = 0
@@ -101,7 +104,7 @@ class History:
         if len(self.readings) >= 2 * KEPT_READINGS:
             del self.readings[:KEPT_READINGS]
         if len(self.requests) > KEPT_REQUESTS:
-            del self.requests[next(iter(self.requests))]
+            self.forgotten.add(self.requests.pop(next(iter(self.requests))))
         if len(self.models) > KEPT_MODELS:
             oldest = next(iter(self.models))
             for by_model in (self.models, self.headers, self.latest):
@@ -191,6 +194,13 @@ class History:
     def select(self, step: Step) -> None:
         nearby = range(max(0, self.cursor - KEPT_STEPS), min(self.arrived, self.cursor + KEPT_STEPS))
         self.selected = next((place for place in nearby if self.entries[place].step is step), self.selected)
+
+    def tally(self) -> Tally:
+        """Sum up all requests that have ended, remembered or not."""
+        tally = replace(self.forgotten)
+        for request in self.requests.values():
+            tally.add(request)
+        return tally
 
     def past(self) -> list[Entry]:
         """Give the latest steps of all models, up to the cursor."""

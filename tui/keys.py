@@ -10,6 +10,7 @@ from engine.records.header import Feature
 # What a source can be told to do. Live, these follow from the commands that its producer obeys.
 Ability = Literal["step", "prompt", "threads", "record", "speed", "switch models", "log"]
 MOST_VIEWS = 9
+PLACES_A_PAGE = 100
 
 
 class Key(NamedTuple):
@@ -55,8 +56,8 @@ SOURCE_KEYS = [
     Key("full_stop", "one_token", "Go one token on", "step", "step"),
     Key("left_square_bracket", "select(-1)", "Earlier token", "earlier"),
     Key("right_square_bracket", "select(1)", "Later token", "later"),
-    Key("left_curly_bracket,pageup", "select(-100)", "100 tokens earlier"),
-    Key("right_curly_bracket,pagedown", "select(100)", "100 tokens later"),
+    Key("left_curly_bracket,pageup", f"select(-{PLACES_A_PAGE})", "100 tokens earlier"),
+    Key("right_curly_bracket,pagedown", f"select({PLACES_A_PAGE})", "100 tokens later"),
     Key("home", "select(-1000000000)", "First token"),
     Key("end", "to_end", "Back to live; replay's end", "live"),
     Key("p", "prompt", "New prompt", "prompt", "prompt"),

@@ -6,9 +6,10 @@ from functools import cached_property
 from itertools import islice, takewhile
 
 from engine.analysis.diff import shared_partition
+from engine.analysis.memory import memory_use
 from engine.analysis.phases import undisturbed
 from engine.analysis.report import Analysis, main_stretch
-from engine.analysis.results import Report
+from engine.analysis.results import MemoryUse, Report
 from engine.analysis.totals import Totals
 from engine.records.header import Header
 from engine.records.readings import Counters, SystemLoad
@@ -20,6 +21,7 @@ from tui.palette import Palette
 
 WINDOW_STEPS = 256
 WINDOW_READINGS = 120  # that figures and findings come from; graphs reach further back
+ANALYSIS_LIFETIME_NS = 10 * 10**9  # Findings also depend on readings, so even an idle server's are renewed.
 
 
 class Baseline:
@@ -50,7 +52,7 @@ class Baseline:
 class Window:
     """The figures of one model at one moment, worked out when a pane first asks."""
 
-    def __init__(self, history: History, header: Header) -> None:
+    def __init__(self, history: History, header: Header, earlier: "Window | None" = None) -> None:
         self.model = history.model
         self.everything = history.past()  # of all models
         self.past = self.everything
@@ -58,6 +60,40 @@ class Window:
             self.past = [entry for entry in self.everything if entry.step.model == self.model]
         self.header = self.past[-1].header if self.past else header
         self.stream = history.stream()
+        self.analysed_at_ns = self.now_ns
+        if earlier and self.has_the_steps_of(earlier) and "analysis" in vars(earlier):
+            self.analysis = earlier.analysis
+            self.analysed_at_ns = earlier.analysed_at_ns
+
+    def has_the_steps_of(self, earlier: "Window") -> bool:
+        """Tell whether an earlier analysis still holds, as it does while an idle server only gives readings."""
+        if not self.past or not earlier.past or self.now is not earlier.now:
+            return False
+        return 0 <= self.now_ns - earlier.analysed_at_ns < ANALYSIS_LIFETIME_NS
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the records are those of a server."""
+        return "requests" in self.header.provides
+
+    @cached_property
+    def now_ns(self) -> int:
+        """The time of the latest record."""
+        latest = [entry.step.at_ns for entry in self.everything[-1:]]
+        latest += [reading.at_ns for reading in self.stream.readings[-1:]]
+        latest += [request.at_ns for request in self.stream.requests]
+        return max(latest, default=0)
+
+    @cached_property
+    def memory(self) -> MemoryUse:
+        """The use of memory, which is up to date even where the analysis is an earlier one."""
+        return memory_use(self.header, self.steps, self.stream.readings[-WINDOW_READINGS:])
+
+    @property
+    def phases(self) -> list[str]:
+        """The phases whose stages can be shown. A server may never run some, so only those that it ran are listed."""
+        steps = self.analysis.steps
+        return [phase for phase in steps if steps[phase] or not self.is_served]
 
     @property
     def now(self) -> Entry:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+GROUP_BY_PHASE = {"prefill": "mlp", "decode": "attn", "mixed": "head"}
+
 
 @dataclass(frozen=True, eq=False)
 class Palette:
@@ -16,6 +18,10 @@ class Palette:
 
     def group(self, name: str) -> str:
         return self.groups.get(name, self.dim)
+
+    def phase(self, name: str) -> str:
+        """Give the colour of a phase. The phases borrow theirs from three groups that are easily told apart."""
+        return self.group(GROUP_BY_PHASE.get(name, "other"))
 
     def shade(self, colour: str, strength: float) -> str:
         return blend(self.background, colour, round(min(max(strength, 0), 1) * 16) / 16)
@@ -41,6 +47,7 @@ DARK = Palette(
         "norm": "#1fb88c",
         "embedding": "#f0e442",
         "sample": "#e0692a",
+        "outside": "#a99cf5",
         "other": "#9aa3b2",
     },
 )
@@ -58,6 +65,7 @@ LIGHT = Palette(
         "norm": "#007f5c",
         "embedding": "#77700a",
         "sample": "#c04e00",
+        "outside": "#5b4bc4",
         "other": "#6b7280",
     },
 )

@@ -105,6 +105,12 @@ class Source:
         ]
         name = f"{header.model.name} {header.model.main_type}".rstrip()
         first = f"{name}, {header.engine.title}: {'; '.join(speeds) or 'no tokens'}"
+        if "requests" in header.provides:
+            served = {request.model for request in self.history.requests.values()}
+            subject = header.source.program or header.engine.name
+            if served == {self.history.model}:
+                subject += f", {name}"
+            first = f"{subject}: {self.history.tally().describe()}"
         return [first, *(f"Recorded to {path}" for path in self.recorded), *dict.fromkeys(self.last_notices)]
 
 

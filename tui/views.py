@@ -1,19 +1,26 @@
 """The views, and the panes of each. Their sizes, and which give way in a small terminal, are in app.tcss."""
 
+from collections.abc import Sequence
+
 from textual.containers import Container, Horizontal, Vertical
 from textual.widget import Widget
 
 from engine.records.header import Feature
+from tui.keys import Ability
 from tui.panes.base import Pane
 from tui.panes.candidates import Candidates
 from tui.panes.detail import Detail
 from tui.panes.experts import Experts
 from tui.panes.findings import Findings
 from tui.panes.heatmap import CellChosen, Heatmap
+from tui.panes.lanes import Lanes
+from tui.panes.log import Log
 from tui.panes.memory import Memory
 from tui.panes.output import Output, Tokens
 from tui.panes.pressure import Cores, Faults, Projection
+from tui.panes.requests import RequestChosen, Requests
 from tui.panes.roofline import Roofline
+from tui.panes.serving import Serving
 from tui.panes.speed import Speed
 from tui.panes.spike import Spike
 from tui.panes.stacks import LatencyByPosition, TimeByLayer
@@ -25,7 +32,7 @@ UNPROVIDED = "-unprovided"  # a CSS class
 class View(Container):
     """One tab of the dashboard. It is on offer if the source provides what it needs."""
 
-    def __init__(self, title: str, needs: Feature | None, *children: Widget) -> None:
+    def __init__(self, title: str, needs: Feature | Ability | None, *children: Widget) -> None:
         super().__init__(*children, id=title.lower())
         self.title = title
         self.needs = needs
@@ -42,10 +49,17 @@ class View(Container):
 
     def adapt(self, offers: frozenset[str]) -> None:
         """Hide each pane whose needs are not met, and each column or row that this leaves empty."""
+        self.set_class("requests" in offers, "-served")
+        self.set_class("steps" in offers, "-with-steps")
         for pane in self.query(Pane):
             pane.set_class(not offers.issuperset(pane.NEEDS), UNPROVIDED)
         for box in self.query("Horizontal, Vertical"):
             box.set_class(all(pane.has_class(UNPROVIDED) for pane in box.query(Pane)), UNPROVIDED)
+
+    def on_request_chosen(self, message: RequestChosen) -> None:
+        lanes = self.query_one(Lanes)
+        lanes.marked = message.request
+        lanes.redraw()
 
     def on_cell_chosen(self, message: CellChosen) -> None:
         detail = self.query_one(Detail)
@@ -59,17 +73,19 @@ def columns(left: list[Pane], right: list[Pane], classes: str = "") -> Horizonta
     return Horizontal(Vertical(*left, classes="left"), Vertical(*right, classes="right"), classes=classes)
 
 
-def make_views() -> list[View]:
-    """Make every view, in the order of the tabs."""
+def make_views(log: Sequence[str]) -> list[View]:
+    """Make every view, in the order of the tabs. `log` holds the lines that a program has printed."""
     overview = columns(
-        [Speed(), Stages("main"), TimeByLayer("if-tall")],
-        [Candidates(), Memory("unless-short"), Output(), Findings("if-tall")],
+        [Speed(), Stages("main"), TimeByLayer("if-tall"), Lanes(), Requests("main")],
+        [Candidates(), Serving(), Memory("unless-short"), Output(), Findings("if-tall"), Log(log, "if-tall")],
     )
     tokens = columns([Tokens("main"), LatencyByPosition("unless-short")], [Candidates(), Spike()])
     return [
         View("Overview", None, overview),
+        View("Requests", "requests", Lanes("unless-short"), columns([Requests("main")], [Spike()])),
         View("Layers", "stages", Heatmap("main"), Experts(), Detail()),
         View("Tokens", "text", tokens),
         View("Roofline", "stages", columns([Roofline()], [Findings("main")])),
         View("Memory", "memory", Memory("main"), Projection(), columns([Faults()], [Cores()], "unless-short")),
+        View("Log", "log", Log(log)),
     ]

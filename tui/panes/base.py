@@ -15,6 +15,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from engine.records.header import Feature
+from tui.keys import Ability
 from tui.moment import Moment
 from tui.text import printable
 
@@ -63,7 +64,7 @@ class Pane(Lines, can_focus=True):
     """A box that draws one aspect of a moment. It is on screen only if the source provides all that it `NEEDS`."""
 
     TITLE: ClassVar[str]
-    NEEDS: ClassVar[tuple[Feature, ...]]
+    NEEDS: ClassVar[tuple[Feature | Ability, ...]]
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)
@@ -77,6 +78,10 @@ class Pane(Lines, can_focus=True):
         """May set `heading` and `footnote`. Lines past the height are reached by scrolling."""
         raise NotImplementedError
 
+    def content(self, moment: Moment | None, waiting: str, width: int, height: int) -> list[Text]:
+        """Give the pane's lines, whether there is a moment or not."""
+        return self.draw(moment, width, height) if moment else self.say(waiting)
+
     def show(self, moment: Moment | None, waiting: str = "") -> None:
         """Draw a moment, or say what it is waiting for."""
         if moment and "steps" in self.NEEDS and not moment.window.past:
@@ -85,7 +90,7 @@ class Pane(Lines, can_focus=True):
         width, height = self.size
         if not width or not height:
             return
-        lines = self.draw(moment, width, height) if moment else self.say(waiting)
+        lines = self.content(moment, waiting, width, height)
         self.offset_rows = max(0, min(self.offset_rows, len(lines) - height))
         more = " ↓" if len(lines) > self.offset_rows + height else ""
         self.set_lines(lines[self.offset_rows :][:height])

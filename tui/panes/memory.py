@@ -16,7 +16,8 @@ class Memory(Pane):
     NEEDS = ("memory",)
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        use, palette = moment.window.report.memory, moment.palette
+        use = moment.window.memory
+        palette = moment.palette
         rss = [counters.rss or 0 for counters in moment.window.counters]
         parts = split(use)
         label = labelled("RSS", f"{megabytes(use.rss_mb):<8}", palette)

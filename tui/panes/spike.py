@@ -1,14 +1,22 @@
 """The selected token's stages against the median token's."""
 
+import statistics
+
 from rich.text import Text
 
 from engine.analysis.focus import in_focus
 from engine.analysis.spikes import MedianToken
 from engine.records.readings import Counters
+from engine.records.steps import Step
 from tui.glyphs import bar, fit, labelled, those_that_fit
 from tui.moment import Moment
 from tui.panes.base import Pane
-from tui.text import figure, number, printable, token_text
+from tui.panes.passes import request_name, span_phase
+from tui.panes.stage_rows import colour_group
+from tui.text import counted, figure, number, printable, token_text
+
+MOST_SPANS = 6
+SLOW_TIMES_MEDIAN = 1.5
 
 
 class Spike(Pane):
@@ -16,11 +24,49 @@ class Spike(Pane):
     NEEDS = ("steps", "stages")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        step = moment.window.token
         window = moment.window
-        palette = moment.palette
-        if step is None:
+        if window.is_served:
+            step = window.now.step
+            return self.describe_pass(moment, step, width) + self.growth_table(moment, step, width)
+        if window.token is None:
             return self.say("No token yet.")
+        return self.describe_token(moment, window.token, width) + self.growth_table(moment, window.token, width)
+
+    def describe_pass(self, moment: Moment, step: Step, width: int) -> list[Text]:
+        """Say how slow a server's pass was, and what it held."""
+        palette = moment.palette
+        usual = self.usual_steps(moment, step)
+        self.heading = f"Pass at {step.start_ns / 1e9:,.2f} s"
+        self.footnote = f"against median {usual[0].phase}"
+        times_median = step.wall_ns / statistics.median(each.wall_ns for each in usual)
+        figures = [
+            Text(figure(step.wall_ns / 1e6, "ms"), "bold"),
+            Text(printable(step.phase), palette.phase(step.phase)),
+            Text(f"×{times_median:.1f}", palette.warm if times_median >= SLOW_TIMES_MEDIAN else palette.dim),
+        ]
+        lines = [those_that_fit(figures, width)]
+        spans = sorted(step.all_spans, key=lambda span: -span.tokens)
+        for span in spans[:MOST_SPANS]:
+            parts = [
+                Text(f"{request_name(span):<4} {span_phase(span):<7}", palette.phase(span_phase(span))),
+                Text(counted(span.tokens, "token")),
+                Text(f"at {span.position:,}", palette.dim),
+            ]
+            if span.rejected:
+                parts.append(Text(f"{span.rejected:,} rejected", palette.warm))
+            lines.append(those_that_fit(parts, width, " "))
+        if len(spans) > MOST_SPANS:
+            lines.append(Text(f"and {len(spans) - MOST_SPANS:,} more", palette.dim))
+        return [*lines, Text()]
+
+    def usual_steps(self, moment: Moment, step: Step) -> list[Step]:
+        """A token that shared its pass with a prompt is held against the tokens that did not."""
+        by_phase = moment.window.analysis.steps
+        return by_phase["decode"] if step.generates and by_phase["decode"] else by_phase[step.phase]
+
+    def describe_token(self, moment: Moment, step: Step, width: int) -> list[Text]:
+        """Give the time and the counters of a token of llmtop's own loop."""
+        palette = moment.palette
         self.heading = f"Token {step.position:,} {fit(token_text(step.text), 14).rstrip()}"
         self.footnote = "against the median"
         counters = step.counters or Counters()
@@ -29,18 +75,27 @@ class Spike(Pane):
             labelled("faults", f"{number(counters.minor_faults, 0)}/{number(counters.major_faults, 0)}", palette),
             labelled("switches", number(counters.involuntary_switches, 0), palette),
         ]
-        lines = [those_that_fit(figures, width)]
+        return [those_that_fit(figures, width)]
+
+    def growth_table(self, moment: Moment, step: Step, width: int) -> list[Text]:
+        """List the stages by how much longer they took than they usually do."""
+        window = moment.window
+        palette = moment.palette
         if step.stage_ns is None:
-            return [*lines, Text("not traced", palette.dim)]
-        groups = {stage.label: stage.group for stage in window.header.stages if in_focus(stage, moment.focus)}
-        rows = MedianToken(window.header.stages, window.analysis.steps[step.phase]).growth(step)
+            return [Text("not traced", palette.dim)]
+        usual = [each for each in self.usual_steps(moment, step) if each.stage_ns is not None] or [step]
+        lines = []
+        groups = {stage.label: colour_group(stage) for stage in window.header.stages if in_focus(stage, moment.focus)}
+        rows = MedianToken(window.header.stages, usual).growth(step)
         rows = [row for row in rows if row.name in groups or moment.focus == "all"]
         name_width, roomy = 13 if width < 50 else 20, width >= 40
         largest = max([0.1 * step.wall_ns / 1e6, *(row.extra_ms for row in rows)])
         lines.append(Text(f"{'stage':<{name_width}}{'ms':>6}{' median' if roomy else ''}{'extra':>7}", palette.dim))
         for row in rows:
             colour = palette.group(groups.get(row.name, "other"))
-            figures_text = f"{figure(row.ms):>6}{figure(row.median_ms).rjust(7) * roomy}{row.extra_ms:>+z7.2f} "
+            decimals = 2 if abs(row.extra_ms) < 99.99 else 0
+            median = figure(row.median_ms).rjust(7) if roomy else ""
+            figures_text = f"{figure(row.ms):>6}{median}{row.extra_ms:>+z7.{decimals}f} "
             extra = bar(row.extra_ms / largest, width - name_width - 14 - 7 * roomy)
             lines.append(Text.assemble((fit(printable(row.name), name_width), colour), figures_text, (extra, colour)))
         return lines

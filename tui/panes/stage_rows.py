@@ -10,6 +10,7 @@ from engine.records.stages import Stage
 from tui.moment import Moment
 
 Path = tuple[str, ...]  # a group, then a stage's label, then a layer
+OUTSIDE_THE_GRAPH = ("server", "graph_setup", "draft")
 
 
 class Row(NamedTuple):
@@ -26,8 +27,19 @@ ORDERS: dict[str, Callable[[Row], float]] = {
 }
 
 
+def is_outside_the_graph(stage: Stage) -> bool:
+    """Tell whether a stage is a server's work around the graph, which has a row of its own as sampling does."""
+    return stage.layer is None and stage.name in OUTSIDE_THE_GRAPH
+
+
+def colour_group(stage: Stage) -> str:
+    """Name the group whose colour a stage has."""
+    return "outside" if is_outside_the_graph(stage) else stage.group
+
+
 def path_of(stage: Stage) -> Path:
-    return stage.group, stage.label, "once a step" if stage.layer is None else f"layer {stage.layer}"
+    group = stage.name if is_outside_the_graph(stage) else stage.group
+    return group, stage.label, "once a step" if stage.layer is None else f"layer {stage.layer}"
 
 
 def rows_under(moment: Moment, parent: Path, depth: int) -> list[Row]:

@@ -9,7 +9,7 @@ from engine.analysis.totals import stage_matrix
 from tui.glyphs import bar, buckets, fit, graph
 from tui.moment import Moment
 from tui.panes.base import Pane, scrolled_to
-from tui.panes.stage_rows import ORDERS, Path, Row, table_rows
+from tui.panes.stage_rows import ORDERS, Path, Row, colour_group, table_rows
 from tui.text import figure, percent, printable, size
 
 # heading: width, the least width of a pane that has it, and its text
@@ -79,7 +79,7 @@ class Stages(Pane):
         per_token = stage_matrix(totals.steps, len(totals.stages)) / [[max(1, step.tokens)] for step in totals.steps]
         history = np.array([per_token[part].mean(0) for part in buckets(len(per_token), max(1, history_width))])
         for row in rows:
-            colour = palette.group(row.figures.group)
+            colour = palette.group(colour_group(totals.stages[row.members[0]]))
             chosen = row is self.rows[self.cursor]
             times = history[:, row.members].sum(1)
             change = moment.baseline.change(moment.phase, totals, row.members) if moment.baseline else None

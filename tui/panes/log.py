@@ -1,0 +1,68 @@
+"""What the program that llmtop started has printed."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from rich.cells import chop_cells
+from rich.text import Text
+
+from engine.redaction import redacted
+from tui.keys import PLACES_A_PAGE
+from tui.moment import Moment
+from tui.panes.base import Pane
+from tui.text import counted, printable
+
+
+@lru_cache(maxsize=256)
+def rows_of(line: str, width: int) -> list[str]:
+    """Make a line safe to show and to share in a screenshot, and break it to fit."""
+    return chop_cells(printable(redacted(line).expandtabs()), max(2, width)) or [""]
+
+
+class Log(Pane):
+    """Follows the end of the output. Once it is scrolled back, it holds still."""
+
+    TITLE = "Log"
+    NEEDS = ("log",)
+
+    def __init__(self, output: Sequence[str], classes: str = "") -> None:
+        super().__init__(classes)
+        self.output = output
+        self.held: list[str] = []  # the output as it was when scrolling began
+        self.lines_back = 0
+
+    def content(self, moment: Moment | None, waiting: str, width: int, height: int) -> list[Text]:
+        """The log needs no moment: it is most wanted when nothing has been measured."""
+        lines = self.held[: -self.lines_back] if self.lines_back else self.output
+        self.footnote = f"{counted(self.lines_back, 'line')} back" if self.lines_back else "following"
+        if not lines:
+            return self.say("The program has printed nothing yet.")
+        rows: list[str] = []
+        for line in reversed(lines):
+            rows = rows_of(line, width) + rows
+            if len(rows) >= height:
+                break
+        return [Text(row) for row in rows[-height:]]
+
+    def redraw(self) -> None:
+        self.show(self.moment)
+
+    def move(self, across: int, down: int) -> None:
+        if not self.lines_back:
+            self.held = list(self.output)
+        # The first lines of the output should fill the pane, and not stand alone in it.
+        rows = 0
+        first_page = 0
+        for line in self.held:
+            rows += len(rows_of(line, self.size.width))
+            if rows > self.size.height:
+                break
+            first_page += 1
+        self.lines_back = max(0, min(self.lines_back - down, len(self.held) - max(1, first_page)))
+
+    def jump(self, places: int) -> None:
+        """Scroll for a key that elsewhere moves through time: by a line, by a page, or to either end."""
+        if 1 < abs(places) <= PLACES_A_PAGE:
+            page = max(1, self.size.height // 2)
+            places = page if places > 0 else -page
+        self.move(0, places)

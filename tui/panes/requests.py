@@ -1,0 +1,216 @@
+"""The table of a server's requests, and of the passes of the one that is opened."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rich.text import Text
+from textual.message import Message
+
+from engine.records.requests import Request
+from engine.records.steps import Step
+from tui.moment import Moment
+from tui.panes.base import Pane, scrolled_to
+from tui.panes.passes import pass_table, passes_of
+from tui.text import figure, number
+
+LEAST_BAR_WIDTH = 10
+
+
+@dataclass
+class RequestChosen(Message):
+    """The user has selected a request."""
+
+    request: int | None
+
+
+@dataclass
+class PassPicked(Message):
+    """The user wants to see the moment of a pass. None stands for the present."""
+
+    step: Step | None
+
+
+class Column(NamedTuple):
+    """One column of the table of requests."""
+
+    heading: str
+    width: int
+    least_pane_width: int
+    text: Callable[[Request], str]
+
+
+def speed_of(request: Request) -> str:
+    """Give a request's decode speed, or what it is doing if it has not ended."""
+    if request.ended_ns is None:
+        return "prefill" if request.first_token_ns is None else "decode"
+    return figure(1000 / request.tpot_ms if request.tpot_ms else None)
+
+
+COLUMNS = (
+    Column("#", 5, 0, lambda request: str(request.id)),
+    Column("slot", 5, 54, lambda request: number(request.slot, 0)),
+    Column("prompt", 8, 0, lambda request: number(request.prompt_tokens, 0)),
+    Column("cached", 8, 0, lambda request: number(request.cached_tokens, 0)),
+    Column("output", 7, 0, lambda request: number(request.generated_tokens, 0)),
+    Column("TTFT ms", 8, 0, lambda request: figure(request.ttft_ms)),
+    Column("tok/s", 8, 0, speed_of),
+)
+DRAFTS = Column("drafts kept", 13, 63, lambda request: f"{request.accepted_tokens:,}/{request.drafted_tokens:,}")
+
+
+def duration_ns(request: Request, now_ns: int) -> int:
+    return max(1, (request.ended_ns or now_ns) - request.arrived_ns)
+
+
+class Requests(Pane):
+    """Lists requests, the newest first. Opening one lists its passes, and selecting a pass goes back to its time."""
+
+    TITLE = "Requests"
+    NEEDS = ("requests",)
+
+    def __init__(self, classes: str = "") -> None:
+        super().__init__(classes)
+        self.requests: list[Request] = []
+        self.selected: int | None = None  # None follows the newest request
+        self.opened: Request | None = None
+        self.was_live = False  # when the request was opened
+        self.passes: list[Step] = []
+        self.selected_pass: Step | None = None
+        self.shown_step: Step | None = None
+        self.is_slowest_first = False
+        self.first = 0
+
+    @property
+    def cursor(self) -> int:
+        if self.opened:
+            return next((row for row, step in enumerate(self.passes) if step is self.selected_pass), 0)
+        return next((row for row, request in enumerate(self.requests) if request.id == self.selected), 0)
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        self.requests = sorted(moment.window.stream.requests, key=lambda request: -request.arrived_ns)
+        if self.is_slowest_first:
+            self.requests.sort(key=lambda request: -duration_ns(request, moment.window.now_ns))
+        room = max(1, height - 1)
+        if self.opened:
+            return self.draw_passes(self.opened, moment, width, room)
+        self.heading = self.TITLE
+        if not self.requests:
+            return self.say("No request yet.")
+        order = "slowest" if self.is_slowest_first else "newest"
+        self.footnote = f"{order} first · {self.cursor + 1}/{len(self.requests)}"
+        self.first = scrolled_to(self.first, self.cursor, len(self.requests), room)
+        return self.with_cursor(self.request_table(self.requests[self.first :][:room], moment, width), moment)
+
+    def request_table(self, requests: list[Request], moment: Moment, width: int) -> list[Text]:
+        palette = moment.palette
+        now_ns = moment.window.now_ns
+        has_drafts = any(request.drafted_tokens for request in self.requests)
+        offered = (*COLUMNS, DRAFTS) if has_drafts else COLUMNS
+        columns = [column for column in offered if width >= column.least_pane_width]
+        heading = " " + "".join(column.heading.rjust(column.width) for column in columns)
+        bar_width = width - len(heading) - 10
+        has_bars = bar_width >= LEAST_BAR_WIDTH
+        lines = [Text(heading + ("  total s" if has_bars else ""), palette.dim)]
+        longest_ns = max(duration_ns(request, now_ns) for request in requests)
+        for request in requests:
+            figures = "".join(column.text(request).rjust(column.width) for column in columns)
+            line = Text.assemble((figures, palette.accent if request.ended_ns is None else ""))
+            if has_bars:
+                total_ns = duration_ns(request, now_ns)
+                cells = max(1, round(total_ns / longest_ns * bar_width))
+                blocks = Text("■" * cells, palette.shade(palette.phase("decode"), 0.7))
+                prefill_ns = total_ns if request.ttft_ms is None else request.ttft_ms * 1e6
+                prefill_cells = round(prefill_ns / longest_ns * bar_width)
+                blocks.stylize(palette.shade(palette.phase("prefill"), 0.7), 0, prefill_cells)
+                line = Text.assemble(line, f"{total_ns / 1e9:>9.2f} ", blocks)
+            lines.append(line)
+        return lines
+
+    def draw_passes(self, request: Request, moment: Moment, width: int, room: int) -> list[Text]:
+        self.heading = f"{self.TITLE} › #{request.id}"
+        self.passes = passes_of(request, moment)
+        if not self.passes:
+            self.footnote = ""
+            return self.say("No pass of this request is in the history.")
+        if self.is_slowest_first:
+            self.passes.sort(key=lambda step: -step.wall_ns)
+        shown = moment.window.now.step if moment.window.past else None
+        if shown is not self.shown_step and any(step is shown for step in self.passes):
+            self.selected_pass = shown
+        self.shown_step = shown
+        order = "slowest first" if self.is_slowest_first else "in order"
+        self.footnote = f"{order} · pass {self.cursor + 1}/{len(self.passes)}"
+        self.first = scrolled_to(self.first, self.cursor, len(self.passes), room)
+        longest_ns = max(step.wall_ns for step in self.passes)
+        table = pass_table(request, self.passes[self.first :][:room], longest_ns, width, moment.palette)
+        return self.with_cursor(table, moment)
+
+    def with_cursor(self, table: list[Text], moment: Moment) -> list[Text]:
+        """Put the cursor's column before the rows of a table."""
+        palette = moment.palette
+        heading, *rows = table
+        lines = [heading]
+        cursor = self.cursor
+        for place, row in enumerate(rows, self.first):
+            line = Text.assemble(("▸" if place == cursor else " ", palette.accent), row)
+            if place == cursor and self.has_focus:
+                line.stylize_before(f"on {palette.shade(palette.faint, 0.6)}")
+            lines.append(line)
+        return lines
+
+    def select(self, row: int) -> None:
+        if self.opened and self.passes:
+            self.selected_pass = self.passes[min(max(row, 0), len(self.passes) - 1)]
+            self.post_message(PassPicked(self.selected_pass))
+        elif self.requests and not self.opened:
+            self.selected = None if row < 0 else self.requests[min(row, len(self.requests) - 1)].id
+            self.post_message(RequestChosen(self.selected))
+
+    def move(self, across: int, down: int) -> None:
+        if across > 0:
+            self.drill()
+        elif across < 0:
+            self.back()
+        else:
+            self.select(self.cursor + down)
+
+    def drill(self) -> None:
+        """Open the selected request at its slowest token, which is the one that most needs explaining."""
+        if self.opened or not self.requests or not self.moment or "steps" not in self.moment.window.header.features:
+            return
+        request = self.requests[self.cursor]
+        self.select(self.cursor)
+        self.opened = request
+        self.was_live = not self.moment.ahead
+        self.first = 0
+        self.passes = passes_of(request, self.moment)
+
+        def slowness(step: Step) -> tuple[bool, int]:
+            is_own_prefill = any(not span.generated and span.request == request.id for span in step.spans)
+            return not is_own_prefill, step.wall_ns
+
+        if self.passes:
+            self.selected_pass = max(self.passes, key=slowness)
+            self.post_message(PassPicked(self.selected_pass))
+
+    def back(self) -> None:
+        if not self.opened:
+            self.select(-1)
+            return
+        self.opened = None
+        self.passes = []
+        if self.was_live:
+            self.post_message(PassPicked(None))
+
+    def cycle(self) -> None:
+        self.is_slowest_first = not self.is_slowest_first
+
+    def pick(self, x: int, y: int) -> None:
+        row = self.first + y - 1
+        if y == 0:
+            return
+        if row == self.cursor and not self.opened:
+            self.drill()
+        else:
+            self.select(row)

@@ -1,0 +1,43 @@
+"""Totals of all requests of a watch, which outlast the requests that the history remembers."""
+
+from dataclasses import dataclass
+
+from engine.records.requests import Request
+from tui.text import counted, figure
+
+
+@dataclass
+class Tally:
+    """Sums over requests that have ended."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    timed_tokens: int = 0  # those after each request's first
+    decode_ms: float = 0.0
+
+    def add(self, request: Request) -> None:
+        """Count a request, if it has ended."""
+        if request.ended_ns is None:
+            return
+        self.requests += 1
+        self.prompt_tokens += request.prompt_tokens or 0
+        self.cached_tokens += request.cached_tokens or 0
+        self.generated_tokens += request.generated_tokens
+        if request.tpot_ms is not None:
+            self.timed_tokens += request.generated_tokens - 1
+            self.decode_ms += request.tpot_ms * (request.generated_tokens - 1)
+
+    def describe(self) -> str:
+        """Give the totals in words, without those that are not known."""
+        if not self.requests:
+            return "no request was completed"
+        parts = [counted(self.requests, "request")]
+        if self.prompt_tokens:
+            cached = f" ({self.cached_tokens:,} cached)" if self.cached_tokens else ""
+            parts.append(counted(self.prompt_tokens, "prompt token") + cached)
+        generated = counted(self.generated_tokens, "output token")
+        if self.decode_ms:
+            generated += f" at {figure(self.timed_tokens / self.decode_ms * 1000, 'tok/s')} per request"
+        return ", ".join([*parts, generated])
