@@ -179,8 +179,8 @@ class Dashboard(RaisingApp[None]):
         """Refuse the keys that are not on offer."""
         if action == "view":
             return parameters[0] in range(len(self.views))
-        needs = {key.needs for key in KEYS if key.action.partition("(")[0] == action} - {None}
-        return not needs or not needs.isdisjoint(self.source.offers)
+        needs = {key.needs for key in KEYS if key.action.partition("(")[0] == action}
+        return not needs or None in needs or not needs.isdisjoint(self.source.offers)
 
     def usable_keys(self) -> list[Key]:
         offers = self.source.offers

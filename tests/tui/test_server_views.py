@@ -67,8 +67,8 @@ async def test_phases_models_and_the_time_outside_the_graph():
     async with driving(at_its_end(made)) as (press, _):
         text = await press(until="decode · last")
         assert "main, 1 of 2" in text and "│  server " in text and "│  graph_setup " in text
-        assert "prefill · last 8 " in await press("d")
         assert "mixed · last 7 " in await press("d")
+        assert "prefill · last 8 " in await press("d")
         text = await press("M")
         assert "draft, 2 of 2" in text and "decode · last 40 " in text
     async with driving(at_its_end(Recording(made.header, made.steps[:1], models=made.models))) as (press, _):
