@@ -1,6 +1,7 @@
 """The probe as a C library: how it is built, what it writes, and what it does in a process that it does not know."""
 
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -11,8 +12,9 @@ import pytest
 from engine.errors import InputError
 from engine.probe import decoding, ring
 from engine.probe.build import SOURCES, compile_probe, find_compiler, probe_library
-from tests.probing import llmtop_run
-from tests.programs import find_llama_cpp
+from engine.probe.records import Pass, Remark
+from tests.probing import Probed, llmtop_run
+from tests.programs import find_llama_cpp, llama_server
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The probe needs Linux.")
 
@@ -123,3 +125,52 @@ def test_a_program_with_ggml_inside_gets_one_line_and_the_outside_view(tmp_path)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("links ggml statically") == 1
     assert (tmp_path / "report.json").exists()
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="There is no C++ compiler.")
+def test_an_exception_passes_through_a_hook(tmp_path):
+    declaration = 'extern "C" int ggml_graph_compute(void *, void *)'
+    (tmp_path / "ggml.cpp").write_text(declaration + " { throw 42; }")
+    catcher = "; int main() { try { ggml_graph_compute(0, 0); } catch (int thrown) { return thrown; } }"
+    (tmp_path / "main.cpp").write_text(declaration + catcher)
+    subprocess.run(["c++", "-shared", "-fPIC", "ggml.cpp", "-o", "libggml.so"], cwd=tmp_path, check=True)
+    subprocess.run(["c++", "main.cpp", tmp_path / "libggml.so", "-o", "main"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "main"], env={"LD_PRELOAD": str(probe_library())}).returncode == 42
+
+
+ANOTHER_PLAN = """
+static char zeros[256];
+void *ggml_backend_graph_plan_create(void) { return zeros; }
+void ggml_backend_graph_plan_free(void) {}
+"""
+# Only the probe asks for batches of two tokens. It gets them with their first two arrays swapped.
+ANOTHER_BATCH = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+struct batch { int count; void *tokens, *embeddings, *rest[4]; };
+struct batch llama_batch_init(int count, int width, int sequences) {
+    struct batch (*original)(int, int, int) = dlsym(RTLD_NEXT, "llama_batch_init");
+    return original(count, count == 2 ? 4 - width : width, sequences);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [(ANOTHER_PLAN, "only whole passes"), (ANOTHER_BATCH, "requests are inferred")],
+    ids=["plan", "batch"],
+)
+def test_another_plan_or_batch_makes_it_do_less(text, said, tiny, tmp_path):
+    prefix = Path(find_llama_cpp("llama-server")).parent.parent
+    if text == ANOTHER_BATCH and b"llama_batch_ext_add" in next(prefix.glob("*/libllama.so")).read_bytes():
+        pytest.skip("This llama-server passes its batches in another struct.")
+    stub = compile_text(text, tmp_path / "stub.so", "-shared", "-fPIC", "-ldl")
+    with llama_server(tiny, "-np", 1, env={"LD_PRELOAD": f"{probe_library()}:{stub}"}) as server:
+        answer = Probed(server, tmp_path).complete([260, 261, 262], 5, ignore_eos=True)
+        found = ring.find_ring(server.process.pid)
+        written = list(decoding.read_records(found.take()))
+        found.close()
+    assert answer["timings"]["predicted_n"] == 5
+    remarks = [record.text for record in written if isinstance(record, Remark)]
+    assert len(remarks) == 1 and said in remarks[0]
+    assert [record.tokens for record in written if isinstance(record, Pass)][-5:] == [3, 1, 1, 1, 1]

@@ -43,7 +43,7 @@ def test_llama_bench_is_timed_and_diff_names_the_stage_that_changed(tmp_path):
     assert report["decode"]["tokens"] == 5 * 15  # The token at position 0 looks like a warm-up.
     assert report["passes"]["attributed"] == report["passes"]["total"]
     stages = run_json("diff", tmp_path / "a.json", tmp_path / "b.json")["stages"]
-    assert [stage["name"] for stage in stages if stage["verdict"] == "slower"] == ["output"]
+    assert {stage["name"] for stage in stages if stage["verdict"] == "slower"} == {"output"}
 
 
 def test_a_python_script_is_timed_although_its_calls_cannot_be_hooked(tiny, tmp_path):
