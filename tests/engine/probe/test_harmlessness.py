@@ -105,9 +105,10 @@ def test_reading_the_log_does_not_move_where_the_program_writes(tmp_path):
 @pytest.mark.parametrize("prompt", ["a confidential question", "4111111111111111"])
 def test_a_prompt_on_the_command_line_is_kept_nowhere(prompt, tiny, tmp_path):
     command = [find_llama_cpp("llama-cli"), "-m", tiny, "-t", "1", "-n", "1", "--single-turn", "-p", prompt]
-    subprocess.run(
-        [*llmtop_run(tmp_path), *command], stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE_SECONDS
-    )
+    watched = [*llmtop_run(tmp_path, "--verbose"), *command]
+    result = subprocess.run(watched, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE_SECONDS)
+    assert b"Started llama-cli" in result.stderr
+    assert result.stderr.count(prompt.encode()) <= 1  # llama-cli prints it once itself.
     assert Probed(None, tmp_path).report["models"][0]["flags"]["-p"] == "***"
     assert not any(prompt in file.read_text() for file in tmp_path.glob("*.json"))
 

@@ -87,8 +87,8 @@ def test_a_full_ring_drops_and_counts(is_last, probed):
 def test_a_context_shift_without_mmap_and_with_a_space_in_the_cache(tiny, tmp_path):
     cache = tmp_path / "my cache"
     shutil.copytree(os.environ["LLMTOP_CACHE"], cache)
-    flags = ("-np", 1, "-c", 256, "--context-shift")
-    variables = {"LLMTOP_CACHE": cache, "LLAMA_ARG_NO_MMAP": 1}
+    flags = ("-np", 1, "-c", 256)
+    variables = {"LLMTOP_CACHE": cache, "LLAMA_ARG_NO_MMAP": 1, "LLAMA_ARG_CONTEXT_SHIFT": 1}
     with probed_llama_server(tmp_path, tiny, *flags, env=variables) as probed:
         generate(probed, 400)
     assert finished_requests(probed.requests) == [(20, 400)]
