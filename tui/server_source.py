@@ -25,7 +25,7 @@ class ServerSource(Live):
 
     share_of_a_core = SHARE_OF_A_CORE
     poll_seconds = POLL_SECONDS
-    longest_redraw_seconds = 3.0
+    longest_redraw_seconds = 5.0
 
     def __init__(self, worker: Child, program: Program | None, seconds: float | None, *, for_report: bool) -> None:
         super().__init__(worker)

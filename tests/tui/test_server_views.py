@@ -1,5 +1,6 @@
 """The dashboard of a server, on a recording whose figures are known, and on a real llama-server in a terminal."""
 
+import random
 import sys
 
 import psutil
@@ -17,6 +18,7 @@ from tests.synthetic import MS, served, server_step
 from tests.tui.test_dashboard import HOSTILE, at_its_end, driving
 from tests.tui.test_terminal import LEAVES_THE_SCREEN, is_gone, start, wait_for
 from tui.history import KEPT_REQUESTS, History
+from tui.keys import KEYS
 from tui.moment import ANALYSIS_LIFETIME_NS, Window
 from tui.panes.lanes import cells_of, lanes_of
 from tui.sources import Source
@@ -85,6 +87,29 @@ async def test_requests_without_steps_or_slots():
         text = words(await press(until="Slots"))
         assert "running 1 queued 3" in text and "7 n/a n/a 5 n/a n/a" in text
         assert "Requests ›" not in await press("2", "down", "enter", "right", until="newest first · 2/2")
+
+
+async def test_drafts_have_their_share_and_their_column():
+    made = served()
+    made.requests[0] = replace(made.requests[0], drafted_tokens=20, accepted_tokens=5)
+    async with driving(at_its_end(made), (120, 24)) as (press, _):
+        await press(until="drafts 25%")
+        await press("2", until="5/20")
+
+
+async def test_random_keys_and_sizes_crash_no_view_of_a_server():
+    chance = random.Random(0)
+    avoided = ("q", "ctrl+z", "ctrl+p", "question_mark")
+    keys = [key for binding in KEYS for key in binding.keys.split(",") if key not in avoided]
+    made = served()
+    source = Watched(made.header, made.records())
+    source.log.extend([HOSTILE] * 30)
+    async with driving(source) as (press, pilot):
+        for _ in range(10):
+            await pilot.resize_terminal(chance.randint(1, 200), chance.randint(1, 60))
+            await press(chance.choice("122236"), "enter", *chance.choices(keys, k=4))
+        await pilot.resize_terminal(80, 24)
+        await press("1", until="Serving")
 
 
 def test_a_lane_shows_each_phase_at_its_time():

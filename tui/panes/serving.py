@@ -55,6 +55,8 @@ class Serving(Pane):
         ]
         if served.drafted_tokens:
             lines.append(share_line("drafts", served.accepted_tokens, served.drafted_tokens, width, palette))
+        if len(lines) > height:
+            lines[:2] = [those_that_fit([output, *load], width, " ")]
         self.footnote = f"last {counted(served.requests, 'request')}" if served.requests else ""
         if height <= len(lines) + 1:
             return lines
