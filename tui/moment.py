@@ -60,6 +60,7 @@ class Window:
             self.past = [entry for entry in self.everything if entry.step.model == self.model]
         self.header = self.past[-1].header if self.past else header
         self.stream = history.stream()
+        self.is_in_the_past = history.cursor < history.length - 1
         self.analysed_at_ns = self.now_ns
         if earlier and self.has_the_steps_of(earlier) and "analysis" in vars(earlier):
             self.analysis = earlier.analysis

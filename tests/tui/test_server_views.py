@@ -52,6 +52,7 @@ async def test_a_request_opens_at_the_pass_that_slowed_it():
         assert "▸ 0.10 mixed 1 15.0 #2 prefill 6" in text and "15.0 ms mixed ×1.5" in text and "45 back" in text
         assert "46 back" in await press("up", until="Pass at 0.09 s")
         await press("escape", until="finished")
+        assert "1 8 0 … 10.0 decode" in words(await press("home"))
 
 
 async def test_a_pass_that_a_request_waited_for_is_among_its_passes():

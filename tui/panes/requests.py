@@ -38,6 +38,7 @@ class Column(NamedTuple):
     width: int
     least_pane_width: int
     text: Callable[[Request], str]
+    grows: bool = False  # while the request generates
 
 
 def speed_of(request: Request) -> str:
@@ -52,11 +53,13 @@ COLUMNS = (
     Column("slot", 5, 54, lambda request: number(request.slot, 0)),
     Column("prompt", 8, 0, lambda request: number(request.prompt_tokens, 0)),
     Column("cached", 8, 0, lambda request: number(request.cached_tokens, 0)),
-    Column("output", 7, 0, lambda request: number(request.generated_tokens, 0)),
+    Column("output", 7, 0, lambda request: number(request.generated_tokens, 0), grows=True),
     Column("TTFT ms", 8, 0, lambda request: figure(request.ttft_ms)),
     Column("tok/s", 8, 0, speed_of),
 )
-DRAFTS = Column("drafts kept", 13, 63, lambda request: f"{request.accepted_tokens:,}/{request.drafted_tokens:,}")
+DRAFTS = Column(
+    "drafts kept", 13, 63, lambda request: f"{request.accepted_tokens:,}/{request.drafted_tokens:,}", grows=True
+)
 
 
 def duration_ns(request: Request, now_ns: int) -> int:
@@ -114,7 +117,10 @@ class Requests(Pane):
         lines = [Text(heading + ("  total s" if has_bars else ""), palette.dim)]
         longest_ns = max(duration_ns(request, now_ns) for request in requests)
         for request in requests:
-            figures = "".join(column.text(request).rjust(column.width) for column in columns)
+            # A request keeps only its latest counts, which at an earlier moment it had not reached yet.
+            is_ahead = moment.window.is_in_the_past and request.ended_ns is None
+            texts = ((column, "…" if is_ahead and column.grows else column.text(request)) for column in columns)
+            figures = "".join(text.rjust(column.width) for column, text in texts)
             line = Text.assemble((figures, palette.accent if request.ended_ns is None else ""))
             if has_bars:
                 total_ns = duration_ns(request, now_ns)
