@@ -62,7 +62,7 @@ def speed_notes(header: Header, steps: dict[str, list[Step]], report: Report) ->
     notes = list(header.engine.notes)
     if header.settings.delay:
         stage, ms = header.settings.delay
-        notes.append(f"--delay adds {ms:g} ms to {stage} in every decode step.")
+        notes.append(f"--delay adds {ms:g} ms to {stage} in every step.")
     if general := sorted({stage.label for stage in header.stages if stage.kernel == "general"}):
         notes.append(
             f"No vector kernel reads the weight type of {', '.join(general)}: these took the slow, general path."

@@ -53,6 +53,11 @@ class LlamaCppBackend:
             trace_every=1 if settings.trace_every is None else settings.trace_every,
         )
         instructions, missing = self.library.instructions()
+        notes = []
+        if settings.gpu_layers and not gpu:
+            notes.append("This llama.cpp has no usable GPU, so it runs on the processor.")
+        if settings.delay:
+            notes.append("On llama.cpp, --delay leaves out the steps that take several tokens, such as a prompt's.")
         self.info = EngineInfo(
             name="llama.cpp",
             version=self.library.version,
@@ -61,11 +66,7 @@ class LlamaCppBackend:
             missing_instructions=missing,
             device=gpu.name if gpu else None,
             device_bytes=gpu.memory_bytes if gpu else None,
-            notes=(
-                ("This llama.cpp has no usable GPU, so it runs on the processor.",)
-                if settings.gpu_layers and not gpu
-                else ()
-            ),
+            notes=tuple(notes),
         )
         self.chosen_trace_every = settings.trace_every
         if gpu or self.library.has_accelerator():

@@ -82,6 +82,13 @@ def test_it_steps_through_some_tokens_where_stamps_cannot_be_placed(tiny, monkey
         pass
 
 
+def test_a_delay_reaches_its_stage_on_two_threads(tiny):
+    with opened(tiny, threads=2, delay=("ffn_down", 40)) as backend:
+        backend.forward(IDS[:1], traced=True)
+        times = zip(backend.stages, backend.trace().stage_ns, strict=True)
+        assert [ns >= 20e6 for stage, ns in times if stage.name == "ffn_down"] == [True, True]
+
+
 def test_a_delay_slows_untraced_tokens_too(tiny):
     report = llmtop.profile(tiny, delay=("ffn_up", 20), trace_every=0, **RUN)
     assert report.decode.tok_s < 1000 / 20

@@ -47,7 +47,9 @@ def test_a_planted_delay_appears_in_its_stage_and_layers_and_in_no_other(family,
     model = family(case.family)
     layers = layers_with_weights(model, case.stage)
     ms_per_layer = DELAY_MS / len(layers)
-    flags = "--delay", f"{case.stage}={DELAY_MS}", "-t", case.threads, "-n", TOKENS, "--prompt-tokens", 4
+    # ggml's threads spin while they wait. If two must share a core, every node of every step takes a time slice.
+    threads = 1 if engine == "llama.cpp" else case.threads
+    flags = "--delay", f"{case.stage}={DELAY_MS}", "-t", threads, "-n", TOKENS, "--prompt-tokens", 4
     report = run_json("profile", model, *flags, "--engine", engine, "--record", tmp_path / "run.json")
 
     recording = llmtop.load(tmp_path / "run.json")
