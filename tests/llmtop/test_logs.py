@@ -110,7 +110,7 @@ def test_a_failed_input_thread_is_a_failure_of_the_command(tmp_path):
 
 
 @posix_only
-@pytest.mark.parametrize("function", ["tui.app.Dashboard.draw", "tui.sources.Replay.listen"])
+@pytest.mark.parametrize("function", ["tui.app.Dashboard.draw", "tui.sources.Replay.poll"])
 def test_a_failed_dashboard_restores_the_terminal_and_names_a_log(tmp_path, function):
     program, *arguments = faulty(function, "replay", RECORDING)
     terminal = pexpect.spawn(program, arguments, env=environment(tmp_path), timeout=120, encoding="utf-8")
