@@ -34,30 +34,30 @@ def sysctl(name: str) -> str:
     return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, check=False).stdout.strip()
 
 
-def own_cgroups(controller: str) -> Iterator[Path]:
-    """This process's control group and those above it, in version 1 or 2."""
-    for line in read(Path("/proc/self/cgroup")).splitlines():
+def own_cgroups(controller: str, pid: int = 0) -> Iterator[Path]:
+    """Give a process's control group and those above it, in version 1 or 2. The pid 0 means this process."""
+    for line in read(Path(f"/proc/{pid or 'self'}/cgroup")).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(name.lstrip("/"))
             yield from (CGROUPS / controllers / folder for folder in (group, *group.parents))
 
 
-def quota_cores() -> float:
+def quota_cores(pid: int = 0) -> float:
     quotas = [math.inf]
-    for group in own_cgroups("cpu"):
+    for group in own_cgroups("cpu", pid):
         words = read(group / "cpu.max").split() or [read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         if all(word.isdigit() for word in words):
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas)
 
 
-def physical_cores() -> list[int]:
-    """One processor number for each physical core that this process may use."""
+def physical_cores(pid: int = 0) -> list[int]:
+    """One processor number for each physical core that a process may use."""
     if not hasattr(os, "sched_getaffinity"):
         performance = sysctl("hw.perflevel0.physicalcpu")
         return list(range(int(performance or psutil.cpu_count(logical=False) or 1)))
-    allowed = sorted(os.sched_getaffinity(0), reverse=True)
+    allowed = sorted(os.sched_getaffinity(pid), reverse=True)
     return sorted({read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu: cpu for cpu in allowed}.values())
 
 

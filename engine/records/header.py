@@ -11,7 +11,7 @@ from engine.records.steps import Step
 from engine.settings import Settings
 
 # What a producer can provide, and a pane can need. A recording may name features that this release does not know.
-Feature = Literal["steps", "stages", "experts", "logits", "text", "memory", "requests", "devices"]
+Feature = Literal["steps", "stages", "experts", "logits", "text", "memory", "requests", "devices", "server"]
 OWN_FEATURES: tuple[Feature, ...] = ("steps", "stages", "experts", "logits", "text", "memory")
 
 
@@ -37,6 +37,8 @@ class ModelLoaded(Struct, tag_field="kind", tag="model", frozen=True, kw_only=Tr
     peaks: Peaks | None = None
     stages: list[Stage] = []
     flags: dict[str, str] = {}  # in the program's own spelling
+    pid: int | None = None  # of the process that holds it
+    spellings: tuple[str, ...] = ()  # those flags that advice may name and that this build's --help lists
 
 
 class Header(Struct, frozen=True, kw_only=True):

@@ -30,11 +30,58 @@ class SystemLoad(Struct, omit_defaults=True, gc=False):
     others_load: float | None = None  # cores' worth of that which came from other processes
 
 
-class ServerCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
-    """What a server says of its own work."""
+class Scheduling(Struct, omit_defaults=True, kw_only=True, gc=False):
+    """How the system ran a process's threads since the reading before, and what it allows them. This needs Linux."""
 
+    busy_threads: Count = 0  # that ran, or waited for a core, for a good part of the time
+    run_ns: Count = 0  # summed over all threads
+    wait_ns: Count = 0  # in which they were ready to run, and had no core
+    throttled_ns: Count = 0  # for which a container's quota held the process back
+    allowed_cores: Count | None = None  # physical ones in its affinity mask
+    quota_cores: float | None = None
+    swap_bytes: Count | None = None
+    remote_page_share: float | None = None  # of its pages, on other NUMA nodes than its threads run on
+
+
+class Counted(Struct, omit_defaults=True, kw_only=True, gc=False):
+    """The growth of a server's own counters since the reading before. A counter that it lacks is None."""
+
+    requests: Count | None = None
+    prompt_tokens: Count | None = None  # that were computed, so without the cached ones
+    cached_tokens: Count | None = None
+    generated_tokens: Count | None = None
+    drafted_tokens: Count | None = None
+    accepted_tokens: Count | None = None
+    drafts: Count | None = None  # rounds of drafting
+    prompt_ns: Count | None = None
+    generation_ns: Count | None = None  # summed over the requests, as are the next two
+    first_token_ns: Count | None = None
+    queue_ns: Count | None = None
+
+
+class Progress(Struct, omit_defaults=True, kw_only=True, gc=False):
+    """How a server's requests advanced between polls, since the reading before."""
+
+    decoded_tokens: Count = 0  # between polls at which every busy slot was generating
+    decode_ns: Count = 0  # the time between those polls
+    decode_bytes: Count = 0  # that those tokens read, counted from shapes; 0 if the model file is not known
+    position: Count | None = None  # the deepest of those tokens, if the server tells it
+    prefilled_tokens: Count = 0  # between polls at which every busy slot was reading its prompt
+    prefill_ns: Count = 0
+    stalled_ns: Count = 0  # in which a generating slot stood still while another read its prompt
+
+
+class ServerCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
+    """What a server says of its own work, and what its sockets show."""
+
+    state: str | None = None  # loading, sleeping, unanswering or gone; None while it serves
     running: Count | None = None  # requests that are being served
     queued: Count | None = None  # requests that wait for a slot
+    slots: Count | None = None
+    connections: Count | None = None  # that clients hold open, without llmtop's
+    cache_use: float | None = None  # the share of the KV cache that is filled
+    counted: Counted | None = None
+    progress: Progress | None = None
 
 
 class DeviceCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -52,7 +99,10 @@ class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True, kw_on
     """Counters that are sampled on a clock of their own. An idle server has readings and no steps."""
 
     at_ns: Count
+    since_ns: Count = 0  # the time since the reading before
+    model: Count | None = None  # whose process this is a reading of
     process: Counters | None = None
+    scheduling: Scheduling | None = None
     system: SystemLoad | None = None
     server: ServerCounters | None = None
     devices: list[DeviceCounters] = []

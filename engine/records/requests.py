@@ -20,6 +20,9 @@ class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_on
     generated_tokens: Count = 0
     drafted_tokens: Count = 0
     accepted_tokens: Count = 0  # of the drafted ones
+    is_polled: bool = False  # Its times are those of the polls that saw it, which are too coarse for a TTFT.
+    polled_tpot_ms: float | None = None  # between the first and the last poll that saw it generate
+    heavy_sampling: tuple[str, ...] = ()  # its settings that make each sample expensive, such as "top_k 0"
 
     @property
     def at_ns(self) -> int:
@@ -36,13 +39,15 @@ class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_on
     @property
     def ttft_ms(self) -> float | None:
         """The time to the first token."""
-        if self.first_token_ns is None:
+        if self.first_token_ns is None or self.is_polled:
             return None
         return (self.first_token_ns - self.arrived_ns) / 1e6
 
     @property
     def tpot_ms(self) -> float | None:
         """The time per output token: (last token − first token) ÷ (tokens − 1)."""
+        if self.is_polled:
+            return self.polled_tpot_ms
         if self.first_token_ns is None or self.ended_ns is None or self.generated_tokens < 2:
             return None
         return (self.ended_ns - self.first_token_ns) / (self.generated_tokens - 1) / 1e6

@@ -1,0 +1,85 @@
+"""Reads how Linux schedules another process's threads. Any user may read these files."""
+
+import math
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.machine import own_cgroups, physical_cores, quota_cores, read
+from engine.meters.process import status_number
+from engine.records.readings import Scheduling
+
+BUSY_SHARE = 0.25  # of the time between two samples
+SECONDS_BETWEEN_LIMITS = 5.0
+
+
+class ThreadTimes(NamedTuple):
+    """The first two fields of a thread's `schedstat`."""
+
+    run_ns: int
+    wait_ns: int
+
+
+def thread_times(pid: int) -> dict[str, ThreadTimes]:
+    """Read each thread's times since it began, by its id."""
+    times = {}
+    for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208 (pathlib would take three times as long)
+        with suppress(OSError), open(f"/proc/{pid}/task/{thread}/schedstat", "rb", buffering=0) as file:  # noqa: PTH123
+            run_ns, wait_ns, _ = file.read(100).split()
+            times[thread] = ThreadTimes(int(run_ns), int(wait_ns))
+    return times
+
+
+def throttled_ns(pid: int) -> int:
+    """Give the longest time for which one of a process's control groups has been held back."""
+    longest = 0
+    for group in own_cgroups("cpu", pid):
+        counts = dict(line.split() for line in read(group / "cpu.stat").splitlines())
+        longest = max(longest, int(counts.get("throttled_usec", 0)) * 1000, int(counts.get("throttled_time", 0)))
+    return longest
+
+
+class SchedulingMeter:
+    """Samples one process. Once that has ended, sampling raises an OSError."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.threads = thread_times(pid)
+        self.sampled_at = time.monotonic_ns()
+        self.read_limits()
+        self.throttled_ns = throttled_ns(pid)
+
+    def read_limits(self) -> None:
+        self.allowed_cores = len(physical_cores(self.pid))
+        quota = quota_cores(self.pid)
+        self.quota_cores = None if math.isinf(quota) else quota
+        self.limits_read_at = time.monotonic()
+
+    def sample(self) -> Scheduling:
+        """Give what happened since the sample before."""
+        if time.monotonic() > self.limits_read_at + SECONDS_BETWEEN_LIMITS:
+            self.read_limits()
+        before = self.threads
+        began_at = self.sampled_at
+        self.threads = thread_times(self.pid)
+        self.sampled_at = time.monotonic_ns()
+        grown = []
+        for thread, now in self.threads.items():
+            then = before.get(thread, ThreadTimes(0, 0))
+            grown.append(ThreadTimes(max(0, now.run_ns - then.run_ns), max(0, now.wait_ns - then.wait_ns)))
+        least_ns = BUSY_SHARE * (self.sampled_at - began_at)
+        throttled_before = self.throttled_ns
+        if self.quota_cores is not None:
+            self.throttled_ns = throttled_ns(self.pid)
+        swap_kilobytes = status_number(Path(f"/proc/{self.pid}/status"), b"VmSwap")
+        return Scheduling(
+            busy_threads=len([times for times in grown if times.run_ns + times.wait_ns >= least_ns]),
+            run_ns=sum(times.run_ns for times in grown),
+            wait_ns=sum(times.wait_ns for times in grown),
+            throttled_ns=max(0, self.throttled_ns - throttled_before),
+            allowed_cores=self.allowed_cores,
+            quota_cores=self.quota_cores,
+            swap_bytes=None if swap_kilobytes is None else swap_kilobytes << 10,
+        )

@@ -1,0 +1,150 @@
+"""Chooses the server to attach to, makes sure of what it is, and lists what cannot be seen of it."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import httpx
+import psutil
+
+from engine.errors import InputError
+from engine.servers.discovery import Kind, Server, find_servers, has_library, local_server_at, mapped_files, server_of
+from engine.servers.http import Client, Unanswered, Unreachable, base_url
+from engine.servers.llama_server import Props
+from engine.servers.metrics import kind_of_metrics
+from engine.servers.ollama import Version
+
+SECONDS_FOR_A_STRANGER = 3.0
+SECONDS_FOR_A_KNOWN_SERVER = 1.0  # If it takes longer it is busy, and is watched all the same.
+LARGEST_PID = 1 << 31
+
+
+class Contact(NamedTuple):
+    """A server, and what its first answers said."""
+
+    server: Server
+    version: str = ""
+    props: Props | None = None
+    has_metrics: bool | None = None
+
+
+def choose_server(target: str | None) -> Server:
+    """Find the server that a pid or an address stands for, or else the only one on this machine."""
+    if target is None:
+        servers = find_servers()
+        if not servers:
+            remedy = "Give a server's URL, or start one with: llmtop run -- llama-server -m model.gguf"
+            raise InputError(f"No llama-server, Ollama, vLLM or SGLang runs on this machine. {remedy}")
+        if len(servers) > 1:
+            listed = "; ".join(server.title for server in servers)
+            raise InputError(f"Several servers run here: {listed}. Choose one, as in: llmtop attach {servers[0].pid}")
+        return servers[0]
+    if target.isascii() and target.isdecimal():
+        return server_with_pid(min(int(target[:12]), LARGEST_PID - 1))
+    url = base_url(target)
+    return local_server_at(url) or Server(None, None, url)
+
+
+def server_with_pid(pid: int) -> Server:
+    try:
+        process = psutil.Process(pid)
+        server = server_of(process)
+        if server.kind or has_probe(pid):
+            return server
+        # The pid may be that of a runner, or of a script that started the server.
+        relatives = {each.pid for each in (*process.parents()[:1], *process.children(recursive=True))}
+        name = process.name()
+    except psutil.NoSuchProcess:
+        raise InputError(f"There is no process {pid}. For a port, give an address: http://127.0.0.1:{pid}") from None
+    except psutil.AccessDenied:
+        raise InputError(f"Process {pid} cannot be read. Give the server's URL, or run llmtop as its user.") from None
+    related = [server for server in find_servers() if server.pid in relatives]
+    if len(related) == 1:
+        return related[0]
+    raise InputError(f"Process {pid} is {name}, and no model server that llmtop knows. `llmtop attach` finds those.")
+
+
+def has_probe(pid: int) -> bool:
+    return has_library(mapped_files(pid), "llmtop-probe")
+
+
+def greet(server: Server, key: str | None) -> Contact:
+    """Ask a server what it is. None of these questions wakes it or loads a model."""
+    if server.url is None:
+        return Contact(server)
+    client = Client(server.url, key)
+    if server.kind is None:
+        return identify(server, client)
+    with suppress(Unanswered, Unreachable):  # Its process is there, so it is busy or just starting.
+        return ask_as(server.kind, server, client, SECONDS_FOR_A_KNOWN_SERVER) or Contact(server, has_metrics=False)
+    return Contact(server)
+
+
+def ask_as(kind: Kind, server: Server, client: Client, seconds: float) -> Contact | None:
+    """Put the question that a server of one kind would answer. vLLM's and SGLang's are the same."""
+    if kind == "llama-server":
+        answer = client.get("/props", seconds)
+        if props := answer.json(Props):
+            return Contact(server._replace(kind=kind), props.build_info, props, props.endpoint_metrics)
+        is_loading = answer.status == httpx.codes.SERVICE_UNAVAILABLE and b"Loading model" in answer.body
+        return Contact(server._replace(kind=kind)) if is_loading else None
+    if kind == "Ollama":
+        told = client.get("/api/version", seconds).json(Version)
+        return Contact(server._replace(kind=kind), told.version) if told else None
+    found = kind_of_metrics(client.get("/metrics", seconds).body)
+    return Contact(server._replace(kind=found), has_metrics=True) if found in ("vLLM", "SGLang") else None
+
+
+def identify(server: Server, client: Client) -> Contact:
+    kinds: tuple[Kind, ...] = ("llama-server", "Ollama", "vLLM")
+    for kind in kinds:
+        if contact := ask_as(kind, server, client, SECONDS_FOR_A_STRANGER):
+            return contact
+    front = client.get("/", SECONDS_FOR_A_STRANGER)
+    if httpx.codes.is_redirect(front.status):
+        raise InputError(f"{server.url} redirects elsewhere, and llmtop does not follow. Give the server's own address.")
+    what = "a web page" if front.body.lstrip()[:1] == b"<" else "a server"
+    remedy = "Check the port. SGLang needs --enable-metrics"
+    raise InputError(f"{server.url} is {what}, but no llama-server, Ollama, vLLM or SGLang. {remedy}.")
+
+
+def blind_spots(contact: Contact, *, is_probed: bool) -> list[str]:
+    """Say what cannot be seen of a server, and how to see it."""
+    server = contact.server
+    notes = []
+    if server.pid is None:
+        notes.append("The server's process is not on this machine, so its memory, threads and flags cannot be seen.")
+        if contact.props and contact.props.is_sleeping is False:
+            notes.append("Watched by URL, a server with --sleep-idle-seconds is never woken, but is kept awake.")
+    elif not mapped_files(server.pid) and psutil.LINUX:
+        notes.append("It is another user's process, so its variables, libraries and probe cannot be seen. Use sudo.")
+    if server.url is None and server.kind:
+        notes.append("Its port cannot be found, as in a container, so only its process is watched. Give its URL.")
+    if is_probed:
+        return notes
+    if server.kind == "llama-server" and server.url:
+        notes += blind_spots_of_llama_server(contact)
+    if server.kind in ("vLLM", "SGLang") and contact.has_metrics is False:
+        notes.append("It gives no /metrics, so only its process is watched. SGLang needs --enable-metrics.")
+    if server.kind == "Ollama" and (server.pid is None or not has_llama_servers(contact.version)):
+        notes.append("This Ollama tells nobody of its requests, so there are no speeds from outside.")
+    if server.kind in ("llama-server", "Ollama"):
+        command = "ollama serve" if server.kind == "Ollama" else "llama-server ..."
+        notes.append(f"For the time of each stage, start it with: llmtop run -- {command}")
+    return notes
+
+
+def blind_spots_of_llama_server(contact: Contact) -> list[str]:
+    notes = []
+    if contact.props and contact.props.endpoint_slots is False:
+        notes.append("It runs with --no-slots, so its requests and their live speed cannot be seen.")
+    else:
+        notes.append("Requests are seen twice a second: shorter ones can be missed, and there is no TTFT.")
+    if contact.has_metrics is False:
+        notes.append("Without --metrics, its queue cannot be seen, and token totals hold only what the polls saw.")
+    return notes
+
+
+def has_llama_servers(version: str) -> bool:
+    """Since 0.30, Ollama runs each model in a llama-server, which can be polled."""
+    numbers = [int(part) for part in version.partition("-")[0].split(".")[:2] if part.isdecimal()]
+    return numbers >= [0, 30]

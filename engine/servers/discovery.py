@@ -1,0 +1,140 @@
+"""Finds the model servers among this machine's processes. It reads the process list, and contacts nothing."""
+
+import ipaddress
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
+
+import psutil
+
+from engine.servers.commands import CommandLine, parse_flags
+from engine.servers.sockets import listening_urls, ownerless_urls
+
+Kind = Literal["llama-server", "Ollama", "vLLM", "SGLang"]
+DEFAULT_PORTS: dict[Kind, tuple[int, ...]] = {
+    "llama-server": (9931, 8080),
+    "Ollama": (11434,),
+    "vLLM": (8000,),
+    "SGLang": (30000,),
+}
+PYTHON = re.compile(r"python[\d.]*")
+
+
+class Server(NamedTuple):
+    """A server that can be watched. It has a pid or a URL, or both."""
+
+    kind: Kind | None  # None for another program, which may hold the probe
+    pid: int | None
+    url: str | None
+
+    @property
+    def title(self) -> str:
+        where = [f"process {self.pid}" if self.pid else None, self.url]
+        return f"{self.kind or 'a program'} ({', '.join(filter(None, where))})"
+
+
+def kind_of(words: Sequence[str]) -> Kind | None:
+    """Tell a server by how it was started. Only the program counts, and not a wrapper that names it."""
+    if not words:
+        return None
+    program = Path(words[0]).name.lower().removesuffix(".exe")
+    arguments = [word for word in words[1:] if word != "-m"]
+    if PYTHON.fullmatch(program) and arguments:
+        program = Path(arguments[0]).name
+        arguments = arguments[1:]
+    verb = arguments[0] if arguments else ""
+    if program.startswith(("llama-server", "llamafile")) or (program == "llama" and verb in ("serve", "server")):
+        return "llama-server"
+    if program == "ollama" and verb in ("serve", "start"):
+        return "Ollama"
+    if (program == "vllm" and verb == "serve") or program.startswith("vllm.entrypoints."):
+        return "vLLM"
+    if (program == "sglang" and verb == "serve") or program == "sglang.launch_server":
+        return "SGLang"
+    return None
+
+
+def mapped_files(pid: int) -> set[str]:
+    """List the files that a process has mapped. Another user's process, or another system's, shows none."""
+    with suppress(OSError):
+        lines = Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines()
+        return {"/" + line.partition(" /")[2] for line in lines if " /" in line}
+    return set()
+
+
+def has_library(files: set[str], *beginnings: str) -> bool:
+    return any(Path(file).name.startswith(beginnings) for file in files)
+
+
+def url_of(process: psutil.Process, kind: Kind | None) -> str | None:
+    """Give the address of a process's own listening socket."""
+    flags = parse_flags(process.cmdline()[1:])
+    asked = flags.get("--port", "")
+    ports = (int(asked),) if asked.isdecimal() else DEFAULT_PORTS[kind] if kind else ()
+    urls = listening_urls(process.pid)
+    # Another user's sockets do not show their process, so only the port that this one is known to use will do.
+    candidates = urls or ownerless_urls(process)
+    url = next((url for port in ports for url in candidates if urlsplit(url).port == port), urls[0] if urls else None)
+    if url is None:
+        return None
+    if "--ssl-cert-file" in flags:
+        url = url.replace("http:", "https:", 1)
+    return url + flags.get("--api-prefix", "").rstrip("/")
+
+
+def server_of(process: psutil.Process) -> Server:
+    """Describe one process, whether or not it is a server."""
+    kind = kind_of(process.cmdline())
+    if kind is None and is_renamed_llama_server(process):
+        kind = "llama-server"
+    return Server(kind, process.pid, url_of(process, kind) if kind else None)
+
+
+def is_renamed_llama_server(process: psutil.Process) -> bool:
+    """The binary has more than one name, so any program with llama.cpp's libraries and a socket is one."""
+    has_server_code = has_library(mapped_files(process.pid), "libllama-server", "libllama-common")
+    return has_server_code and bool(listening_urls(process.pid))
+
+
+def find_servers() -> list[Server]:
+    """List the servers, oldest first. The runners of Ollama and of a router belong to their parent."""
+    found: dict[int, tuple[Server, int]] = {}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.cmdline() and (server := server_of(process)).kind:
+                found[process.pid] = server, process.ppid()
+    return [server for server, parent in found.values() if parent not in found]
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        return address.is_loopback or address.is_unspecified
+    return host == "localhost"
+
+
+def local_server_at(url: str) -> Server | None:
+    """Find the process behind an address, if it is on this machine."""
+    wanted = urlsplit(url)
+    for server in find_servers():
+        own = urlsplit(server.url or "")
+        is_same_host = own.hostname == wanted.hostname or (is_loopback(url) and is_loopback(server.url or ""))
+        if server.url and own.port == wanted.port and is_same_host:
+            return server._replace(url=url)
+    return None
+
+
+def runners_of(pid: int) -> list[psutil.Process]:
+    """List the children that hold a model. Ollama also starts short-lived ones without, to find its GPUs."""
+    runners = []
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children():
+            command = CommandLine.of_process(child.pid)
+            if command and (command.value("-m", "--model", "-hf", "--hf-repo")):
+                runners.append(child)
+    return runners

@@ -1,0 +1,105 @@
+"""Reads from a server over HTTP. It has only GET, so it cannot ask for a completion or a model."""
+
+import time
+from typing import NamedTuple, TypeVar
+
+import httpx
+import msgspec
+
+from engine.errors import InputError
+from engine.redaction import hide
+
+T = TypeVar("T")
+MOST_BYTES = 32 << 20  # Old builds put every slot's whole prompt into /slots.
+CONNECT_SECONDS = 3.0
+BODY_SECONDS = 3.0  # from an answer's first byte to its last
+ENDINGS = ("/metrics", "/props", "/slots", "/health", "/chat/completions", "/completions", "/models", "/v1", "/api")
+
+
+class Unreachable(InputError):
+    """Nothing listens at the address, or the connection broke."""
+
+
+class Unanswered(InputError):
+    """The server took the connection, and has not answered. It may only be busy."""
+
+
+class KeyNeeded(InputError):
+    """The server refuses the key, or wants one."""
+
+
+class Answer(NamedTuple):
+    """An answer of any status but those that ask for a key."""
+
+    status: int
+    body: bytes
+
+    def json(self, shape: type[T]) -> T | None:
+        """Give the body if it is a success and has this shape. Fields that the shape lacks are never built."""
+        if self.status != httpx.codes.OK:
+            return None
+        try:
+            return msgspec.json.decode(self.body, type=shape)
+        except (ValueError, RecursionError):
+            return None
+
+
+def base_url(address: str) -> str:
+    """Give the root of a server, from an address as people paste it. A password and a query are left out."""
+    try:
+        url = httpx.URL(address if "://" in address else f"http://{address}")
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 1 << 16:
+        raise InputError("That is neither a process id nor a server's address. Give one such as http://127.0.0.1:8080.")
+    if url.userinfo:
+        raise InputError("The address holds a password, which would show in reports. Use --api-key or LLMTOP_API_KEY.")
+    path = url.path.rstrip("/")
+    for ending in ENDINGS:
+        path = path.removesuffix(ending)
+    return str(url.copy_with(path=path, query=None, fragment=None)).rstrip("/")
+
+
+class Client:
+    """Talks to one server, directly: it uses no proxy and follows no redirect, so it contacts no other host."""
+
+    def __init__(self, url: str, key: str | None = None) -> None:
+        self.url = url
+        self.has_key = bool(key)
+        headers = {"Accept-Encoding": "identity"}  # A compressed answer could grow past any limit.
+        if key:
+            hide(key)
+            if not (key.isascii() and key.isprintable()):
+                raise InputError("The API key holds a character that HTTP cannot carry. Check how it was copied.")
+            headers["Authorization"] = f"Bearer {key.strip()}"
+        # An open connection occupies one of llama-server's threads, and would count as a client's. So none is kept.
+        transport = httpx.HTTPTransport(verify=url.startswith("https"), limits=httpx.Limits(max_keepalive_connections=0))
+        self.session = httpx.Client(headers=headers, transport=transport, trust_env=False)
+
+    def get(self, path: str, seconds: float | None = None) -> Answer:
+        """Ask for a path. Without `seconds`, this waits for as long as the server takes to begin its answer."""
+        timeout = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
+        try:
+            with self.session.stream("GET", self.url + path, timeout=timeout) as response:
+                if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+                    cause = "refuses the API key" if self.has_key else "needs an API key"
+                    remedy = "Give its key with --api-key or LLMTOP_API_KEY"
+                    raise KeyNeeded(f"{self.url} {cause} ({response.status_code}). {remedy}.")
+                return Answer(response.status_code, self.read_body(response))
+        except httpx.ReadTimeout:
+            remedy = "If it is a busy model server on this machine, give its pid. If not, check the port"
+            raise Unanswered(f"{self.url} took the connection, and gave no answer in {seconds:g} s. {remedy}.") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise Unreachable(f"Cannot connect to {self.url}: {error}. Check the address and the port.") from None
+        except httpx.HTTPError:
+            raise Unreachable(f"{self.url} does not speak HTTP, or hung up. Check the port, and http or https.") from None
+
+    def read_body(self, response: httpx.Response) -> bytes:
+        deadline = time.monotonic() + BODY_SECONDS
+        body = bytearray()
+        for piece in response.iter_raw():
+            body += piece
+            if len(body) > MOST_BYTES or time.monotonic() > deadline:
+                limits = f"{MOST_BYTES >> 20} MB or {BODY_SECONDS:g} s"
+                raise InputError(f"{self.url} gives an answer of over {limits}, as no model server does. Check the port.")
+        return bytes(body)

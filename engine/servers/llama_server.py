@@ -1,0 +1,178 @@
+"""Polls one llama-server, without ever waking it."""
+
+import logging
+from typing import Literal, NamedTuple
+
+import httpx
+from msgspec import Struct, field
+
+from engine.errors import InputError
+from engine.records.header import ModelLoaded
+from engine.records.readings import ServerCounters
+from engine.records.recording import Record
+from engine.servers.commands import CommandLine
+from engine.servers.http import Client, KeyNeeded
+from engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
+from engine.servers.models import OutsideModel
+from engine.servers.polling import InFlight, Numbering
+from engine.servers.slots import Slot, Slots
+
+logger = logging.getLogger(__name__)
+
+SLEEP_FLAGS = ("--sleep-idle-seconds", "LLAMA_ARG_SLEEP_IDLE_SECONDS")
+State = Literal["loading", "sleeping", "gone", "locked"]
+
+
+class Defaults(Struct):
+    n_ctx: int = 0  # of one slot
+
+
+class Props(Struct):
+    """The answer of /props, which never wakes a server."""
+
+    build_info: str
+    role: str = ""  # "router" for a server that starts others
+    model_path: str = ""
+    total_slots: int = 0
+    default_generation_settings: Defaults = field(default_factory=Defaults)
+    is_sleeping: bool | None = None  # None in builds that cannot sleep
+    endpoint_slots: bool | None = None
+    endpoint_metrics: bool | None = None
+
+
+class Poll(NamedTuple):
+    """What one round of questions gave."""
+
+    at_ns: int
+    state: State | None = None
+    props: Props | None = None
+    slots: list[Slot] | None = None
+    scrape: Scrape | None = None
+
+
+class LlamaPoller:
+    """/slots and /metrics wake a sleeping server and keep an idle one awake. So they are read only while it works."""
+
+    def __init__(
+        self, client: Client, pid: int | None, command: CommandLine, numbering: Numbering, *, is_new: bool
+    ) -> None:
+        """`is_new` says that the server began after llmtop did, so that all it counts was done under our eyes."""
+        self.client = client
+        self.pid = pid
+        self.command = command
+        self.numbering = numbering
+        self.query = ""  # that a router needs in order to pass a question on
+        self.is_probed = False  # The probe tells of the model and the requests then, and only the queue is polled.
+        self.in_flight: InFlight[Poll] = InFlight()
+        self.growth = CounterGrowth("llama-server", starts_from_zero=is_new)
+        self.state: State | None = None
+        self.props: Props | None = None
+        self.model: OutsideModel | None = None
+        self.loaded: ModelLoaded | None = None
+        self.slots: Slots | None = None
+        self.scrape: Scrape | None = None
+        self.has_slots = True  # until the server says otherwise
+        self.has_metrics = True
+        self.has_baseline = False
+        self.work_is_unseen = False  # The process has worked since the latest poll began.
+
+    @property
+    def may_sleep(self) -> bool:
+        can_sleep = self.props is None or self.props.is_sleeping is not None
+        return can_sleep and (self.pid is None or self.command.value(*SLEEP_FLAGS) is not None)
+
+    @property
+    def running(self) -> int | None:
+        if self.slots and self.slots.running is not None:
+            return self.slots.running
+        return self.scrape.running if self.scrape else None
+
+    def ask(self) -> Poll:
+        """This runs on the poll's own thread."""
+        try:
+            props = None
+            if self.props is None or self.may_sleep or self.state:
+                answer = self.client.get("/props" + self.query)
+                props = answer.json(Props)
+                if props is None:
+                    is_loading = answer.status == httpx.codes.SERVICE_UNAVAILABLE
+                    return Poll(self.numbering.now_ns(), "loading" if is_loading else "gone")
+                if props.is_sleeping:
+                    return Poll(self.numbering.now_ns(), "sleeping", props)
+                self.has_slots = props.endpoint_slots is not False and not self.is_probed
+                self.has_metrics = props.endpoint_metrics is not False
+            slots = self.ask_slots() if self.has_slots else None
+            at_ns = self.numbering.now_ns()
+            return Poll(at_ns, None, props, slots, self.ask_metrics() if self.has_metrics else None)
+        except KeyNeeded:
+            return Poll(self.numbering.now_ns(), "locked")
+        except InputError as error:
+            logger.info("%s", error)
+            return Poll(self.numbering.now_ns(), "gone")
+
+    def ask_slots(self) -> list[Slot] | None:
+        answer = self.client.get("/slots" + self.query)
+        self.has_slots = answer.status != httpx.codes.NOT_IMPLEMENTED
+        return answer.json(list[Slot])
+
+    def ask_metrics(self) -> Scrape | None:
+        answer = self.client.get("/metrics" + self.query)
+        self.has_metrics = answer.status != httpx.codes.NOT_IMPLEMENTED
+        return parse_metrics(answer.body, "llama-server") if answer.status == httpx.codes.OK else None
+
+    def poll(self, *, is_at_work: bool, seconds: float) -> list[Record]:
+        self.work_is_unseen = self.work_is_unseen or is_at_work
+        is_due = self.work_is_unseen or self.running or not self.has_baseline or self.state in ("loading", "gone")
+        if is_due and self.state != "locked" and self.in_flight.future is None:
+            self.work_is_unseen = False
+            self.in_flight.begin(self.ask)
+        poll = self.in_flight.result(seconds)
+        return self.take(poll) if poll else []
+
+    def take(self, poll: Poll) -> list[Record]:
+        records: list[Record] = []
+        was_away = self.state in ("gone", "loading")
+        self.state = poll.state
+        if poll.state:
+            self.scrape = None
+            self.has_baseline = self.has_baseline or poll.state == "sleeping"
+            records += self.slots.end_all() if self.slots else []
+            if poll.state == "loading":  # Its counters begin when it has loaded.
+                self.growth.restart()
+        if poll.props:
+            is_another = self.props is None or (was_away and poll.props.model_path != self.props.model_path)
+            self.props = poll.props
+            if is_another and not self.is_probed:
+                records.append(self.announce(poll.props, poll.at_ns))
+        if poll.state:
+            return records
+        self.has_baseline = True
+        prompts_before = self.growth.grown.get("prompt_tokens", 0)
+        if poll.scrape:
+            self.scrape = poll.scrape
+            self.growth.add(poll.scrape.counters)
+        if poll.slots is not None and self.slots:
+            prompt_tokens = round(self.growth.grown.get("prompt_tokens", 0) - prompts_before)
+            records += self.slots.add(poll.slots, poll.at_ns, prompt_tokens)
+        return records
+
+    def announce(self, props: Props, at_ns: int) -> ModelLoaded:
+        self.model = OutsideModel(self.pid, self.command, props.model_path, props.default_generation_settings.n_ctx)
+        self.loaded = self.model.loaded(next(self.numbering.models), at_ns, props.build_info)
+        self.slots = Slots(self.loaded.id, self.numbering.requests, self.model.token_bytes)
+        return self.loaded
+
+    def counters(self) -> ServerCounters:
+        state = None if self.state == "locked" else self.state
+        return ServerCounters(
+            state="unanswering" if self.in_flight.is_overdue else state,
+            running=self.running,
+            queued=self.scrape.queued if self.scrape else None,
+            slots=min(max(0, self.props.total_slots), 1 << 16) or None if self.props else None,
+            counted=self.growth.take(),
+            progress=self.slots.take_progress() if self.slots else None,
+        )
+
+    def close(self) -> list[Record]:
+        self.in_flight.close()
+        return list(self.slots.end_all()) if self.slots else []

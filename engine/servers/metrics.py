@@ -1,0 +1,162 @@
+"""Reads the Prometheus metrics of llama-server, vLLM and SGLang."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from engine.records.readings import Counted
+from engine.servers.discovery import Kind
+
+LARGEST_COUNT = 1 << 62
+PREFIXES: dict[Kind, str] = {"llama-server": "llamacpp:", "vLLM": "vllm:", "SGLang": "sglang:"}
+
+
+class Names(NamedTuple):
+    """What one server calls its metrics, without their prefix. Of several names for a thing, the first found counts."""
+
+    counters: Mapping[str, tuple[str, ...]]  # by the field of `Counted`; those of times are in seconds
+    running: tuple[str, ...]
+    queued: tuple[str, ...]
+    cache_use: tuple[str, ...] = ()
+    prompts_hold_cached: bool = False  # its count of prompt tokens includes the cached ones
+
+
+NAMES: dict[Kind, Names] = {
+    "llama-server": Names(
+        counters={
+            "prompt_tokens": ("prompt_tokens_total",),
+            "cached_tokens": ("prompt_tokens_cached_total",),
+            "generated_tokens": ("tokens_predicted_total",),
+            "drafted_tokens": ("spec_decode_num_draft_tokens_total",),
+            "accepted_tokens": ("spec_decode_num_accepted_tokens_total",),
+            "drafts": ("spec_decode_num_drafts_total",),
+            "prompt_ns": ("prompt_seconds_total",),
+            "generation_ns": ("tokens_predicted_seconds_total",),
+        },
+        running=("requests_processing",),
+        queued=("requests_deferred",),
+    ),
+    "vLLM": Names(
+        counters={
+            "requests": ("time_to_first_token_seconds_count",),
+            "prompt_tokens": ("prompt_tokens_total",),
+            "cached_tokens": ("prefix_cache_hits_total",),
+            "generated_tokens": ("generation_tokens_total",),
+            "drafted_tokens": ("spec_decode_num_draft_tokens_total",),
+            "accepted_tokens": ("spec_decode_num_accepted_tokens_total",),
+            "drafts": ("spec_decode_num_drafts_total",),
+            "prompt_ns": ("request_prefill_time_seconds_sum",),
+            "generation_ns": ("inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum"),
+            "first_token_ns": ("time_to_first_token_seconds_sum",),
+            "queue_ns": ("request_queue_time_seconds_sum",),
+        },
+        running=("num_requests_running",),
+        queued=("num_requests_waiting",),
+        cache_use=("kv_cache_usage_perc", "gpu_cache_usage_perc"),
+        prompts_hold_cached=True,
+    ),
+    "SGLang": Names(
+        counters={
+            "requests": ("time_to_first_token_seconds_count",),
+            "prompt_tokens": ("prompt_tokens_total",),
+            "cached_tokens": ("cached_tokens_total",),
+            "generated_tokens": ("generation_tokens_total",),
+            "generation_ns": ("inter_token_latency_seconds_sum",),
+            "first_token_ns": ("time_to_first_token_seconds_sum",),
+            "queue_ns": ("queue_time_seconds_sum",),
+        },
+        running=("num_running_reqs",),
+        queued=("num_queue_reqs",),
+        cache_use=("token_usage",),
+        prompts_hold_cached=True,
+    ),
+}
+
+
+class Scrape(NamedTuple):
+    """One answer of /metrics. Counters are totals since the server began."""
+
+    counters: dict[str, float]
+    running: int | None
+    queued: int | None
+    cache_use: float | None
+    model: str | None
+
+
+def kind_of_metrics(body: bytes) -> Kind | None:
+    """Tell a server by the prefix of its metrics."""
+    return next((kind for kind, prefix in PREFIXES.items() if b"\n" + prefix.encode() in b"\n" + body), None)
+
+
+def parse_metrics(body: bytes, kind: Kind) -> Scrape | None:
+    """Sum each metric over its labels. Give None for text that is not in Prometheus's format."""
+    names = NAMES[kind]
+    prefix = PREFIXES[kind]
+    # Without the comments, each sample keeps its own name. Histograms' buckets are most of the text, and not needed.
+    lines = [line for line in body.decode(errors="replace").splitlines() if line.startswith(prefix)]
+    wanted = "\n".join(line for line in lines if "_bucket{" not in line)
+    values: dict[str, list[float]] = defaultdict(list)
+    model = None
+    try:
+        for family in text_string_to_metric_families(wanted):
+            for sample in family.samples:
+                if math.isfinite(sample.value) and 0 <= sample.value < 1e15:
+                    values[sample.name.removeprefix(prefix)].append(sample.value)
+                    model = model or sample.labels.get("model_name")
+    except (ValueError, IndexError):
+        return None
+
+    def first_of(candidates: tuple[str, ...]) -> list[float]:
+        return next((values[name] for name in candidates if name in values), [])
+
+    running = first_of(names.running)
+    queued = first_of(names.queued)
+    return Scrape(
+        counters={field: sum(found) for field, each in names.counters.items() if (found := first_of(each))},
+        running=round(sum(running)) if running else None,
+        queued=round(sum(queued)) if queued else None,
+        cache_use=max(first_of(names.cache_use), default=None),
+        model=model,
+    )
+
+
+class CounterGrowth:
+    """Turns totals into their growth, across restarts."""
+
+    def __init__(self, kind: Kind, *, starts_from_zero: bool) -> None:
+        """The counters of a server that began after llmtop did count from zero, and others from the first scrape."""
+        self.prompts_hold_cached = NAMES[kind].prompts_hold_cached
+        self.totals: dict[str, float] | None = {} if starts_from_zero else None
+        self.grown: dict[str, float] = {}
+
+    def restart(self) -> None:
+        self.totals = {}
+
+    def add(self, totals: dict[str, float]) -> float:
+        """Take a scrape's totals, and give the growth of the generated tokens."""
+        before = totals if self.totals is None else self.totals
+        if any(total < before.get(field, 0) for field, total in totals.items()):
+            before = {}
+        self.totals = totals
+        for field, total in totals.items():
+            self.grown[field] = self.grown.get(field, 0) + total - before.get(field, 0)
+        return totals.get("generated_tokens", 0) - before.get("generated_tokens", 0)
+
+    def take(self) -> Counted | None:
+        """Give the growth since the last call."""
+        grown = self.grown
+        self.grown = {}
+        if not grown:
+            return None
+        if self.prompts_hold_cached and "prompt_tokens" in grown:
+            # The cache's counter may move before the prompt's. What is ahead waits for the next call.
+            computed = grown["prompt_tokens"] - grown.get("cached_tokens", 0)
+            grown["prompt_tokens"] = max(0, computed)
+            if computed < 0:
+                grown["cached_tokens"] += computed
+                self.grown["cached_tokens"] = -computed
+        scaled = {field: value * 1e9 if field.endswith("_ns") else value for field, value in grown.items()}
+        return Counted(**{field: min(round(value), LARGEST_COUNT) for field, value in scaled.items()})

@@ -1,0 +1,113 @@
+"""Asks Ollama which models it holds. Each question writes a line to its log, so it is asked only when needed."""
+
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from engine.errors import InputError
+from engine.model.ollama import blob_of, short_name
+from engine.records.descriptions import EngineInfo, ModelInfo
+from engine.records.header import ModelLoaded
+from engine.servers.http import Client
+from engine.servers.models import LONGEST_NAME
+from engine.servers.polling import InFlight
+from engine.settings import MAX_CONTEXT, Settings
+
+logger = logging.getLogger(__name__)
+
+Size = Annotated[int, Meta(ge=0, le=1 << 60)]
+
+
+class Version(Struct):
+    """The answer of /api/version."""
+
+    version: str
+
+
+class Resident(Struct, frozen=True):
+    """One entry of /api/ps."""
+
+    name: str
+    size: Size = 0
+    size_vram: Size = 0
+    context_length: Annotated[int, Meta(ge=0, le=MAX_CONTEXT)] = 0
+
+
+class Residents(Struct):
+    """The answer of /api/ps."""
+
+    models: list[Resident]
+
+
+def names_of_blob(blob: Path) -> set[str]:
+    """Find the names under which a model file is known, in the store that it lies in."""
+    store = blob.parent.parent
+    names = set()
+    for manifest in (store / "manifests").glob("*/*/*/*"):
+        with suppress(InputError, OSError):
+            if blob_of(manifest, store).name == blob.name:
+                name = short_name(manifest.parts[-4:]).lower()
+                names |= {name, f"{name}:latest"}
+    return names
+
+
+class OllamaList:
+    """The latest answer of /api/ps."""
+
+    def __init__(self, client: Client, version: str) -> None:
+        self.client = client
+        self.version = version
+        self.in_flight: InFlight[list[Resident] | bool] = InFlight()
+        self.residents: list[Resident] = []
+        self.is_gone = False
+        self.asked_at = 0.0
+
+    def ask(self) -> list[Resident] | bool:
+        """This runs on the poll's own thread. It gives False if the server gave no list."""
+        try:
+            if not self.version and (told := self.client.get("/api/version").json(Version)):
+                self.version = told.version
+            answer = self.client.get("/api/ps").json(Residents)
+        except InputError as error:
+            logger.info("%s", error)
+            return False
+        return answer.models if answer else False
+
+    def refresh(self, at_most_every: float, seconds: float) -> bool:
+        """Ask if that is due, wait some seconds, and tell whether a new answer has come."""
+        if time.monotonic() >= self.asked_at + at_most_every and self.in_flight.future is None:
+            self.asked_at = time.monotonic()
+            self.in_flight.begin(self.ask)
+        answer = self.in_flight.result(seconds)
+        if answer is None:
+            return False
+        self.is_gone = isinstance(answer, bool)
+        self.residents = [] if isinstance(answer, bool) else answer
+        return True
+
+    def resident_of(self, blob: str, runners: int) -> Resident | None:
+        """Find a runner's entry: by its file's names, or else because there is only one of each."""
+        names = names_of_blob(Path(blob))
+        if names:
+            return next((each for each in self.residents if each.name.lower() in names), None)
+        return self.residents[0] if len(self.residents) == runners == 1 else None
+
+    def complete(self, loaded: ModelLoaded, resident: Resident | None) -> ModelLoaded:
+        """Add what Ollama says of a model to what its runner shows."""
+        engine = replace(loaded.engine or EngineInfo(name="Ollama"), name="Ollama", version=self.version[:LONGEST_NAME])
+        if resident is None:
+            return replace(loaded, engine=engine)
+        if resident.size_vram:
+            engine = replace(engine, device=engine.device or "GPU", device_bytes=resident.size_vram)
+        settings = replace(loaded.settings or Settings(engine="Ollama"), context=resident.context_length)
+        description = replace(loaded.description, name=resident.name[:LONGEST_NAME])
+        return replace(loaded, engine=engine, settings=settings, description=description)
+
+    def announce_unseen(self, resident: Resident, model_id: int, at_ns: int) -> ModelLoaded:
+        """Make the record of a model whose runner cannot be seen."""
+        return self.complete(ModelLoaded(id=model_id, at_ns=at_ns, description=ModelInfo(name=resident.name)), resident)

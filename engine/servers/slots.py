@@ -1,0 +1,197 @@
+"""Follows llama-server's requests through the answers of /slots."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from engine.records.readings import Progress
+from engine.records.requests import Request
+
+Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
+LARGEST_CHEAP_TOP_K = 1000
+STALLED_SHARE = 0.15  # of a slot's usual speed
+
+
+class NextToken(Struct):
+    """A slot's progress. During a prompt, older builds still show that of the task before."""
+
+    has_next_token: bool = True
+    n_decoded: Tokens = 0
+
+
+class Sampling(Struct):
+    """The settings of a request that decide what a sample costs."""
+
+    top_k: int = 40
+    dry_multiplier: float = 0.0
+    mirostat: int = 0
+    n_probs: int = 0
+
+    def heavy_parts(self) -> tuple[str, ...]:
+        parts = []
+        if not 0 < self.top_k <= LARGEST_CHEAP_TOP_K:
+            parts.append(f"top_k {self.top_k}")
+        if self.mirostat:
+            parts.append("mirostat")
+        if self.dry_multiplier:
+            parts.append("DRY")
+        if self.n_probs:
+            parts.append(f"n_probs {self.n_probs}")
+        return tuple(parts)
+
+
+class Slot(Struct):
+    """One entry of /slots. Old builds add the prompt's text, which is never read."""
+
+    id: Annotated[int, Meta(ge=0, le=1 << 16)]
+    is_processing: bool
+    id_task: int = -1
+    next_token: list[NextToken] | NextToken = []
+    params: Sampling | None = None
+    n_prompt_tokens: Tokens | None = None  # in new builds: all tokens in the slot, the generated ones too
+    n_prompt_tokens_processed: Tokens | None = None
+    n_prompt_tokens_cache: Tokens | None = None
+
+    @property
+    def token(self) -> NextToken:
+        if isinstance(self.next_token, NextToken):
+            return self.next_token
+        return self.next_token[0] if self.next_token else NextToken()
+
+    @property
+    def is_generating(self) -> bool:
+        return self.is_processing and self.token.has_next_token and self.token.n_decoded > 0
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.is_processing and not self.is_generating
+
+
+@dataclass
+class Seen:
+    """A request, and the first poll that saw it generate."""
+
+    request: Request
+    task: int
+    tokens_at_first: int = 0
+
+
+class Slots:
+    """Compares each poll with the one before. A request that begins and ends between two of them may be missed."""
+
+    def __init__(self, model: int, ids: Iterator[int], token_bytes: Callable[[list[int]], int]) -> None:
+        """`token_bytes` counts what one pass reads that generates a token at each of some positions."""
+        self.model = model
+        self.ids = ids
+        self.token_bytes = token_bytes
+        self.before: dict[int, Slot] | None = None
+        self.before_ns = 0
+        self.seen: dict[int, Seen] = {}  # by slot, while it is served
+        self.progress = Progress()
+        self.usual_tok_s = 0.0  # of one slot, the last time that none read a prompt
+
+    @property
+    def running(self) -> int | None:
+        return None if self.before is None else len([slot for slot in self.before.values() if slot.is_processing])
+
+    def take_progress(self) -> Progress | None:
+        """Give the progress since the last call."""
+        progress = self.progress
+        self.progress = Progress()
+        return None if progress == self.progress else progress
+
+    def add(self, slots: list[Slot], at_ns: int, prompt_tokens: int = 0) -> list[Request]:
+        """Take a poll, and give the requests that changed. `prompt_tokens` is the growth of /metrics' counter."""
+        if self.before is not None:
+            self.measure(self.before, slots, at_ns - self.before_ns)
+        changed = [request for slot in slots for request in self.follow(slot, at_ns)]
+        # A build whose slots do not count prompts has a counter for all of them. It serves if only one prompt ended.
+        begun = [each for each in changed if each.prompt_tokens is None and each.first_token_ns == at_ns]
+        if prompt_tokens and len(begun) == 1:
+            begun[0].prompt_tokens = prompt_tokens
+        self.before = {slot.id: slot for slot in slots}
+        self.before_ns = at_ns
+        return [replace(request) for request in changed]
+
+    def end_all(self) -> list[Request]:
+        """End the requests of a server that has gone."""
+        ended = [replace(seen.request, ended_ns=self.before_ns) for seen in self.seen.values()]
+        self.seen = {}
+        self.before = None
+        return ended
+
+    def follow(self, slot: Slot, at_ns: int) -> Iterator[Request]:
+        seen = self.seen.get(slot.id)
+        if seen and seen.task != slot.id_task:
+            seen.request.ended_ns = at_ns
+            yield self.seen.pop(slot.id).request
+            seen = None
+        if seen is None:
+            earlier = self.before.get(slot.id) if self.before else None
+            came_and_went = earlier is not None and earlier.id_task != slot.id_task
+            if not slot.is_processing and not came_and_went:
+                return
+            request = Request(id=next(self.ids), model=self.model, slot=slot.id, arrived_ns=at_ns, is_polled=True)
+            request.heavy_sampling = slot.params.heavy_parts() if slot.params else ()
+            seen = self.seen[slot.id] = Seen(request, slot.id_task)
+        if slot.is_processing:
+            update_running(seen, slot, at_ns)
+        else:
+            update_ended(seen.request, slot, at_ns)
+            del self.seen[slot.id]
+        yield seen.request
+
+    def measure(self, before: dict[int, Slot], slots: list[Slot], ns: int) -> None:
+        """Speeds come only from the times between two polls in which every busy slot did one kind of work."""
+        pairs = [(before[slot.id], slot) for slot in slots if slot.id in before]
+        busy = [(then, now) for then, now in pairs if then.is_processing or then.id_task != now.id_task]
+        steady = [(then, now) for then, now in busy if then.id_task == now.id_task]
+        generating = [(then, now) for then, now in steady if then.is_generating and now.is_generating]
+        tokens = [max(0, now.token.n_decoded - then.token.n_decoded) for then, now in generating]
+        progress = self.progress
+        if generating and len(generating) == len(busy):
+            positions = [now.n_prompt_tokens or now.token.n_decoded for _, now in generating]
+            progress.decoded_tokens += sum(tokens)
+            progress.decode_ns += ns
+            progress.decode_bytes += max(tokens) * self.token_bytes(positions)
+            progress.position = max((now.n_prompt_tokens or 0 for _, now in generating), default=0) or None
+            self.usual_tok_s = max(tokens) / ns * 1e9
+        elif generating and any(then.is_prefilling or then.id_task != now.id_task for then, now in busy):
+            if max(tokens) / ns * 1e9 <= STALLED_SHARE * self.usual_tok_s or max(tokens) == 0:
+                progress.stalled_ns += ns
+        elif busy and len(steady) == len(busy) and all(now.is_prefilling for _, now in busy):
+            counts = [(then.n_prompt_tokens_processed, now.n_prompt_tokens_processed) for then, now in busy]
+            if all(then is not None and now is not None for then, now in counts):
+                progress.prefilled_tokens += sum(max(0, (now or 0) - (then or 0)) for then, now in counts)
+                progress.prefill_ns += ns
+
+
+def update_running(seen: Seen, slot: Slot, at_ns: int) -> None:
+    request = seen.request
+    if slot.n_prompt_tokens_cache is not None and slot.n_prompt_tokens_processed is not None:
+        request.cached_tokens = slot.n_prompt_tokens_cache
+        request.prompt_tokens = slot.n_prompt_tokens_cache + slot.n_prompt_tokens_processed
+    if not slot.is_generating:
+        return
+    decoded = slot.token.n_decoded
+    if request.first_token_ns is None or decoded < request.generated_tokens:  # The count before was a stale one.
+        request.first_token_ns = at_ns
+        seen.tokens_at_first = decoded
+    elif decoded > seen.tokens_at_first:
+        request.polled_tpot_ms = (at_ns - request.first_token_ns) / (decoded - seen.tokens_at_first) / 1e6
+    request.generated_tokens = decoded
+
+
+def update_ended(request: Request, slot: Slot, at_ns: int) -> None:
+    """An idle slot goes on showing its last task: older builds its generated tokens, and newer ones all its tokens."""
+    request.ended_ns = at_ns
+    if slot.token.n_decoded:
+        request.generated_tokens = slot.token.n_decoded
+    elif slot.n_prompt_tokens and request.prompt_tokens and request.first_token_ns is not None:
+        # The last token is not in the slot, since it is never passed through the model.
+        request.generated_tokens = max(request.generated_tokens, slot.n_prompt_tokens - request.prompt_tokens + 1)
+    if request.first_token_ns is None and request.generated_tokens:
+        request.first_token_ns = at_ns
