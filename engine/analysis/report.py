@@ -12,12 +12,16 @@ from engine.analysis.findings import find
 from engine.analysis.memory import memory_use
 from engine.analysis.models import count_passes, model_rows
 from engine.analysis.phases import by_run, count_runs, describe_phase, undisturbed
+from engine.analysis.polled import correct_by_counters, polled_decode, polled_prefill, polled_roofline
 from engine.analysis.results import Report
 from engine.analysis.roofline import roofline
 from engine.analysis.serving import serving
 from engine.analysis.spikes import slowest_tokens
+from engine.analysis.symptoms import measure_symptoms
 from engine.analysis.totals import Totals, ratio
+from engine.analysis.verdict import verdict_on
 from engine.records.header import Header
+from engine.records.readings import Reading
 from engine.records.recording import Recording
 from engine.records.steps import SETUP_PHASES, Step, not_finite_places, of_phase
 
@@ -93,16 +97,31 @@ class Analysis:
         self.steps = {name: of_phase(self.measured, name) for name in names}
         self.totals = {name: Totals(header.stages, some) for name, some in self.steps.items()}
         self.phases = {name: describe_phase(header, some, self.totals[name]) for name, some in self.steps.items()}
+        self.model_id = steps[0].model if steps else self.stream.main_model()
+        self.is_polled = "steps" not in header.provides
+        if self.is_polled:
+            readings = [reading for reading in self.stream.readings if self.describes_this_model(reading)]
+            self.phases = {"prefill": polled_prefill(readings), "decode": polled_decode(readings)}
         self.report = self.describe(steps, focus)
         self.report.notes = speed_notes(header, self.steps, self.report)
+        if header.source.kind != "own":
+            self.report.symptoms = measure_symptoms(self.stream, self.measured, self.report.prefill.tok_s)
         self.report.findings = find(self.report)  # from all stages, whatever the focus
-        if focus != "all":
+        if self.report.symptoms:
+            self.report.verdict = verdict_on(self.report, self.report.symptoms)
+        if focus != "all" and not self.is_polled:
             self.narrow_to(focus)
 
     @property
     def main_phase(self) -> str:
         """The phase that stands for a token: decode, unless every generated token shared its pass with a prompt."""
         return "mixed" if "mixed" in self.steps and not self.steps["decode"] else "decode"
+
+    def describes_this_model(self, reading: Reading) -> bool:
+        """A model that was loaded again is the same model."""
+        if reading.model in (None, self.model_id):
+            return True
+        return self.stream.header_of(reading.model or 0).model.path == self.header.model.path != ""
 
     def describe(self, steps: Sequence[Step], focus: str) -> Report:
         header = self.header
@@ -114,7 +133,9 @@ class Analysis:
         served = serving(self.stream.requests, readings, self.measured)
         generated_tokens = sum(phase.generated_tokens for phase in self.phases.values())
         not_finite = not_finite_places(self.stream.steps)
-        model_id = steps[0].model if steps else self.stream.main_model()
+        loaded = next((each for each in self.stream.models if each.id == self.model_id), None)
+        if self.is_polled:
+            correct_by_counters(served, readings)
         source = header.source
         run_count = len(runs)
         if source.kind != "own":
@@ -133,7 +154,7 @@ class Analysis:
             load_s=seconds(of_phase(steps, "load")),
             compile_s=seconds(of_phase(steps, "compile")),
             warmup_s=seconds(of_phase(steps, "warmup")),
-            ttft_ms=served.ttft_ms.mean if self.stream.requests else time_to_first_token(header, runs),
+            ttft_ms=served.ttft_ms.mean if header.source.kind != "own" else time_to_first_token(header, runs),
             prefill=self.phases["prefill"],
             decode=self.phases["decode"],
             other_phases={name: phase for name, phase in self.phases.items() if name not in ("prefill", "decode")},
@@ -144,7 +165,9 @@ class Analysis:
             others_load=statistics.median(load.others_load or 0 for load in loads) if loads else None,
             logical_cores=len(loads[-1].core_load) if loads else None,
             memory=memory_use(header, steps, readings),
-            roofline=roofline(header, self.phases["decode"], self.totals["decode"]),
+            roofline=polled_roofline(header, main)
+            if self.is_polled
+            else roofline(header, self.phases["decode"], self.totals["decode"]),
             text="".join(step.text for step in runs[-1]) if runs else "",
             audio_s=ratio(sum(step.audio_s or 0 for step in self.measured), len(runs)),
             rtf=real_time_factor(self.measured),
@@ -152,7 +175,8 @@ class Analysis:
             passes=count_passes(self.stream),
             devices=device_rows(main, readings, generated_tokens),
             serving=served,
-            flags=next((loaded.flags for loaded in self.stream.models if loaded.id == model_id), {}),
+            flags=loaded.flags if loaded else {},
+            spellings=loaded.spellings if loaded else (),
             most_requests_in_a_pass=max((len(step.all_spans) for step in self.measured), default=0),
             not_finite=not_finite[0] if not_finite else None,
             not_finite_steps=len(not_finite),

@@ -232,6 +232,44 @@ class Serving(Struct, kw_only=True):
     itl_ms: Latency = field(default_factory=Latency)  # each gap between the passes that gave one request its tokens
 
 
+class Symptoms(Struct, kw_only=True):
+    """What a server's findings rest on. Shares and means cover the readings in which it worked."""
+
+    state: str | None  # at the end: loading, sleeping, unanswering or gone
+    watched_s: float
+    busy_s: float
+    busy_readings: int
+    cores_used: float | None = None
+    busy_threads: int | None = None
+    allowed_cores: int | None = None
+    quota_cores: float | None = None
+    wait_share: float | None = None  # of its threads' time, in which they were ready and had no core
+    throttled_s: float = 0.0
+    others_load: float | None = None
+    major_faults: int = 0
+    paging_readings: int = 0
+    swap_mb: float | None = None
+    remote_page_share: float | None = None
+    slots: int | None = None
+    queue_is_counted: bool = False  # by the server; if not, it is the connections beyond the slots
+    queued_share: float | None = None
+    mean_queued: float | None = None
+    mean_running: float | None = None
+    similar_prompts: int = 0  # long ones, about as long as the one before
+    missed_prompts: int = 0  # those of them that were mostly computed again
+    missed_tokens: int = 0
+    missed_s: float = 0.0
+    stalled_s: float = 0.0  # in which generating requests waited for another's prompt
+    longest_stall_s: float | None = None
+    heavy_sampling: list[str] = []
+    heavy_sampling_share: float = 0.0  # of the requests
+    drafts: int = 0
+    reloads: int = 0
+    reload_s: float = 0.0
+    reloaded_model: str | None = None
+    reload_causes: list[str] = []
+
+
 class Report(Struct, kw_only=True):
     """Where several models ran, all but `models`, `passes` and `serving` describe the main one."""
 
@@ -268,6 +306,9 @@ class Report(Struct, kw_only=True):
     devices: list[Device]
     serving: Serving
     flags: dict[str, str] = {}  # of the program that ran the main model
+    spellings: tuple[str, ...] = ()  # the flags that advice may name, of those that its build knows
+    verdict: str | None = None  # of a server
+    symptoms: Symptoms | None = None  # likewise
     most_requests_in_a_pass: int = 0
     not_finite: NotFinite | None = None  # where the numbers first became NaN or infinite
     not_finite_steps: int = 0

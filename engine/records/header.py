@@ -38,6 +38,8 @@ class ModelLoaded(Struct, tag_field="kind", tag="model", frozen=True, kw_only=Tr
     stages: list[Stage] = []
     flags: dict[str, str] = {}  # in the program's own spelling
     pid: int | None = None  # of the process that holds it
+    load_ns: Count | None = None  # from that process's start until it was seen to hold the model
+    is_restart: bool = False  # the server itself was started again
     spellings: tuple[str, ...] = ()  # those flags that advice may name and that this build's --help lists
 
 
@@ -74,7 +76,9 @@ class Header(Struct, frozen=True, kw_only=True):
         return replace(
             self,
             model=loaded.description,
-            engine=loaded.engine or self.engine,
+            engine=replace(loaded.engine, notes=self.engine.notes + loaded.engine.notes)
+            if loaded.engine
+            else self.engine,
             settings=loaded.settings or self.settings,
             peaks=loaded.peaks or self.peaks,
             stages=loaded.stages,

@@ -101,7 +101,9 @@ def identify(server: Server, client: Client) -> Contact:
             return contact
     front = client.get("/", SECONDS_FOR_A_STRANGER)
     if httpx.codes.is_redirect(front.status):
-        raise InputError(f"{server.url} redirects elsewhere, and llmtop does not follow. Give the server's own address.")
+        raise InputError(
+            f"{server.url} redirects elsewhere, and llmtop does not follow. Give the server's own address."
+        )
     what = "a web page" if front.body.lstrip()[:1] == b"<" else "a server"
     remedy = "Check the port. SGLang needs --enable-metrics"
     raise InputError(f"{server.url} is {what}, but no llama-server, Ollama, vLLM or SGLang. {remedy}.")

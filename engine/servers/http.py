@@ -73,7 +73,9 @@ class Client:
                 raise InputError("The API key holds a character that HTTP cannot carry. Check how it was copied.")
             headers["Authorization"] = f"Bearer {key.strip()}"
         # An open connection occupies one of llama-server's threads, and would count as a client's. So none is kept.
-        transport = httpx.HTTPTransport(verify=url.startswith("https"), limits=httpx.Limits(max_keepalive_connections=0))
+        transport = httpx.HTTPTransport(
+            verify=url.startswith("https"), limits=httpx.Limits(max_keepalive_connections=0)
+        )
         self.session = httpx.Client(headers=headers, transport=transport, trust_env=False)
 
     def get(self, path: str, seconds: float | None = None) -> Answer:
@@ -88,11 +90,15 @@ class Client:
                 return Answer(response.status_code, self.read_body(response))
         except httpx.ReadTimeout:
             remedy = "If it is a busy model server on this machine, give its pid. If not, check the port"
-            raise Unanswered(f"{self.url} took the connection, and gave no answer in {seconds:g} s. {remedy}.") from None
+            raise Unanswered(
+                f"{self.url} took the connection, and gave no answer in {seconds:g} s. {remedy}."
+            ) from None
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise Unreachable(f"Cannot connect to {self.url}: {error}. Check the address and the port.") from None
         except httpx.HTTPError:
-            raise Unreachable(f"{self.url} does not speak HTTP, or hung up. Check the port, and http or https.") from None
+            raise Unreachable(
+                f"{self.url} does not speak HTTP, or hung up. Check the port, and http or https."
+            ) from None
 
     def read_body(self, response: httpx.Response) -> bytes:
         deadline = time.monotonic() + BODY_SECONDS
@@ -101,5 +107,7 @@ class Client:
             body += piece
             if len(body) > MOST_BYTES or time.monotonic() > deadline:
                 limits = f"{MOST_BYTES >> 20} MB or {BODY_SECONDS:g} s"
-                raise InputError(f"{self.url} gives an answer of over {limits}, as no model server does. Check the port.")
+                raise InputError(
+                    f"{self.url} gives an answer of over {limits}, as no model server does. Check the port."
+                )
         return bytes(body)

@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 
 from engine.meters.process import ProcessMeter
+from engine.meters.scheduling import SchedulingMeter
 from engine.meters.system import SystemMeter
-from engine.records.readings import Counters, SystemLoad
+from engine.records.readings import Counters, Scheduling, SystemLoad
 
 SECONDS_BETWEEN_PAGE_TABLES = 10.0
 
@@ -55,6 +56,7 @@ class ServerMeters:
         self.pid: int | None = None
         self.process: ProcessMeter | None = None
         self.system: SystemMeter | None = None
+        self.scheduling: SchedulingMeter | None = None
         self.page_tables_read_at = 0.0
         self.has_worked = False  # since then
 
@@ -65,11 +67,19 @@ class ServerMeters:
             self.clock.include(pid)
             self.process = None
             self.system = None
+            self.scheduling = None
             with suppress(psutil.Error, OSError):
                 self.process = ProcessMeter(pid)
                 self.system = SystemMeter(pid, self.clock.read)
+                self.scheduling = SchedulingMeter(pid)
         if self.process:
             self.process.weight_files |= {str(path) for path in weight_files}
+
+    def sample_scheduling(self) -> Scheduling | None:
+        """Read how the process's threads were run. Only Linux tells."""
+        with suppress(OSError):
+            return self.scheduling.sample() if self.scheduling else None
+        return None
 
     def sample(self, *, is_busy: bool) -> tuple[Counters | None, SystemLoad | None]:
         """Read the counters. A process that has ended has none."""

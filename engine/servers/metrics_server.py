@@ -48,7 +48,9 @@ class MetricsPoller:
             logger.info("%s", error)
             return Poll(self.numbering.now_ns(), None)
         scrape = parse_metrics(body, self.kind)
-        return Poll(self.numbering.now_ns(), scrape if scrape and (scrape.counters or scrape.running is not None) else None)
+        return Poll(
+            self.numbering.now_ns(), scrape if scrape and (scrape.counters or scrape.running is not None) else None
+        )
 
     def poll(self, *, is_at_work: bool, seconds: float) -> list[Record]:
         self.in_flight.begin(self.ask)

@@ -118,8 +118,10 @@ class Runners:
                 for record in runner.poller.poll(is_at_work=runner.is_at_work, seconds=seconds):
                     if isinstance(record, ModelLoaded):
                         runner.model = runner.poller.model
-                        runner.loaded = record = self.complete(record)
-                    yield record
+                        runner.loaded = self.complete(record)
+                        yield runner.loaded
+                    else:
+                        yield record
             elif runner.loaded is None and not self.is_probed:
                 yield from self.announce(runner, seconds)
 
@@ -239,7 +241,13 @@ class Runners:
             self.residents = set(ollama.residents)
 
     def complete(self, loaded: ModelLoaded) -> ModelLoaded:
-        """Give an Ollama model its name and its context, and the server's variables."""
+        """Add how long a model took to load, and give one of Ollama's its name and its context."""
+        runner = self.by_key.get(loaded.pid or 0)
+        if runner and runner.process and runner.is_new:
+            started_ns = int((created_at(runner.process) - self.began_at) * 1e9)
+            loaded = replace(loaded, load_ns=max(0, loaded.at_ns - started_ns))
+        if runner and runner.process is self.root:
+            loaded = replace(loaded, is_restart=runner.is_new)
         if self.ollama is None:
             return loaded
         path = loaded.description.path

@@ -43,5 +43,7 @@ def count_connections(pid: int, port: int) -> int | None:
         with suppress(OSError):
             rows = [line.split(None, 4) for line in Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]]
             # A row is its number, the local address, the remote address and the state.
-            count = (count or 0) + len([row for row in rows if row[1].endswith(f":{port:04X}") and row[3] == ESTABLISHED])
+            count = (count or 0) + len(
+                [row for row in rows if row[1].endswith(f":{port:04X}") and row[3] == ESTABLISHED]
+            )
     return count

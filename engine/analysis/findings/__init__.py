@@ -1,6 +1,6 @@
 """What holds decode back, and what to try. Each rule reads a report and gives a finding or None."""
 
-from engine.analysis.findings import engine, machine, model
+from engine.analysis.findings import engine, machine, model, server_machine, server_traffic
 from engine.analysis.results import Finding, Report
 
 RULES = (
@@ -14,8 +14,27 @@ RULES = (
     engine.far_under_the_roof,
     engine.slow_build,
 )
+# A server's findings are faults with a remedy. What only explains a healthy server's speed is in its verdict.
+SERVER_RULES = (
+    server_machine.too_many_threads,
+    server_machine.busy_machine,
+    server_machine.paging,
+    server_machine.numa,
+    server_machine.slow_build,
+    server_traffic.queueing,
+    server_traffic.prompt_cache_miss,
+    server_traffic.prefill_stalls,
+    server_traffic.slow_sampling,
+    server_traffic.draft_loss,
+    server_traffic.reloads,
+)
 
 
 def find(report: Report) -> list[Finding]:
-    found = (rule(report) for rule in RULES) if report.decode.tokens else ()
+    """List the findings, the one with the most at stake first."""
+    found = []
+    if report.symptoms:
+        found = [rule(report, report.symptoms) for rule in SERVER_RULES]
+    elif report.decode.tokens:
+        found = [rule(report) for rule in RULES]
     return sorted(filter(None, found), key=lambda finding: -finding.gain)

@@ -1,0 +1,22 @@
+"""Words a change as the watched server spells it."""
+
+from engine.analysis.results import Report
+
+
+def for_server(report: Report, *, llama: str, ollama: str, other: str) -> str:
+    """Choose the advice for this kind of server. Ollama takes variables and options, and llama-server takes flags."""
+    if report.engine == "Ollama":
+        return ollama
+    return llama if report.engine == "llama.cpp" else other
+
+
+def spelled(report: Report, *flags: str) -> str | None:
+    """Give the first of some flags that this build knows. If its --help was not read, all are named."""
+    if not report.spellings:
+        return flags[0] + "".join(f" (or {older} in older builds)" for older in flags[1:])
+    return next((flag for flag in flags if flag in report.spellings), None)
+
+
+def flag_value(report: Report, *names: str) -> str | None:
+    """Give the value of the first of these flags and variables that the server was started with."""
+    return next((report.flags[name] for name in names if name in report.flags), None)

@@ -1,0 +1,179 @@
+"""Findings about how a server's settings meet its requests."""
+
+import math
+
+from engine.analysis.findings.remedies import flag_value, for_server, spelled
+from engine.analysis.results import Finding, Report, Symptoms
+
+LEAST_QUEUED_SHARE = 0.3  # of the readings in which it worked
+LEAST_CROWDED_SHARE = 0.6  # the same, where only connections show, since a client may keep an idle one open
+LEAST_MISSES = 2
+TELLING_SHARE = 0.1  # of the time
+LEAST_DRAFTS = 10
+LEAST_GAIN_OF_A_DRAFT = 0.25  # accepted tokens; below it, no draft is cheap enough
+SMALLER_BATCH = 64
+
+
+def queueing(report: Report, symptoms: Symptoms) -> Finding | None:
+    share = symptoms.queued_share or 0
+    least = LEAST_QUEUED_SHARE if symptoms.queue_is_counted else LEAST_CROWDED_SHARE
+    if share < least or symptoms.busy_readings < 2:
+        return None
+    waiting = symptoms.mean_queued or 0
+    served = symptoms.mean_running or symptoms.slots or 1
+    waited = waiting / (waiting + served)  # By Little's law, this is a request's share of time in the queue.
+    wanted = math.ceil(served + waiting)
+    evidence = f"{waiting:.1f} requests waited on average while {served:.1f} were served"
+    if not symptoms.queue_is_counted:
+        evidence = f"With every slot taken, {waiting:.1f} more connections were open on average"
+    slots = f"its {symptoms.slots} {'slot' if symptoms.slots == 1 else 'slots'}" if symptoms.slots else "it serves"
+    context = f" -c {report.settings.context * wanted}" if report.settings.context else ""
+    return Finding(
+        name="queueing",
+        engine=report.engine,
+        gain=min(0.9, waited),
+        summary=f"There are more clients than {slots}.",
+        evidence=f"{evidence}, so a request spends about {waited:.0%} of its time in the queue.",
+        advice=for_server(
+            report,
+            llama=f"Start it with -np {wanted}{context}, if the KV cache then still fits.",
+            ollama=f"Set OLLAMA_NUM_PARALLEL={wanted}, which multiplies the KV cache.",
+            other=f"Raise {'--max-num-seqs' if report.engine == 'vLLM' else '--max-running-requests'} or the KV cache.",
+        ),
+    )
+
+
+def prompt_cache_miss(report: Report, symptoms: Symptoms) -> Finding | None:
+    missed = symptoms.missed_prompts
+    share = min(1.0, symptoms.missed_s / symptoms.busy_s) if symptoms.busy_s else 0
+    if missed < max(LEAST_MISSES, symptoms.similar_prompts / 2) or share < TELLING_SHARE:
+        return None
+    advice = "If they share their start, move times and counters to the prompt's end."
+    keeps_more = [
+        flag
+        for each in (("--ctx-checkpoints", "--swa-checkpoints"), ("--swa-full",))
+        if (flag := spelled(report, *each))
+    ]
+    if report.engine == "llama.cpp" and keeps_more:
+        advice += f" If the model is hybrid or has a sliding window, try {' or '.join(keeps_more)}."
+    return Finding(
+        name="prompt_cache_miss",
+        engine=report.engine,
+        gain=0.8 * share,
+        summary="Long prompts are computed again from their start. Should they have been in the cache?",
+        evidence=(
+            f"{missed} of {symptoms.similar_prompts} prompts were about as long as the one before, and reused under 30% "
+            f"of it. Their {symptoms.missed_tokens:,} tokens took {symptoms.missed_s:.1f} s, {share:.0%} of its work."
+        ),
+        advice=advice,
+    )
+
+
+def prefill_stalls(report: Report, symptoms: Symptoms) -> Finding | None:
+    share = min(1.0, symptoms.stalled_s / symptoms.busy_s) if symptoms.busy_s else 0
+    if symptoms.stalled_s < 1 or share < TELLING_SHARE:
+        return None
+    evidence = f"Generating requests stood still for {symptoms.stalled_s:.1f} s, {share:.0%} of its work"
+    if symptoms.longest_stall_s:
+        evidence += f", and for up to {symptoms.longest_stall_s:.1f} s at a time"
+    batch = flag_value(report, "-b", "--batch-size", "LLAMA_ARG_BATCH") or ""
+    smaller = min(SMALLER_BATCH, max(32, int(batch) // 2)) if batch.isdecimal() else SMALLER_BATCH
+    if report.engine_info.device:
+        smaller = 512
+    return Finding(
+        name="prefill_stalls",
+        engine=report.engine,
+        gain=0.85 * share,
+        summary="One request's long prompt stalls the others' tokens.",
+        evidence=f"{evidence}.",
+        advice=for_server(
+            report,
+            llama=f"Start it with -b {smaller}, so that tokens come between the parts of a prompt.",
+            ollama=f"Set PARAMETER num_batch {smaller} in the Modelfile.",
+            other="Lower the number of prompt tokens in a batch.",
+        ),
+    )
+
+
+def slow_sampling(report: Report, symptoms: Symptoms) -> Finding | None:
+    advice = "Have the clients send a top_k of 20 to 100, and no penalties or grammar unless they need them."
+    if flag_value(report, "--top-k", "LLAMA_ARG_TOP_K"):
+        advice = f"Start it with --top-k 40. {advice}"
+    sampling = next((row for row in report.stages if row.name == "sample"), None)
+    if sampling and sampling.share >= TELLING_SHARE and (sampling.ms_per_token or 0) >= 0.5:
+        gain = sampling.share
+        evidence = f"Choosing a token takes {sampling.ms_per_token:.1f} ms, {sampling.share:.0%} of its time."
+    elif symptoms.heavy_sampling_share >= 0.5:
+        gain = 0.15
+        evidence = (
+            f"{symptoms.heavy_sampling_share:.0%} of the requests ask for {', '.join(symptoms.heavy_sampling)}, which "
+            "goes through the whole vocabulary for each token. Only `llmtop run` can measure what that costs."
+        )
+    else:
+        return None
+    return Finding(
+        name="slow_sampling",
+        engine=report.engine,
+        gain=gain,
+        summary="The sampler's settings make each token expensive.",
+        evidence=evidence,
+        advice=advice,
+    )
+
+
+def draft_loss(report: Report, symptoms: Symptoms) -> Finding | None:
+    """Without drafts, each token would take a pass of its own, which is no slower than one that checks a draft."""
+    drafted = report.serving.drafted_tokens or 0
+    accepted = report.serving.accepted_tokens or 0
+    if symptoms.drafts < LEAST_DRAFTS or not drafted:
+        return None
+    gained = accepted / symptoms.drafts
+    drafting = sum(row.share for row in report.stages if row.name == "draft")
+    evidence = f"{accepted:,} of {drafted:,} drafted tokens were accepted, {gained:.2f} for each draft."
+    least_loss = 1 - (1 - drafting) * (1 + gained)
+    if drafting and least_loss >= 0.05:
+        gain = least_loss
+        evidence += (
+            f" Drafting takes {drafting:.0%} of the time, so tokens would take at least {gain:.0%} less without."
+        )
+    elif gained < LEAST_GAIN_OF_A_DRAFT and drafted / symptoms.drafts >= 2:
+        gain = 0.5
+        evidence += f" So a pass computes {1 + drafted / symptoms.drafts:.1f} tokens, and keeps {1 + gained:.1f}."
+    else:
+        return None
+    flag = spelled(report, "--spec-draft-n-max", "--draft-max")
+    return Finding(
+        name="draft_loss",
+        engine=report.engine,
+        gain=gain,
+        summary="Drafts cost more than they save.",
+        evidence=evidence,
+        advice=for_server(
+            report,
+            llama=f"Start it without the draft model (-md), or with a smaller {flag}.",
+            ollama="Use the model without its draft.",
+            other="Turn speculative decoding off, or draft fewer tokens.",
+        ),
+    )
+
+
+def reloads(report: Report, symptoms: Symptoms) -> Finding | None:
+    """One reload without a changed option is only a keep-alive that ran out."""
+    count = symptoms.reloads
+    if count < (1 if symptoms.reload_causes else 2):
+        return None
+    evidence = f"It was loaded again {'once' if count == 1 else f'{count} times'} in {symptoms.watched_s:.0f} s"
+    if symptoms.reload_s:
+        evidence += f", which took {symptoms.reload_s:.1f} s and emptied its cache"
+    advice = "Raise OLLAMA_KEEP_ALIVE, and OLLAMA_MAX_LOADED_MODELS if several models take turns."
+    if symptoms.reload_causes:
+        evidence += f". Its runners differ in {'; '.join(symptoms.reload_causes)}"
+        advice = "Have all clients send the same options, or none: set OLLAMA_CONTEXT_LENGTH in place of num_ctx."
+    return Finding(
+        name="reloads",
+        engine=report.engine,
+        gain=min(0.9, 0.3 + symptoms.reload_s / max(symptoms.watched_s, 1)),
+        summary=f"{symptoms.reloaded_model} is unloaded and loaded again between requests.",
+        evidence=f"{evidence}.",
+        advice=for_server(report, llama="Raise --models-max, if the models fit together.", ollama=advice, other=advice),
+    )

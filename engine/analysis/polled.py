@@ -1,0 +1,99 @@
+"""Speeds and totals of a server that was polled, and so has readings and no steps."""
+
+from collections.abc import Sequence
+
+from engine.analysis.results import Phase, Roofline, Serving
+from engine.analysis.roofline import GRADES
+from engine.analysis.totals import known_sum, ratio
+from engine.records.header import Header
+from engine.records.readings import Counted, Progress, Reading
+
+NO_PEAKS = "This machine's peaks are not known. Run `llmtop attach --measure-peaks` while the server is idle."
+
+
+def total_counted(readings: Sequence[Reading]) -> Counted | None:
+    """Sum the growth of a server's own counters. Give None if it has none."""
+    counted = [reading.server.counted for reading in readings if reading.server and reading.server.counted]
+    if not counted:
+        return None
+    return Counted(**{name: known_sum(getattr(each, name) for each in counted) for name in Counted.__struct_fields__})
+
+
+def progress_in(readings: Sequence[Reading]) -> list[Progress]:
+    return [reading.server.progress for reading in readings if reading.server and reading.server.progress]
+
+
+def polled_decode(readings: Sequence[Reading]) -> Phase:
+    """Give the speed of all slots together. If no poll caught them decoding, the counters give that of one request."""
+    progress = progress_in(readings)
+    tokens = sum(each.decoded_tokens for each in progress)
+    ns = sum(each.decode_ns for each in progress)
+    size = sum(each.decode_bytes for each in progress)
+    if not tokens and (counted := total_counted(readings)):
+        tokens = counted.generated_tokens or 0
+        ns = counted.generation_ns or 0
+    if not tokens or not ns:
+        return Phase()
+    positions = [each.position for each in progress if each.position is not None]
+    return Phase(
+        tokens=tokens,
+        generated_tokens=tokens,
+        total_ms=ns / 1e6,
+        first_position=min(positions, default=None),
+        last_position=max(positions, default=None),
+        tok_s=ratio(tokens, ns, 1e9),
+        bytes_per_token=ratio(size, tokens),
+        gb_s=ratio(size, ns),
+    )
+
+
+def polled_prefill(readings: Sequence[Reading]) -> Phase:
+    """The server's own counters come first, since a poll sees a prompt advance only by whole batches."""
+    counted = total_counted(readings) or Counted()
+    tokens = counted.prompt_tokens
+    ns = counted.prompt_ns
+    if not tokens or not ns:
+        tokens = sum(each.prefilled_tokens for each in progress_in(readings))
+        ns = sum(each.prefill_ns for each in progress_in(readings))
+    return Phase(tokens=tokens, total_ms=ns / 1e6, tok_s=ratio(tokens, ns, 1e9)) if tokens and ns else Phase()
+
+
+def polled_roofline(header: Header, decode: Phase) -> Roofline:
+    """Set the speed against the time that reading a token's bytes would take."""
+    roof = Roofline(gb_s=decode.gb_s, grade_thresholds=GRADES)
+    if header.engine.device:
+        roof.note = "The server uses a GPU, to which the processor's roofs do not apply."
+    elif decode.gb_s and decode.tok_s and header.peaks:
+        roof.peak_gb_s = header.peaks.gb_s
+        roof.efficiency = decode.gb_s / header.peaks.gb_s
+        roof.ceiling_tok_s = decode.tok_s / roof.efficiency
+        roof.grade = next(grade for grade, least in GRADES.items() if roof.efficiency >= least)
+        if decode.last_position is None:
+            roof.note = "This build does not tell the depth of its slots, so the limit leaves the prompts' cache out."
+    elif decode.gb_s:
+        roof.note = NO_PEAKS
+    return roof
+
+
+def correct_by_counters(served: Serving, readings: Sequence[Reading]) -> None:
+    """Put a server's own totals in place of those of the requests that the polls saw."""
+    counted = total_counted(readings)
+    if counted is None:
+        return
+    if counted.requests is not None:
+        served.requests = counted.requests
+        served.ttft_ms.mean = ratio(counted.first_token_ns, counted.requests, 1e-6)
+    served.prompt_tokens = known_sum([counted.prompt_tokens, counted.cached_tokens])
+    served.cached_tokens = counted.cached_tokens
+    served.generated_tokens = counted.generated_tokens
+    served.drafted_tokens = counted.drafted_tokens
+    served.accepted_tokens = counted.accepted_tokens
+    if served.tpot_ms.mean is None:
+        served.tpot_ms.mean = ratio(counted.generation_ns, counted.generated_tokens, 1e-6)
+    busy_ns = sum(reading.since_ns for reading in readings if is_serving(reading))
+    served.output_tok_s = ratio(counted.generated_tokens, busy_ns, 1e9)
+
+
+def is_serving(reading: Reading) -> bool:
+    server = reading.server
+    return server is not None and bool(server.running or (server.counted and server.counted.generated_tokens))

@@ -1,0 +1,180 @@
+"""Measures what a server's findings rest on. Each figure is None or 0 where it could not be measured."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+from engine.analysis.polled import progress_in, total_counted
+from engine.analysis.results import Symptoms
+from engine.analysis.serving import latest_of_each
+from engine.analysis.totals import known_sum, ratio
+from engine.records.header import ModelLoaded
+from engine.records.readings import Reading
+from engine.records.recording import Recording
+from engine.records.requests import Request
+from engine.records.steps import Step
+
+BUSY_CORES = 0.2  # from which a process counts as at work
+FAULTS_OF_PAGING = 20  # major ones in a reading
+LONG_PROMPT_TOKENS = 128
+SIMILAR_LENGTHS = (0.85, 1.6)  # of a prompt, against the one before: alike, or grown by a turn
+LEAST_CACHED_SHARE = 0.3
+STALL_TIMES_THE_USUAL = 8
+SHORTEST_STALL_NS = 400_000_000
+UNTELLING_FLAGS = ("--port", "--host", "--alias", "--media-path")  # They differ between any two runners.
+
+
+def is_busy(reading: Reading) -> bool:
+    """A process may be at work for all the time between two polls that find it idle."""
+    if reading.server and reading.server.state in ("loading", "gone"):
+        return False
+    cpu_ns = reading.process.cpu_ns or 0 if reading.process else 0
+    return bool(reading.server and reading.server.running) or cpu_ns >= BUSY_CORES * reading.since_ns > 0
+
+
+def measure_scheduling(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
+    samples = [reading.scheduling for reading in busy if reading.scheduling]
+    others = [each.system.others_load for each in busy if each.system and each.system.others_load is not None]
+    symptoms.others_load = statistics.median(others) if others else None
+    if not samples:
+        return
+    wait_ns = sum(sample.wait_ns for sample in samples)
+    symptoms.busy_threads = statistics.median_high(sample.busy_threads for sample in samples)
+    symptoms.wait_share = wait_ns / max(1, wait_ns + sum(sample.run_ns for sample in samples))
+    symptoms.throttled_s = sum(sample.throttled_ns for sample in samples) / 1e9
+    symptoms.allowed_cores = samples[-1].allowed_cores
+    symptoms.quota_cores = samples[-1].quota_cores
+    symptoms.swap_mb = ratio(samples[-1].swap_bytes, 1e6)
+    remote = [sample.remote_page_share for sample in samples if sample.remote_page_share is not None]
+    symptoms.remote_page_share = remote[-1] if remote else None
+
+
+def measure_paging(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
+    """A model that has just been loaded faults once. Paging goes on."""
+    faults = [reading.process.major_faults or 0 for reading in busy if reading.process]
+    symptoms.major_faults = sum(faults)
+    symptoms.paging_readings = len([count for count in faults if count >= FAULTS_OF_PAGING])
+    symptoms.cores_used = ratio(
+        known_sum(reading.process.cpu_ns for reading in busy if reading.process), symptoms.busy_s, 1e-9
+    )
+
+
+def measure_queue(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
+    """Without a count of its own, a queue shows as more connections than slots while every slot is taken."""
+    servers = [reading.server for reading in busy if reading.server]
+    symptoms.slots = next((server.slots for server in reversed(servers) if server.slots), None)
+    waiting = [server.queued for server in servers if server.queued is not None]
+    symptoms.queue_is_counted = bool(waiting)
+    if not waiting:
+        for server in servers:
+            if server.connections is not None and server.slots:
+                is_full = server.running is None or server.running >= server.slots
+                waiting.append(max(0, server.connections - server.slots) if is_full else 0)
+    if waiting:
+        symptoms.queued_share = len([count for count in waiting if count]) / len(waiting)
+        symptoms.mean_queued = statistics.fmean(waiting)
+    running = [server.running for server in servers if server.running]
+    symptoms.mean_running = statistics.fmean(running) if running else None
+
+
+def measure_cache(symptoms: Symptoms, requests: Sequence[Request], prefill_tok_s: float | None) -> None:
+    """A miss is a long prompt that is about as long as the one before, and was mostly computed again."""
+    read = [each for each in requests if (each.prompt_tokens or 0) >= LONG_PROMPT_TOKENS and each.first_token_ns]
+    shortest, longest = SIMILAR_LENGTHS
+    for before, request in pairwise(read):
+        length = request.prompt_tokens or 0
+        cached = request.cached_tokens or 0
+        if not shortest <= length / (before.prompt_tokens or 1) <= longest:
+            continue
+        symptoms.similar_prompts += 1
+        if cached < LEAST_CACHED_SHARE * length:
+            symptoms.missed_prompts += 1
+            symptoms.missed_tokens += length - cached
+            symptoms.missed_s += ((request.first_token_ns or 0) - request.arrived_ns) / 1e9
+    if prefill_tok_s and any(request.is_polled for request in read):
+        symptoms.missed_s = symptoms.missed_tokens / prefill_tok_s
+
+
+def measure_stalls(symptoms: Symptoms, steps: Sequence[Step], readings: Sequence[Reading]) -> None:
+    """A stall is a long wait for a request's next token, during which prompt tokens were computed."""
+    decode_ns = [step.wall_ns for step in steps if step.phase == "decode"]
+    least_ns = max(SHORTEST_STALL_NS, STALL_TIMES_THE_USUAL * statistics.median(decode_ns or [0]))
+    token_at: dict[int | None, int] = {}  # by request
+    prompt_at = 0
+    counted_until = 0
+    stalls = []
+    for step in steps:
+        if step.phase != "decode":
+            prompt_at = step.at_ns
+        for span in step.spans:
+            before = token_at.get(span.request)
+            if span.generated and before is not None and before < prompt_at and step.at_ns - before >= least_ns:
+                stalls.append(step.at_ns - max(before, counted_until))
+                counted_until = step.at_ns
+            if span.outputs:
+                token_at[span.request] = step.at_ns
+    symptoms.longest_stall_s = max(stalls) / 1e9 if stalls else None
+    symptoms.stalled_s = (sum(stalls) + sum(progress.stalled_ns for progress in progress_in(readings))) / 1e9
+
+
+def measure_drafts(symptoms: Symptoms, steps: Sequence[Step], readings: Sequence[Reading]) -> None:
+    rounds = [span for step in steps for span in step.spans if span.generated and span.tokens > 1]
+    counted = total_counted(readings)
+    symptoms.drafts = len(rounds) or (counted and counted.drafts) or 0
+
+
+def differences(before: ModelLoaded, after: ModelLoaded) -> list[str]:
+    """List the options in which two loads of one model differ."""
+    changed = []
+    if before.settings and after.settings:
+        for name, option in (("context", "num_ctx"), ("threads", "num_thread")):
+            old, new = getattr(before.settings, name), getattr(after.settings, name)
+            if old and new and old != new:
+                changed.append(f"{option} {min(old, new)} and {max(old, new)}")
+    flags = [flag for flag in before.flags | after.flags if flag not in UNTELLING_FLAGS]
+    return changed or [flag for flag in flags if before.flags.get(flag) != after.flags.get(flag)]
+
+
+def measure_reloads(symptoms: Symptoms, stream: Recording) -> None:
+    """A model that appears again in another runner of the same server was reloaded."""
+    latest: dict[str, ModelLoaded] = {}
+    causes: Counter[str] = Counter()
+    for loaded in stream.models:
+        is_in_a_runner = loaded.engine is not None and loaded.engine.name == "Ollama"
+        is_in_a_runner = is_in_a_runner or loaded.pid not in (None, stream.header.source.pid)
+        if loaded.role != "main" or not is_in_a_runner or loaded.is_restart:
+            continue
+        name = loaded.description.path or loaded.description.name
+        if name in latest:
+            symptoms.reloads += 1
+            symptoms.reload_s += (loaded.load_ns or 0) / 1e9
+            symptoms.reloaded_model = loaded.description.name
+            causes.update(differences(latest[name], loaded))
+        latest[name] = loaded
+    symptoms.reload_causes = [cause for cause, _ in causes.most_common(3)]
+
+
+def measure_symptoms(stream: Recording, steps: Sequence[Step], prefill_tok_s: float | None) -> Symptoms:
+    """`steps` are the main model's measured ones."""
+    readings = stream.readings
+    loaded_at = min((loaded.at_ns for loaded in stream.models), default=0)
+    busy = [reading for reading in readings if reading.at_ns > loaded_at and is_busy(reading)]
+    requests = sorted(latest_of_each(stream.requests), key=lambda request: request.arrived_ns)
+    symptoms = Symptoms(
+        state=readings[-1].server.state if readings and readings[-1].server else None,
+        watched_s=sum(reading.since_ns for reading in readings) / 1e9,
+        busy_s=sum(reading.since_ns for reading in busy) / 1e9,
+        busy_readings=len(busy),
+    )
+    measure_scheduling(symptoms, busy)
+    measure_paging(symptoms, busy)
+    measure_queue(symptoms, busy)
+    measure_cache(symptoms, requests, prefill_tok_s)
+    measure_stalls(symptoms, steps, readings)
+    measure_drafts(symptoms, steps, readings)
+    measure_reloads(symptoms, stream)
+    heavy = [request for request in requests if request.heavy_sampling]
+    symptoms.heavy_sampling = sorted({part for request in heavy for part in request.heavy_sampling})[:4]
+    symptoms.heavy_sampling_share = len(heavy) / len(requests) if requests else 0.0
+    return symptoms
