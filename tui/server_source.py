@@ -51,7 +51,7 @@ class ServerSource(Live):
     @property
     def has_ended(self) -> bool:
         """Whether there is nothing more to watch. A program runs on even if the worker has failed."""
-        return self.program.has_ended if self.program else self.worker_has_failed
+        return self.program.has_ended if self.program else self.worker_has_failed or self.finished
 
     def leave(self) -> None:
         """The command stops the program and takes the last records, once the terminal is restored."""

@@ -174,7 +174,7 @@ class Live(Source):
             case messages.Obeys(commands):
                 self.obeys = commands
             case Status():
-                self.status = message
+                self.status = message if message.what else None
             case messages.Notice(text):
                 self.notices.append(text)
                 self.last_notices.append(text)

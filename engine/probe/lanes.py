@@ -1,9 +1,8 @@
 """Turns the batches of each context in one process into models, requests and steps."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Hashable
+from dataclasses import dataclass
 from pathlib import Path
 
 from engine.probe import records as probe
@@ -16,21 +15,13 @@ from engine.probe.steps import Interval, StepMaker, parts_of
 from engine.records.recording import Record
 from engine.records.steps import Span
 from engine.servers.commands import CommandLine
+from engine.servers.polling import Numbering
 from engine.stream.messages import Notice
 
 QUIET_NS = 400_000_000  # after which a batch is taken to have had all its samples
 MOST_LANES = 256
 REMEMBERED_DRAFTS = 512
 UNKNOWN_ORDER = "This ggml runs its nodes in a way that llmtop does not know, so such passes are timed as wholes."
-
-
-@dataclass
-class Numbering:
-    """What all probed processes of one stream share."""
-
-    origin_ns: int  # the reading of the monotonic clock at which the stream began
-    models: Iterator[int] = field(default_factory=lambda: count(1))
-    requests: Iterator[int] = field(default_factory=count)
 
 
 @dataclass

@@ -5,8 +5,9 @@ from itertools import count
 from engine.probe import records as probe
 from engine.probe.batches import Batch, Draw, infer_spans
 from engine.probe.graphs import KnownGraph
-from engine.probe.lanes import Lane, Lanes, Numbering
+from engine.probe.lanes import Lane, Lanes
 from engine.servers.commands import CommandLine
+from engine.servers.polling import Numbering
 
 MOST_GRAPHS = 64
 MOST_SAMPLERS = 4096

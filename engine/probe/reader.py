@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
+from msgspec.structs import replace
 
 from engine.probe.decoding import read_records
-from engine.probe.lanes import Numbering
 from engine.probe.process import ProbedProcess
 from engine.probe.records import Gap
 from engine.probe.ring import Ring
+from engine.records.header import ModelLoaded
 from engine.records.recording import Record
 from engine.servers.commands import CommandLine
+from engine.servers.polling import Numbering
 from engine.servers.program import is_alive
 from engine.stream.messages import Notice
 
@@ -57,7 +59,8 @@ class ProbeReader:
                 data += tap.ring.take()
             for record in read_records(data):
                 tap.probed.take(record)
-            yield from tap.probed.lanes.take_output(now_ns, has_ended=has_ended)
+            for message in tap.probed.lanes.take_output(now_ns, has_ended=has_ended):
+                yield replace(message, pid=tap.ring.pid) if isinstance(message, ModelLoaded) else message
             if data:
                 self.busiest = tap
             self.dropped_passes += tap.ring.take_dropped_passes() + tap.probed.lanes.take_lost_passes()

@@ -36,7 +36,7 @@ HELP_SECONDS = 5.0
 
 
 def built_features(pid: int) -> list[str] | None:
-    """List the instruction sets that a process's ggml uses, as llama.cpp names them. Give None if that cannot be told."""
+    """List the instruction sets that a process's ggml uses, as llama.cpp names them, if that can be told."""
     libraries = [file for file in mapped_files(pid) if Path(file).name.startswith("libggml-cpu")]
     if len(libraries) != 1:
         return None

@@ -26,6 +26,14 @@ class Contact(NamedTuple):
     props: Props | None = None
     has_metrics: bool | None = None
 
+    @property
+    def shows_requests(self) -> bool:
+        """Whether polls can follow single requests, which takes a llama-server's /slots."""
+        if self.server.kind == "Ollama":
+            return self.server.pid is not None and has_llama_servers(self.version)
+        has_no_slots = self.props is not None and self.props.endpoint_slots is False
+        return self.server.kind == "llama-server" and not has_no_slots
+
 
 def choose_server(target: str | None) -> Server:
     """Find the server that a pid or an address stands for, or else the only one on this machine."""
@@ -109,7 +117,7 @@ def identify(server: Server, client: Client) -> Contact:
     raise InputError(f"{server.url} is {what}, but no llama-server, Ollama, vLLM or SGLang. {remedy}.")
 
 
-def blind_spots(contact: Contact, *, is_probed: bool) -> list[str]:
+def blind_spots(contact: Contact, *, is_probed: bool, could_have_stages: bool) -> list[str]:
     """Say what cannot be seen of a server, and how to see it."""
     server = contact.server
     notes = []
@@ -127,9 +135,9 @@ def blind_spots(contact: Contact, *, is_probed: bool) -> list[str]:
         notes += blind_spots_of_llama_server(contact)
     if server.kind in ("vLLM", "SGLang") and contact.has_metrics is False:
         notes.append("It gives no /metrics, so only its process is watched. SGLang needs --enable-metrics.")
-    if server.kind == "Ollama" and (server.pid is None or not has_llama_servers(contact.version)):
+    if server.kind == "Ollama" and not contact.shows_requests:
         notes.append("This Ollama tells nobody of its requests, so there are no speeds from outside.")
-    if server.kind in ("llama-server", "Ollama"):
+    if could_have_stages and server.kind in ("llama-server", "Ollama"):
         command = "ollama serve" if server.kind == "Ollama" else "llama-server ..."
         notes.append(f"For the time of each stage, start it with: llmtop run -- {command}")
     return notes

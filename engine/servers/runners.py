@@ -95,6 +95,12 @@ class Runners:
         self.by_key: dict[int | str, Runner] = {}  # by pid, or by the name of a model elsewhere
         self.residents: set[Resident] = set()  # of an Ollama whose runners cannot be seen
         self.looked_at = 0.0
+        self.follows_restarts = True
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the server has ended, and has no address at which it could be found again."""
+        return self.follows_restarts and self.server.url is None and self.is_gone
 
     @property
     def is_gone(self) -> bool:
@@ -109,13 +115,13 @@ class Runners:
 
     def poll(self, seconds: float, *, is_last: bool = False) -> Iterator[Record]:
         """Give what has happened. Each runner gets some seconds to answer."""
-        if is_last or time.monotonic() >= self.looked_at + SECONDS_BETWEEN_LOOKS or not self.by_key:
+        if is_last or time.monotonic() >= self.looked_at + SECONDS_BETWEEN_LOOKS:
             yield from self.look_for_runners(seconds)
         for runner in self.by_key.values():
             runner.look()
             self.connect(runner)
             if runner.poller:
-                for record in runner.poller.poll(is_at_work=runner.is_at_work, seconds=seconds):
+                for record in runner.poller.poll(is_at_work=runner.is_at_work or is_last, seconds=seconds):
                     if isinstance(record, ModelLoaded):
                         runner.model = runner.poller.model
                         runner.loaded = self.complete(record)
@@ -144,7 +150,8 @@ class Runners:
 
     def follow_the_server(self) -> None:
         """A server that has ended may come back at the same address. One that is starting has no address yet."""
-        if self.server.pid and self.is_gone and self.server.url and (found := local_server_at(self.server.url)):
+        is_missed = self.follows_restarts and self.server.pid and self.is_gone
+        if is_missed and self.server.url and (found := local_server_at(self.server.url)):
             self.server = found
             self.root = process_or_none(found.pid)
             self.is_router = False

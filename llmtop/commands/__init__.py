@@ -1,5 +1,6 @@
 """One file for each command. They import the engine only when they run, so that --help is quick."""
 
+from llmtop.commands.attach import attach
 from llmtop.commands.bench import bench
 from llmtop.commands.diff import diff
 from llmtop.commands.info import info
@@ -10,4 +11,4 @@ from llmtop.commands.profile import profile
 from llmtop.commands.run import run
 from llmtop.commands.verify import verify
 
-COMMANDS = [live, run, replay, profile, diff, bench, micro, logits, tokenize, verify, info]
+COMMANDS = [live, attach, run, replay, profile, diff, bench, micro, logits, tokenize, verify, info]

@@ -50,7 +50,7 @@ def run(command: tuple[str, ...], print_env: bool, **given: Any) -> int:
         raise click.UsageError("Give the program to start after --, as in: llmtop run -- llama-server -m model.gguf.")
     options.check()
 
-    from engine.probe.launch import start_watched
+    from engine.watch.launch import start_watched
     from tui.server_source import ServerSource
 
     with progress_bar() as progress:

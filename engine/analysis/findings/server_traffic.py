@@ -62,8 +62,8 @@ def prompt_cache_miss(report: Report, symptoms: Symptoms) -> Finding | None:
         gain=0.8 * share,
         summary="Long prompts are computed again from their start. Should they have been in the cache?",
         evidence=(
-            f"{missed} of {symptoms.similar_prompts} prompts were about as long as the one before, and reused under 30% "
-            f"of it. Their {symptoms.missed_tokens:,} tokens took {symptoms.missed_s:.1f} s, {share:.0%} of its work."
+            f"{missed} of {symptoms.similar_prompts} prompts were about as long as the one before, and reused under "
+            f"30% of it. Their {symptoms.missed_tokens:,} tokens took {symptoms.missed_s:.1f} s, {share:.0%} of its work."
         ),
         advice=advice,
     )

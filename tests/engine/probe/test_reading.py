@@ -14,12 +14,12 @@ import psutil
 import pytest
 
 from engine.analysis.serving import latest_of_each
-from engine.probe.lanes import Numbering
 from engine.probe.reader import ProbeReader
 from engine.probe.ring import CAPACITY, READ, SPARE_BYTES, WRITTEN, find_ring
 from engine.records.requests import Request
 from engine.records.steps import Step
 from engine.servers.commands import CommandLine
+from engine.servers.polling import Numbering
 from engine.servers.program import is_alive
 from tests.probing import NO_BYTES, Probed, llmtop_run, probed_llama_server, until_interrupted
 from tests.programs import LOOPBACK, Server, find_llama_cpp, free_port, llama_server, running

@@ -13,6 +13,7 @@ from engine.progress import Progress
 from engine.records.writer import check_destination
 from engine.servers import interrupts
 from engine.servers.commands import CommandLine
+from engine.servers.discovery import Kind, Server, kind_of
 from engine.servers.program import Program, find_program, why_no_probe
 
 THREAD_FLAGS = ("-t", "--threads", "LLAMA_ARG_THREADS")
@@ -36,7 +37,7 @@ def start_watched(command: Sequence[str], record: Path | None, progress: Progres
     obstacle = why_no_probe(find_program(command[0]))
     if record:
         check_destination(record)
-    worker = Child(work, CommandLine.parse(command, os.environ), obstacle, record)
+    worker = Child(work, CommandLine.parse(command, os.environ), kind_of(command), obstacle, record)
     try:
         variables = worker.answer(progress)
         interrupts.hold()  # until the watch is over
@@ -60,16 +61,24 @@ def measure_peaks_beforehand(command: CommandLine, progress: Progress) -> None:
         peaks_for(threads, progress)
 
 
-def work(link: Link, command: CommandLine, obstacle: str | None, record: Path | None) -> None:
+def work(link: Link, command: CommandLine, kind: Kind | None, obstacle: str | None, record: Path | None) -> None:
     """This runs in the worker. It sends the program's variables, and gets its pid back."""
-    from engine.probe.producer import ProbeProducer
     from engine.probe.ring import SOCKET_VARIABLE, Doorbell
-    from engine.servers.outside import watch_from_outside
+    from engine.servers.contact import Contact
+    from engine.servers.polling import Numbering
     from engine.stream.worker import serve
+    from engine.watch.producer import ServerProducer, Subject
+
+    def start_and_watch(variables: dict[str, str], doorbell: Doorbell | None) -> None:
+        numbering = Numbering(time.monotonic_ns())
+        link.send(variables)
+        contact = Contact(Server(kind, link.receive(), None))
+        notes = [obstacle] if obstacle else []
+        subject = Subject(contact, command, is_probed=not obstacle, notes=notes, doorbell=doorbell, was_started=True)
+        serve(link, ServerProducer(subject, numbering, link.progress), record)
 
     if obstacle:
-        link.send({})
-        watch_from_outside(link, link.receive(), command, obstacle, record)
+        start_and_watch({}, None)
         return
     library = probe_library(link.progress)
     measure_peaks_beforehand(command, link.progress)
@@ -81,7 +90,4 @@ def work(link: Link, command: CommandLine, obstacle: str | None, record: Path | 
             alias = Path(folder) / library.name
             alias.symlink_to(library)
             library = alias
-        origin_ns = time.monotonic_ns()
-        link.send({"LD_PRELOAD": preload_list(library), SOCKET_VARIABLE: str(doorbell.path)})
-        producer = ProbeProducer(link.receive(), command, doorbell, origin_ns, link.progress)
-        serve(link, producer, record)
+        start_and_watch({"LD_PRELOAD": preload_list(library), SOCKET_VARIABLE: str(doorbell.path)}, doorbell)

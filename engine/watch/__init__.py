@@ -1,0 +1,1 @@
+"""Joins the probe, the polls and the meters into one stream of records about a server."""

@@ -1,0 +1,162 @@
+"""A server as a producer of records, for both `run` and `attach`."""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from engine.errors import InputError
+from engine.probe.reader import ProbeReader
+from engine.probe.ring import Doorbell, find_ring
+from engine.progress import Progress
+from engine.records.header import Feature, ModelLoaded, Source
+from engine.records.recording import Record
+from engine.records.steps import SETUP_PHASES, Step
+from engine.servers.builds import spellings_of
+from engine.servers.commands import CommandLine
+from engine.servers.contact import Contact
+from engine.servers.headers import server_header
+from engine.servers.llama_server import LlamaPoller
+from engine.servers.polling import Numbering
+from engine.servers.runners import Runners
+from engine.servers.sockets import listening_urls
+from engine.stream.messages import Command, Finish, Notice
+from engine.watch.readings import ReadingTaker
+
+# Each time llmtop wakes, it takes a core from one of the server's threads, for which all the others wait.
+SECONDS_BETWEEN_PROBE_READS = 0.25
+SECONDS_BETWEEN_POLLS = 0.5
+SECONDS_BETWEEN_READINGS = 0.9  # so every second poll
+SECONDS_FOR_AN_ANSWER = 0.1  # A later one is taken up in the next round.
+SECONDS_FOR_FIRST_AND_LAST_ANSWERS = 1.0
+
+
+class Subject(NamedTuple):
+    """What is watched, and how."""
+
+    contact: Contact
+    command: CommandLine
+    is_probed: bool
+    notes: list[str]
+    key: str | None = None
+    doorbell: Doorbell | None = None  # at which the probes of a program that llmtop started ring
+    was_started: bool = False  # by llmtop
+
+
+def features_of(subject: Subject) -> list[Feature]:
+    """List what the records will hold."""
+    server = subject.contact.server
+    features: list[Feature] = ["server"]
+    if server.pid:
+        features.append("memory")
+    if subject.is_probed:
+        features += ["steps", "stages", "requests"]
+    elif subject.contact.shows_requests:
+        features.append("requests")
+    return features
+
+
+class ServerProducer:
+    """Reads the probe where there is one, polls what it does not tell, and takes a reading each second."""
+
+    def __init__(self, subject: Subject, numbering: Numbering, progress: Progress) -> None:
+        self.subject = subject
+        self.progress = progress
+        server = subject.contact.server
+        source = Source(
+            kind="probe" if subject.is_probed else "server",
+            program=server.kind if server.kind in ("vLLM", "SGLang") else subject.command.program,
+            version=subject.contact.version[:200] or None,
+            pid=server.pid,
+            url=server.url,
+        )
+        engine = server.kind if server.kind in ("vLLM", "SGLang", "Ollama") else subject.command.engine
+        self.header = server_header(source, engine, features_of(subject), subject.notes)
+        self.obeys: frozenset[type[Command]] = frozenset({Finish})
+        self.finished = False
+        self.is_finishing = False
+        self.rest_seconds = SECONDS_BETWEEN_PROBE_READS if subject.is_probed else SECONDS_BETWEEN_POLLS
+        self.runners = Runners(subject.contact, subject.key, numbering, is_probed=subject.is_probed)
+        self.runners.follows_restarts = not subject.was_started
+        self.probes = ProbeReader(numbering)
+        self.readings = ReadingTaker(self.runners, self.probes if subject.is_probed else None, numbering)
+        self.read_at: float | None = None
+        self.probed_pids: set[int] = set()
+        self.has_had_a_step = False
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.finished
+
+    def obey(self, command: Command) -> None:
+        self.is_finishing = True
+
+    def produce(self) -> Iterator[Record | Notice]:
+        is_first_or_last = self.read_at is None or self.is_finishing
+        is_due = is_first_or_last or time.monotonic() >= (self.read_at or 0) + SECONDS_BETWEEN_READINGS
+        if is_due or not self.subject.is_probed:
+            seconds = SECONDS_FOR_FIRST_AND_LAST_ANSWERS if is_first_or_last else SECONDS_FOR_AN_ANSWER
+            yield from self.runners.poll(seconds, is_last=self.is_finishing)
+        if self.subject.is_probed:
+            yield from self.open_rings()
+            yield from self.read_probes()
+        if is_due:
+            self.read_at = time.monotonic()
+            yield self.readings.take()
+            self.say_what_is_awaited()
+        if self.is_finishing and self.subject.doorbell and not self.probed_pids:
+            program = self.subject.command.program
+            yield Notice(f"{program} ran no model through a shared ggml library, so no pass was timed.")
+        # A program without an address cannot be found again.
+        self.finished = self.is_finishing or (self.runners.is_lost and not self.probes.taps)
+
+    def open_rings(self) -> Iterator[Notice]:
+        """The probes of `run` send their rings. Those that were there before are looked for."""
+        if doorbell := self.subject.doorbell:
+            while ring := doorbell.next_ring():
+                self.probes.add(ring, self.subject.command)
+                self.probed_pids.add(ring.pid)
+            return
+        for runner in self.runners.by_key.values():
+            if runner.process is None or runner.process.pid in self.probed_pids:
+                continue
+            try:
+                ring = find_ring(runner.process.pid)
+            except InputError as error:
+                self.probed_pids.add(runner.process.pid)
+                yield Notice(str(error))
+                continue
+            if ring:
+                is_older = not runner.is_new and self.read_at is None
+                self.probes.add(ring, runner.command, from_now_on=is_older)
+                self.probed_pids.add(ring.pid)
+
+    def read_probes(self) -> Iterator[Record | Notice]:
+        for message in self.probes.read(for_the_last_time=self.is_finishing):
+            if isinstance(message, Step):
+                self.readings.has_had_steps = True
+                self.has_had_a_step = self.has_had_a_step or message.phase not in SETUP_PHASES
+            yield self.complete(message) if isinstance(message, ModelLoaded) else message
+
+    def complete(self, loaded: ModelLoaded) -> ModelLoaded:
+        """Add what the server says of a model, and of itself, to what the probe saw."""
+        runner = self.runners.by_key.get(loaded.pid or 0)
+        if runner and isinstance(runner.poller, LlamaPoller) and runner.poller.props and loaded.engine:
+            loaded = replace(loaded, engine=replace(loaded.engine, version=runner.poller.props.build_info[:200]))
+        if loaded.pid and loaded.role == "main":
+            loaded = replace(loaded, spellings=spellings_of(loaded.pid))
+        return self.runners.complete(loaded)
+
+    def say_what_is_awaited(self) -> None:
+        if self.has_had_a_step or self.is_finishing:
+            return
+        server = self.runners.server
+        if not self.subject.is_probed:
+            self.progress("", 0, 0)
+        elif self.probes.running:
+            self.progress("Reading the first prompt", 0, 0)
+        elif url := server.url or next(iter(listening_urls(server.pid or 0)), None):
+            self.progress(f"Waiting for the first request at {url}", 0, 0)
+        else:
+            self.progress(f"Waiting for {self.subject.command.program} to run a model", 0, 0)

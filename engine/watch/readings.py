@@ -1,0 +1,119 @@
+"""Takes the readings of a server: of the process that does its work, and of all its runners together."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from engine.analysis.totals import known_sum
+from engine.probe.memory import total_bytes
+from engine.probe.reader import ProbeReader
+from engine.records.readings import Counted, Counters, Reading, ServerCounters
+from engine.servers.commands import CommandLine
+from engine.servers.meters import ServerMeters
+from engine.servers.models import number_flag
+from engine.servers.polling import Numbering
+from engine.servers.runners import Runners
+from engine.servers.sockets import count_connections
+
+MOST_SLOTS = 1 << 16
+
+
+def summed(counters: list[ServerCounters]) -> ServerCounters:
+    """Add the counters of several runners. The first is the busiest, whose progress and state stand for all."""
+    if len(counters) <= 1:
+        return counters[0] if counters else ServerCounters()
+    counted = [each.counted for each in counters if each.counted]
+    fields = {name: known_sum(getattr(each, name) for each in counted) for name in Counted.__struct_fields__}
+    return ServerCounters(
+        state=counters[0].state,
+        running=known_sum(each.running for each in counters),
+        queued=known_sum(each.queued for each in counters),
+        slots=known_sum(each.slots for each in counters if each.running) or counters[0].slots,
+        counted=Counted(**fields) if counted else None,
+        progress=counters[0].progress,
+    )
+
+
+class ReadingTaker:
+    """Ollama and llama-server's router do their work in child processes, so the meters follow the busiest."""
+
+    def __init__(self, runners: Runners, probes: ProbeReader | None, numbering: Numbering) -> None:
+        self.runners = runners
+        self.probes = probes
+        self.numbering = numbering
+        self.meters = ServerMeters()
+        self.taken_ns: int | None = None
+        self.has_had_steps = False  # since the latest reading
+        root = CommandLine.of_process(runners.server.pid) if runners.server.pid else None
+        self.ollama_slots = None  # Another user's variables cannot be seen, so neither can its slots.
+        if root and (root.folder != Path() or root.value("OLLAMA_NUM_PARALLEL")):
+            self.ollama_slots = number_flag(root, MOST_SLOTS, "OLLAMA_NUM_PARALLEL") or 1
+
+    def follow_the_work(self) -> int | None:
+        """Point the meters at the process that works, and give the id of its model."""
+        tap = self.probes.busiest if self.probes else None
+        if self.probes and tap and tap in self.probes.taps:
+            models = tap.probed.lanes.models.values()
+            self.meters.follow(tap.ring.pid, [path for model in models if model.file for path in model.file.paths])
+            return next((model.id for model in models if model.role == "main"), None)
+        runner = self.runners.busiest
+        if runner and runner.process:
+            self.meters.follow(runner.process.pid, runner.model.files if runner.model else ())
+        elif self.runners.server.pid:
+            self.meters.follow(self.runners.server.pid)
+        return runner.loaded.id if runner and runner.loaded else None
+
+    def server_counters(self) -> ServerCounters:
+        runners = self.runners
+        busiest = runners.busiest
+        in_order = sorted(runners.by_key.values(), key=lambda runner: runner is not busiest)
+        counters = summed([runner.poller.counters() for runner in in_order if runner.poller])
+        if self.probes:
+            counters.running = self.probes.running
+        if runners.is_gone:
+            counters.state = "gone"
+        if runners.server.kind == "Ollama":
+            counters.queued = None  # Requests wait in Ollama, so its runners see no queue.
+            if counters.slots is None and self.ollama_slots:
+                at_work = [runner for runner in in_order if runner.is_at_work]
+                counters.slots = self.ollama_slots * max(1, len(at_work))
+            if busiest and busiest.is_new and not busiest.loaded and not self.probes:
+                counters.state = "loading"
+        if runners.server.pid and runners.server.url and counters.queued is None:
+            connections = count_connections(runners.server.pid, urlsplit(runners.server.url).port or 0)
+            own = 1 if counters.state == "unanswering" else 0
+            counters.connections = None if connections is None else max(0, connections - own)
+        return counters
+
+    def add_buffers(self, counters: Counters) -> None:
+        """The probe knows the sizes of the KV cache and of the scratch memory."""
+        if self.probes and (tap := self.probes.busiest):
+            held = total_bytes(tap.probed.lanes.holdings())
+            counters.state_bytes = held["CPU", "state"] or None
+            counters.scratch_bytes = held["CPU", "scratch"] or None
+
+    def take(self) -> Reading:
+        followed = self.meters.pid
+        model = self.follow_the_work()
+        if self.runners.server.pid:
+            self.meters.clock.include(self.runners.server.pid)
+        server = self.server_counters()
+        runner = self.runners.busiest
+        is_busy = self.has_had_steps or bool(server.running) or bool(runner and runner.process and runner.is_at_work)
+        self.has_had_steps = False
+        counters, load = self.meters.sample(is_busy=is_busy)
+        if counters:
+            self.add_buffers(counters)
+        before_ns = self.taken_ns
+        self.taken_ns = self.numbering.now_ns()
+        is_first_of_process = followed != self.meters.pid  # Its counters have had no time to grow.
+        scheduling = self.meters.sample_scheduling()
+        return Reading(
+            at_ns=self.taken_ns,
+            since_ns=0 if before_ns is None else self.taken_ns - before_ns,
+            model=model,
+            process=counters,
+            scheduling=None if is_first_of_process else scheduling,
+            system=load,
+            server=server,
+            dropped_passes=self.probes.take_dropped_passes() if self.probes else 0,
+        )

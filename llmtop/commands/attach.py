@@ -1,0 +1,60 @@
+"""llmtop attach"""
+
+import os
+from typing import Any
+
+import click
+
+from engine.redaction import hide
+from llmtop.terminal import progress_bar
+from llmtop.watching import Watch, watch, watch_options
+
+KEY_VARIABLE = "LLMTOP_API_KEY"
+api_key_option = click.option("--api-key", metavar="KEY", help=f"The server's key. {KEY_VARIABLE} hides it from ps.")
+
+
+def api_key_from(given: str | None) -> str | None:
+    """Give the key from the option or the environment, and keep it out of the log."""
+    key = (given or os.environ.get(KEY_VARIABLE, "")).strip()
+    hide(key)
+    return key or None
+
+
+def attach_to(target: str | None, options: Watch, key: str | None = None, *, measure_peaks: bool = False) -> int:
+    """Watch a running server, and return the exit code."""
+    from engine.watch.attach import AttachSpec, start_attached
+
+    options.check()
+    worker = start_attached(AttachSpec(target, api_key_from(key), options.record, measure_peaks))
+    try:
+        from tui.server_source import ServerSource
+
+        if options.has_dashboard:
+            import tui.app  # noqa: F401 (Textual is imported while the worker looks for the server)
+        with progress_bar() as progress:
+            worker.answer(progress)
+    except BaseException:
+        worker.close()
+        raise
+    return watch(ServerSource(worker, None, options.duration, for_report=options.needs_report), options)
+
+
+@click.command()
+@click.argument("target", required=False, metavar="[PID | URL]")
+@api_key_option
+@click.option("--measure-peaks", is_flag=True, help="Measure this machine's roofs first, if the server is idle.")
+@watch_options
+def attach(target: str | None, api_key: str | None, measure_peaks: bool, **given: Any) -> int:
+    """Watch a running server, and see why it is slow.
+
+    It knows llama-server, Ollama, vLLM and SGLang, and finds the one on this machine by itself. It only reads: it
+    sends no completion, loads no model, and lets a sleeping server sleep. With no terminal, or with --format, -o or
+    --no-dashboard, a report is printed when the duration is over or you press Ctrl-C.
+
+    \b
+    Examples:
+      llmtop attach
+      llmtop attach http://gpu-box:8080
+      llmtop attach --duration 30 --format markdown
+    """
+    return attach_to(target, Watch(**given), api_key, measure_peaks=measure_peaks)
