@@ -3,6 +3,7 @@
 import glob
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from llmtop.verbosity import VERBOSE_FLAGS, add_verbose_option
 
 INTERRUPTED = 130
 CLOSED_PIPE = 141
-URL_SCHEMES = ("http://", "https://")
+SERVER_URL = re.compile(r"https?://(?!(www\.)?(hf|huggingface)\.co/)", re.IGNORECASE)  # the hub's are models
 FILE_ENDINGS = (".gguf", ".json")
 PROMPT_FLAGS = ("-p", "--prompt")
 
@@ -41,7 +42,7 @@ def own_code_for_a_closed_pipe() -> Iterator[None]:
 
 
 class Commands(click.Group):
-    """A URL goes to `attach`, and whatever else names no command to `live`."""
+    """A server's URL goes to `attach`, and whatever else names no command to `live`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         first = next(dropwhile(lambda word: word in VERBOSE_FLAGS, args), "")
@@ -49,7 +50,7 @@ class Commands(click.Group):
             close = get_close_matches(first, self.commands, 1, 0.75)
             if close and not Path(first).exists() and not ctx.resilient_parsing:
                 raise click.UsageError(f"There is no command or file '{first}'. Did you mean '{close[0]}'?")
-            args = ["attach" if first.lower().startswith(URL_SCHEMES) else "live", *args]
+            args = ["attach" if SERVER_URL.match(first) else "live", *args]
         with own_code_for_a_closed_pipe():  # --help and --version print here
             return super().parse_args(ctx, args)
 

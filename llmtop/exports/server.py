@@ -104,6 +104,8 @@ def describe_passes(phase: Phase) -> str:
         tokens = f"{prompt_tokens:,} prompt and {phase.generated_tokens:,} generated tokens"
     held = f"{tokens} in {phase.passes:,} {'pass' if phase.passes == 1 else 'passes'}"
     speed = figure(phase.tok_s, "tok/s") if phase.tok_s else figure(phase.total_ms, "ms")
+    if not phase.passes:  # It was polled.
+        return f"{speed}, over {tokens}"
     return f"{speed}, {held}, at positions {phase.first_position:,} to {phase.last_position:,}"
 
 
