@@ -63,7 +63,8 @@ def prompt_cache_miss(report: Report, symptoms: Symptoms) -> Finding | None:
         summary="Long prompts are computed again from their start. Should they have been in the cache?",
         evidence=(
             f"{missed} of {symptoms.similar_prompts} prompts were about as long as the one before, and reused under "
-            f"30% of it. Their {symptoms.missed_tokens:,} tokens took {symptoms.missed_s:.1f} s, {share:.0%} of its work."
+            f"30% of it. Their {symptoms.missed_tokens:,} tokens took {symptoms.missed_s:.1f} s, "
+            f"{share:.0%} of its work."
         ),
         advice=advice,
     )
