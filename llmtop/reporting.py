@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from engine.analysis.gates import apply_gates
+from engine.errors import InputError
 from llmtop.exports import PROFILE_EXPORTS, exporter
 from llmtop.groups import Gates
 from llmtop.output import Output
@@ -10,10 +11,20 @@ from llmtop.terminal import warn
 
 if TYPE_CHECKING:
     from engine.analysis.results import Report
+    from engine.records.header import Header
     from engine.records.recording import Recording
 
 FORMATS_THAT_SHOW_GATES = ("text", "json", "markdown")
 GATE_FAILED = 1
+NO_STAGES = "A server that is seen from outside shows no stages. Use --format json, or start it with llmtop run."
+
+
+def refuse_empty_picture(header: "Header", output: Output) -> None:
+    """Refuse a flame graph of a polled server, and a trace of one whose requests cannot be seen."""
+    if header.source.kind != "server":
+        return
+    if output.format == "flamegraph" or (output.format == "trace" and "requests" not in header.provides):
+        raise InputError(f"There is nothing to draw. {NO_STAGES}")
 
 
 def print_report(
@@ -22,13 +33,21 @@ def print_report(
     """Write the recording's report to `output` and apply the gates. Return the exit code."""
     from engine.analysis.report import build_report
     from llmtop.exports import profile as layout
+    from llmtop.exports.plain import as_csv
 
+    refuse_empty_picture(recording.header, output)
     report = build_report(recording, focus or "all", slowest)
     apply_gates(report, gates.limits if gates else {})
     if output.format in PROFILE_EXPORTS:
         output.write(exporter(output.format)(report, recording))
+    elif output.format == "csv":
+        output.write([as_csv(layout.rows(report), layout.CSV_COLUMNS)])
+        if recording.header.source.kind == "server":
+            warn(f"The CSV has only its header. {NO_STAGES}")
+    elif output.format == "markdown" and report.source.kind != "own":
+        output.emit(report, lambda: layout.bug_report(report))
     else:
-        output.emit(report, lambda: layout.document(report), lambda: layout.rows(report))
+        output.emit(report, lambda: layout.document(report))
     if output.path or output.format not in FORMATS_THAT_SHOW_GATES:
         tell_verdicts(report)
     return 0 if report.passed else GATE_FAILED

@@ -15,17 +15,19 @@ from llmtop.dashboard import open_dashboard, refuse_dashboard_options, wants_das
 from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options
 from llmtop.options import Decorator, focus_option, record_option
 from llmtop.output import Output
-from llmtop.reporting import GATE_FAILED, print_report, tell_verdicts
+from llmtop.reporting import GATE_FAILED, print_report, refuse_empty_picture, tell_verdicts
 from llmtop.terminal import warn
 from llmtop.values import Number
 from tui.text import printable
 
 if TYPE_CHECKING:
+    from engine.records.header import Header
     from engine.records.recording import Recording
     from tui.server_source import ServerSource
 
 SECONDS_FOR_LAST_RECORDS = 30.0
 POLL_SECONDS = 0.25
+FORMATS_WITH_NOTES = ("text", "json", "markdown")
 WATCH_OPTIONS: tuple[Decorator, ...] = (
     record_option,
     click.option("--duration", type=Number(0, 1e9), metavar="SECONDS", help="Stop after this long."),
@@ -74,22 +76,41 @@ def watch_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def tell(source: "ServerSource") -> None:
-    """Put the source's notices on standard error. A full disk or a closed pipe there must not end the watch."""
+def tell(source: "ServerSource", output: Output) -> None:
+    """Put the source's notices on standard error. A full disk or a closed pipe there must not end the watch.
+
+    What `attach` cannot see is left to its report, if that has notes.
+    """
+    in_the_report: tuple[str, ...] = ()
+    if source.latest and not source.program and output.format in FORMATS_WITH_NOTES:
+        in_the_report = source.latest.header.engine.notes
     while source.notices:
-        with suppress(OSError):
-            warn(source.notices.pop(0))
+        notice = source.notices.pop(0)
+        if notice not in in_the_report:
+            with suppress(OSError):
+                warn(notice)
 
 
-def follow(source: "ServerSource") -> None:
+def greet(source: "ServerSource", header: "Header", output: Output) -> None:
+    """Say that `attach` has found its server, unless the report could only be empty."""
+    refuse_empty_picture(header, output)
+    if source.deadline is None:
+        source.notices.append(f"Watching {header.source.program}. Press Ctrl-C for the report.")
+
+
+def follow(source: "ServerSource", output: Output) -> None:
     """Take in records until the program exits, the duration is over, or SIGINT or SIGTERM arrives."""
     awaited = None
+    has_greeted = source.program is not None
     while not source.is_over and not source.has_ended and not interrupts.held_back:
         source.poll()
+        if source.latest and not has_greeted:
+            has_greeted = True
+            greet(source, source.latest.header, output)
         if source.status and source.status.what != awaited and " at http" in source.status.what:
             awaited = source.status.what
             source.notices.append(f"{awaited}.")
-        tell(source)
+        tell(source, output)
         time.sleep(POLL_SECONDS)
 
 
@@ -132,7 +153,7 @@ def watch(source: "ServerSource", options: Watch) -> int:
                     open_dashboard(source, options.looks, options.focus)
         else:
             source.echo = sys.stderr.buffer
-            follow(source)
+            follow(source, options.output)
         finish(source)
     except Exception:
         if source.program and not source.program.has_ended:
@@ -156,7 +177,7 @@ def conclude(source: "ServerSource", options: Watch) -> int:
         elif options.gates.limits:
             code = gate_after_dashboard(source, options.gates)
     else:
-        tell(source)
+        tell(source, options.output)
         if source.history.entries or not (failure or source.error):
             code = print_report(report_on(source), options.output, options.gates, focus=options.focus)
     if error := failure or source.error:

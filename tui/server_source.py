@@ -11,6 +11,7 @@ from engine.records.latest import LatestRecords
 from engine.records.readings import Reading
 from engine.records.requests import Request
 from engine.records.steps import Step
+from engine.redaction import without_known_secrets
 from engine.servers.program import Program
 from engine.stream import messages
 from tui.sources import Live
@@ -79,7 +80,8 @@ class ServerSource(Live):
             self.log_bytes += len(output)
             if self.echo:
                 with suppress(OSError):  # A full disk or a closed pipe must not end the watch.
-                    self.echo.write(output)
+                    text = without_known_secrets(output.decode(errors="surrogateescape"))
+                    self.echo.write(text.encode(errors="surrogateescape"))
                     self.echo.flush()
             if not self.program.has_ended:
                 break

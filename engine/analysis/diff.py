@@ -29,6 +29,7 @@ from msgspec import Struct
 
 from engine.analysis.intervals import TimeRatio, Verdict, margin_of_difference, unpaired_ratio
 from engine.analysis.phases import by_run, count_runs, shares_passes, undisturbed
+from engine.analysis.polled import polled_decode
 from engine.analysis.report import Analysis, main_stretch, real_time_factor
 from engine.analysis.results import Phase, Report
 from engine.analysis.spikes import UNATTRIBUTED, summed_by
@@ -175,6 +176,16 @@ def times_of_steps(side: Analysis) -> dict[str, list[float]]:
     return {phase: found for phase, found in times.items() if found}
 
 
+def times_of_polls(side: Analysis) -> dict[str, list[float]]:
+    """Returns the time for a token in some pieces of a polled server's work. Polls are too coarse to time prompts."""
+    live = [each for each in side.polls if each.server and each.server.progress and each.server.progress.decode_ns]
+    working = live or [each for each in side.polls if polled_decode([each]).tok_s]
+    pieces = [working[len(working) * piece // PIECES : len(working) * (piece + 1) // PIECES] for piece in range(PIECES)]
+    speeds = [polled_decode(piece).tok_s for piece in pieces]
+    times = [1e9 / speed for speed in speeds if speed]
+    return {"decode": times} if times else {}
+
+
 def times_of_requests(recording: Recording) -> dict[str, list[float]]:
     """Returns the time for a token in each request, by phase, for a server whose passes were not seen."""
     times: dict[str, list[float]] = {}
@@ -186,6 +197,8 @@ def times_of_requests(recording: Recording) -> dict[str, list[float]]:
     main_model = recording.main_model()
     of_main_model = [request for request in recording.requests if request.model == main_model]
     for request in of_main_model or recording.requests:  # a server may not say which model served a request
+        if request.is_polled:  # Its times are those of the polls that saw it.
+            continue
         processed = (request.prompt_tokens or 0) - (request.cached_tokens or 0)
         add("prefill", request.arrived_ns, request.first_token_ns, processed)
         add("decode", request.first_token_ns, request.ended_ns, (request.generated_tokens or 0) - 1)
@@ -419,7 +432,8 @@ def differences(a: Report, b: Report) -> list[Difference]:
     found = []
     for name in COMPARED:
         value_a, value_b = map(attrgetter(name), (a, b))
-        if value_a != value_b:
+        is_unseen = "server" in (a.source.kind, b.source.kind) and None in (value_a, value_b)
+        if value_a != value_b and not is_unseen:
             found.append(Difference(name.replace("engine_info", "engine"), str(value_a), str(value_b)))
     for flag in a.flags | b.flags:
         if a.flags.get(flag) != b.flags.get(flag):
@@ -433,7 +447,7 @@ def unequal_work(a: Analysis, b: Analysis) -> list[str]:
     notes = []
     for name, phase_a in a.phases.items():
         phase_b = b.phases.get(name)
-        if phase_b is None or not phase_a.tokens or not phase_b.tokens:
+        if phase_b is None or not phase_a.tokens or not phase_b.tokens or a.is_polled or b.is_polled:
             continue
         size_a = phase_a.tokens / phase_a.passes
         size_b = phase_b.tokens / phase_b.passes
@@ -447,10 +461,12 @@ def compare(first: Recording, second: Recording, threshold: float, drift: float)
     a = analyse(first)
     b = analyse(second)
     notes = unequal_work(a, b)
-    times_a = times_of_steps(a)
-    times_b = times_of_steps(b)
+    times_a = times_of_steps(a) or times_of_polls(a)
+    times_b = times_of_steps(b) or times_of_polls(b)
     has_passes = bool(times_a and times_b)
-    if not has_passes and first.requests and second.requests:
+    if has_passes and (a.is_polled or b.is_polled):
+        notes.append("A polled server's decode speed is summed over its slots, so both sides need the same load.")
+    if not has_passes and times_of_requests(first) and times_of_requests(second):
         times_a = times_of_requests(first)
         times_b = times_of_requests(second)
         notes.append(

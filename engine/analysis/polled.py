@@ -77,9 +77,12 @@ def polled_roofline(header: Header, decode: Phase) -> Roofline:
 
 def correct_by_counters(served: Serving, readings: Sequence[Reading]) -> None:
     """Put a server's own totals in place of those of the requests that the polls saw."""
+    uses = [reading.server.cache_use for reading in readings if reading.server]
+    served.most_cache_use = max((use for use in uses if use is not None), default=None)
     counted = total_counted(readings)
     if counted is None:
         return
+    served.is_counted = True
     if counted.requests is not None:
         served.requests = counted.requests
         served.ttft_ms.mean = ratio(counted.first_token_ns, counted.requests, 1e-6)
@@ -92,6 +95,21 @@ def correct_by_counters(served: Serving, readings: Sequence[Reading]) -> None:
         served.tpot_ms.mean = ratio(counted.generation_ns, counted.generated_tokens, 1e-6)
     busy_ns = sum(reading.since_ns for reading in readings if is_serving(reading))
     served.output_tok_s = ratio(counted.generated_tokens, busy_ns, 1e9)
+
+
+def polled_notes(header: Header, readings: Sequence[Reading]) -> list[str]:
+    """Say what the figures of a polled server mean, where that is not what their names suggest."""
+    counted = total_counted(readings)
+    if counted is None or not counted.generated_tokens:
+        return []
+    notes = []
+    if counted.generation_ns and not any(each.decoded_tokens for each in progress_in(readings)):
+        notes.append("Decode is the speed of one request by the server's counters, and not the sum over its slots.")
+    if header.engine.name in ("llama.cpp", "Ollama"):
+        notes.append("llama-server may round its counters to six digits, so totals are exact only below a million.")
+        if counted.cached_tokens is None:
+            notes.append("This build has no counter of cached tokens, so its reuse of the cache is not totalled.")
+    return notes
 
 
 def is_serving(reading: Reading) -> bool:

@@ -12,7 +12,7 @@ from engine.analysis.findings import find
 from engine.analysis.memory import memory_use
 from engine.analysis.models import count_passes, model_rows
 from engine.analysis.phases import by_run, count_runs, describe_phase, undisturbed
-from engine.analysis.polled import correct_by_counters, polled_decode, polled_prefill, polled_roofline
+from engine.analysis.polled import correct_by_counters, polled_decode, polled_notes, polled_prefill, polled_roofline
 from engine.analysis.results import Report
 from engine.analysis.roofline import roofline
 from engine.analysis.serving import serving
@@ -99,11 +99,13 @@ class Analysis:
         self.phases = {name: describe_phase(header, some, self.totals[name]) for name, some in self.steps.items()}
         self.model_id = steps[0].model if steps else self.stream.main_model()
         self.is_polled = "steps" not in header.provides
+        self.polls: list[Reading] = []  # the readings of this model, if it was polled
         if self.is_polled:
             readings = [reading for reading in self.stream.readings if self.describes_this_model(reading)]
+            self.polls = readings
             self.phases = {"prefill": polled_prefill(readings), "decode": polled_decode(readings)}
         self.report = self.describe(steps, focus)
-        self.report.notes = speed_notes(header, self.steps, self.report)
+        self.report.notes = speed_notes(header, self.steps, self.report) + polled_notes(header, self.polls)
         if header.source.kind != "own":
             self.report.symptoms = measure_symptoms(self.stream, self.measured, self.report.prefill.tok_s)
         self.report.findings = find(self.report)  # from all stages, whatever the focus
@@ -223,9 +225,13 @@ def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> 
     report.slowest = slowest_tokens(header.stages, [step for step in steps if step.generates], slowest)
     report.notes += notes
     if len([row for row in report.models if row.role == "main"]) > 1:
-        report.notes.append(f"Stages and speeds are those of {report.model.name}, which ran the most passes.")
+        report.notes.append(f"Stages and speeds are those of {report.model.name}, which worked most.")
     if forgotten := recording.forgotten.passes:
         report.notes.append(f"Speeds and stages leave out the {forgotten:,} oldest passes. --record keeps them all.")
+    if recording.forgotten.readings and report.symptoms:
+        covered = "This report covers" if analysis.is_polled else "The figures of the load and the process cover"
+        minutes = report.symptoms.watched_s / 60
+        report.notes.append(f"{covered} only the last {minutes:.0f} minutes. --record keeps everything.")
     for row in report.models:
         if row.id == main_model:
             row.stages = report.stages

@@ -230,6 +230,8 @@ class Serving(Struct, kw_only=True):
     tpot_ms: Latency
     most_queued: int | None
     itl_ms: Latency = field(default_factory=Latency)  # each gap between the passes that gave one request its tokens
+    is_counted: bool = False  # the totals of tokens come from the server's own counters
+    most_cache_use: float | None = None  # the largest share of the KV cache that was filled, if the server tells it
 
 
 class Symptoms(Struct, kw_only=True):

@@ -39,6 +39,7 @@ class LatestRecords:
                 self.readings.append(record)
                 if len(self.readings) > KEPT_READINGS:
                     self.forgotten.dropped += self.readings.popleft().dropped_passes
+                    self.forgotten.readings += 1
 
     def add_step(self, step: Step) -> None:
         if step.changes:
@@ -58,11 +59,16 @@ class LatestRecords:
     def recording(self) -> Recording:
         """Give what is kept."""
         steps = self.steps_with_changes + [step for alike in self.steps.values() for step in alike]
+        requests = list(self.requests.values())
+        if self.forgotten.readings and "steps" not in self.header.provides:
+            # All figures of a polled server must cover the same time, since findings divide one by another.
+            start_ns = self.readings[0].at_ns - self.readings[0].since_ns
+            requests = [request for request in requests if request.at_ns > start_ns]
         return Recording(
             self.header,
             sorted(steps, key=lambda step: step.at_ns),
             models=list(self.models.values()),
-            requests=list(self.requests.values()),
+            requests=requests,
             readings=list(self.readings),
             forgotten=self.forgotten,
         )

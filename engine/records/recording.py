@@ -15,11 +15,12 @@ Record = Step | ModelLoaded | Request | Reading
 
 @dataclass
 class Forgotten:
-    """Counts the passes whose records were let go, to keep the memory of a long watch flat."""
+    """Counts the passes and the readings that were let go, to keep the memory of a long watch flat."""
 
     passes: int = 0
     attributed: int = 0
     dropped: int = 0
+    readings: int = 0
 
 
 @dataclass

@@ -18,6 +18,7 @@ PRIVATE_NAME = re.compile(
     r"|^-(p|r|j|sys|hft)$",
     re.IGNORECASE,
 )
+KEY_NAME = re.compile(r"(api[-_]key|hf[-_]token|^-hft)$", re.IGNORECASE)
 FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,60}(=.*)?", re.DOTALL)
 SWITCHES = re.compile(r"--(no-.*|cache-prompt|verbose-prompt|display-prompt)")  # They look private, and take no value.
 VARIABLE_PREFIXES = ("LLAMA_ARG_", "OLLAMA_")
@@ -30,6 +31,26 @@ LONGEST_VALUE = 1000
 
 def is_private(name: str) -> bool:
     return PRIVATE_NAME.search(name.replace("_", "-")) is not None and not SWITCHES.fullmatch(name)
+
+
+def hide_keys(words: Sequence[str], environment: Mapping[str, str]) -> None:
+    """Keep a server's keys out of all that is written from now on, wherever else they turn up.
+
+    llama-server takes several keys with commas between them, and vLLM takes several words after one flag.
+    """
+    values = [value for name, value in environment.items() if KEY_NAME.search(name)]
+    follows_a_key_flag = False
+    for word in words:
+        if FLAG.fullmatch(word):
+            name, _, value = word.partition("=")
+            follows_a_key_flag = KEY_NAME.search(name) is not None
+        else:
+            value = word
+        if follows_a_key_flag:
+            values.append(value)
+    for value in values:
+        for key in value.split(","):
+            hide(key)
 
 
 def parse_flags(words: Sequence[str], *, is_bench: bool = False) -> dict[str, str]:
@@ -68,6 +89,7 @@ class CommandLine:
     @classmethod
     def parse(cls, words: Sequence[str], environment: Mapping[str, str], folder: Path = Path()) -> Self:
         program = Path(words[0]).name.encode(errors="replace").decode() if words else "the program"
+        hide_keys(words, environment)
         if not KNOWN_PROGRAM.search(program):
             return cls(program, folder=folder)
         variables = {

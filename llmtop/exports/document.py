@@ -1,6 +1,6 @@
 """What a printed result is made of, before it is text or Markdown. Every string in it is plain text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 
@@ -27,3 +27,20 @@ class Plot(NamedTuple):
 
 
 Document = list[Facts | Table | Lines | Plot]  # a part with nothing in it is left out
+
+
+def with_text_changed(document: Document, change: Callable[[str], str]) -> Document:
+    """Pass each title, value, cell and line through a function."""
+    changed: Document = []
+    for part in document:
+        title = change(part.title)
+        match part:
+            case Facts():
+                changed.append(Facts(title, [(name, change(value)) for name, value in part.pairs]))
+            case Table():
+                changed.append(Table(title, part.columns, [[change(cell) for cell in row] for row in part.rows]))
+            case Lines():
+                changed.append(Lines(title, [change(line) for line in part.lines]))
+            case Plot():
+                changed.append(part._replace(title=title))
+    return changed

@@ -100,9 +100,11 @@ def csv_cell(value: object) -> object:
     return printable(value)
 
 
-def as_csv(rows: list[dict[str, Any]]) -> str:
+def as_csv(rows: list[dict[str, Any]], columns: Sequence[str] = ()) -> str:
+    """The header is `columns` if they are given, and otherwise the keys of the rows."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
+    header = columns or list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.DictWriter(text, header, lineterminator="\n")
     writer.writeheader()
     writer.writerows({name: csv_cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue()

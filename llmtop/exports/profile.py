@@ -2,17 +2,22 @@
 
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from engine.analysis.results import Phase, Report
+from engine import __version__
+from engine.analysis.results import Hotspot, Phase, Report
 from engine.records.descriptions import ModelInfo
-from llmtop.exports import server
-from llmtop.exports.document import Document, Facts, Lines, Table
+from engine.redaction import shareable
+from llmtop.exports import polled, server, symptoms
+from llmtop.exports.document import Document, Facts, Lines, Table, with_text_changed
 from tui.text import MISSING, counted, figure, megabytes, number, parameters, percent, size, token_text
 
 COUNTED = (
     "* counted from shapes and types; GB/s and GFLOP/s divide such counts by measured times. All else is measured."
 )
+COUNTED_FROM_OUTSIDE = "* counted from the shapes and types in the model file."
+STAGES_IN_A_BUG_REPORT = 6
+CSV_COLUMNS = (*Hotspot.__struct_fields__, "phase", "model", "engine", "threads")
 
 
 def shape_of(model: ModelInfo) -> str:
@@ -42,27 +47,42 @@ def setup(report: Report) -> Facts:
     )
 
 
+def known_settings(report: Report) -> str:
+    """Only the probe measures a server's settings. From outside, all but the context stand in its flags."""
+    settings = report.settings
+    if not settings.context or not report.models or report.engine in ("vLLM", "SGLang"):
+        return ""
+    if report.source.kind == "server":
+        return f"context {settings.context:,} for each request"
+    options = [f"context {settings.context:,}"]
+    if settings.batch:
+        options.append(f"batch {settings.batch}")
+    options.append(f"{settings.cache_type} cache")
+    if settings.flash_attention is not None:
+        options.append(f"flash attention {'on' if settings.flash_attention else 'off'}")
+    return ", ".join(options)
+
+
 def server_setup(report: Report) -> Facts:
     """Describe a watched program and its main model, as far as they are known."""
     model = report.model
-    settings = report.settings
     machine = report.machine
     pairs = [("program", server.source_line(report)), ("flags", server.flags_line(report.flags))]
     if model.parameters:
         pairs.append(("model", shape_of(model)))
     if model.weight_bytes:
         pairs.append(("weights", f"{size(model.weight_bytes)}: {model.mix}"))
+    engine = [report.engine_info.title]
     if report.threads:
-        pairs.append(("engine", f"{report.engine_info.title}, {counted(report.threads, 'thread')}"))
-    if settings.context and report.threads:
-        options = [f"context {settings.context:,}", f"batch {settings.batch}", f"{settings.cache_type} cache"]
-        if settings.flash_attention is not None:
-            options.append(f"flash attention {'on' if settings.flash_attention else 'off'}")
-        pairs.append(("settings", ", ".join(options)))
-    hardware = [machine.processor, counted(machine.cores, "core")]
-    if machine.memory_bytes:
-        hardware.append(size(machine.memory_bytes))
-    pairs.append(("machine", ", ".join(hardware)))
+        engine.append(counted(report.threads, "thread"))
+    if engine != [report.source.program]:
+        pairs.append(("engine", ", ".join(engine)))
+    pairs.append(("settings", known_settings(report)))
+    if report.source.pid:  # Without a process, the server may run on another machine than this one.
+        hardware = [machine.processor, counted(machine.cores, "core")]
+        if machine.memory_bytes:
+            hardware.append(size(machine.memory_bytes))
+        pairs.append(("machine", ", ".join(hardware)))
     return Facts(model.name, [pair for pair in pairs if pair[1]])
 
 
@@ -253,7 +273,7 @@ def notes(report: Report) -> Lines:
     elif report.source.kind == "probe" and report.serving.ttft_ms.samples:
         lines.append("TTFT starts at a request's first pass, so it leaves out the time in a queue.")
     if report.source.kind == "own" or report.model.weight_bytes:
-        lines.append(COUNTED)
+        lines.append(COUNTED_FROM_OUTSIDE if report.source.kind == "server" else COUNTED)
     if any((row.efficiency or 0) > 1 for phase in report.measured_phases().values() for row in phase.stages):
         lines.append("A stage above 100% of its roof found its data in cache.")
     if report.focus != "all":
@@ -269,25 +289,55 @@ def stage_tables(report: Report) -> list[Table]:
     return [*tables, groups_table(report), devices_table(report), layers_table(report.decode)]
 
 
+def server_summary(report: Report) -> Document:
+    """Give what every report of a watched program begins with: the answer, the setup and the main figures."""
+    if report.source.kind == "server":
+        figures = [polled.speed(report), polled.traffic(report)]
+    else:
+        figures = [server.requests(report), server.passes(report)]
+    return [
+        server.headline(report),
+        *server.findings(report),
+        server_setup(report),
+        server.models_table(report),
+        *figures,
+        symptoms.load(report),
+        symptoms.process(report),
+        server.parts_of_a_token(report),
+        server.slowest_passes(report),
+    ]
+
+
 def server_document(report: Report) -> Document:
-    """Lay out the report of a watched program, with the answer first."""
+    """Lay out the whole report of a watched program."""
     details: list[Facts | Table] = [*stage_tables(report)]
     if report.decode.stages and report.roofline.peak_gb_s:
         details.append(roofline(report))
-    details.append(memory(report))
-    return [
-        server.headline(report),
-        findings(report),
-        server_setup(report),
-        server.models_table(report),
-        server.requests(report),
-        server.passes(report),
-        server.parts_of_a_token(report),
-        server.slowest_passes(report),
-        *map(without_gaps, details),
-        notes(report),
+    return [*server_summary(report), *map(without_gaps, details), notes(report), assertions(report)]
+
+
+def largest_stages(report: Report) -> Table:
+    """List the few stages that take most of each phase."""
+    rows = [
+        [name, stage.name, figure(stage.ms_per_token), percent(stage.share, 1), figure(stage.gb_s)]
+        for name, phase in reversed(report.measured_phases().items())
+        for stage in phase.stages[:STAGES_IN_A_BUG_REPORT]
+    ]
+    return Table("Largest stages", ("<phase", "<stage", "ms/tok", "share", "GB/s"), rows)
+
+
+def bug_report(report: Report) -> Document:
+    """Lay out a short page on a watched program, with no home folder and no secret, and without the server's URL."""
+    report = replace(report, source=replace(report.source, url=None))
+    remarks = notes(report)
+    page = [
+        *server_summary(report),
+        without_gaps(largest_stages(report)),
+        devices_table(report),
+        Lines(remarks.title, [*remarks.lines, f"Written by llmtop {__version__}."]),
         assertions(report),
     ]
+    return with_text_changed(page, shareable)
 
 
 def document(report: Report) -> Document:

@@ -2,7 +2,7 @@
 
 import shlex
 
-from engine.analysis.results import Latency, Phase, Report
+from engine.analysis.results import Latency, Phase, Report, Serving
 from llmtop.exports.document import Facts, Lines, Table
 from tui.text import counted, figure, percent
 
@@ -17,7 +17,7 @@ LEADING_STAGES = 3
 
 
 def headline(report: Report) -> Lines:
-    """Say how fast the program was, and where its time went."""
+    """Give the verdict, and then say how fast the program was and where its time went."""
     program = report.source.program or "The server"
     served = report.serving
     if report.decode.tok_s:
@@ -34,12 +34,22 @@ def headline(report: Report) -> Lines:
         speed = f"No request to {program} was seen, so there are no speeds"
     if report.most_requests_in_a_pass > 1 and (report.decode.tok_s or report.mixed.tok_s):
         speed += f", summed over up to {report.most_requests_in_a_pass} requests at a time"
-    lines = [f"{speed}."]
+    lines = [report.verdict] if report.verdict else []
+    if report.findings or report.passes.total or not report.verdict:  # Any other verdict holds the speed already.
+        lines.append(f"{speed}.")
     if largest := (report.stages or report.prefill.stages)[:LEADING_STAGES]:
         shares = ", ".join(f"{stage.name} {percent(stage.share)}" for stage in largest)
         scope = "" if report.focus == "all" else f" in the focus '{report.focus}'"
         lines.append(f"The largest stages{scope} are {shares}.")
     return Lines("", lines)
+
+
+def findings(report: Report) -> list[Facts]:
+    """Give each finding a heading, with its evidence and its change below."""
+    return [
+        Facts(f"{rank}. {finding.summary}", [("evidence", finding.evidence), ("change", finding.advice)])
+        for rank, finding in enumerate(report.findings, 1)
+    ]
 
 
 def source_line(report: Report) -> str:
@@ -70,6 +80,15 @@ def percentiles(latency: Latency) -> str:
     return f"{figures} ms ({counted(latency.samples, 'sample')})"
 
 
+def drafts_line(served: Serving) -> str:
+    """Say how many drafted tokens were accepted, or nothing if none was drafted."""
+    if not served.drafted_tokens:
+        return ""
+    accepted = served.accepted_tokens or 0
+    share = percent(accepted / served.drafted_tokens)
+    return f"{accepted:,} of {served.drafted_tokens:,} drafted tokens accepted ({share})"
+
+
 def requests(report: Report) -> Facts:
     """Sum up the requests that ended, as their clients saw them."""
     served = report.serving
@@ -87,12 +106,7 @@ def requests(report: Report) -> Facts:
         ("per token (TPOT)", percentiles(served.tpot_ms)),
         ("between tokens (ITL)", percentiles(served.itl_ms)),
     ]
-    if served.drafted_tokens:
-        accepted = served.accepted_tokens or 0
-        share = percent(accepted / served.drafted_tokens)
-        pairs.append(("drafts", f"{accepted:,} of {served.drafted_tokens:,} drafted tokens accepted ({share})"))
-    if served.most_queued:
-        pairs.append(("queue", f"up to {counted(served.most_queued, 'request')} waited"))
+    pairs.append(("drafts", drafts_line(served)))
     return Facts(f"{counted(served.requests, 'request')} ended", [pair for pair in pairs if pair[1]])
 
 
@@ -104,8 +118,6 @@ def describe_passes(phase: Phase) -> str:
         tokens = f"{prompt_tokens:,} prompt and {phase.generated_tokens:,} generated tokens"
     held = f"{tokens} in {phase.passes:,} {'pass' if phase.passes == 1 else 'passes'}"
     speed = figure(phase.tok_s, "tok/s") if phase.tok_s else figure(phase.total_ms, "ms")
-    if not phase.passes:  # It was polled.
-        return f"{speed}, over {tokens}"
     return f"{speed}, {held}, at positions {phase.first_position:,} to {phase.last_position:,}"
 
 

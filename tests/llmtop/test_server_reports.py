@@ -44,7 +44,7 @@ def prompts(stage_ms):
 STREAMS = {
     "decoded 136 tok/s, summed over up to 2 requests": served,
     "read prompts at 800 tok/s": lambda: prompts([5, 5, 0]),
-    "No request to llama-server was seen": lambda: Recording(SERVER_HEADER, [], readings=served().readings),
+    "nothing to judge": lambda: Recording(SERVER_HEADER, []),
 }
 
 
@@ -52,7 +52,8 @@ STREAMS = {
 def test_a_report_leads_with_the_answer_and_has_no_line_of_our_own_loop(answer, tmp_path):
     made = STREAMS[answer]()
     text = text_of(made, slowest=1)
-    assert answer in text.splitlines()[0]
+    assert text.startswith(build_report(made).verdict)
+    assert answer in text.split("\n\n")[0]
     assert [words for words in ("n/a", " 0 threads", "runs", "compile", "Profiling took") if words in text] == []
     path = save(tmp_path / "run.json", made)
     for form in ("markdown", "csv", "flamegraph", "trace"):
