@@ -99,13 +99,15 @@ class CommandLine:
         return cls(program, {name: value.encode(errors="replace").decode() for name, value in flags.items()}, folder)
 
     @classmethod
-    def of_process(cls, pid: int) -> Self | None:
+    def of_process(cls, pid: int, known_as: str | None = None) -> Self | None:
         """Read a running process's. Another user's process shows its words, but not its variables or its folder."""
         try:
             process = psutil.Process(pid)
             words = process.cmdline()
         except psutil.Error:
             return None
+        if known_as and words and not KNOWN_PROGRAM.search(Path(words[0]).name):  # renamed, or run by Python
+            words[0] = known_as
         environment: Mapping[str, str] = {}
         folder = Path()
         with suppress(psutil.Error):

@@ -8,8 +8,8 @@ import psutil
 
 from engine.errors import InputError
 from engine.servers.discovery import Kind, Server, find_servers, has_library, local_server_at, mapped_files, server_of
-from engine.servers.http import Client, Unanswered, Unreachable, base_url
-from engine.servers.llama_server import Props
+from engine.servers.http import Client, KeyNeeded, Unanswered, Unreachable, base_url
+from engine.servers.llama_server import Props, says_loading
 from engine.servers.metrics import kind_of_metrics
 from engine.servers.ollama import Version
 
@@ -90,24 +90,29 @@ def greet(server: Server, key: str | None) -> Contact:
 def ask_as(kind: Kind, server: Server, client: Client, seconds: float) -> Contact | None:
     """Put the question that a server of one kind would answer. vLLM's and SGLang's are the same."""
     if kind == "llama-server":
-        answer = client.get("/props", seconds)
+        answer = client.get_within("/props", seconds)
         if props := answer.json(Props):
             return Contact(server._replace(kind=kind), props.build_info, props, props.endpoint_metrics)
-        is_loading = answer.status == httpx.codes.SERVICE_UNAVAILABLE and b"Loading model" in answer.body
-        return Contact(server._replace(kind=kind)) if is_loading else None
+        return Contact(server._replace(kind=kind)) if says_loading(answer) else None
     if kind == "Ollama":
-        told = client.get("/api/version", seconds).json(Version)
+        told = client.get_within("/api/version", seconds).json(Version)
         return Contact(server._replace(kind=kind), told.version) if told else None
-    found = kind_of_metrics(client.get("/metrics", seconds).body)
+    found = kind_of_metrics(client.get_within("/metrics", seconds).body)
     return Contact(server._replace(kind=found), has_metrics=True) if found in ("vLLM", "SGLang") else None
 
 
 def identify(server: Server, client: Client) -> Contact:
     kinds: tuple[Kind, ...] = ("llama-server", "Ollama", "vLLM")
+    refusal = None
     for kind in kinds:
-        if contact := ask_as(kind, server, client, SECONDS_FOR_A_STRANGER):
-            return contact
-    front = client.get("/", SECONDS_FOR_A_STRANGER)
+        try:
+            if contact := ask_as(kind, server, client, SECONDS_FOR_A_STRANGER):
+                return contact
+        except KeyNeeded as error:  # SGLang guards every path but /metrics and /health.
+            refusal = error
+    if refusal:
+        raise refusal
+    front = client.get_within("/", SECONDS_FOR_A_STRANGER)
     if httpx.codes.is_redirect(front.status):
         raise InputError(
             f"{server.url} redirects elsewhere, and llmtop does not follow. Give the server's own address."
@@ -122,7 +127,7 @@ def blind_spots(contact: Contact, *, is_probed: bool, could_have_stages: bool) -
     server = contact.server
     notes = []
     if server.pid is None:
-        notes.append("The server's process is not on this machine, so its memory, threads and flags cannot be seen.")
+        notes.append("The server's process was not found on this machine, so its memory and flags cannot be seen.")
         if contact.props and contact.props.is_sleeping is False:
             notes.append("Watched by URL, a server with --sleep-idle-seconds is never woken, but is kept awake.")
     elif not mapped_files(server.pid) and psutil.LINUX:
@@ -149,6 +154,8 @@ def blind_spots_of_llama_server(contact: Contact) -> list[str]:
         notes.append("It runs with --no-slots, so its requests and their live speed cannot be seen.")
     else:
         notes.append("Requests are seen twice a second: shorter ones can be missed, and there is no TTFT.")
+    if contact.has_metrics and contact.props and contact.props.is_sleeping:
+        notes.append("Its counters cannot be read while it sleeps, so totals can miss the request that wakes it.")
     if contact.has_metrics is False:
         notes.append("Without --metrics, its queue cannot be seen, and token totals hold only what the polls saw.")
     return notes

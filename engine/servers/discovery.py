@@ -5,13 +5,14 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
 
-from engine.servers.commands import CommandLine, parse_flags
+from engine.servers.commands import CommandLine
 from engine.servers.sockets import listening_urls, ownerless_urls
 
 Kind = Literal["llama-server", "Ollama", "vLLM", "SGLang"]
@@ -21,6 +22,7 @@ DEFAULT_PORTS: dict[Kind, tuple[int, ...]] = {
     "vLLM": (8000,),
     "SGLang": (30000,),
 }
+URL_PATH = re.compile(r"/[\w./~-]*", re.ASCII)
 PYTHON = re.compile(r"python[\d.]*")
 
 
@@ -42,10 +44,10 @@ def kind_of(words: Sequence[str]) -> Kind | None:
     if not words:
         return None
     program = Path(words[0]).name.lower().removesuffix(".exe")
-    arguments = [word for word in words[1:] if word != "-m"]
-    if PYTHON.fullmatch(program) and arguments:
-        program = Path(arguments[0]).name
-        arguments = arguments[1:]
+    arguments = list(words[1:])
+    if PYTHON.fullmatch(program):
+        script, *arguments = list(dropwhile(lambda word: word.startswith("-"), arguments)) or [""]
+        program = Path(script).name
     verb = arguments[0] if arguments else ""
     if program.startswith(("llama-server", "llamafile")) or (program == "llama" and verb in ("serve", "server")):
         return "llama-server"
@@ -70,20 +72,39 @@ def has_library(files: set[str], *beginnings: str) -> bool:
     return any(Path(file).name.startswith(beginnings) for file in files)
 
 
+def command_of(server: Server) -> CommandLine:
+    """Give how a server was started. Of one whose process cannot be seen, only the name is known."""
+    name = server.kind.lower() if server.kind else None
+    command = CommandLine.of_process(server.pid, name) if server.pid else None
+    return command or CommandLine(name or "server")
+
+
+def word_after(flag: str, words: Sequence[str]) -> str:
+    """Give a flag's value as it was typed, or an empty one. `CommandLine` masks those that look private."""
+    value = ""
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word == flag:
+            value = following
+        elif word.startswith(f"{flag}="):
+            value = word.partition("=")[2]
+    return value
+
+
 def url_of(process: psutil.Process, kind: Kind | None) -> str | None:
     """Give the address of a process's own listening socket."""
-    flags = parse_flags(process.cmdline()[1:])
-    asked = flags.get("--port", "")
-    ports = (int(asked),) if asked.isdecimal() else DEFAULT_PORTS[kind] if kind else ()
+    words = process.cmdline()
+    asked = word_after("--port", words)
+    ports = (int(asked),) if re.fullmatch(r"[0-9]{1,5}", asked) else DEFAULT_PORTS[kind] if kind else ()
     urls = listening_urls(process.pid)
     # Another user's sockets do not show their process, so only the port that this one is known to use will do.
     candidates = urls or ownerless_urls(process)
     url = next((url for port in ports for url in candidates if urlsplit(url).port == port), urls[0] if urls else None)
     if url is None:
         return None
-    if "--ssl-cert-file" in flags:
+    if word_after("--ssl-cert-file", words) or word_after("--ssl-certfile", words):
         url = url.replace("http:", "https:", 1)
-    return url + flags.get("--api-prefix", "").rstrip("/")
+    prefix = word_after("--api-prefix", words).rstrip("/")
+    return url + prefix if URL_PATH.fullmatch(prefix) else url
 
 
 def server_of(process: psutil.Process) -> Server:
@@ -96,12 +117,16 @@ def server_of(process: psutil.Process) -> Server:
 
 def is_renamed_llama_server(process: psutil.Process) -> bool:
     """The binary has more than one name, so any program with llama.cpp's libraries and a socket is one."""
-    has_server_code = has_library(mapped_files(process.pid), "libllama-server", "libllama-common")
+    words = process.cmdline()
+    if not words or PYTHON.fullmatch(Path(words[0]).name):  # llama-cpp-python has the libraries, and another API.
+        return False
+    # Older builds link the server's own code statically, and only libmtmd sets them apart.
+    has_server_code = has_library(mapped_files(process.pid), "libllama-server", "libllama-common", "libmtmd")
     return has_server_code and bool(listening_urls(process.pid))
 
 
 def find_servers() -> list[Server]:
-    """List the servers, oldest first. The runners of Ollama and of a router belong to their parent."""
+    """List the servers, by pid. The runners of Ollama and of a router belong to their parent."""
     found: dict[int, tuple[Server, int]] = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -121,12 +146,12 @@ def is_loopback(url: str) -> bool:
 def local_server_at(url: str) -> Server | None:
     """Find the process behind an address, if it is on this machine."""
     wanted = urlsplit(url)
-    for server in find_servers():
-        own = urlsplit(server.url or "")
-        is_same_host = own.hostname == wanted.hostname or (is_loopback(url) and is_loopback(server.url or ""))
-        if server.url and own.port == wanted.port and is_same_host:
-            return server._replace(url=url)
-    return None
+    on_the_port = [server for server in find_servers() if server.url and urlsplit(server.url).port == wanted.port]
+    # 127.0.0.1 and ::1 can each have a server of their own on one port.
+    matches = [server for server in on_the_port if urlsplit(server.url or "").hostname == wanted.hostname]
+    if not matches and is_loopback(url):
+        matches = [server for server in on_the_port if is_loopback(server.url or "")]
+    return matches[0]._replace(url=url) if matches else None
 
 
 def runners_of(pid: int) -> list[psutil.Process]:
@@ -134,7 +159,7 @@ def runners_of(pid: int) -> list[psutil.Process]:
     runners = []
     with suppress(psutil.Error):
         for child in psutil.Process(pid).children():
-            command = CommandLine.of_process(child.pid)
+            command = CommandLine.of_process(child.pid, "llama-server")
             if command and (command.value("-m", "--model", "-hf", "--hf-repo")):
                 runners.append(child)
     return runners

@@ -1,6 +1,8 @@
 """Reads from a server over HTTP. It has only GET, so it cannot ask for a completion or a model."""
 
+import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import httpx
@@ -12,7 +14,10 @@ from engine.redaction import hide
 T = TypeVar("T")
 MOST_BYTES = 32 << 20  # Old builds put every slot's whole prompt into /slots.
 CONNECT_SECONDS = 3.0
+GRACE_SECONDS = 0.5  # in which a request that has failed can say why
+PATIENT_SECONDS = 120.0  # A connection to a machine that was switched off would otherwise be waited on for ever.
 BODY_SECONDS = 3.0  # from an answer's first byte to its last
+HOST = re.compile(rb"[\w.-]+|[0-9a-fA-F:.]+(%\w+)?")  # a name, or an IPv6 address with its zone
 ENDINGS = ("/metrics", "/props", "/slots", "/health", "/chat/completions", "/completions", "/models", "/v1", "/api")
 
 
@@ -40,7 +45,7 @@ class Answer(NamedTuple):
             return None
         try:
             return msgspec.json.decode(self.body, type=shape)
-        except (ValueError, RecursionError):
+        except (msgspec.DecodeError, ValueError, RecursionError):
             return None
 
 
@@ -48,9 +53,10 @@ def base_url(address: str) -> str:
     """Give the root of a server, from an address as people paste it. A password and a query are left out."""
     try:
         url = httpx.URL(address if "://" in address else f"http://{address}")
-    except httpx.InvalidURL:
+    except (httpx.InvalidURL, UnicodeError):
         url = httpx.URL()
-    if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 1 << 16:
+    has_host = HOST.fullmatch(url.raw_host) is not None
+    if url.scheme not in ("http", "https") or not has_host or not 0 < (url.port or 80) < 1 << 16:
         raise InputError("That is neither a process id nor a server's address. Give one such as http://127.0.0.1:8080.")
     if url.userinfo:
         raise InputError("The address holds a password, which would show in reports. Use --api-key or LLMTOP_API_KEY.")
@@ -78,9 +84,23 @@ class Client:
         )
         self.session = httpx.Client(headers=headers, transport=transport, trust_env=False)
 
-    def get(self, path: str, seconds: float | None = None) -> Answer:
-        """Ask for a path. Without `seconds`, this waits for as long as the server takes to begin its answer."""
-        timeout = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
+    def get_within(self, path: str, seconds: float) -> Answer:
+        """Ask for a path, with a limit on the whole answer. HTTP clients limit only the wait for each next byte."""
+        thread = ThreadPoolExecutor(1)
+        try:
+            return thread.submit(self.get, path, seconds).result(seconds + GRACE_SECONDS)
+        except TimeoutError:
+            raise self.unanswered(seconds) from None
+        finally:
+            thread.shutdown(wait=False)
+
+    def unanswered(self, seconds: float) -> Unanswered:
+        remedy = "If it is a busy model server on this machine, give its pid. If not, check the port"
+        return Unanswered(f"{self.url} took the connection, and gave no whole answer in {seconds:g} s. {remedy}.")
+
+    def get(self, path: str, seconds: float = PATIENT_SECONDS) -> Answer:
+        """Ask for a path. `seconds` limits the wait for each part of the answer."""
+        timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         try:
             with self.session.stream("GET", self.url + path, timeout=timeout) as response:
                 if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
@@ -89,13 +109,10 @@ class Client:
                     raise KeyNeeded(f"{self.url} {cause} ({response.status_code}). {remedy}.")
                 return Answer(response.status_code, self.read_body(response))
         except httpx.ReadTimeout:
-            remedy = "If it is a busy model server on this machine, give its pid. If not, check the port"
-            raise Unanswered(
-                f"{self.url} took the connection, and gave no answer in {seconds:g} s. {remedy}."
-            ) from None
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise self.unanswered(seconds) from None
+        except (httpx.ConnectError, httpx.ConnectTimeout, UnicodeError) as error:
             raise Unreachable(f"Cannot connect to {self.url}: {error}. Check the address and the port.") from None
-        except httpx.HTTPError:
+        except (httpx.HTTPError, httpx.InvalidURL):
             raise Unreachable(
                 f"{self.url} does not speak HTTP, or hung up. Check the port, and http or https."
             ) from None

@@ -1,6 +1,7 @@
 """Polls one llama-server, without ever waking it."""
 
 import logging
+import time
 from typing import Literal, NamedTuple
 
 import httpx
@@ -11,7 +12,7 @@ from engine.records.header import ModelLoaded
 from engine.records.readings import ServerCounters
 from engine.records.recording import Record
 from engine.servers.commands import CommandLine
-from engine.servers.http import Client, KeyNeeded
+from engine.servers.http import Answer, Client, KeyNeeded, Unanswered
 from engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
 from engine.servers.models import OutsideModel
 from engine.servers.polling import InFlight, Numbering
@@ -20,7 +21,8 @@ from engine.servers.slots import Slot, Slots
 logger = logging.getLogger(__name__)
 
 SLEEP_FLAGS = ("--sleep-idle-seconds", "LLAMA_ARG_SLEEP_IDLE_SECONDS")
-State = Literal["loading", "sleeping", "gone", "locked"]
+State = Literal["loading", "sleeping", "unanswering", "gone", "locked"]
+SECONDS_BETWEEN_REFUSALS = 5.0  # Each one writes a line to the server's log.
 
 
 class Defaults(Struct):
@@ -50,6 +52,11 @@ class Poll(NamedTuple):
     scrape: Scrape | None = None
 
 
+def says_loading(answer: Answer) -> bool:
+    """A proxy gives the same status for a server that it cannot reach, so the text counts too."""
+    return answer.status == httpx.codes.SERVICE_UNAVAILABLE and b"Loading model" in answer.body
+
+
 class LlamaPoller:
     """/slots and /metrics wake a sleeping server and keep an idle one awake. So they are read only while it works."""
 
@@ -74,12 +81,21 @@ class LlamaPoller:
         self.has_slots = True  # until the server says otherwise
         self.has_metrics = True
         self.has_baseline = False
+        self.asked_at = 0.0
         self.work_is_unseen = False  # The process has worked since the latest poll began.
 
     @property
     def may_sleep(self) -> bool:
+        """A router's preset or another user's variable can set the flag unseen, so any idle server may be asleep."""
         can_sleep = self.props is None or self.props.is_sleeping is not None
-        return can_sleep and (self.pid is None or self.command.value(*SLEEP_FLAGS) is not None)
+        return can_sleep and (not self.running or self.pid is None or self.command.value(*SLEEP_FLAGS) is not None)
+
+    @property
+    def is_due(self) -> bool:
+        if self.state == "locked":  # With the probe inside, the polls add too little to try again.
+            return not self.is_probed and time.monotonic() > self.asked_at + SECONDS_BETWEEN_REFUSALS
+        is_away = self.state in ("loading", "unanswering", "gone")
+        return self.work_is_unseen or bool(self.running) or not self.has_baseline or is_away
 
     @property
     def running(self) -> int | None:
@@ -95,8 +111,9 @@ class LlamaPoller:
                 answer = self.client.get("/props" + self.query)
                 props = answer.json(Props)
                 if props is None:
-                    is_loading = answer.status == httpx.codes.SERVICE_UNAVAILABLE
-                    return Poll(self.numbering.now_ns(), "loading" if is_loading else "gone")
+                    return Poll(self.numbering.now_ns(), "loading" if says_loading(answer) else "gone")
+                if props.role == "router":  # It has no slots of its own.
+                    return Poll(self.numbering.now_ns(), None, props)
                 if props.is_sleeping:
                     return Poll(self.numbering.now_ns(), "sleeping", props)
                 self.has_slots = props.endpoint_slots is not False and not self.is_probed
@@ -106,6 +123,8 @@ class LlamaPoller:
             return Poll(at_ns, None, props, slots, self.ask_metrics() if self.has_metrics else None)
         except KeyNeeded:
             return Poll(self.numbering.now_ns(), "locked")
+        except Unanswered:
+            return Poll(self.numbering.now_ns(), "unanswering")
         except InputError as error:
             logger.info("%s", error)
             return Poll(self.numbering.now_ns(), "gone")
@@ -122,8 +141,8 @@ class LlamaPoller:
 
     def poll(self, *, is_at_work: bool, seconds: float) -> list[Record]:
         self.work_is_unseen = self.work_is_unseen or is_at_work
-        is_due = self.work_is_unseen or self.running or not self.has_baseline or self.state in ("loading", "gone")
-        if is_due and self.state != "locked" and self.in_flight.future is None:
+        if self.is_due and self.in_flight.future is None:
+            self.asked_at = time.monotonic()
             self.work_is_unseen = False
             self.in_flight.begin(self.ask)
         poll = self.in_flight.result(seconds)
@@ -131,18 +150,20 @@ class LlamaPoller:
 
     def take(self, poll: Poll) -> list[Record]:
         records: list[Record] = []
-        was_away = self.state in ("gone", "loading")
         self.state = poll.state
+        if poll.state == "unanswering":  # Its requests go on.
+            return records
         if poll.state:
             self.scrape = None
             self.has_baseline = self.has_baseline or poll.state == "sleeping"
             records += self.slots.end_all() if self.slots else []
-            if poll.state == "loading":  # Its counters begin when it has loaded.
+            # A server's counters begin when it has loaded.
+            if poll.state == "loading":
                 self.growth.restart()
         if poll.props:
-            is_another = self.props is None or (was_away and poll.props.model_path != self.props.model_path)
+            is_another = self.props is None or poll.props.model_path != self.props.model_path
             self.props = poll.props
-            if is_another and not self.is_probed:
+            if is_another and not self.is_probed and poll.props.role != "router":
                 records.append(self.announce(poll.props, poll.at_ns))
         if poll.state:
             return records

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import psutil
 
-from engine.meters.process import ProcessMeter
+from engine.meters.process import ProcessMeter, status_number
 from engine.meters.scheduling import SchedulingMeter
 from engine.meters.system import SystemMeter
 from engine.records.readings import Counters, Scheduling, SystemLoad
 
+# Reading the page tables holds a lock of the server's for milliseconds, so it is rare while the server works.
 SECONDS_BETWEEN_PAGE_TABLES = 10.0
+SECONDS_BETWEEN_PAGE_TABLES_AT_WORK = 60.0
 
 
 class FamilyClock:
@@ -57,13 +59,15 @@ class ServerMeters:
         self.process: ProcessMeter | None = None
         self.system: SystemMeter | None = None
         self.scheduling: SchedulingMeter | None = None
-        self.page_tables_read_at = 0.0
+        self.last_size: Counters | None = None  # that no sample has given yet
+        self.page_tables_read_at: float | None = None
         self.has_worked = False  # since then
 
     def follow(self, pid: int, weight_files: Iterable[Path] = ()) -> None:
         """Take the next readings from this process."""
         if pid != self.pid:
             self.pid = pid
+            self.page_tables_read_at = None
             self.clock.include(pid)
             self.process = None
             self.system = None
@@ -75,6 +79,23 @@ class ServerMeters:
         if self.process:
             self.process.weight_files |= {str(path) for path in weight_files}
 
+    def note_size(self) -> None:
+        """Note the process's size and the system's record of its peak, since it may end before the next sample."""
+        if self.process is None:
+            return
+        status = Path(f"/proc/{self.pid}/status")
+        kilobytes = status_number(status, b"VmRSS")
+        peak_kilobytes = status_number(status, b"VmHWM")
+        if kilobytes and peak_kilobytes:
+            self.process.peak_rss = max(self.process.peak_rss, peak_kilobytes << 10)
+            self.last_size = Counters(rss=kilobytes << 10, peak_rss=self.process.peak_rss)
+
+    def are_page_tables_due(self, *, is_busy: bool) -> bool:
+        if self.page_tables_read_at is None:
+            return True
+        seconds = SECONDS_BETWEEN_PAGE_TABLES_AT_WORK if is_busy else SECONDS_BETWEEN_PAGE_TABLES
+        return self.has_worked and time.monotonic() > self.page_tables_read_at + seconds
+
     def sample_scheduling(self) -> Scheduling | None:
         """Read how the process's threads were run. Only Linux tells."""
         with suppress(OSError):
@@ -82,19 +103,20 @@ class ServerMeters:
         return None
 
     def sample(self, *, is_busy: bool) -> tuple[Counters | None, SystemLoad | None]:
-        """Read the counters. A process that has ended has none."""
+        """Read the counters. A process that has ended gives its last size once, and then nothing."""
         if self.process is None or self.system is None:
             return None, None
         self.has_worked = self.has_worked or is_busy
-        is_due = time.monotonic() > self.page_tables_read_at + SECONDS_BETWEEN_PAGE_TABLES
+        self.note_size()
+        last_size = self.last_size
+        self.last_size = None
         try:
-            # Reading the page tables holds a lock of the server's, so it waits until the server rests.
-            if self.process.weight_files and self.has_worked and is_due and not is_busy:
+            if self.process.weight_files and self.are_page_tables_due(is_busy=is_busy):
                 self.process.read_page_tables()
                 self.page_tables_read_at = time.monotonic()
                 self.has_worked = False
             counters = self.process.sample()
             load = self.system.sample(self.process.weights_resident)
         except (psutil.Error, OSError):
-            return None, None
-        return (counters, load) if counters.rss else (None, None)
+            return last_size, None
+        return (counters, load) if counters.rss else (last_size, None)

@@ -1,6 +1,5 @@
 """Reads the Prometheus metrics of llama-server, vLLM and SGLang."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,7 +10,11 @@ from engine.records.readings import Counted
 from engine.servers.discovery import Kind
 
 LARGEST_COUNT = 1 << 62
+LARGEST_SAMPLE = 1e15
+# SGLang's ranks that share a batch can each report it.
+RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
 PREFIXES: dict[Kind, str] = {"llama-server": "llamacpp:", "vLLM": "vllm:", "SGLang": "sglang:"}
+Series = frozenset[tuple[str, str]]  # the labels of a sample
 
 
 class Names(NamedTuple):
@@ -21,6 +24,7 @@ class Names(NamedTuple):
     running: tuple[str, ...]
     queued: tuple[str, ...]
     cache_use: tuple[str, ...] = ()
+    decoded: tuple[str, ...] = ()  # a counter that grows with each token, and not only when a request ends
     prompts_hold_cached: bool = False  # its count of prompt tokens includes the cached ones
 
 
@@ -56,6 +60,7 @@ NAMES: dict[Kind, Names] = {
         running=("num_requests_running",),
         queued=("num_requests_waiting",),
         cache_use=("kv_cache_usage_perc", "gpu_cache_usage_perc"),
+        decoded=("generation_tokens_total",),
         prompts_hold_cached=True,
     ),
     "SGLang": Names(
@@ -71,6 +76,7 @@ NAMES: dict[Kind, Names] = {
         running=("num_running_reqs",),
         queued=("num_queue_reqs",),
         cache_use=("token_usage",),
+        decoded=("realtime_tokens_total/decode",),
         prompts_hold_cached=True,
     ),
 }
@@ -84,6 +90,7 @@ class Scrape(NamedTuple):
     queued: int | None
     cache_use: float | None
     model: str | None
+    decoded: float | None = None
 
 
 def kind_of_metrics(body: bytes) -> Kind | None:
@@ -91,35 +98,49 @@ def kind_of_metrics(body: bytes) -> Kind | None:
     return next((kind for kind, prefix in PREFIXES.items() if b"\n" + prefix.encode() in b"\n" + body), None)
 
 
+def place_of(name: str, labels: Mapping[str, str]) -> tuple[str, Series]:
+    """Give a sample's metric, with its mode if it has one, and the labels that set it apart from others to add."""
+    repeats = set(RANK_LABELS)
+    if name.endswith("_reqs"):  # SGLang gives these for each priority, and again for all together.
+        repeats.add("priority")
+    series = frozenset((label, value) for label, value in labels.items() if label not in repeats)
+    return (f"{name}/{labels['mode']}" if "mode" in labels else name), series
+
+
 def parse_metrics(body: bytes, kind: Kind) -> Scrape | None:
-    """Sum each metric over its labels. Give None for text that is not in Prometheus's format."""
+    """Sum each metric over its labels. Give None for text that holds none of this server's metrics."""
     names = NAMES[kind]
     prefix = PREFIXES[kind]
     # Without the comments, each sample keeps its own name. Histograms' buckets are most of the text, and not needed.
     lines = [line for line in body.decode(errors="replace").splitlines() if line.startswith(prefix)]
     wanted = "\n".join(line for line in lines if "_bucket{" not in line)
-    values: dict[str, list[float]] = defaultdict(list)
+    values: dict[str, dict[Series, float]] = defaultdict(dict)
     model = None
     try:
         for family in text_string_to_metric_families(wanted):
             for sample in family.samples:
-                if math.isfinite(sample.value) and 0 <= sample.value < 1e15:
-                    values[sample.name.removeprefix(prefix)].append(sample.value)
+                if 0 <= sample.value < LARGEST_SAMPLE:
+                    name, series = place_of(sample.name.removeprefix(prefix), sample.labels)
+                    values[name][series] = max(sample.value, values[name].get(series, 0))
                     model = model or sample.labels.get("model_name")
     except (ValueError, IndexError):
         return None
+    if not values:
+        return None
 
     def first_of(candidates: tuple[str, ...]) -> list[float]:
-        return next((values[name] for name in candidates if name in values), [])
+        return next((list(values[name].values()) for name in candidates if name in values), [])
 
     running = first_of(names.running)
     queued = first_of(names.queued)
+    decoded = first_of(names.decoded)
     return Scrape(
         counters={field: sum(found) for field, each in names.counters.items() if (found := first_of(each))},
         running=round(sum(running)) if running else None,
         queued=round(sum(queued)) if queued else None,
         cache_use=max(first_of(names.cache_use), default=None),
         model=model,
+        decoded=sum(decoded) if decoded else None,
     )
 
 
@@ -135,15 +156,14 @@ class CounterGrowth:
     def restart(self) -> None:
         self.totals = {}
 
-    def add(self, totals: dict[str, float]) -> float:
-        """Take a scrape's totals, and give the growth of the generated tokens."""
+    def add(self, totals: dict[str, float]) -> None:
+        """Take a scrape's totals. A counter that it lacks keeps its total, so that it is not counted twice."""
         before = totals if self.totals is None else self.totals
         if any(total < before.get(field, 0) for field, total in totals.items()):
             before = {}
-        self.totals = totals
+        self.totals = before | totals
         for field, total in totals.items():
             self.grown[field] = self.grown.get(field, 0) + total - before.get(field, 0)
-        return totals.get("generated_tokens", 0) - before.get("generated_tokens", 0)
 
     def take(self) -> Counted | None:
         """Give the growth since the last call."""

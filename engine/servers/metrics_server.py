@@ -10,7 +10,7 @@ from engine.records.readings import Progress, ServerCounters
 from engine.records.recording import Record
 from engine.servers.commands import CommandLine
 from engine.servers.discovery import Kind
-from engine.servers.http import Client
+from engine.servers.http import Client, Unanswered
 from engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
 from engine.servers.models import LONGEST_NAME, OutsideModel
 from engine.servers.polling import InFlight, Numbering
@@ -23,6 +23,7 @@ class Poll(NamedTuple):
 
     at_ns: int
     scrape: Scrape | None
+    is_unanswered: bool = False
 
 
 class MetricsPoller:
@@ -46,7 +47,7 @@ class MetricsPoller:
             body = self.client.get("/metrics").body
         except InputError as error:
             logger.info("%s", error)
-            return Poll(self.numbering.now_ns(), None)
+            return Poll(self.numbering.now_ns(), None, isinstance(error, Unanswered))
         scrape = parse_metrics(body, self.kind)
         return Poll(
             self.numbering.now_ns(), scrape if scrape and (scrape.counters or scrape.running is not None) else None
@@ -61,11 +62,9 @@ class MetricsPoller:
         self.latest = poll
         if poll.scrape is None:
             return []
-        generated = self.growth.add(poll.scrape.counters)
-        # SGLang counts a request's tokens only when it ends, so its counter gives no live speed.
-        if self.kind == "vLLM" and before and before.scrape and before.scrape.running and poll.scrape.running:
-            self.progress.decoded_tokens += round(generated)
-            self.progress.decode_ns += poll.at_ns - before.at_ns
+        self.growth.add(poll.scrape.counters)
+        if before and before.scrape:
+            self.measure(before.scrape, poll.scrape, poll.at_ns - before.at_ns)
         name = (poll.scrape.model or self.kind)[:LONGEST_NAME]
         if self.loaded and self.loaded.description.name == name:
             return []
@@ -78,6 +77,14 @@ class MetricsPoller:
         )
         return [self.loaded]
 
+    def measure(self, then: Scrape, now: Scrape, ns: int) -> None:
+        """A speed comes only from the time between two scrapes that both saw requests running."""
+        if then.decoded is None or now.decoded is None or now.decoded < then.decoded:
+            return
+        if then.running and now.running:
+            self.progress.decoded_tokens += round(now.decoded - then.decoded)
+            self.progress.decode_ns += ns
+
     def counters(self) -> ServerCounters:
         progress = self.progress
         self.progress = Progress()
@@ -87,7 +94,7 @@ class MetricsPoller:
             counters.queued = scrape.queued
             counters.cache_use = scrape.cache_use
         elif self.latest:
-            counters.state = "gone"
+            counters.state = "unanswering" if self.latest.is_unanswered else "gone"
         if self.in_flight.is_overdue:
             counters.state = "unanswering"
         return counters

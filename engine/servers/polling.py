@@ -14,6 +14,7 @@ from engine.servers.models import OutsideModel
 
 T = TypeVar("T")
 UNANSWERING_SECONDS = 2.0
+MOST_RUNNERS = 64
 
 
 @dataclass

@@ -2,12 +2,23 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 LOOPBACK_FOR_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-ESTABLISHED = "01"  # in /proc/net/tcp
+# States in /proc/net/tcp
+ESTABLISHED = "01"
+LISTENING = "0A"
+
+
+class Row(NamedTuple):
+    """One socket in /proc/net/tcp."""
+
+    port: int
+    state: str
+    user: int
+    inode: str
 
 
 def url_at(address: Any) -> str:
@@ -25,25 +36,37 @@ def listening_urls(pid: int) -> list[str]:
 
 
 def ownerless_urls(process: psutil.Process) -> list[str]:
-    """List the listening sockets whose process is hidden, if this one's sockets are hidden too."""
+    """List the listening sockets of a process's user, if the process's own are hidden."""
     try:
         process.net_connections("tcp")
     except psutil.AccessDenied:
         with suppress(psutil.Error):
             connections = psutil.net_connections("tcp")
             listening = (each for each in connections if each.status == psutil.CONN_LISTEN and each.pid is None)
-            return sorted(url_at(each.laddr) for each in listening)
+            ports = ports_of_user(process)
+            return sorted(url_at(each.laddr) for each in listening if each.laddr and each.laddr.port in ports)
     return []
 
 
-def count_connections(pid: int, port: int) -> int | None:
-    """Count the open connections to a port in a process's network. This needs Linux, and no right to the process."""
-    count = None
+def socket_table(pid: int | str) -> list[Row]:
+    """List the TCP sockets in a process's network. This needs Linux, and no right to the process."""
+    rows = []
     for table in ("tcp", "tcp6"):
         with suppress(OSError):
-            rows = [line.split(None, 4) for line in Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]]
-            # A row is its number, the local address, the remote address and the state.
-            count = (count or 0) + len(
-                [row for row in rows if row[1].endswith(f":{port:04X}") and row[3] == ESTABLISHED]
-            )
-    return count
+            for line in Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]:
+                _number, local, _remote, state, _queues, _timer, _retries, user, _timeout, inode, *_ = line.split()
+                rows.append(Row(int(local.rpartition(":")[2], 16), state, int(user), inode))
+    return rows
+
+
+def ports_of_user(process: psutil.Process) -> set[int]:
+    """List the ports on which a process's user listens. In a container's network they are not ours to reach."""
+    theirs = [row for row in socket_table(process.pid) if row.state == LISTENING]
+    ours = socket_table("self")
+    return {row.port for row in theirs if row in ours and row.user == process.uids().effective}
+
+
+def count_connections(pid: int, port: int) -> int | None:
+    """Count the open connections to a port in a process's network, if that can be seen."""
+    rows = socket_table(pid)
+    return len([row for row in rows if row.port == port and row.state == ESTABLISHED]) if rows else None

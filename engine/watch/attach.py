@@ -11,6 +11,7 @@ from engine.records.writer import check_destination
 
 if TYPE_CHECKING:
     from engine.servers.discovery import Server
+    from engine.watch.producer import Subject
 
 QUIET_SECONDS = 0.5
 IDLE_CORES = 0.05
@@ -55,29 +56,44 @@ def measure_peaks_while_idle(server: "Server", progress: Progress) -> None:
     peaks_for(usable_cores(), progress, again=True)
 
 
-def work(link: Link, spec: AttachSpec) -> None:
-    """This runs in the worker."""
+def check_rings(pid: int) -> None:
+    """Raise an error if the probe in a server, or in one of its runners, cannot be read."""
     from engine.probe.ring import find_ring
-    from engine.servers.commands import CommandLine
-    from engine.servers.contact import blind_spots, choose_server, greet, has_probe
-    from engine.servers.polling import Numbering
-    from engine.stream.worker import serve
-    from engine.watch.producer import ServerProducer, Subject
+    from engine.servers.discovery import runners_of
 
-    contact = greet(choose_server(spec.target), spec.key)
+    for each in (pid, *(runner.pid for runner in runners_of(pid))):
+        if ring := find_ring(each):
+            ring.close()
+
+
+def subject_for(target: str | None, key: str | None) -> "Subject":
+    """Find the server, and learn what can be seen of it."""
+    from engine.servers.contact import blind_spots, choose_server, greet, has_probe
+    from engine.servers.discovery import command_of
+    from engine.watch.producer import Subject
+
+    contact = greet(choose_server(target), key)
     server = contact.server
-    if spec.measure_peaks:
-        measure_peaks_while_idle(server, link.progress)
     is_probed = bool(server.pid and has_probe(server.pid))
     notes = []
     try:
-        if server.pid and is_probed and (ring := find_ring(server.pid)):
-            ring.close()
+        if server.pid and is_probed:
+            check_rings(server.pid)
     except InputError as error:
         is_probed = False
         notes.append(str(error))
     notes += blind_spots(contact, is_probed=is_probed, could_have_stages=not notes)
-    command = CommandLine.of_process(server.pid) if server.pid else None
-    subject = Subject(contact, command or CommandLine((server.kind or "server").lower()), is_probed, notes, spec.key)
+    return Subject(contact, command_of(server), is_probed, notes, key)
+
+
+def work(link: Link, spec: AttachSpec) -> None:
+    """This runs in the worker."""
+    from engine.servers.polling import Numbering
+    from engine.stream.worker import serve
+    from engine.watch.producer import ServerProducer
+
+    subject = subject_for(spec.target, spec.key)
+    if spec.measure_peaks:
+        measure_peaks_while_idle(subject.contact.server, link.progress)
     link.send(Attached())
     serve(link, ServerProducer(subject, Numbering(time.monotonic_ns()), link.progress), spec.record)

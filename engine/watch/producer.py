@@ -77,13 +77,15 @@ class ServerProducer:
         self.finished = False
         self.is_finishing = False
         self.rest_seconds = SECONDS_BETWEEN_PROBE_READS if subject.is_probed else SECONDS_BETWEEN_POLLS
-        self.runners = Runners(subject.contact, subject.key, numbering, is_probed=subject.is_probed)
-        self.runners.follows_restarts = not subject.was_started
+        self.runners = Runners(
+            subject.contact, subject.key, numbering, is_probed=subject.is_probed, was_started=subject.was_started
+        )
         self.probes = ProbeReader(numbering)
         self.readings = ReadingTaker(self.runners, self.probes if subject.is_probed else None, numbering)
         self.read_at: float | None = None
         self.probed_pids: set[int] = set()
         self.has_had_a_step = False
+        self.was_locked = False
 
     @property
     def is_waiting(self) -> bool:
@@ -105,6 +107,11 @@ class ServerProducer:
             self.read_at = time.monotonic()
             yield self.readings.take()
             self.say_what_is_awaited()
+        else:
+            self.readings.meters.note_size()
+        if self.runners.is_locked and not self.was_locked and not self.subject.is_probed:
+            yield Notice("The server refuses the polls. Attach with its key, in --api-key or LLMTOP_API_KEY.")
+        self.was_locked = self.runners.is_locked
         if self.is_finishing and self.subject.doorbell and not self.probed_pids:
             program = self.subject.command.program
             yield Notice(f"{program} ran no model through a shared ggml library, so no pass was timed.")

@@ -71,6 +71,8 @@ class ReadingTaker:
             counters.running = self.probes.running
         if runners.is_gone:
             counters.state = "gone"
+        elif counters.state == "gone" and runners.server.pid:  # Its process is there, so it is not dead.
+            counters.state = "unanswering"
         if runners.server.kind == "Ollama":
             counters.queued = None  # Requests wait in Ollama, so its runners see no queue.
             if counters.slots is None and self.ollama_slots:

@@ -1,0 +1,61 @@
+"""One place at which a model runs, and how hard it works."""
+
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from engine.records.header import ModelLoaded
+from engine.servers.commands import CommandLine
+from engine.servers.meters import cpu_seconds
+from engine.servers.models import OutsideModel
+from engine.servers.polling import Poller
+
+WORKING_SHARE = 0.03  # of a core; answering llmtop's own polls takes less
+
+
+@dataclass
+class Runner:
+    """Where one model runs: a process on this machine, or an address, or both."""
+
+    process: psutil.Process | None
+    command: CommandLine
+    is_new: bool  # it began after llmtop did
+    poller: Poller | None = None
+    model: OutsideModel | None = None
+    loaded: ModelLoaded | None = None
+    load: float = 0.0  # the cores that it used since the look before
+    is_stopped: bool = False  # by a signal or a debugger
+    cpu_seconds: float | None = None
+    looked_at: float = 0.0
+
+    def look(self) -> None:
+        """Measure the process's load."""
+        now = time.monotonic()
+        with suppress(psutil.Error):
+            if self.process:
+                used = cpu_seconds(self.process)
+                before = self.cpu_seconds
+                self.load = 0.0 if before is None else (used - before) / max(now - self.looked_at, 1e-3)
+                self.cpu_seconds = used
+                self.is_stopped = self.process.status() == psutil.STATUS_STOPPED
+        self.looked_at = now
+
+    @property
+    def is_at_work(self) -> bool:
+        """A process that cannot be seen may always be."""
+        return self.process is None or self.load >= WORKING_SHARE
+
+    @property
+    def age_seconds(self) -> float:
+        """The time since the process began, or 0 if that is not known."""
+        with suppress(psutil.Error):
+            if self.process and sys.platform == "linux":
+                # Linux gives the time of its boot only in whole seconds, so both times are counted from the boot.
+                began = self.process.create_time() - psutil.boot_time()
+                return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - began)
+            if self.process:
+                return max(0.0, time.time() - self.process.create_time())
+        return 0.0
