@@ -17,8 +17,10 @@ from engine.records.steps import Step
 
 BUSY_CORES = 0.2  # from which a process counts as at work
 FAULTS_OF_PAGING = 20  # major ones in a reading
+PAGE_BYTES = 4096
 LONG_PROMPT_TOKENS = 128
 SIMILAR_LENGTHS = (0.85, 1.6)  # of a prompt, against the one before: alike, or grown by a turn
+LEAST_SIGHTINGS = 3  # of a free slot; fewer may be the moments between two requests
 LEAST_CACHED_SHARE = 0.3
 STALL_TIMES_THE_USUAL = 8
 SHORTEST_STALL_NS = 400_000_000
@@ -46,21 +48,37 @@ def measure_scheduling(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
     symptoms.allowed_cores = samples[-1].allowed_cores
     symptoms.quota_cores = samples[-1].quota_cores
     symptoms.swap_mb = ratio(samples[-1].swap_bytes, 1e6)
-    remote = [sample.remote_page_share for sample in samples if sample.remote_page_share is not None]
-    symptoms.remote_page_share = remote[-1] if remote else None
 
 
 def measure_paging(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
-    """A model that has just been loaded faults once. Paging goes on."""
-    faults = [reading.process.major_faults or 0 for reading in busy if reading.process]
-    symptoms.major_faults = sum(faults)
-    symptoms.paging_readings = len([count for count in faults if count >= FAULTS_OF_PAGING])
+    """While a model is read for the first time, each fault makes the process larger. In paging, it does not."""
+    samples = [reading.process for reading in busy if reading.process]
+    symptoms.major_faults = sum(sample.major_faults or 0 for sample in samples)
+    paging = [sample for sample in samples if (sample.major_faults or 0) >= FAULTS_OF_PAGING]
+    keeps_growing = all(
+        (now.rss or 0) - (then.rss or 0) >= (now.major_faults or 0) * PAGE_BYTES / 2 for then, now in pairwise(paging)
+    )
+    symptoms.paging_readings = 0 if keeps_growing else len(paging)
     symptoms.cores_used = ratio(
         known_sum(reading.process.cpu_ns for reading in busy if reading.process), symptoms.busy_s, 1e-9
     )
 
 
-def measure_queue(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
+def idle_connections(readings: Sequence[Reading]) -> int:
+    """Count the connections that clients keep open without a request. They show while a slot is free."""
+    spare = []
+    for reading in readings:
+        server = reading.server
+        if server is None or server.connections is None or server.state or not reading.since_ns:
+            continue
+        if not is_busy(reading):
+            spare.append(server.connections)
+        elif server.running is not None and 0 < server.running < (server.slots or 0):
+            spare.append(max(0, server.connections - server.running))
+    return statistics.median_low(spare) if len(spare) >= LEAST_SIGHTINGS else 0
+
+
+def measure_queue(symptoms: Symptoms, busy: Sequence[Reading], idle: int) -> None:
     """Without a count of its own, a queue shows as more connections than slots while every slot is taken."""
     servers = [reading.server for reading in busy if reading.server]
     symptoms.slots = next((server.slots for server in reversed(servers) if server.slots), None)
@@ -70,7 +88,7 @@ def measure_queue(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
         for server in servers:
             if server.connections is not None and server.slots:
                 is_full = server.running is None or server.running >= server.slots
-                waiting.append(max(0, server.connections - server.slots) if is_full else 0)
+                waiting.append(max(0, server.connections - idle - server.slots) if is_full else 0)
     if waiting:
         symptoms.queued_share = len([count for count in waiting if count]) / len(waiting)
         symptoms.mean_queued = statistics.fmean(waiting)
@@ -80,7 +98,9 @@ def measure_queue(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
 
 def measure_cache(symptoms: Symptoms, requests: Sequence[Request], prefill_tok_s: float | None) -> None:
     """A miss is a long prompt that is about as long as the one before, and was mostly computed again."""
-    read = [each for each in requests if (each.prompt_tokens or 0) >= LONG_PROMPT_TOKENS and each.first_token_ns]
+    read = [each for each in requests if each.cached_tokens is not None and (each.first_token_ns or each.ended_ns)]
+    read = [each for each in read if (each.prompt_tokens or 0) >= LONG_PROMPT_TOKENS]
+    symptoms.long_prompts = max(0, len(read) - 1)
     shortest, longest = SIMILAR_LENGTHS
     for before, request in pairwise(read):
         length = request.prompt_tokens or 0
@@ -91,7 +111,7 @@ def measure_cache(symptoms: Symptoms, requests: Sequence[Request], prefill_tok_s
         if cached < LEAST_CACHED_SHARE * length:
             symptoms.missed_prompts += 1
             symptoms.missed_tokens += length - cached
-            symptoms.missed_s += ((request.first_token_ns or 0) - request.arrived_ns) / 1e9
+            symptoms.missed_s += ((request.first_token_ns or request.at_ns) - request.arrived_ns) / 1e9
     if prefill_tok_s and any(request.is_polled for request in read):
         symptoms.missed_s = symptoms.missed_tokens / prefill_tok_s
 
@@ -120,8 +140,15 @@ def measure_stalls(symptoms: Symptoms, steps: Sequence[Step], readings: Sequence
 
 def measure_drafts(symptoms: Symptoms, steps: Sequence[Step], readings: Sequence[Reading]) -> None:
     rounds = [span for step in steps for span in step.spans if span.generated and span.tokens > 1]
-    counted = total_counted(readings)
-    symptoms.drafts = len(rounds) or (counted and counted.drafts) or 0
+    if rounds:
+        # A round's first token was sampled by the main model, and the others are the draft.
+        symptoms.drafts = len(rounds)
+        symptoms.drafted_tokens = sum(span.tokens - 1 for span in rounds)
+        symptoms.accepted_tokens = sum(max(0, span.kept - 1) for span in rounds)
+    elif counted := total_counted(readings):
+        symptoms.drafts = counted.drafts or 0
+        symptoms.drafted_tokens = counted.drafted_tokens or 0
+        symptoms.accepted_tokens = counted.accepted_tokens or 0
 
 
 def differences(before: ModelLoaded, after: ModelLoaded) -> list[str]:
@@ -169,11 +196,13 @@ def measure_symptoms(stream: Recording, steps: Sequence[Step], prefill_tok_s: fl
     )
     measure_scheduling(symptoms, busy)
     measure_paging(symptoms, busy)
-    measure_queue(symptoms, busy)
+    measure_queue(symptoms, busy, idle_connections(readings))
     measure_cache(symptoms, requests, prefill_tok_s)
     measure_stalls(symptoms, steps, readings)
     measure_drafts(symptoms, steps, readings)
     measure_reloads(symptoms, stream)
+    placed = [reading.scheduling.remote_page_share for reading in readings if reading.scheduling]
+    symptoms.remote_page_share = next((share for share in reversed(placed) if share is not None), None)
     heavy = [request for request in requests if request.heavy_sampling]
     symptoms.heavy_sampling = sorted({part for request in heavy for part in request.heavy_sampling})[:4]
     symptoms.heavy_sampling_share = len(heavy) / len(requests) if requests else 0.0

@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.machine import own_cgroups, physical_cores, quota_cores, read
+from engine.meters.numa import nodes_of_processors, remote_page_share
 from engine.meters.process import status_number
 from engine.records.readings import Scheduling
 
 BUSY_SHARE = 0.25  # of the time between two samples
 SECONDS_BETWEEN_LIMITS = 5.0
+RESTING_SHARE = 0.03  # of a core
+SHORTEST_REST_NS = 500_000_000
+SECONDS_BETWEEN_PLACEMENTS = 30.0
 
 
 class ThreadTimes(NamedTuple):
@@ -50,12 +54,28 @@ class SchedulingMeter:
         self.sampled_at = time.monotonic_ns()
         self.read_limits()
         self.throttled_ns = throttled_ns(pid)
+        self.node_of = nodes_of_processors()
+        self.remote_page_share: float | None = None
+        self.placement_read_at = -math.inf
+        self.placement_is_known = False  # It is not, once the process has worked again.
 
     def read_limits(self) -> None:
         self.allowed_cores = len(physical_cores(self.pid))
         quota = quota_cores(self.pid)
         self.quota_cores = None if math.isinf(quota) else quota
         self.limits_read_at = time.monotonic()
+
+    def follow_placement(self, run_ns: int, since_ns: int) -> None:
+        """Read where the pages lie, if there are several NUMA nodes and the process rests."""
+        if len(set(self.node_of.values())) < 2 or since_ns < SHORTEST_REST_NS:
+            return
+        if run_ns > RESTING_SHARE * since_ns:
+            self.placement_is_known = False
+        elif not self.placement_is_known and time.monotonic() > self.placement_read_at + SECONDS_BETWEEN_PLACEMENTS:
+            weights = {thread: times.run_ns for thread, times in self.threads.items()}
+            self.remote_page_share = remote_page_share(Path(f"/proc/{self.pid}"), weights, self.node_of)
+            self.placement_read_at = time.monotonic()
+            self.placement_is_known = True
 
     def sample(self) -> Scheduling:
         """Give what happened since the sample before."""
@@ -74,12 +94,15 @@ class SchedulingMeter:
         if self.quota_cores is not None:
             self.throttled_ns = throttled_ns(self.pid)
         swap_kilobytes = status_number(Path(f"/proc/{self.pid}/status"), b"VmSwap")
+        run_ns = sum(times.run_ns for times in grown)
+        self.follow_placement(run_ns, self.sampled_at - began_at)
         return Scheduling(
             busy_threads=len([times for times in grown if times.run_ns + times.wait_ns >= least_ns]),
-            run_ns=sum(times.run_ns for times in grown),
+            run_ns=run_ns,
             wait_ns=sum(times.wait_ns for times in grown),
             throttled_ns=max(0, self.throttled_ns - throttled_before),
             allowed_cores=self.allowed_cores,
             quota_cores=self.quota_cores,
             swap_bytes=None if swap_kilobytes is None else swap_kilobytes << 10,
+            remote_page_share=self.remote_page_share,
         )

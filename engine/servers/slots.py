@@ -26,13 +26,19 @@ class Sampling(Struct):
     """The settings of a request that decide what a sample costs."""
 
     top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.05
+    temperature: float = 0.8
     dry_multiplier: float = 0.0
     mirostat: int = 0
     n_probs: int = 0
 
     def heavy_parts(self) -> tuple[str, ...]:
+        """Name the settings that go through the whole vocabulary for each token."""
         parts = []
-        if not 0 < self.top_k <= LARGEST_CHEAP_TOP_K:
+        # top_p sorts what top_k leaves. Without top_p, min_p drops nearly all tokens in one quick pass.
+        keeps_many = self.temperature > 0 and (self.top_p < 1 or self.min_p <= 0)
+        if keeps_many and not 0 < self.top_k <= LARGEST_CHEAP_TOP_K:
             parts.append(f"top_k {self.top_k}")
         if self.mirostat:
             parts.append("mirostat")
@@ -91,6 +97,7 @@ class Slots:
         self.before_ns = 0
         self.seen: dict[int, Seen] = {}  # by slot, while it is served
         self.progress = Progress()
+        self.batch_ns = 0  # for which the batch of prompt tokens that is under way has been seen
         self.usual_tok_s = 0.0  # of one slot, the last time that none read a prompt
 
     @property
@@ -152,6 +159,8 @@ class Slots:
         generating = [(then, now) for then, now in steady if then.is_generating and now.is_generating]
         tokens = [max(0, now.token.n_decoded - then.token.n_decoded) for then, now in generating]
         progress = self.progress
+        batch_ns = self.batch_ns + ns
+        self.batch_ns = 0
         if generating and len(generating) == len(busy):
             positions = [now.n_prompt_tokens or now.token.n_decoded for _, now in generating]
             progress.decoded_tokens += sum(tokens)
@@ -164,9 +173,12 @@ class Slots:
                 progress.stalled_ns += ns
         elif busy and len(steady) == len(busy) and all(now.is_prefilling for _, now in busy):
             counts = [(then.n_prompt_tokens_processed, now.n_prompt_tokens_processed) for then, now in busy]
-            if all(then is not None and now is not None for then, now in counts):
-                progress.prefilled_tokens += sum(max(0, (now or 0) - (then or 0)) for then, now in counts)
-                progress.prefill_ns += ns
+            # The count moves only when a batch ends, so a batch's time is held back until its tokens are known.
+            if prefilled := sum(max(0, (now or 0) - (then or 0)) for then, now in counts):
+                progress.prefilled_tokens += prefilled
+                progress.prefill_ns += batch_ns
+            else:
+                self.batch_ns = batch_ns
 
 
 def update_running(seen: Seen, slot: Slot, at_ns: int) -> None:
@@ -174,6 +186,8 @@ def update_running(seen: Seen, slot: Slot, at_ns: int) -> None:
     if slot.n_prompt_tokens_cache is not None and slot.n_prompt_tokens_processed is not None:
         request.cached_tokens = slot.n_prompt_tokens_cache
         request.prompt_tokens = slot.n_prompt_tokens_cache + slot.n_prompt_tokens_processed
+        if slot.is_prefilling:  # The slot already holds the batch that is under way, which is not yet processed.
+            request.prompt_tokens = max(request.prompt_tokens, slot.n_prompt_tokens or 0)
     if not slot.is_generating:
         return
     decoded = slot.token.n_decoded

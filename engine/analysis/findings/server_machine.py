@@ -27,7 +27,9 @@ def usable_cores(symptoms: Symptoms) -> float:
 def too_many_threads(report: Report, symptoms: Symptoms) -> Finding | None:
     cores = usable_cores(symptoms)
     waited = symptoms.wait_share or 0
-    threads = report.threads if report.threads > cores else symptoms.busy_threads or 0
+    threads = symptoms.busy_threads or 0
+    if report.threads > cores and not report.engine_info.device:  # Beside a GPU, most threads may never run.
+        threads = report.threads
     # Threads that share a physical core do not wait for it, so there only their number tells.
     has_evidence = waited >= TELLING_WAIT_SHARE or (symptoms.busy_threads or 0) > cores
     if symptoms.busy_readings < LEAST_BUSY_READINGS or threads <= max(1, cores) or not has_evidence:
@@ -41,6 +43,8 @@ def too_many_threads(report: Report, symptoms: Symptoms) -> Finding | None:
         limit = f"the {cores:g} of {report.machine.cores} cores that its affinity mask allows"
         advice = f"widen the mask (taskset, CPUAffinity, cpuset), or {advice}"
     evidence = f"Its threads waited for a core {waited:.0%} of the time, and they wait for each other at every node."
+    if waited < TELLING_WAIT_SHARE:
+        evidence = f"{symptoms.busy_threads} threads worked at once, and they wait for each other at every node."
     if symptoms.throttled_s:
         evidence += f" The quota held it back for {symptoms.throttled_s:.1f} s."
     return Finding(
@@ -63,14 +67,17 @@ def busy_machine(report: Report, symptoms: Symptoms) -> Finding | None:
     is_crowded = threads + others >= cores + BUSY_NEIGHBOUR_CORES if waited is None else waited >= TELLING_WAIT_SHARE
     if not is_crowded:
         return None
-    evidence = f"They kept {others:.1f} of {cores} cores busy beside the server's {threads} threads."
+    own = "one thread" if threads == 1 else f"{threads} threads"
+    evidence = f"They kept {others:.1f} of {cores} cores busy beside the server's {own}."
     if waited is not None:
-        evidence += f" Those waited for a core {waited:.0%} of the time."
+        evidence += f" The server waited for a core {waited:.0%} of the time."
+    # Where the server's threads also wait for each other, no more is blamed on the others than they took.
+    taken = others / cores / 2 if waited is None else min(waited, others / cores)
     fewer = max(1, min(threads - 1, round(cores - others)))
     return Finding(
         name="busy_machine",
         engine=report.engine,
-        gain=min(0.9, 0.2 + 1.5 * (waited or others / cores / 2)),
+        gain=min(0.9, 0.2 + 1.5 * taken),
         summary="Other processes take the server's cores.",
         evidence=evidence,
         advice=f"Stop them, or {threads_advice(report, fewer)}." if threads > 1 else "Stop them, or move them away.",
@@ -102,7 +109,7 @@ def paging(report: Report, symptoms: Symptoms) -> Finding | None:
 
 def numa(report: Report, symptoms: Symptoms) -> Finding | None:
     remote = symptoms.remote_page_share or 0
-    if remote < REMOTE_PAGE_SHARE or report.engine_info.device:
+    if remote < REMOTE_PAGE_SHARE or symptoms.busy_readings < LEAST_BUSY_READINGS or report.engine_info.device:
         return None
     one_node = "run it under numactl --cpunodebind=0 --membind=0"
     return Finding(
@@ -110,7 +117,7 @@ def numa(report: Report, symptoms: Symptoms) -> Finding | None:
         engine=report.engine,
         gain=0.4 * remote,
         summary="The weights lie on another NUMA node than the threads that read them.",
-        evidence=f"{remote:.0%} of its pages are on a node with less than its share of the threads.",
+        evidence=f"{remote:.0%} of its pages would have to move for each node to hold as much as it computes.",
         advice=for_server(
             report,
             llama=f"Drop the page cache and start it with --numa distribute, or {one_node}.",

@@ -8,10 +8,13 @@ from engine.analysis.results import Finding, Report, Symptoms
 LEAST_QUEUED_SHARE = 0.3  # of the readings in which it worked
 LEAST_CROWDED_SHARE = 0.6  # the same, where only connections show, since a client may keep an idle one open
 LEAST_MISSES = 2
+LEAST_MISSED_SHARE = 0.6  # of the long prompts; fewer unrelated ones than that are alike in length by chance
+SORT_NS = 100  # at most, for each token of the vocabulary
 TELLING_SHARE = 0.1  # of the time
 LEAST_DRAFTS = 10
 LEAST_GAIN_OF_A_DRAFT = 0.25  # accepted tokens; below it, no draft is cheap enough
 SMALLER_BATCH = 64
+DRAFT_MODEL_FLAGS = ("-md", "--model-draft", "--spec-draft-model")
 
 
 def queueing(report: Report, symptoms: Symptoms) -> Finding | None:
@@ -20,6 +23,8 @@ def queueing(report: Report, symptoms: Symptoms) -> Finding | None:
     if share < least or symptoms.busy_readings < 2:
         return None
     waiting = symptoms.mean_queued or 0
+    if not symptoms.queue_is_counted and waiting <= 1:  # One more connection may be a client that keeps it alive.
+        return None
     served = symptoms.mean_running or symptoms.slots or 1
     waited = waiting / (waiting + served)  # By Little's law, this is a request's share of time in the queue.
     wanted = math.ceil(served + waiting)
@@ -46,7 +51,7 @@ def queueing(report: Report, symptoms: Symptoms) -> Finding | None:
 def prompt_cache_miss(report: Report, symptoms: Symptoms) -> Finding | None:
     missed = symptoms.missed_prompts
     share = min(1.0, symptoms.missed_s / symptoms.busy_s) if symptoms.busy_s else 0
-    if missed < max(LEAST_MISSES, symptoms.similar_prompts / 2) or share < TELLING_SHARE:
+    if missed < max(LEAST_MISSES, LEAST_MISSED_SHARE * symptoms.long_prompts) or share < TELLING_SHARE:
         return None
     advice = "If they share their start, move times and counters to the prompt's end."
     keeps_more = [
@@ -62,8 +67,8 @@ def prompt_cache_miss(report: Report, symptoms: Symptoms) -> Finding | None:
         gain=0.8 * share,
         summary="Long prompts are computed again from their start. Should they have been in the cache?",
         evidence=(
-            f"{missed} of {symptoms.similar_prompts} prompts were about as long as the one before, and reused under "
-            f"30% of it. Their {symptoms.missed_tokens:,} tokens took {symptoms.missed_s:.1f} s, "
+            f"{missed} of {symptoms.long_prompts} long prompts were about as long as the one before, and were under "
+            f"30% cached. Their {symptoms.missed_tokens:,} tokens took about {symptoms.missed_s:.1f} s, "
             f"{share:.0%} of its work."
         ),
         advice=advice,
@@ -96,6 +101,13 @@ def prefill_stalls(report: Report, symptoms: Symptoms) -> Finding | None:
     )
 
 
+def could_sampling_tell(report: Report) -> bool:
+    """Where a token takes long, even a sort of the whole vocabulary is a small part of it."""
+    if not report.model.vocabulary or not report.decode.tok_s:
+        return True
+    return report.model.vocabulary * SORT_NS / 1e9 * report.decode.tok_s >= TELLING_SHARE
+
+
 def slow_sampling(report: Report, symptoms: Symptoms) -> Finding | None:
     advice = "Have the clients send a top_k of 20 to 100, and no penalties or grammar unless they need them."
     if flag_value(report, "--top-k", "LLAMA_ARG_TOP_K"):
@@ -103,9 +115,11 @@ def slow_sampling(report: Report, symptoms: Symptoms) -> Finding | None:
     sampling = next((row for row in report.stages if row.name == "sample"), None)
     if sampling and sampling.share >= TELLING_SHARE and (sampling.ms_per_token or 0) >= 0.5:
         gain = sampling.share
+        summary = "The sampler's settings make each token expensive."
         evidence = f"Choosing a token takes {sampling.ms_per_token:.1f} ms, {sampling.share:.0%} of its time."
-    elif symptoms.heavy_sampling_share >= 0.5:
+    elif symptoms.heavy_sampling_share >= 0.5 and could_sampling_tell(report):
         gain = 0.15
+        summary = "The sampler's settings may make each token expensive."
         evidence = (
             f"{symptoms.heavy_sampling_share:.0%} of the requests ask for {', '.join(symptoms.heavy_sampling)}, which "
             "goes through the whole vocabulary for each token. Only `llmtop run` can measure what that costs."
@@ -116,7 +130,7 @@ def slow_sampling(report: Report, symptoms: Symptoms) -> Finding | None:
         name="slow_sampling",
         engine=report.engine,
         gain=gain,
-        summary="The sampler's settings make each token expensive.",
+        summary=summary,
         evidence=evidence,
         advice=advice,
     )
@@ -124,8 +138,8 @@ def slow_sampling(report: Report, symptoms: Symptoms) -> Finding | None:
 
 def draft_loss(report: Report, symptoms: Symptoms) -> Finding | None:
     """Without drafts, each token would take a pass of its own, which is no slower than one that checks a draft."""
-    drafted = report.serving.drafted_tokens or 0
-    accepted = report.serving.accepted_tokens or 0
+    drafted = symptoms.drafted_tokens
+    accepted = symptoms.accepted_tokens
     if symptoms.drafts < LEAST_DRAFTS or not drafted:
         return None
     gained = accepted / symptoms.drafts
@@ -142,7 +156,8 @@ def draft_loss(report: Report, symptoms: Symptoms) -> Finding | None:
         evidence += f" So a pass computes {1 + drafted / symptoms.drafts:.1f} tokens, and keeps {1 + gained:.1f}."
     else:
         return None
-    flag = spelled(report, "--spec-draft-n-max", "--draft-max")
+    flag = spelled(report, "--spec-draft-n-max", "--draft-max") or "draft"
+    source = "the draft model (-md)" if flag_value(report, *DRAFT_MODEL_FLAGS) else "speculative decoding"
     return Finding(
         name="draft_loss",
         engine=report.engine,
@@ -151,7 +166,7 @@ def draft_loss(report: Report, symptoms: Symptoms) -> Finding | None:
         evidence=evidence,
         advice=for_server(
             report,
-            llama=f"Start it without the draft model (-md), or with a smaller {flag}.",
+            llama=f"Start it without {source}, or with a smaller {flag}.",
             ollama="Use the model without its draft.",
             other="Turn speculative decoding off, or draft fewer tokens.",
         ),
@@ -169,7 +184,9 @@ def reloads(report: Report, symptoms: Symptoms) -> Finding | None:
     advice = "Raise OLLAMA_KEEP_ALIVE, and OLLAMA_MAX_LOADED_MODELS if several models take turns."
     if symptoms.reload_causes:
         evidence += f". Its runners differ in {'; '.join(symptoms.reload_causes)}"
-        advice = "Have all clients send the same options, or none: set OLLAMA_CONTEXT_LENGTH in place of num_ctx."
+        advice = "Have all clients send the same options, or none."
+    if any(cause.startswith("num_ctx") for cause in symptoms.reload_causes):
+        advice += " Set OLLAMA_CONTEXT_LENGTH in place of num_ctx."
     return Finding(
         name="reloads",
         engine=report.engine,

@@ -1,0 +1,39 @@
+"""Causes that are planted on real servers, and that show whatever the machine's speed."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from engine.instructions import unused_instructions
+from scripts.plant_causes import trial
+from scripts.planting.bed import Bed, Materials
+from scripts.planting.causes import ollama_reloads, story
+from tests.helpers import run_json
+from tests.probing import NO_BYTES
+from tests.programs import find_llama_cpp, find_ollama
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The causes are planted with Linux's tools.")
+
+
+def test_more_clients_than_slots_and_the_build(tiny):
+    with Bed(Materials(Path(find_llama_cpp("llama-server")), tiny), {}) as bed:
+        bed.llama_server("-t", 1, "-np", 1, "--metrics", "-lv", 4)
+        for _ in range(4):
+            bed.client(lambda turn: story(turn, 200) | {"logit_bias": NO_BYTES})
+        report = run_json("attach", bed.pid, "--duration", 4)
+        log = (bed.folder / "log").read_text(errors="replace")
+    findings = {finding["name"]: finding for finding in report["findings"]}
+    assert findings["queueing"]["summary"] == "There are more clients than its 1 slot."
+    # The server's own log lists the instructions that it was built with.
+    (system_info, *_) = [line for line in log.splitlines() if "system_info" in line]
+    built = [name for name in ("AVX2", "AVX512", "AVX512_VNNI", "NEON", "DOTPROD") if f" {name} = 1" in system_info]
+    assert ("slow_build" in findings) == bool(unused_instructions(built))
+
+
+def test_ollama_reloads_for_num_ctx(tiny):
+    ollama = Path(find_ollama())
+    with Bed(Materials(ollama, tiny, ollama=ollama), {}) as bed:
+        ollama_reloads(bed)
+        # On a busy machine, a watch may be over before Ollama has loaded the model twice.
+        assert any("reloads" in trial(bed, seconds, None) for seconds in (4, 10, 30))
