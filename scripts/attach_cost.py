@@ -64,7 +64,8 @@ def measure(bed: Bed, family: list[psutil.Process]) -> tuple[float, float]:
 def main(server: str, model: str, rounds: str = "20") -> None:
     with Bed(Materials(Path(server), Path(model)), {}) as bed:
         bed.llama_server("-np", 1, "--metrics")
-        sides = {"bare": []} | {name: attach(bed, options) for name, options in OPTIONS.items()}
+        sides = {name: attach(bed, options) for name, options in OPTIONS.items()}
+        sides["bare"] = []
         results: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
         measure(bed, [])
         for _ in range(int(rounds)):
