@@ -12,6 +12,7 @@ from llmtop.terminal import warn
 from tui.text import printable
 
 if TYPE_CHECKING:
+    from engine.servers.discovery import Server
     from tui.raising import RaisingApp
     from tui.sources import Source
 
@@ -45,8 +46,8 @@ def run_app(app: "RaisingApp[Result]") -> Result | None:
     return result
 
 
-def pick_model(looks: Looks) -> str | None:
-    """Let the user choose among the models on this machine. Return None if they quit."""
+def pick_model(looks: Looks) -> "str | Server | None":
+    """Let the user choose among the servers and models on this machine. Return None if they quit."""
     from tui.picker import Picker
 
     picker = Picker(looks.theme or DEFAULT_THEME)

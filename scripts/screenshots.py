@@ -70,7 +70,7 @@ async def shoot(
     source.poll = lambda: None  # type: ignore[method-assign]
     async with app.run_test(size=size) as pilot:
         for number, key in enumerate(keys):
-            source.history.arrived = min(start + number * stride, len(source.history.entries))
+            source.history.arrived = min(start + number * stride, source.history.length)
             await pilot.press(*key.split())
             app.draw()
             await pilot.pause(0.1)

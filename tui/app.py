@@ -13,6 +13,7 @@ from textual.screen import Screen
 
 from engine.records.recording import Recording
 from tui import bars
+from tui.banner import banner
 from tui.dialogs import Help, PromptBox
 from tui.keys import KEYS, Key, all_keys
 from tui.moment import Baseline, Moment, Window
@@ -59,6 +60,8 @@ class Dashboard(RaisingApp[None]):
         self.offers: frozenset[str] | None = None  # that the views were last adapted to
         self.top = Lines()
         self.top.id = "top"
+        self.banner = Lines()
+        self.banner.id = "banner"
         self.bottom = Lines()
         self.bottom.id = "bottom"
         self.drawn: object = None
@@ -71,7 +74,7 @@ class Dashboard(RaisingApp[None]):
         return self.focused if isinstance(self.focused, Pane) else self.view.main
 
     def compose(self) -> ComposeResult:
-        yield from (self.top, *self.all_views, self.bottom)
+        yield from (self.top, self.banner, *self.all_views, self.bottom)
 
     def on_mount(self) -> None:
         self.adapt()
@@ -86,7 +89,9 @@ class Dashboard(RaisingApp[None]):
         source = self.source
         source.poll()
         while source.notices:
-            self.notify(printable(source.notices.pop(0)), markup=False)
+            notice = source.notices.pop(0)
+            if not source.stands_in_a_pane(notice):
+                self.notify(printable(notice), markup=False)
         if source.is_over:
             self.exit()
         state = (source.status, source.error, source.finished, source.recording, self.size, self.moment_key())
@@ -110,7 +115,7 @@ class Dashboard(RaisingApp[None]):
         self.offers = offers
         for view in self.all_views:
             view.adapt(offers)
-        self.views = [view for view in self.all_views if view.needs is None or view.needs in offers]
+        self.views = [view for view in self.all_views if view.is_on_offer(offers)]
         self.action_view(self.views.index(self.view) if self.view in self.views else 0)
 
     def update_window(self) -> None:
@@ -150,13 +155,21 @@ class Dashboard(RaisingApp[None]):
         titles = [view.title for view in self.views]
         tabs = bars.tabs(titles, self.views.index(self.view), self.focus, window, width, palette)
         self.top.set_lines([bars.title(source, window, width, palette), tabs])
-        self.bottom.set_lines([status, bars.footer(keys, width, palette)])
+        footer = bars.footer(keys, width, palette)
+        has_status_line = bool(status) or "server" not in source.offers
+        self.bottom.set_class(not has_status_line, "-keys-only")
+        self.bottom.set_lines([status, footer] if has_status_line else [footer])
+        if window and self.banner.display:
+            most_lines = 3 if self.size.height >= 22 else 2
+            lines = banner(window, width, most_lines, palette, self.console)
+            self.banner.set_class(len(lines) > 2, "-long")
+            self.banner.set_lines(lines)
 
     def show_panes(self, moment: Moment | None) -> bool:
         """Draw the view. A server may wait for long, so one pane alone says what for. Tell whether it did."""
         status = self.source.status
         waiting = f"{status.what}…" if status else "Waiting for the first step…"
-        is_served = not self.source.offers.isdisjoint({"requests", "log"})
+        is_served = not self.source.offers.isdisjoint({"requests", "log", "server"})
         main = self.view.main
         for pane in self.view.panes:
             pane.show(moment, waiting if pane is main or not is_served else "")
@@ -185,6 +198,8 @@ class Dashboard(RaisingApp[None]):
     def usable_keys(self) -> list[Key]:
         offers = self.source.offers
         keys = all_keys([view.title for view in self.views])
+        if "polled" in offers:
+            keys = [key._replace(meaning=key.meaning.replace("token", "reading")) for key in keys]
         return [key for key in keys if key.needs is None or key.needs in offers]
 
     def key_names(self, key: Key) -> str:
@@ -219,9 +234,14 @@ class Dashboard(RaisingApp[None]):
         self.view = self.views[number]
         for view in self.all_views:
             view.display = view is self.view
+        self.banner.display = "server" in self.source.offers and self.view.id != "findings"
         if self.view.main:
             self.view.main.focus()
         self.call_after_refresh(self.draw)
+
+    def action_findings(self) -> None:
+        names = [view.id for view in self.views]
+        self.action_view(0 if self.view.id == "findings" else names.index("findings"))
 
     def action_focus_on(self, focus: str) -> None:
         self.focus = "all" if focus == self.focus else focus

@@ -35,11 +35,14 @@ def title(source: Source, window: Window | None, width: int, palette: Palette) -
     right = Text.assemble(
         ("● REC  " if source.recording else "", f"bold {palette.warm}"), (state(source), palette.accent)
     )
+    if window and window.state:
+        right = Text.assemble((f" {printable(window.state[:12])} ", f"bold reverse {palette.warm}"), "  ", right)
     left = Text.assemble(("llmtop  ", f"bold {palette.accent}"))
     if header:
         engine = header.engine.title if width >= 100 else header.engine.name
         threads = counted(header.settings.threads, "thread") if header.settings.threads else ""
-        facts = filter(None, (model_place(source.history), engine, threads))
+        address = header.source.url if width >= 120 else None
+        facts = filter(None, (model_place(source.history), engine, threads, address))
         details = printable(f" {header.model.main_type}".rstrip() + "".join(f" · {fact}" for fact in facts))
         room = width - left.cell_len - right.cell_len - 1
         name = fit(printable(header.model.name), max(0, room - len(details))).rstrip()
@@ -50,8 +53,9 @@ def title(source: Source, window: Window | None, width: int, palette: Palette) -
 def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, width: int, palette: Palette) -> Text:
     """Each name carries the action that a click on it runs."""
     left = Text()
+    has_room = width >= max(76, sum(len(name) + 4 for name in names))
     for number, name in enumerate(names):
-        words = f" {number + 1} {name} " if width >= 76 or number == current else f" {number + 1} "
+        words = f" {number + 1} {name} " if has_room or number == current else f" {number + 1} "
         left.append(words, f"bold reverse {palette.accent}" if number == current else palette.dim)
         left.apply_meta({"view": number}, len(left) - len(words))
     parts = [Text.assemble(("focus: ", palette.dim), (focus, f"bold {palette.groups.get(focus, palette.text)}"))]
@@ -81,7 +85,7 @@ def status(source: Source, window: Window | None, width: int, palette: Palette) 
             f"{printable(what)}… ",
             gauge(done / total, min(30, width - len(what) - 2), palette.accent, palette) if total else "",
         )
-    if not window or not window.report.findings:
+    if not window or window.is_watched or not window.report.findings:
         return Text()
     finding = window.report.findings[0]
     advice = Text(printable(finding.advice), palette.accent)

@@ -47,6 +47,8 @@ class History:
         self.requests: dict[int, Request] = {}
         self.forgotten = Tally()  # of the requests that were dropped
         self.readings: list[Reading] = []
+        self.has_rates = False  # whether a reading has told of a server's tokens
+        self.counted_tokens = 0  # generated, by a server's own counter
         self.added = 0  # records of any kind, so that a change is cheap to notice
         self.arrived = 0
         self.selected: int | None = None  # None follows the newest place
@@ -66,10 +68,18 @@ class History:
             case Request():
                 self.requests[record.id] = record
             case Reading():
-                self.readings.append(record)
+                self.add_reading(record)
         if self.bounded:
             self.drop_old()
             self.arrived = self.length
+
+    def add_reading(self, reading: Reading) -> None:
+        self.readings.append(reading)
+        server = reading.server
+        if server and (server.counted or server.progress):
+            self.has_rates = True
+        if server and server.counted:
+            self.counted_tokens += server.counted.generated_tokens or 0
 
     def add_step(self, step: Step) -> None:
         assert self.header is not None

@@ -16,12 +16,14 @@ from engine.records.readings import Counters, SystemLoad
 from engine.records.recording import Recording
 from engine.records.stages import Stage
 from engine.records.steps import Step
-from tui.history import Entry, History
+from tui.history import KEPT_STEPS, Entry, History
 from tui.palette import Palette
+from tui.recent import RECENT_NS, judge
 
 WINDOW_STEPS = 256
 WINDOW_READINGS = 120  # that figures and findings come from; graphs reach further back
 ANALYSIS_LIFETIME_NS = 10 * 10**9  # Findings also depend on readings, so even an idle server's are renewed.
+VERDICT_LIFETIME_NS = 2_500_000_000  # where it rests on steps, which are many
 
 
 class Baseline:
@@ -65,6 +67,40 @@ class Window:
         if earlier and self.has_the_steps_of(earlier) and "analysis" in vars(earlier):
             self.analysis = earlier.analysis
             self.analysed_at_ns = earlier.analysed_at_ns
+        self.judged_at_ns = self.now_ns
+        if earlier and self.has_the_verdict_of(earlier) and "recent" in vars(earlier):
+            self.recent = earlier.recent
+            self.judged_at_ns = earlier.judged_at_ns
+
+    def has_the_verdict_of(self, earlier: "Window") -> bool:
+        if not earlier.past or self.is_in_the_past or earlier.is_in_the_past or self.model != earlier.model:
+            return False
+        return self.state == earlier.state and 0 <= self.now_ns - earlier.judged_at_ns < VERDICT_LIFETIME_NS
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the records are those of another program, which gets a verdict."""
+        return "server" in self.header.provides
+
+    @property
+    def state(self) -> str | None:
+        """The server's state at the latest reading, or None while it serves."""
+        readings = self.stream.readings
+        return readings[-1].server.state if readings and readings[-1].server else None
+
+    @cached_property
+    def recent(self) -> Analysis:
+        """The analysis of a server's last seconds. That of its last steps may be of a time long past."""
+        since_ns = self.now_ns - RECENT_NS
+        if len(self.everything) == KEPT_STEPS:
+            since_ns = max(since_ns, self.everything[0].step.start_ns)
+        steps = [entry.step for entry in self.everything if entry.step.at_ns > since_ns - RECENT_NS]
+        return judge(self.header, self.model, self.stream, steps, since_ns, self.now_ns)
+
+    @property
+    def judged(self) -> Report:
+        """The report that the findings on screen come from."""
+        return self.recent.report if self.is_watched else self.report
 
     def has_the_steps_of(self, earlier: "Window") -> bool:
         """Tell whether an earlier analysis still holds, as it does while an idle server only gives readings."""
@@ -112,6 +148,8 @@ class Window:
 
     @cached_property
     def analysis(self) -> Analysis:
+        if self.is_watched and not self.steps:
+            return self.recent
         since_ns = self.steps[0].start_ns if self.steps else 0
         of_all_models = takewhile(lambda entry: entry.step.start_ns >= since_ns, reversed(self.everything))
         others = [entry.step for entry in of_all_models if entry.step.model != self.model]

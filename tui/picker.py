@@ -1,4 +1,4 @@
-"""What `llmtop` alone opens: the models on this machine, the demo, and recent recordings."""
+"""What `llmtop` alone opens: the running servers, the models on this machine, the demo, and recent recordings."""
 
 from typing import ClassVar
 
@@ -9,15 +9,18 @@ from textual.widgets import DataTable, Static
 
 from engine.model.stores import Found, find_models
 from engine.records.layout import recent_recordings
+from engine.servers.discovery import Server, find_servers
 from tui.glyphs import fit
 from tui.raising import RaisingApp
 from tui.text import printable, size
 from tui.themes import THEMES
 
-NOTE = "llmtop runs its own copy of the model. It does not attach to a server."
+NOTE = "Watch a running server, or profile a model in llmtop's own loop."
 
 
-class Picker(RaisingApp[str]):
+class Picker(RaisingApp[str | Server]):
+    """Gives the server, or the name of the model or recording, that the user chose."""
+
     ENABLE_COMMAND_PALETTE = False
     CSS = """
     Static { padding: 0 1; }
@@ -35,7 +38,7 @@ class Picker(RaisingApp[str]):
             self.register_theme(each)
         self.theme = theme
         self.table = DataTable[Text](cursor_type="row")
-        self.choices: list[str] = []
+        self.choices: list[str | Server] = []
 
     def compose(self) -> ComposeResult:
         yield Static(Text.assemble(("llmtop  ", "bold"), NOTE))
@@ -45,8 +48,15 @@ class Picker(RaisingApp[str]):
     def on_mount(self) -> None:
         self.table.border_title = "Looking for models…"
         self.table.add_columns("model", "size", "type", "where")
+        for server in find_servers():
+            self.add_server(server)
         self.add(Found("demo", "demo: SmolLM2-135M-Instruct", None, "Q8_0", "download"))
         self.run_worker(self.search, thread=True)
+
+    def add_server(self, server: Server) -> None:
+        self.choices.append(server)
+        name = fit(printable(f"{server.kind} {server.url or ''}"), max(12, self.size.width - 44))
+        self.table.add_row(Text(name, "bold"), Text(), Text("running"), Text(f"pid {server.pid}"))
 
     def search(self) -> None:
         found = [
@@ -67,7 +77,8 @@ class Picker(RaisingApp[str]):
             self.table.add_row(
                 *(Text(cell, justify="right" if column == 1 else None) for column, cell in enumerate(cells))
             )
-        self.table.border_title = "Models and recordings"
+        has_servers = isinstance(self.choices[0], Server)
+        self.table.border_title = "Servers, models and recordings" if has_servers else "Models and recordings"
 
     def action_move(self, down: int) -> None:
         self.table.move_cursor(row=self.table.cursor_row + down)

@@ -70,7 +70,29 @@ class Source:
     def offers(self) -> frozenset[str]:
         """The features and abilities that panes and keys may need."""
         header = self.history.shown_header
-        return (header.features if header else self.expected_features) | self.abilities
+        if header is None:
+            return self.expected_features | self.abilities
+        return header.features | self.abilities | self.server_offers(header)
+
+    def server_offers(self, header: Header) -> set[str]:
+        """Say what a server's records hold, beyond the features that their header promises."""
+        if "server" not in header.provides:
+            return set()
+        history = self.history
+        is_polled = not history.has_steps
+        loaded = history.models.get(history.model)
+        holds = {
+            "polled": is_polled,
+            "rates": is_polled and (history.has_rates or "requests" in header.provides),
+            "flags": bool(loaded and loaded.flags),
+            "notes": bool(header.engine.notes),
+        }
+        return {name for name, is_held in holds.items() if is_held}
+
+    def stands_in_a_pane(self, notice: str) -> bool:
+        """Tell whether a notice is one of the header's notes on what cannot be seen of a server."""
+        header = self.history.header
+        return header is not None and "server" in header.provides and notice in header.engine.notes
 
     def start_listening(self) -> None:
         """Begin to take in what a worker sends."""
@@ -111,7 +133,12 @@ class Source:
             if served == {self.history.model}:
                 subject += f", {name}"
             first = f"{subject}: {self.history.tally().describe()}"
-        return [first, *(f"Recorded to {path}" for path in self.recorded), *dict.fromkeys(self.last_notices)]
+        elif "server" in header.provides:
+            tokens = counted(self.history.counted_tokens, "output token")
+            seen = tokens if self.history.has_rates else "its tokens could not be seen"
+            first = f"{header.source.program or header.engine.name}: {seen}"
+        notices = [notice for notice in dict.fromkeys(self.last_notices) if not self.stands_in_a_pane(notice)]
+        return [first, *(f"Recorded to {path}" for path in self.recorded), *notices]
 
 
 class Live(Source):

@@ -18,13 +18,17 @@ from tui.panes.log import Log
 from tui.panes.memory import Memory
 from tui.panes.output import Output, Tokens
 from tui.panes.pressure import Cores, Faults, Projection
+from tui.panes.process import CpuTime, Process
+from tui.panes.rates import Rates
 from tui.panes.requests import RequestChosen, Requests
 from tui.panes.roofline import Roofline
 from tui.panes.serving import Serving
+from tui.panes.setup import Flags, Unseen, UnseenForRequests
 from tui.panes.speed import Speed
 from tui.panes.spike import Spike
 from tui.panes.stacks import LatencyByPosition, TimeByLayer
 from tui.panes.stages import Stages
+from tui.panes.traffic import Traffic
 
 UNPROVIDED = "-unprovided"  # a CSS class
 
@@ -32,10 +36,14 @@ UNPROVIDED = "-unprovided"  # a CSS class
 class View(Container):
     """One tab of the dashboard. It is on offer if the source provides what it needs."""
 
-    def __init__(self, title: str, needs: Feature | Ability | None, *children: Widget) -> None:
-        super().__init__(*children, id=title.lower())
+    def __init__(self, title: str, needs: Feature | Ability | None, *children: Widget, name: str = "") -> None:
+        super().__init__(*children, id=name or title.lower())
         self.title = title
         self.needs = needs
+
+    def is_on_offer(self, offers: frozenset[str]) -> bool:
+        """A polled server has an overview of its own."""
+        return "polled" not in offers if self.needs is None else self.needs in offers
 
     @property
     def panes(self) -> list[Pane]:
@@ -50,9 +58,10 @@ class View(Container):
     def adapt(self, offers: frozenset[str]) -> None:
         """Hide each pane whose needs are not met, and each column or row that this leaves empty."""
         self.set_class("requests" in offers, "-served")
+        self.set_class("memory" in offers, "-with-memory")
         self.set_class("steps" in offers, "-with-steps")
         for pane in self.query(Pane):
-            pane.set_class(not offers.issuperset(pane.NEEDS), UNPROVIDED)
+            pane.set_class(not offers.issuperset(pane.NEEDS) or pane.UNLESS in offers, UNPROVIDED)
         for box in self.query("Horizontal, Vertical"):
             box.set_class(all(pane.has_class(UNPROVIDED) for pane in box.query(Pane)), UNPROVIDED)
 
@@ -80,12 +89,18 @@ def make_views(log: Sequence[str]) -> list[View]:
         [Candidates(), Serving(), Memory("unless-short"), Output(), Findings("if-tall"), Log(log, "if-tall")],
     )
     tokens = columns([Tokens("main"), LatencyByPosition("unless-short")], [Candidates(), Spike()])
+    polled = columns(
+        [Rates(), CpuTime(), Lanes("if-tall"), Requests("main"), UnseenForRequests("main")],
+        [Traffic(), Process(), Findings(), Flags("if-tall"), Unseen("if-tall"), Log(log, "if-tall")],
+    )
     return [
         View("Overview", None, overview),
+        View("Overview", "polled", polled, name="polled"),
         View("Requests", "requests", Lanes("unless-short"), columns([Requests("main")], [Spike()])),
         View("Layers", "stages", Heatmap("main"), Experts(), Detail()),
         View("Tokens", "text", tokens),
         View("Roofline", "stages", columns([Roofline()], [Findings("main")])),
         View("Memory", "memory", Memory("main"), Projection(), columns([Faults()], [Cores()], "unless-short")),
         View("Log", "log", Log(log)),
+        View("Findings", "server", Findings("main whole"), Horizontal(Unseen(), Flags())),
     ]

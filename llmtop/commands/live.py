@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
+from engine.errors import InputError
 from llmtop.dashboard import pick_model, refuse_dashboard_options, show_dashboard, wants_dashboard
-from llmtop.groups import Looks, looks_options, optional_model_argument, output_options, require_model, run_options
+from llmtop.groups import (
+    Gates,
+    Looks,
+    looks_options,
+    optional_model_argument,
+    output_options,
+    require_model,
+    run_options,
+)
 from llmtop.options import MEASUREMENT, focus_option
 from llmtop.output import Output
 from llmtop.reporting import print_report
@@ -36,6 +45,19 @@ def open_source(name: str, run: RunOptions, speed: float = 1.0) -> "Source":
     return Live.of_own_loop(run.spec(name, interactive=True))
 
 
+def attach_to_chosen(pid: str, run: RunOptions, focus: str | None, looks: Looks, output: Output) -> int:
+    """Watch the server that was chosen in the picker."""
+    from llmtop.commands.attach import attach_to
+    from llmtop.watching import Watch
+
+    if flags := [flag for flag in run.flags if flag != "--record"]:
+        raise InputError(f"{flags[0]} cannot change a running server. Leave it out, or choose a model.")
+    options = Watch(
+        record=run.record, duration=None, no_dashboard=False, focus=focus, gates=Gates({}), looks=looks, output=output
+    )
+    return attach_to(pid, options)
+
+
 @click.command()
 @optional_model_argument
 @run_options(*MEASUREMENT)
@@ -46,7 +68,7 @@ def live(model: str | None, run: RunOptions, focus: str | None, looks: Looks, ou
     """The dashboard; the word `live` may be left out.
 
     With no -n it decodes run after run until you pause or quit. With no terminal, or with --format or -o, it prints
-    the report of `llmtop profile`. With no MODEL it lists the models on this machine.
+    the report of `llmtop profile`. With no MODEL it lists the running servers and the models on this machine.
 
     \b
     Examples:
@@ -55,10 +77,12 @@ def live(model: str | None, run: RunOptions, focus: str | None, looks: Looks, ou
       llmtop model.gguf --engine llama.cpp --depth 4000 --baseline run.json
     """
     if wants_dashboard(output):
-        model = model or pick_model(looks)
-        if model is None:
+        choice = model or pick_model(looks)
+        if choice is None:
             return 0
-        return show_dashboard(open_source(model, run), looks, focus=focus)
+        if not isinstance(choice, str):
+            return attach_to_chosen(str(choice.pid), run, focus, looks, output)
+        return show_dashboard(open_source(choice, run), looks, focus=focus)
 
     from llmtop.api import recording_of
 

@@ -177,11 +177,12 @@ def test_a_live_history_is_bounded():
 async def test_the_picker_offers_what_is_here(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(tiny, "[b]Tiny.GGUF")
+    monkeypatch.setattr("tui.picker.find_servers", list)
     app = Picker()
     async with app.run_test() as pilot:
         await app.workers.wait_for_complete()
         await pilot.pause()
-        assert "does not attach" in screen(app) and "[b]Tiny.GGUF" in screen(app)
+        assert "[b]Tiny.GGUF" in screen(app)
         await pilot.press("j", "enter")
     assert app.return_value == "[b]Tiny.GGUF"
 

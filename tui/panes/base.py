@@ -65,6 +65,7 @@ class Pane(Lines, can_focus=True):
 
     TITLE: ClassVar[str]
     NEEDS: ClassVar[tuple[Feature | Ability, ...]]
+    UNLESS: ClassVar[Feature | Ability | None] = None  # With this on offer, another pane takes its place.
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)

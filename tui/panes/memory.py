@@ -34,6 +34,7 @@ class Memory(Pane):
                     ),
                 )
                 for name, mb in parts.items()
+                if mb is not None or "steps" in moment.window.header.provides
             ]
         else:
             words = {name: labelled(name, number(mb, 0), palette) for name, mb in parts.items()}

@@ -111,6 +111,13 @@ class Requests(Pane):
         has_drafts = any(request.drafted_tokens for request in self.requests)
         offered = (*COLUMNS, DRAFTS) if has_drafts else COLUMNS
         columns = [column for column in offered if width >= column.least_pane_width]
+        if all(request.is_polled for request in self.requests):  # Polls are too coarse for a TTFT.
+            unknown = {"TTFT ms"}
+            if all(request.prompt_tokens is None for request in self.requests):
+                unknown.add("prompt")
+            if all(request.cached_tokens is None for request in self.requests):
+                unknown.add("cached")
+            columns = [column for column in columns if column.heading not in unknown]
         heading = " " + "".join(column.heading.rjust(column.width) for column in columns)
         bar_width = width - len(heading) - 10
         has_bars = bar_width >= LEAST_BAR_WIDTH
@@ -126,7 +133,7 @@ class Requests(Pane):
                 total_ns = duration_ns(request, now_ns)
                 cells = max(1, round(total_ns / longest_ns * bar_width))
                 blocks = Text("■" * cells, palette.shade(palette.phase("decode"), 0.7))
-                prefill_ns = total_ns if request.ttft_ms is None else request.ttft_ms * 1e6
+                prefill_ns = total_ns if request.first_token_ns is None else request.first_token_ns - request.arrived_ns
                 prefill_cells = round(prefill_ns / longest_ns * bar_width)
                 blocks.stylize(palette.shade(palette.phase("prefill"), 0.7), 0, prefill_cells)
                 line = Text.assemble(line, f"{total_ns / 1e9:>9.2f} ", blocks)

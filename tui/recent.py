@@ -1,0 +1,67 @@
+"""Judges a server by its latest records, so that a finding comes soon after its cause and goes soon after it."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from engine.analysis.findings import find
+from engine.analysis.report import Analysis
+from engine.analysis.results import Report
+from engine.analysis.symptoms import measure_symptoms
+from engine.analysis.verdict import verdict_on
+from engine.records.header import Header, ModelLoaded
+from engine.records.recording import Recording
+from engine.records.steps import Step
+
+RECENT_NS = 15 * 10**9
+# These causes show only from one request to the next, and a slow server needs minutes for a few requests.
+SLOW_FINDINGS = ("prompt_cache_miss", "reloads")
+REQUESTS_FOR_SLOW_FINDINGS = 6
+LONGEST_LOOK_BACK_NS = 120 * 10**9
+
+
+def loads_between(models: Sequence[ModelLoaded], since_ns: int, now_ns: int) -> list[ModelLoaded]:
+    """Keep every model, since records name them, but let only the loads of this time count as reloads."""
+    earlier = [model for model in models if model.at_ns < since_ns]
+    in_place = {model.description.path or model.description.name: model.id for model in earlier}
+    return [
+        model if since_ns <= model.at_ns <= now_ns or model.id in in_place.values() else replace(model, is_restart=True)
+        for model in models
+    ]
+
+
+def cut(stream: Recording, steps: Sequence[Step], since_ns: int, now_ns: int) -> Recording:
+    """Keep the records of one stretch of time. It starts where a reading does, so that shares of it are right."""
+    readings = [reading for reading in stream.readings if reading.at_ns > since_ns]
+    if readings and len(readings) < len(stream.readings):
+        since_ns = readings[0].at_ns - readings[0].since_ns
+    return Recording(
+        stream.header,
+        steps=[step for step in steps if step.at_ns > since_ns],
+        models=loads_between(stream.models, since_ns, now_ns),
+        requests=[request for request in stream.requests if request.ended_ns is None or request.ended_ns > since_ns],
+        readings=readings,
+    )
+
+
+def judge(header: Header, model: int, stream: Recording, steps: Sequence[Step], since_ns: int, now_ns: int) -> Analysis:
+    """Analyse the time since `since_ns`. `steps` are those of all models, and none of that time may be missing."""
+    recent = cut(stream, steps, since_ns, now_ns)
+    analysis = Analysis(header, [step for step in recent.steps if step.model == model], stream=recent)
+    look_back_ns = now_ns - LONGEST_LOOK_BACK_NS
+    if len(stream.requests) >= REQUESTS_FOR_SLOW_FINDINGS:
+        look_back_ns = max(look_back_ns, stream.requests[-REQUESTS_FOR_SLOW_FINDINGS].arrived_ns)
+    if look_back_ns < since_ns:
+        renew_slow_findings(analysis.report, cut(stream, [], look_back_ns, now_ns))
+    return analysis
+
+
+def renew_slow_findings(report: Report, longer: Recording) -> None:
+    """Take the findings that need several requests from a longer time."""
+    if report.symptoms is None:
+        return
+    symptoms = measure_symptoms(longer, [], report.prefill.tok_s)
+    slow = [finding for finding in find(replace(report, symptoms=symptoms)) if finding.name in SLOW_FINDINGS]
+    quick = [finding for finding in report.findings if finding.name not in SLOW_FINDINGS]
+    report.findings = sorted(quick + slow, key=lambda finding: -finding.gain)
+    report.verdict = verdict_on(report, report.symptoms)
