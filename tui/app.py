@@ -28,6 +28,7 @@ from tui.themes import PALETTES, THEMES
 from tui.views import make_views
 
 REDRAW_SECONDS = 0.4
+READING_SECONDS = 1.0
 
 
 class Dashboard(RaisingApp[None]):
@@ -97,10 +98,20 @@ class Dashboard(RaisingApp[None]):
         state = (source.status, source.error, source.finished, source.recording, self.size, self.moment_key())
         has_stopped = source.paused or source.finished or source.error is not None
         awaits_first_token = not source.history.readings and not (self.window and self.window.token)
-        if state != self.drawn and (has_stopped or awaits_first_token or self.has_rested()):
+        if state != self.drawn and (has_stopped or awaits_first_token or self.has_news() or self.has_rested()):
             self.drawn = state
             self.work_then = time.thread_time()
             self.draw()
+
+    def has_news(self) -> bool:
+        """A server's first reading, and a change of its state, do not wait for the next redraw."""
+        history = self.source.history
+        if not history.readings or not self.source.is_live or history.selected is not None:
+            return False
+        if self.window is None or not self.window.stream.readings:
+            return True
+        server = history.readings[-1].server
+        return server is not None and server.state != self.window.state
 
     def moment_key(self) -> tuple[object, ...]:
         """Give a value that changes whenever there is something new to show."""
@@ -135,6 +146,8 @@ class Dashboard(RaisingApp[None]):
     def has_rested(self) -> bool:
         earned = (time.thread_time() - self.work_then) / self.source.share_of_a_core
         wait = min(max(REDRAW_SECONDS, earned), self.source.longest_redraw_seconds)
+        if not self.source.history.has_steps:  # Readings come once a second, and only a new layout takes long.
+            wait = min(max(wait, READING_SECONDS), 2 * READING_SECONDS)
         return time.monotonic() - self.drawn_at >= wait - self.source.poll_seconds / 2
 
     def draw(self) -> None:

@@ -127,16 +127,17 @@ class Source:
         ]
         name = f"{header.model.name} {header.model.main_type}".rstrip()
         first = f"{name}, {header.engine.title}: {'; '.join(speeds) or 'no tokens'}"
-        if "requests" in header.provides:
+        program = header.source.program or header.engine.name
+        if not self.history.has_steps and self.history.counted_tokens:  # Polls miss some tokens, and counters none.
+            first = f"{program}: {counted(self.history.counted_tokens, 'output token')}"
+        elif "requests" in header.provides:
             served = {request.model for request in self.history.requests.values()}
-            subject = header.source.program or header.engine.name
+            subject = program
             if served == {self.history.model}:
                 subject += f", {name}"
             first = f"{subject}: {self.history.tally().describe()}"
         elif "server" in header.provides:
-            tokens = counted(self.history.counted_tokens, "output token")
-            seen = tokens if self.history.has_rates else "its tokens could not be seen"
-            first = f"{header.source.program or header.engine.name}: {seen}"
+            first = f"{program}: no tokens were seen"
         notices = [notice for notice in dict.fromkeys(self.last_notices) if not self.stands_in_a_pane(notice)]
         return [first, *(f"Recorded to {path}" for path in self.recorded), *notices]
 

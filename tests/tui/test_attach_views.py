@@ -147,6 +147,18 @@ async def test_a_process_alone_shows_its_time_and_survives_any_key():
         await press("1", until="CPU time")
 
 
+async def test_the_first_reading_and_a_new_state_are_drawn_without_a_rest():
+    source = Watched(header_of("vLLM"))
+    source.is_live = True
+    async with driving(source) as (press, pilot):
+        pilot.app.has_rested = lambda: False
+        await press(until="Starting")
+        source.history.add(reading(1))
+        await press(until="50.0 tok/s")
+        source.history.add(Reading(at_ns=2 * SECOND, server=ServerCounters(state="gone")))
+        await press(until="is gone")
+
+
 async def test_the_picker_lists_servers_first(monkeypatch):
     server = Server("llama-server", 4321, "http://127.0.0.1:9")
     monkeypatch.setattr("tui.picker.find_servers", lambda: [server])
@@ -169,10 +181,8 @@ def test_a_real_server_is_shown_with_its_own_count_of_tokens(tiny):
             timings = server.json("/completion", body)["timings"]
             terminal.send("f")
             wait_for(terminal, "--metrics")
-            terminal.send("f")
-            wait_for(terminal, f"{timings['predicted_n']} tokens")
             terminal.send("q")
-            terminal.read()
+            assert f"llama-server: {timings['predicted_n']} output tokens".encode() in terminal.read()
             assert terminal.wait() == 0
         finally:
             terminal.close(force=True)
