@@ -27,6 +27,7 @@ class Process(Pane):
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette
         latest = moment.window.stream.readings[-READINGS_AVERAGED:]
+        self.footnote = ""
         if not latest or latest[-1].process is None:
             return self.say("There is no process to read.")
         ns = max(1, sum(reading.since_ns for reading in latest))

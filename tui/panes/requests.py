@@ -123,6 +123,8 @@ class Requests(Pane):
         has_bars = bar_width >= LEAST_BAR_WIDTH
         lines = [Text(heading + ("  total s" if has_bars else ""), palette.dim)]
         longest_ns = max(duration_ns(request, now_ns) for request in requests)
+        if requests[0].is_polled:  # One that fell between two polls has no length, and must not fill the row.
+            longest_ns = max(longest_ns, 10**9)
         for request in requests:
             # A request keeps only its latest counts, which at an earlier moment it had not reached yet.
             is_ahead = moment.window.is_in_the_past and request.ended_ns is None
