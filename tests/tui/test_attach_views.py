@@ -20,7 +20,7 @@ from tests.tui.test_server_views import Watched, words
 from tests.tui.test_terminal import start, wait_for
 from tui.keys import KEYS
 from tui.moment import Window
-from tui.panes.rates import prefill_rates
+from tui.panes.rates import decode_rate, prefill_rates
 from tui.picker import Picker
 from tui.recent import cut
 
@@ -107,6 +107,12 @@ def test_steps_and_readings_are_cut_at_the_same_time():
     recent = cut(made, made.steps, 120 * MS, 200 * MS)
     assert [each.at_ns for each in recent.readings] == [150 * MS, 200 * MS]
     assert recent.steps == [step for step in made.steps if step.at_ns > 100 * MS] != []
+
+
+@pytest.mark.parametrize(("running", "tok_s"), [(0, 25), (2, 50)])
+def test_counters_give_the_speed_of_all_slots_together(running, tok_s):
+    server = ServerCounters(running=running, counted=Counted(generated_tokens=50, generation_ns=2 * SECOND))
+    assert decode_rate(Reading(at_ns=0, since_ns=SECOND, server=server)) == pytest.approx(tok_s)
 
 
 def test_a_batch_of_a_prompt_is_spread_over_the_time_that_it_took():

@@ -30,12 +30,14 @@ def per_second(tokens: int | None, ns: int | None) -> float:
 
 
 def decode_rate(reading: Reading) -> float:
-    """Polls give the speed of all slots together. A request too short for them has only the server's own timing."""
+    """Give the speed of all slots together, from the polls if they caught the slots decoding, or else from counters."""
     server = reading.server or ServerCounters()
     if server.progress and server.progress.decode_ns:
         return per_second(server.progress.decoded_tokens, server.progress.decode_ns)
     counted = server.counted or Counted()
-    return per_second(counted.generated_tokens, counted.generation_ns or reading.since_ns)
+    is_alone = (server.running or 0) <= 1  # A server's own time is summed over its requests, so it suits only one.
+    ns = counted.generation_ns if is_alone and counted.generation_ns else reading.since_ns
+    return per_second(counted.generated_tokens, ns)
 
 
 def prefill_rates(readings: Sequence[Reading]) -> list[float]:
