@@ -214,6 +214,30 @@ class Device(Struct, kw_only=True):
     total_mb: float | None
     watts: float | None
     joules_per_token: float | None
+    description: str = ""
+    copy_share: float | None = None  # of a token, in copies to and from it; `share` leaves those out
+    layers: list[int] = []
+    expert_layers: list[int] = []
+    has_head: bool = False
+    embedding_mb: float | None = None  # a part of the weights, as is the next
+    experts_mb: float | None = None
+    kv_cache_mb: float | None = None
+    scratch_mb: float | None = None
+    process_mb: float | None = None  # by the device's own sensor, as are the rest
+    spilled_mb: float | None = None
+    busy_share: float | None = None
+    clock_mhz: float | None = None
+    max_clock_mhz: float | None = None
+    throttle_reasons: list[str] = []
+
+
+class Stepping(Struct, kw_only=True):
+    """What it cost to time the stages on devices."""
+
+    passes: int  # that were stepped through
+    disturbed_passes: int  # those, and the ones just after them; they count in no speed
+    times_slower: float | None  # the median stepped pass ÷ the median undisturbed one
+    share_of_time: float | None  # that stepping added
 
 
 class Serving(Struct, kw_only=True):
@@ -310,6 +334,7 @@ class Report(Struct, kw_only=True):
     passes: Passes
     devices: list[Device]
     serving: Serving
+    stepping: Stepping | None = None
     flags: dict[str, str] = {}  # of the program that ran the main model
     spellings: tuple[str, ...] = ()  # the flags that advice may name, of those that its build knows
     verdict: str | None = None  # of a server

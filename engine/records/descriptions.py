@@ -66,6 +66,22 @@ class Machine(Struct, frozen=True, kw_only=True):
     cache_bytes: int | None = None  # the last level
 
 
+class Placement(Struct, frozen=True, kw_only=True):
+    """What of a model lies on one device. Sizes are those of ggml's real tensors and buffers."""
+
+    device: str  # as ggml has it: CPU, CUDA0, Vulkan0, RPC0
+    description: str = ""  # as ggml has it too: the card's name, or a remote device's address
+    layers: tuple[int, ...] = ()  # whose attention or recurrent weights it holds
+    expert_layers: tuple[int, ...] = ()  # whose experts it holds
+    has_head: bool = False
+    weight_bytes: int = 0
+    embedding_bytes: int = 0  # of those, the tables that are only looked up, which always stay on the processor
+    expert_bytes: int = 0  # of those, the experts
+    state_bytes: int = 0  # KV cache and recurrent state
+    scratch_bytes: int = 0
+    total_bytes: int | None = None  # the device's capacity
+
+
 class Peaks(Struct, frozen=True, kw_only=True):
     """The most that this machine was measured to do on a number of threads."""
 

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks
+from engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks, Placement
 from engine.records.stages import Count, Stage
 from engine.records.steps import Step
 from engine.settings import Settings
@@ -36,6 +36,7 @@ class ModelLoaded(Struct, tag_field="kind", tag="model", frozen=True, kw_only=Tr
     settings: Settings | None = None
     peaks: Peaks | None = None
     stages: list[Stage] = []
+    placements: list[Placement] = []
     flags: dict[str, str] = {}  # in the program's own spelling
     pid: int | None = None  # of the process that holds it
     load_ns: Count | None = None  # from that process's start until it was seen to hold the model
@@ -56,6 +57,7 @@ class Header(Struct, frozen=True, kw_only=True):
     machine: Machine
     peaks: Peaks | None = None
     stages: list[Stage]
+    placements: list[Placement] = []
     llmtop: str = ""
     created: str = ""
     source: Source = Source()
@@ -82,6 +84,7 @@ class Header(Struct, frozen=True, kw_only=True):
             settings=loaded.settings or self.settings,
             peaks=loaded.peaks or self.peaks,
             stages=loaded.stages,
+            placements=loaded.placements,
         )
 
     def after(self, step: Step) -> "Header":
@@ -92,4 +95,5 @@ class Header(Struct, frozen=True, kw_only=True):
         # Peaks belong to a thread count, so new settings without them leave none.
         peaks = changes.peaks or (None if changes.settings else self.peaks)
         settings = changes.settings or self.settings
-        return replace(self, settings=settings, peaks=peaks, stages=self.stages + changes.stages)
+        placements = self.placements if changes.placements is None else changes.placements
+        return replace(self, settings=settings, peaks=peaks, stages=self.stages + changes.stages, placements=placements)

@@ -21,6 +21,25 @@ class Counters(Struct, omit_defaults=True, gc=False):
     cpu_ns: Count | None = None
 
 
+class DeviceCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
+    """What the sensors of one device say. What has no sensor is None."""
+
+    name: str  # as ggml has it: CPU, CUDA0, Vulkan0, RPC0; a GPU that the process does not use is GPU0, GPU1
+    description: str = ""  # its maker's name for it
+    is_integrated: bool | None = None
+    weight_bytes: Count | None = None  # only where no `Placement` tells
+    used_bytes: Count | None = None  # by all processes
+    total_bytes: Count | None = None
+    process_bytes: Count | None = None  # by the process that runs the model
+    spilled_bytes: Count | None = None  # of system memory that the driver uses in place of the device's own
+    busy_share: float | None = None
+    clock_mhz: float | None = None
+    max_clock_mhz: float | None = None
+    throttle_reasons: tuple[str, ...] = ()
+    watts: float | None = None
+    joules: float | None = None  # since the sample before
+
+
 class SystemLoad(Struct, omit_defaults=True, gc=False):
     """What else goes on in the machine. It costs too much to sample at every step."""
 
@@ -28,6 +47,7 @@ class SystemLoad(Struct, omit_defaults=True, gc=False):
     weights_resident: Count | None = None
     core_load: list[float] = []  # from 0 to 1, of each logical core that the process may use
     others_load: float | None = None  # cores' worth of that which came from other processes
+    devices: list[DeviceCounters] = []  # on the steps of llmtop's own loop, which has no readings
 
 
 class Scheduling(Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -82,17 +102,6 @@ class ServerCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
     cache_use: float | None = None  # the share of the KV cache that is filled
     counted: Counted | None = None
     progress: Progress | None = None
-
-
-class DeviceCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
-    """The memory and power of one device. What has no sensor is None."""
-
-    name: str  # as ggml has it: CPU, CUDA0, Vulkan0, RPC0
-    weight_bytes: Count | None = None
-    used_bytes: Count | None = None
-    total_bytes: Count | None = None
-    watts: float | None = None
-    joules: float | None = None  # since the reading before
 
 
 class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True, kw_only=True):

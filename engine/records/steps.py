@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
-from engine.records.descriptions import Peaks
+from engine.records.descriptions import Peaks, Placement
 from engine.records.readings import Counters, SystemLoad
 from engine.records.stages import Count, Stage
 from engine.settings import Settings
@@ -46,6 +46,7 @@ class Changes(Struct, omit_defaults=True):
     settings: Settings | None = None
     peaks: Peaks | None = None
     stages: list[Stage] = []  # added at the end
+    placements: list[Placement] | None = None  # in place of the earlier ones
 
 
 class NotFinite(Struct, frozen=True, kw_only=True):
@@ -90,6 +91,8 @@ class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=Tru
     model: Count = 0  # the id of a `ModelLoaded`, or 0 for the model in the header
     spans: list[Span] = []  # left out where `position` and `tokens` say it all; read them through `all_spans`
     sample_ns: Count = 0
+    is_stepped: bool = False  # The devices ran its nodes one by one, so it has their stages' times.
+    is_disturbed: bool = False  # by stepping, in this pass or just before it; it counts in no speed
     prompt: str | None = None  # on a run's first step
     audio_s: float | None = None  # of sound taken in by this step
     token: int | None = None

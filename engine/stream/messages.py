@@ -26,6 +26,12 @@ class SetThreads(NamedTuple):
     threads: int
 
 
+class StepDevices(NamedTuple):
+    """Step through one pass in so many on devices, to time their stages. 0 turns that off."""
+
+    every: int
+
+
 class RecordTo(NamedTuple):
     """Start a recording, or stop it if there is no path. The publisher obeys this one, for any producer."""
 
@@ -36,7 +42,7 @@ class Finish(NamedTuple):
     """Give the records that are still due, and then no more."""
 
 
-Command = Pause | OneStep | NewPrompt | SetThreads | RecordTo | Finish
+Command = Pause | OneStep | NewPrompt | SetThreads | StepDevices | RecordTo | Finish
 
 
 class Obeys(NamedTuple):

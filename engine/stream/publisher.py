@@ -49,7 +49,9 @@ class Backlog:
             return
         loaded = self.models[record.model]
         changed = self.header.of_model(loaded).after(record)
-        self.models[loaded.id] = replace(loaded, settings=changed.settings, peaks=changed.peaks, stages=changed.stages)
+        self.models[loaded.id] = replace(
+            loaded, settings=changed.settings, peaks=changed.peaks, stages=changed.stages, placements=changed.placements
+        )
 
     def write_to(self, path: Path) -> Recorder:
         """Begin a recording with these records."""
