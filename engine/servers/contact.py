@@ -15,6 +15,7 @@ from engine.servers.ollama import Version
 
 SECONDS_FOR_A_STRANGER = 3.0
 SECONDS_FOR_A_KNOWN_SERVER = 1.0  # If it takes longer it is busy, and is watched all the same.
+SECONDS_FOR_A_REFUSAL = 0.25
 LARGEST_PID = 1 << 31
 
 
@@ -92,6 +93,7 @@ def ask_as(kind: Kind, server: Server, client: Client, seconds: float) -> Contac
     if kind == "llama-server":
         answer = client.get_within("/props", seconds)
         if props := answer.json(Props):
+            find_endpoints(props, client)
             return Contact(server._replace(kind=kind), props.build_info, props, props.endpoint_metrics)
         return Contact(server._replace(kind=kind)) if says_loading(answer) else None
     if kind == "Ollama":
@@ -99,6 +101,20 @@ def ask_as(kind: Kind, server: Server, client: Client, seconds: float) -> Contac
         return Contact(server._replace(kind=kind), told.version) if told else None
     found = kind_of_metrics(client.get_within("/metrics", seconds).body)
     return Contact(server._replace(kind=found), has_metrics=True) if found in ("vLLM", "SGLang") else None
+
+
+def find_endpoints(props: Props, client: Client) -> None:
+    """Builds from before the sleep mode may not say which endpoints are off. Those that are refuse at once."""
+    if props.is_sleeping is not None or props.role or props.endpoint_slots is not None:
+        return
+    with suppress(InputError):
+        props.endpoint_slots = is_on("/slots", client)
+    with suppress(InputError):
+        props.endpoint_metrics = is_on("/metrics", client)
+
+
+def is_on(path: str, client: Client) -> bool:
+    return client.get_within(path, SECONDS_FOR_A_REFUSAL).status != httpx.codes.NOT_IMPLEMENTED
 
 
 def identify(server: Server, client: Client) -> Contact:
@@ -151,7 +167,9 @@ def blind_spots(contact: Contact, *, is_probed: bool, could_have_stages: bool) -
 def blind_spots_of_llama_server(contact: Contact) -> list[str]:
     notes = []
     if contact.props and contact.props.endpoint_slots is False:
-        notes.append("It runs with --no-slots, so its requests and their live speed cannot be seen.")
+        notes.append(
+            "It runs with --no-slots, or without --slots, so its requests and their live speed cannot be seen."
+        )
     else:
         notes.append("Requests are seen twice a second: shorter ones can be missed, and there is no TTFT.")
     if contact.has_metrics and contact.props and contact.props.is_sleeping:

@@ -118,12 +118,11 @@ def test_a_server_falls_asleep_while_it_is_watched_and_is_not_woken(tiny, asked)
     assert watching.counted.generated_tokens == 200
 
 
-def test_what_cannot_be_seen_is_said(tiny, asked):
+def test_what_cannot_be_seen_is_said(tiny):
     with llama_server(tiny, "--no-slots") as server:
         watching = Watching(server.process.pid).finish()
     for words in ("--no-slots", "Without --metrics", "llmtop run"):
         assert words in watching.notes
-    assert set(asked) == {"/props"}
     assert watching.states[-1] is None
 
 
