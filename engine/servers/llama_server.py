@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 SLEEP_FLAGS = ("--sleep-idle-seconds", "LLAMA_ARG_SLEEP_IDLE_SECONDS")
 State = Literal["loading", "sleeping", "unanswering", "gone", "locked"]
+SECONDS_FOR_A_BASELINE = 0.5
 SECONDS_BETWEEN_REFUSALS = 5.0  # Each one writes a line to the server's log.
 
 
@@ -112,12 +113,13 @@ class LlamaPoller:
                 props = answer.json(Props)
                 if props is None:
                     return Poll(self.numbering.now_ns(), "loading" if says_loading(answer) else "gone")
-                if props.role == "router":  # It has no slots of its own.
-                    return Poll(self.numbering.now_ns(), None, props)
                 if props.is_sleeping:
                     return Poll(self.numbering.now_ns(), "sleeping", props)
                 self.has_slots = props.endpoint_slots is not False and not self.is_probed
                 self.has_metrics = props.endpoint_metrics is not False
+                # The model is told first, since a long batch can hold up the rest. A router has nothing more.
+                if self.props is None or props.role == "router":
+                    return Poll(self.numbering.now_ns(), None, props)
             slots = self.ask_slots() if self.has_slots else None
             at_ns = self.numbering.now_ns()
             return Poll(at_ns, None, props, slots, self.ask_metrics() if self.has_metrics else None)
@@ -141,6 +143,14 @@ class LlamaPoller:
 
     def poll(self, *, is_at_work: bool, seconds: float) -> list[Record]:
         self.work_is_unseen = self.work_is_unseen or is_at_work
+        was_unknown = self.props is None
+        records = self.ask_if_due(seconds)
+        if was_unknown and self.props and self.state is None:
+            self.has_baseline = False  # That answer held only the model.
+            records += self.ask_if_due(min(seconds, SECONDS_FOR_A_BASELINE))
+        return records
+
+    def ask_if_due(self, seconds: float) -> list[Record]:
         if self.is_due and self.in_flight.future is None:
             self.asked_at = time.monotonic()
             self.work_is_unseen = False

@@ -106,6 +106,13 @@ def test_faults_in_the_middle_of_a_watch_end_nothing_and_count_nothing_twice(imp
     assert len(watching.models) == 1
 
 
+def test_a_server_in_a_long_batch_shows_its_model_and_is_busy(impatient):
+    with listener(lambda line: llama_answer(line) if line == "GET /props" else dripping(b"", b"")) as url:
+        watching = Watching(url)
+        watching.until_state("unanswering")
+    assert [model.description.name for model in watching.models] == ["model.gguf"]
+
+
 @pytest.mark.parametrize("form", ["text", "markdown"])
 def test_hostile_names_stay_text(form):
     name = "\x1b]0;title\x07[red]<img src=x>\n" + "n" * 100_000
