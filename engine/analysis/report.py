@@ -1,13 +1,14 @@
 """From records to a report."""
 
 import statistics
+from bisect import bisect
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.analysis.devices import device_rows
+from engine.analysis.devices import Sample, device_rows
 from engine.analysis.findings import find
 from engine.analysis.memory import memory_use
 from engine.analysis.models import count_passes, model_rows
@@ -17,7 +18,7 @@ from engine.analysis.results import Report
 from engine.analysis.roofline import roofline
 from engine.analysis.serving import serving
 from engine.analysis.spikes import slowest_tokens
-from engine.analysis.symptoms import measure_symptoms
+from engine.analysis.symptoms import is_busy, measure_symptoms
 from engine.analysis.totals import Totals, ratio
 from engine.analysis.verdict import verdict_on
 from engine.records.header import Header
@@ -175,7 +176,7 @@ class Analysis:
             rtf=real_time_factor(self.measured),
             models=model_rows(self.stream),
             passes=count_passes(self.stream),
-            devices=device_rows(main, readings, generated_tokens),
+            devices=device_rows(self.totals[self.main_phase], header.placements, self.sensed(), generated_tokens),
             serving=served,
             flags=loaded.flags if loaded else {},
             spellings=loaded.spellings if loaded else (),
@@ -183,6 +184,19 @@ class Analysis:
             not_finite=not_finite[0] if not_finite else None,
             not_finite_steps=len(not_finite),
         )
+
+    def sensed(self) -> list[Sample]:
+        """Gather what the devices' sensors said, in this model's steps and in the readings of its process."""
+        loads = [step.surroundings for step in self.measured if step.surroundings]
+        samples = [Sample(counters, is_busy=True) for load in loads for counters in load.devices]
+        ends = sorted(step.at_ns for step in self.measured)
+        for reading in self.stream.readings:
+            if reading.devices and self.describes_this_model(reading):
+                has_steps = bisect(ends, reading.at_ns) > bisect(ends, reading.at_ns - reading.since_ns)
+                is_among_steps = bool(ends) and ends[0] <= reading.at_ns <= ends[-1]
+                has_worked = has_steps or (is_busy(reading) and (self.is_polled or is_among_steps))
+                samples += [Sample(counters, has_worked) for counters in reading.devices]
+        return samples
 
     def narrow_to(self, focus: str) -> None:
         """Keep only the rows that are in the focus."""

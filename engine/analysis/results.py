@@ -215,6 +215,7 @@ class Device(Struct, kw_only=True):
     watts: float | None
     joules_per_token: float | None
     description: str = ""
+    is_integrated: bool | None = None
     copy_share: float | None = None  # of a token, in copies to and from it; `share` leaves those out
     layers: list[int] = []
     expert_layers: list[int] = []

@@ -4,9 +4,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from engine.analysis.totals import known_sum
+from engine.meters.devices import DeviceMeter
 from engine.probe.memory import total_bytes
 from engine.probe.reader import ProbeReader
-from engine.records.readings import Counted, Counters, Reading, ServerCounters
+from engine.records.readings import Counted, Counters, DeviceCounters, Reading, ServerCounters
 from engine.servers.commands import CommandLine
 from engine.servers.meters import ServerMeters
 from engine.servers.models import number_flag
@@ -41,6 +42,7 @@ class ReadingTaker:
         self.probes = probes
         self.numbering = numbering
         self.meters = ServerMeters()
+        self.devices: DeviceMeter | None = None
         self.taken_ns: int | None = None
         self.has_had_steps = False  # since the latest reading
         root = CommandLine.of_process(runners.server.pid) if runners.server.pid else None
@@ -93,6 +95,14 @@ class ReadingTaker:
             counters.state_bytes = held["CPU", "state"] or None
             counters.scratch_bytes = held["CPU", "scratch"] or None
 
+    def sample_devices(self, *, is_busy: bool) -> list[DeviceCounters]:
+        """Read this machine's sensors, if the server runs on it."""
+        if self.meters.pid is None:
+            return []
+        if self.devices is None or self.devices.pid != self.meters.pid:
+            self.devices = DeviceMeter(self.meters.pid)
+        return self.devices.sample(is_busy=is_busy)
+
     def take(self) -> Reading:
         followed = self.meters.pid
         model = self.follow_the_work()
@@ -117,5 +127,6 @@ class ReadingTaker:
             scheduling=None if is_first_of_process else scheduling,
             system=load,
             server=server,
+            devices=self.sample_devices(is_busy=is_busy),
             dropped_passes=self.probes.take_dropped_passes() if self.probes else 0,
         )

@@ -92,7 +92,8 @@ def test_latency_and_throughput_come_from_requests():
 
 def test_readings_give_memory_power_and_lost_passes():
     device = DeviceCounters(name="CUDA0", weight_bytes=2_000_000, watts=100, joules=3)
-    reading = Reading(at_ns=0, process=Counters(rss=5_000_000, major_faults=2), devices=[device], dropped_passes=4)
+    process = Counters(rss=5_000_000, major_faults=2)
+    reading = Reading(at_ns=10**9, since_ns=10**9, process=process, devices=[device], dropped_passes=4)
     steps = [server_step(0, 10, [Span(1, 9, 1, 1, True)], times) for times in ([5], None)]
     report = report_of([ATTENTION], *steps, readings=[reading, reading])
     assert (report.passes.total, report.passes.attributed, report.passes.dropped) == (10, 1, 8)
