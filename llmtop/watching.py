@@ -17,7 +17,7 @@ from llmtop.options import Decorator, focus_option, record_option
 from llmtop.output import Output
 from llmtop.reporting import GATE_FAILED, print_report, refuse_empty_picture, tell_verdicts
 from llmtop.terminal import warn
-from llmtop.values import Number
+from llmtop.values import Number, Whole
 from tui.text import printable
 
 if TYPE_CHECKING:
@@ -32,6 +32,13 @@ WATCH_OPTIONS: tuple[Decorator, ...] = (
     record_option,
     click.option("--duration", type=Number(0, 1e9), metavar="SECONDS", help="Stop after this long."),
     click.option("--no-dashboard", is_flag=True, help="Print the report at the end, even on a terminal."),
+    click.option(
+        "--trace-every",
+        type=Whole(0, 1_000_000),
+        default=0,
+        metavar="N",
+        help="Time the stages on a GPU in one pass of N, which slows that pass. The default is 0, for none.",
+    ),
     focus_option,
     gate_options,
     looks_options,
@@ -49,6 +56,7 @@ class Watch(NamedTuple):
     gates: Gates
     looks: Looks
     output: Output
+    trace_every: int = 0
 
     @property
     def has_dashboard(self) -> bool:

@@ -50,6 +50,19 @@ def find_program(name, variable):
     pytest.skip(reason)
 
 
+def vulkan_environment():
+    """Returns the variables that give llama.cpp one Vulkan device, in software.
+
+    LLMTOP_TEST_VULKAN_ICD names the JSON file of Mesa's lavapipe driver.
+    """
+    driver = os.environ.get("LLMTOP_TEST_VULKAN_ICD")
+    if not driver:
+        give_up = pytest.fail if os.environ.get("LLMTOP_TEST_REQUIRE_PROGRAMS") else pytest.skip
+        give_up("There is no Vulkan device. Set LLMTOP_TEST_VULKAN_ICD to lavapipe's lvp_icd.x86_64.json.")
+    # ggml passes over a device in software unless it is asked for by number.
+    return {"VK_ICD_FILENAMES": driver, "GGML_VK_VISIBLE_DEVICES": "0", "LP_NUM_THREADS": "1"}
+
+
 def free_port():
     """Returns a loopback port that nothing listens on."""
     with socket.create_server((LOOPBACK, 0)) as listener:

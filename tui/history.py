@@ -102,7 +102,8 @@ class History:
         entry = Entry(step, header, lead, prompt, tokens)
         self.entries.append(entry)
         self.latest[step.model] = entry
-        if decodes and self.is_main(step.model) and (step.stage_ns is None or header.engine.tracing_is_free):
+        is_slowed = step.is_disturbed or not (step.stage_ns is None or header.engine.tracing_is_free)
+        if decodes and self.is_main(step.model) and not is_slowed:
             decoded, ns = self.totals.get(header.settings.threads, (0, 0))
             self.totals[header.settings.threads] = decoded + step.tokens, ns + step.wall_ns
 

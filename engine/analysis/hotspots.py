@@ -29,6 +29,16 @@ def gather(totals: Totals, key: Callable[[Stage], K], chosen: Callable[[Stage], 
     return members
 
 
+def by_label(totals: Totals, focus: str) -> dict[str, list[int]]:
+    """Gather stages by label. What also ran on a device gets a second row, so that the processor's keeps its roof."""
+    on_host = gather(totals, lambda stage: stage.label, lambda stage: stage.device == HOST)
+
+    def row_name(stage: Stage) -> str:
+        return f"{stage.label} (device)" if stage.device != HOST and stage.label in on_host else stage.label
+
+    return gather(totals, row_name, lambda stage: in_focus(stage, focus))
+
+
 def multiplies_integers(stage: Stage) -> bool:
     quantized = bool(stage.tensors) and stage.tensors[0].type not in FLOAT_TYPES
     return stage.matmul and quantized and stage.kernel not in ("numpy", "general")
@@ -87,7 +97,7 @@ def hotspots(totals: Totals, members: dict[str, list[int]], peaks: Peaks | None)
 def typical_ns(totals: Totals) -> np.ndarray:
     """For each stage, the median time of that stage over the layers in which it has the same types and cost."""
     typical = totals.ns.copy()
-    for members in gather(totals, lambda s: (s.label, s.cost), lambda s: s.layer is not None).values():
+    for members in gather(totals, lambda s: (s.label, s.cost, s.device), lambda s: s.layer is not None).values():
         typical[members] = statistics.median(totals.ns[members].tolist())
     return typical
 

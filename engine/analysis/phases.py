@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from engine.analysis.devices import device_shares
 from engine.analysis.focus import in_focus
-from engine.analysis.hotspots import gather, hotspots, layer_rows
+from engine.analysis.hotspots import by_label, gather, hotspots, layer_rows
 from engine.analysis.results import Latency, Phase
 from engine.analysis.totals import Totals, ratio
 from engine.records.header import Header
@@ -17,7 +17,8 @@ PERCENTILES = (50, 95, 99)
 
 
 def undisturbed(header: Header, steps: Sequence[Step]) -> Sequence[Step]:
-    """The steps that speeds are taken from: where tracing slows the engine, those that were not traced, if any."""
+    """Pick the steps that speeds are taken from: those that neither stepping nor tracing slowed, if there are any."""
+    steps = [step for step in steps if not step.is_disturbed] or steps
     return steps if header.engine.tracing_is_free else [step for step in steps if step.stage_ns is None] or steps
 
 
@@ -90,7 +91,7 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
         tok_s_mean=statistics.fmean(runs) if runs else None,
         tok_s_deviation=statistics.stdev(runs) if len(runs) > 1 else None,
         latency_ms=latency(step.wall_ns / 1e6 for step in timed),
-        stages=hotspots(totals, gather(totals, lambda s: s.label, lambda s: in_focus(s, focus)), header.peaks),
+        stages=hotspots(totals, by_label(totals, focus), header.peaks),
         groups=hotspots(totals, gather(totals, lambda s: str(s.group), lambda s: in_focus(s, focus)), header.peaks),
         layers=layer_rows(totals, focus),
         unattributed_share=totals.unattributed_share,

@@ -18,6 +18,7 @@ from engine.analysis.results import Report
 from engine.analysis.roofline import roofline
 from engine.analysis.serving import serving
 from engine.analysis.spikes import slowest_tokens
+from engine.analysis.stepping import describe_stepping, stepping_notes
 from engine.analysis.symptoms import is_busy, measure_symptoms
 from engine.analysis.totals import Totals, ratio
 from engine.analysis.verdict import verdict_on
@@ -64,7 +65,7 @@ def overhead_share(header: Header, decode: Sequence[Step]) -> float | None:
 
 def speed_notes(header: Header, steps: dict[str, list[Step]], report: Report) -> list[str]:
     """Say what a reader must know to trust the speeds."""
-    notes = list(header.engine.notes)
+    notes = [*header.engine.notes, *stepping_notes(steps)]
     if header.settings.delay:
         stage, ms = header.settings.delay
         notes.append(f"--delay adds {ms:g} ms to {stage} in every step.")
@@ -178,6 +179,7 @@ class Analysis:
             passes=count_passes(self.stream),
             devices=device_rows(self.totals[self.main_phase], header.placements, self.sensed(), generated_tokens),
             serving=served,
+            stepping=describe_stepping(self.measured),
             flags=loaded.flags if loaded else {},
             spellings=loaded.spellings if loaded else (),
             most_requests_in_a_pass=max((len(step.all_spans) for step in self.measured), default=0),

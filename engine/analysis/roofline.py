@@ -22,6 +22,10 @@ def roofline(header: Header, decode: Phase, totals: Totals) -> Roofline:
     roof.peak_integer_gop_s = peaks.integer_gop_s
     if any(header.stages[stage].device != HOST for stage in ran):
         roof.note = "Stages ran on a GPU, to which the processor's roofs do not apply."
+        on_host = [stage for stage in ran if header.stages[stage].device == HOST]
+        if any(header.stages[stage].matmul for stage in on_host):
+            reached = max(roof_ns(totals, on_host, peaks)) / totals.ns[on_host].sum()
+            roof.note += f" The processor's part reaches {reached:.0%} of them."
         return roof
     memory_ns, compute_ns = roof_ns(totals, ran, peaks)
     roof.ceiling_tok_s = ratio(totals.tokens, max(memory_ns, compute_ns), 1e9)

@@ -1,5 +1,7 @@
 """Latency and throughput as a server's clients see them."""
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from engine.analysis.phases import latency
@@ -32,20 +34,58 @@ def gaps_between_tokens(steps: Iterable[Step]) -> Iterator[float]:
     before is missing, only the pass's own time is known.
     """
     latest: dict[int | None, tuple[int, int]] = {}  # by request: its next position, and the end of its latest pass
+    disturbed_until_ns = 0
     for step in steps:
+        if step.is_disturbed:
+            disturbed_until_ns = step.at_ns
         for span in step.spans:
-            if span.generated:
+            if span.generated and not step.is_disturbed:
                 next_position, end_ns = latest.get(span.request, (None, 0))
-                follows = span.request is not None and next_position == span.position
+                follows = span.request is not None and next_position == span.position and end_ns >= disturbed_until_ns
                 yield max(step.wall_ns, step.at_ns - end_ns if follows else 0) / 1e6
             latest[span.request] = span.position + span.kept, step.at_ns
 
 
-def serving(requests: Iterable[Request], readings: Sequence[Reading], steps: Iterable[Step] = ()) -> Serving:
+class Disturbance:
+    """The time and the tokens of the passes that stepping disturbed, which count in no speed and no latency."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = [step for step in steps if step.is_disturbed]  # in the order in which they ran
+        self.starts = [step.start_ns for step in self.steps]
+        self.tokens: Counter[int | None] = Counter()  # generated, by request
+        for step in self.steps:
+            for span in step.spans:
+                self.tokens[span.request] += span.kept if span.generated else 0
+
+    def between(self, start_ns: int, end_ns: int) -> list[Step]:
+        """List the disturbed steps that began in an interval."""
+        return self.steps[bisect_left(self.starts, start_ns) : bisect_left(self.starts, end_ns)]
+
+    def ttft_ms(self, request: Request) -> float | None:
+        return None if self.between(request.arrived_ns, request.first_token_ns or 0) else request.ttft_ms
+
+    def tpot_ms(self, request: Request) -> float | None:
+        steps = self.between(request.first_token_ns or 0, request.at_ns)
+        if request.tpot_ms is None or not steps:
+            return request.tpot_ms
+        gaps = request.generated_tokens - 1
+        calm_gaps = gaps - self.tokens[request.id]
+        calm_ms = request.tpot_ms * gaps - sum(step.wall_ns for step in steps) / 1e6
+        return calm_ms / calm_gaps if calm_gaps > 0 and calm_ms > 0 else None
+
+    def output_tok_s(self, requests: Sequence[Request]) -> float | None:
+        tokens = sum(request.generated_tokens - self.tokens[request.id] for request in requests)
+        spans = (self.between(request.arrived_ns, request.at_ns) for request in requests)
+        disturbed_ns = {step.start_ns: step.wall_ns for steps in spans for step in steps}
+        return ratio(max(0, tokens), max(0, busy_ns(requests) - sum(disturbed_ns.values())), 1e9)
+
+
+def serving(requests: Iterable[Request], readings: Sequence[Reading], steps: Sequence[Step] = ()) -> Serving:
     """Sum up the requests that ended. `steps` are the main model's."""
     ended = [request for request in latest_of_each(requests) if request.ended_ns is not None]
     generated = known_sum(request.generated_tokens for request in ended)
     queues = [reading.server.queued for reading in readings if reading.server and reading.server.queued is not None]
+    disturbance = Disturbance(steps)
     return Serving(
         requests=len(ended),
         prompt_tokens=known_sum(request.prompt_tokens for request in ended),
@@ -53,9 +93,9 @@ def serving(requests: Iterable[Request], readings: Sequence[Reading], steps: Ite
         generated_tokens=generated,
         drafted_tokens=known_sum(request.drafted_tokens for request in ended),
         accepted_tokens=known_sum(request.accepted_tokens for request in ended),
-        output_tok_s=ratio(generated, busy_ns(ended), 1e9),
-        ttft_ms=latency(request.ttft_ms for request in ended if request.ttft_ms is not None),
-        tpot_ms=latency(request.tpot_ms for request in ended if request.tpot_ms is not None),
+        output_tok_s=disturbance.output_tok_s(ended),
+        ttft_ms=latency(ms for ms in map(disturbance.ttft_ms, ended) if ms is not None),
+        tpot_ms=latency(ms for ms in map(disturbance.tpot_ms, ended) if ms is not None),
         itl_ms=latency(gaps_between_tokens(steps)),
         most_queued=max(queues, default=None),
     )

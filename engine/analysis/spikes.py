@@ -41,6 +41,7 @@ class MedianToken:
 
     def __init__(self, stages: Sequence[Stage], steps: Sequence[Step]) -> None:
         traced = [step for step in steps if step.stage_ns is not None]
+        traced = [step for step in traced if not step.is_disturbed] or traced
         self.stages = stages
         self.labels = [stage.label for stage in stages]
         sums = summed_by(self.labels, self.stages, traced[:: len(traced) // MEDIAN_SAMPLE + 1])
@@ -56,6 +57,7 @@ class MedianToken:
 
 
 def slowest_tokens(stages: Sequence[Stage], steps: Sequence[Step], count: int) -> list[SlowToken]:
+    steps = [step for step in steps if not step.is_disturbed] or steps
     if not count or not steps:
         return []
     typical = MedianToken(stages, steps)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from engine.analysis.costs import Costs
-from engine.records.stages import Stage
+from engine.records.stages import DEVICE_GRAPH, Stage
 from engine.records.steps import Step
 
 STEPS_AT_A_TIME = 2048  # bounds the memory of a matrix
@@ -36,11 +36,16 @@ def attributed_ns(matrix: np.ndarray, steps: Sequence[Step], stages: Sequence[St
 
 
 class Totals:
-    """Sums over the traced steps, as arrays with an element for each stage."""
+    """Sums over the traced steps, as arrays with an element for each stage.
+
+    Steps that stepping disturbed count only if there are no others. Else they only divide each device's time.
+    """
 
     def __init__(self, stages: Sequence[Stage], steps: Sequence[Step]) -> None:
         self.stages = stages
-        self.steps = [step for step in steps if step.stage_ns is not None]
+        traced = [step for step in steps if step.stage_ns is not None]
+        self.steps = [step for step in traced if not step.is_disturbed]
+        self.steps = self.steps or [step for step in traced if step.is_stepped] or traced
         self.tokens = sum(step.tokens for step in self.steps)
         self.wall_ns = sum(step.wall_ns for step in self.steps)
         self.unattributed_ns = float(self.wall_ns)  # in which no stage ran on any device
@@ -54,6 +59,36 @@ class Totals:
             costs = Costs(stages)
             for first in range(0, len(self.steps), STEPS_AT_A_TIME):
                 self.add(self.steps[first : first + STEPS_AT_A_TIME], costs)
+        stepped = [step for step in traced if step.is_stepped]
+        if stepped and not self.steps[0].is_disturbed:
+            self.divide_device_graphs(Totals(stages, stepped[-STEPS_AT_A_TIME:]))
+
+    def divide_device_graphs(self, stepped: "Totals") -> None:
+        """Replace each device's whole graph by its stages, in the proportions that stepped passes showed.
+
+        Those are medians, since a device may compile new kernels in its first stepped pass.
+        """
+        matrix = stage_matrix(stepped.steps, len(self.stages))
+        devices = np.array([stage.device for stage in self.stages])
+        is_whole = np.array([stage.name == DEVICE_GRAPH for stage in self.stages])
+        is_of_nodes = np.array([stage.kernel not in ("copy", "waits") for stage in self.stages]) & ~is_whole
+        for device in set(devices[is_whole]):
+            whole = is_whole & (devices == device) & (self.calls > 0)
+            parts = is_of_nodes & (devices == device) & (stepped.calls > 0)
+            if not whole.any() or not parts.any():
+                continue
+            passes = self.calls[whole].sum() / stepped.calls[parts].max()  # for each stepped one
+            times = np.where(matrix[:, parts] > 0, matrix[:, parts], np.nan)
+            usual_ns = np.nanquantile(times, 0.5, axis=0, method="lower") * stepped.calls[parts] * passes
+            speedup = usual_ns.sum() / self.ns[whole].sum()
+            self.ns[parts] = usual_ns / speedup
+            self.most_ns[parts] = stepped.most_ns[parts] / speedup
+            self.least_ns[parts] = stepped.least_ns[parts] / speedup
+            self.calls[parts] = stepped.calls[parts] * passes
+            for own, shown in ((self.bytes, stepped.bytes), (self.flops, stepped.flops)):
+                own[parts] = own[whole].sum() * shown[parts] / max(1, shown[parts].sum())
+            for sums in (self.ns, self.calls, self.bytes, self.flops):
+                sums[whole] = 0
 
     def add(self, steps: Sequence[Step], costs: Costs) -> None:
         matrix = stage_matrix(steps, len(self.stages))

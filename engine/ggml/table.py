@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engine.ggml.graph import Graph
 from engine.ggml.stages import NO_STAGE, GraphStages, RoutedProduct, stages_of
-from engine.records.stages import Stage
+from engine.records.stages import DEVICE_GRAPH, Stage
 
 
 class StageMap(NamedTuple):
@@ -41,7 +41,9 @@ class StageTable:
 
     def index_of(self, stage: Stage) -> int:
         """Give a stage's index, and add the stage if it is new. It may be one that no graph holds, such as a copy."""
-        if stage.key not in self.indices:
-            self.indices[stage.key] = len(self.stages)
+        # A device gets other nodes in a large pass than in a small one, and each such whole has its own cost.
+        key = (stage.key, stage.cost) if stage.name == DEVICE_GRAPH else stage.key
+        if key not in self.indices:
+            self.indices[key] = len(self.stages)
             self.stages.append(stage)
-        return self.indices[stage.key]
+        return self.indices[key]

@@ -7,14 +7,14 @@ from functools import lru_cache
 import numpy as np
 
 from engine.ggml.graph import Graph, Tensor
+from engine.ggml.placement import USAGE_WEIGHTS, Buffer
 from engine.probe.records import (
-    USAGE_WEIGHTS,
     BatchBegun,
     BatchEnded,
-    Buffer,
     Build,
     Context,
     ContextFreed,
+    DeviceDescribed,
     Gap,
     GraphDescribed,
     Pass,
@@ -42,6 +42,7 @@ BATCH_END = struct.Struct("=QQq")
 PASS = struct.Struct("=5Q6I")
 SPLIT = struct.Struct("=QQ4i32s")
 TRANSFER = struct.Struct("=3Q48s48s")
+DEVICE = struct.Struct("=Q48s128s")
 SAMPLE = struct.Struct("=4Qii")
 GAP_RECORD = RECORD_HEAD.pack(1, 0)
 
@@ -117,6 +118,11 @@ def read_transfer(body: bytes) -> Transfer:
     return Transfer(start, end, size, device_name(source), device_name(target))
 
 
+def read_device(body: bytes) -> DeviceDescribed:
+    total_bytes, name, description = DEVICE.unpack(body)
+    return DeviceDescribed(device_name(name), text(description), total_bytes or None)
+
+
 # The keys are the values of `enum record_kind`.
 READERS: dict[int, Callable[[bytes], ProbeRecord]] = {
     1: lambda _: Gap(),
@@ -132,6 +138,7 @@ READERS: dict[int, Callable[[bytes], ProbeRecord]] = {
     11: lambda body: Sample(*SAMPLE.unpack(body)),
     12: lambda body: SamplerCloned(*TWO_ADDRESSES.unpack(body)),
     13: lambda body: SamplerRetired(*ADDRESS.unpack(body)),
+    14: read_device,
 }
 
 

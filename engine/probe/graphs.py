@@ -17,6 +17,7 @@ class KnownGraph:
         self.id = described.id
         self.path = described.path
         self.graph = described.graph
+        self.buffers = described.buffers
         self.holdings = holdings_of(described)
         self.flow = Flow(self.graph)
         weights = find_weights(self.flow)

@@ -44,6 +44,7 @@ class Lanes:
         self.command = command
         self.numbering = numbering
         self.build: probe.Build | None = None
+        self.devices: dict[str, probe.DeviceDescribed] = {}  # by name
         self.models: dict[Hashable, ProbedModel] = {}
         self.by_key: dict[Hashable, Lane] = {}
         self.drafting: deque[Interval] = deque(maxlen=REMEMBERED_DRAFTS)
@@ -111,7 +112,8 @@ class Lanes:
         role = self.role_of(graph, lane)
         key = graph.fingerprint, role
         if key not in self.models:
-            circumstances = Circumstances(self.command, self.build, lane.context, batch.threads or first_pass.threads)
+            threads = batch.threads or first_pass.threads
+            circumstances = Circumstances(self.command, self.build, lane.context, threads, self.devices)
             at_ns = max(0, batch.start - self.numbering.origin_ns)
             self.models[key] = ProbedModel(next(self.numbering.models), role, graph, circumstances, at_ns)
             self.output.append(self.models[key].loaded)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from engine.probe.records import USAGE_COMPUTE, USAGE_WEIGHTS, GraphDescribed
+from engine.ggml.placement import USAGE_COMPUTE, USAGE_WEIGHTS, device_of
+from engine.probe.records import GraphDescribed
 
 Purpose = Literal["weights", "state", "scratch"]
 
@@ -22,7 +23,7 @@ def holdings_of(described: GraphDescribed) -> dict[int, Holding]:
     holdings = {}
     for tensor, buffer in zip(described.graph.tensors, described.buffers, strict=True):
         if buffer.address and buffer.address not in holdings:
-            device = "CPU" if tensor.is_host else tensor.buffer.partition("[")[0]
+            device = device_of(tensor)
             purposes: dict[int, Purpose] = {USAGE_WEIGHTS: "weights", USAGE_COMPUTE: "scratch"}
             holdings[buffer.address] = Holding(device, purposes.get(buffer.usage, "state"), buffer.size)
     return holdings

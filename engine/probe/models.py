@@ -1,6 +1,7 @@
 """Describes the models that a probed process runs."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -8,15 +9,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from engine.errors import InputError
+from engine.ggml.placement import PROCESSOR, Inventory
 from engine.instructions import best_instructions, unused_instructions
 from engine.model.file import ModelFile
 from engine.model.summary import describe_model
 from engine.model.windows import sliding_windows
 from engine.probe.graphs import KnownGraph
-from engine.probe.records import Build, Context
+from engine.probe.records import Build, Context, DeviceDescribed
 from engine.probe.timing import Timing
 from engine.profiling.peaks import known_peaks
-from engine.records.descriptions import EngineInfo, ModelInfo
+from engine.records.descriptions import EngineInfo, ModelInfo, Placement
 from engine.records.header import ModelLoaded
 from engine.records.steps import Changes
 from engine.servers.commands import CommandLine
@@ -24,6 +26,9 @@ from engine.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, Se
 
 logger = logging.getLogger(__name__)
 
+MOST_INVENTORIED_GRAPHS = 1024
+CAPTURING_BACKENDS = ("CUDA", "ROCm", "MUSA")  # These replay a captured graph.
+PASSES_TO_CAPTURE = 2
 PROCESSOR_PART_ONLY = "Only the processor's part of each pass shows in this program. The rest counts as `server`."
 
 
@@ -34,6 +39,7 @@ class Circumstances(NamedTuple):
     build: Build | None
     context: Context | None
     threads: int
+    devices: Mapping[str, DeviceDescribed]  # by name; it grows as the process uses more of them
 
 
 def open_model_file(graph: KnownGraph, role: str, command: CommandLine) -> ModelFile | None:
@@ -47,7 +53,8 @@ def open_model_file(graph: KnownGraph, role: str, command: CommandLine) -> Model
     return None
 
 
-def describe_engine(graph: KnownGraph, circumstances: Circumstances) -> EngineInfo:
+def describe_engine(graph: KnownGraph, circumstances: Circumstances, placements: list[Placement]) -> EngineInfo:
+    holders = [each for each in placements if each.device != PROCESSOR and each.weight_bytes]
     build = circumstances.build
     used = [name.upper() for name, has in build.features.items() if has] if build else []
     is_whole = graph.has_head or not graph.is_language_model or circumstances.context is not None
@@ -57,6 +64,7 @@ def describe_engine(graph: KnownGraph, circumstances: Circumstances) -> EngineIn
         instructions=best_instructions(used) if build else "",
         features=" ".join(used),
         missing_instructions=unused_instructions(used) if build else (),
+        device=" + ".join(holder.device for holder in holders) or None,
         notes=() if is_whole else (PROCESSOR_PART_ONLY,),
     )
 
@@ -84,12 +92,19 @@ class ProbedModel:
         self.timing = Timing(sliding_windows(self.file) if self.file else {})
         self.settings = describe_settings(graph, circumstances)
         self.stages_told = 0
+        self.devices = circumstances.devices
+        self.inventory = Inventory()
+        self.inventory.add(graph.graph, graph.buffers)
+        self.inventoried = {graph.id}
+        self.placements = self.find_placements()
+        self.passes_to_recover = 0  # from the latest stepped one
         self.loaded = ModelLoaded(
             id=model_id,
             at_ns=at_ns,
             role=role,
             description=self.describe(graph, circumstances.command),
-            engine=describe_engine(graph, circumstances),
+            engine=describe_engine(graph, circumstances, self.placements),
+            placements=self.placements,
             settings=self.settings,
             peaks=known_peaks(self.settings.threads),
             flags=circumstances.command.flags,
@@ -105,13 +120,43 @@ class ProbedModel:
             replace(description, experts_used=None) if description.experts_used == description.experts else description
         )
 
-    def take_changes(self, threads: int) -> Changes | None:
-        """Give what the next step must announce: new stages, and another number of threads."""
+    def find_placements(self) -> list[Placement]:
+        placements = []
+        for placement in self.inventory.placements():
+            device = self.devices.get(placement.device) or DeviceDescribed(placement.device, "", None)
+            placements.append(replace(placement, description=device.description, total_bytes=device.total_bytes))
+        return placements
+
+    def take_placements(self, graphs: list[KnownGraph]) -> list[Placement] | None:
+        """Give the placements if these graphs change them."""
+        new_graphs = [graph for graph in graphs if graph.id not in self.inventoried]
+        if not new_graphs:
+            return None
+        if len(self.inventoried) >= MOST_INVENTORIED_GRAPHS:
+            self.inventoried.clear()
+        for graph in new_graphs:
+            self.inventory.add(graph.graph, graph.buffers)
+            self.inventoried.add(graph.id)
+        before = self.placements
+        self.placements = self.find_placements()
+        return None if self.placements == before else self.placements
+
+    def take_disturbance(self, stepped_devices: set[str]) -> bool:
+        """Tell whether stepping slowed the next step. Some backends must capture their graph again after it."""
+        is_disturbed = bool(stepped_devices) or self.passes_to_recover > 0
+        self.passes_to_recover = max(0, self.passes_to_recover - 1)
+        if any(device.startswith(CAPTURING_BACKENDS) for device in stepped_devices):
+            self.passes_to_recover = PASSES_TO_CAPTURE
+        return is_disturbed
+
+    def take_changes(self, threads: int, graphs: list[KnownGraph]) -> Changes | None:
+        """Give what the next step must announce: new stages, new placements, and another number of threads."""
+        placements = self.take_placements(graphs)
         stages = self.timing.table.stages
         threads = min(threads, MAX_THREADS) or self.settings.threads
-        if len(stages) == self.stages_told and threads == self.settings.threads:
+        if len(stages) == self.stages_told and threads == self.settings.threads and placements is None:
             return None
-        changes = Changes(stages=stages[self.stages_told :])
+        changes = Changes(stages=stages[self.stages_told :], placements=placements)
         self.stages_told = len(stages)
         if threads != self.settings.threads:
             self.settings = replace(self.settings, threads=threads)

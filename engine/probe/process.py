@@ -51,6 +51,8 @@ class ProbedProcess:
                 self.lanes.lane(record.context).context = record
             case probe.ContextFreed(context):
                 self.lanes.close_lane(context)
+            case probe.DeviceDescribed():
+                self.lanes.devices[record.name] = record
             case probe.Build():
                 self.lanes.build = record
             case probe.Remark(text):

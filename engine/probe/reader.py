@@ -36,6 +36,7 @@ class ProbeReader:
         self.taps: list[Tap] = []
         self.busiest: Tap | None = None  # that had the latest pass
         self.dropped_passes = 0
+        self.step_every = 0  # One pass in so many is stepped through on devices.
 
     def add(self, ring: Ring, fallback: CommandLine, *, from_now_on: bool = False) -> None:
         """Begin to read a ring. `fallback` stands in for the command line of a process that is already gone."""
@@ -53,6 +54,7 @@ class ProbeReader:
         """Give all that has become known since the last call."""
         for tap in list(self.taps):
             now_ns = time.monotonic_ns()
+            tap.ring.step_every(self.step_every)
             data = tap.ring.take()
             has_ended = for_the_last_time or (not data and (tap.process is None or not is_alive(tap.process)))
             if has_ended:

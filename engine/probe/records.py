@@ -5,9 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.ggml.graph import Graph
-
-USAGE_WEIGHTS = 1
-USAGE_COMPUTE = 2
+from engine.ggml.placement import Buffer
 
 
 class Gap(NamedTuple):
@@ -43,12 +41,12 @@ class ContextFreed(NamedTuple):
     context: int
 
 
-class Buffer(NamedTuple):
-    """One of ggml's allocations."""
+class DeviceDescribed(NamedTuple):
+    """What ggml says of a device."""
 
-    address: int
-    size: int
-    usage: int
+    name: str
+    description: str
+    total_bytes: int | None
 
 
 class GraphDescribed(NamedTuple):
@@ -153,6 +151,7 @@ ProbeRecord = (
     | Build
     | Context
     | ContextFreed
+    | DeviceDescribed
     | GraphDescribed
     | BatchBegun
     | BatchEnded

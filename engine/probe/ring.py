@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,16 +15,17 @@ from engine.probe.decoding import GAP_RECORD
 if sys.platform != "win32":
     import fcntl
 
-MAGIC = 0x31706F746D6C6C
+MAGIC = 0x32706F746D6C6C
 HEAD_BYTES = 4096
 CAPACITY = 16 << 20
 SPARE_BYTES = 1 << 20
 FILE_NAME = "/memfd:llmtop-probe"
 SOCKET_VARIABLE = "LLMTOP_PROBE_SOCKET"
+STEPPING_LEASE_NS = 2_000_000_000
 PID = struct.Struct("=i")
 
 # Places of the 64-bit words of `struct ring_head`.
-MAGIC_WORD, WRITTEN, DROPPED_PASSES, READ, EPOCH, STEP_EVERY = range(6)
+MAGIC_WORD, WRITTEN, DROPPED_PASSES, READ, EPOCH, STEP_EVERY, STEP_UNTIL = range(7)
 
 
 class Ring:
@@ -62,7 +64,11 @@ class Ring:
         self.words[EPOCH] += 1
 
     def step_every(self, passes: int) -> None:
-        """Have one pass in so many stepped through on devices, or none if it is 0."""
+        """Have one pass in so many stepped through on devices, or none if it is 0.
+
+        This holds for two seconds unless it is said again, so a reader that dies leaves no stepping behind.
+        """
+        self.words[STEP_UNTIL] = time.monotonic_ns() + STEPPING_LEASE_NS
         self.words[STEP_EVERY] = passes
 
     def take(self) -> bytes:

@@ -15,7 +15,7 @@ from engine.probe.batches import Batch, divide_among_passes
 from engine.probe.graphs import KnownGraph
 from engine.probe.models import ProbedModel
 from engine.probe.records import Pass
-from engine.probe.timing import DRAFTING, GRAPH_SETUP, SAMPLING, SERVER, StageTimes, add_transfers
+from engine.probe.timing import DRAFTING, GRAPH_SETUP, SAMPLING, SERVER, StageTimes, add_transfers, stepped_devices
 from engine.records.steps import Span, Step, compact, phase_of
 
 Interval = tuple[int, int]
@@ -79,6 +79,7 @@ class StepMaker:
         start, end = interval
         sample_ns = sum(draw.end - draw.start for draw in self.batch.draws if start <= draw.start < end)
         times = None if phase == "warmup" else self.stage_times(part, interval, sample_ns)
+        stepped = stepped_devices(split for one, _ in part.passes for split in one.splits)
         return Step(
             run=min((span.request for span in part.spans if span.request is not None), default=0),
             phase=phase,
@@ -90,7 +91,9 @@ class StepMaker:
             model=self.model.id,
             spans=part.spans,
             sample_ns=sample_ns,
-            changes=self.model.take_changes(self.batch.threads),
+            is_stepped=bool(stepped),
+            is_disturbed=self.model.take_disturbance(stepped),
+            changes=self.model.take_changes(self.batch.threads, [graph for _, graph in part.passes]),
         )
 
     def stage_times(self, part: Part, interval: Interval, sample_ns: int) -> StageTimes:

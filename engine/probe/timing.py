@@ -1,16 +1,18 @@
 """Turns the clock readings of a model's passes into times by stage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from engine.ggml.stages import NO_STAGE
 from engine.ggml.table import StageTable
 from engine.probe.graphs import KnownGraph
 from engine.probe.records import Pass, Split, Transfer
-from engine.records.stages import Stage
+from engine.records.stages import DEVICE_GRAPH, HOST, Cost, Stage
 
 HOST_BACKENDS = ("CPU", "BLAS")
+MOST_REMEMBERED_GRAPHS = 1024
 MOST_REMEMBERED_SPLITS = 20_000
 
 # The parts of a token that lie outside the graph.
@@ -20,9 +22,27 @@ DRAFTING = Stage("draft", "other", kernel="the draft model's passes")
 SERVER = Stage("server", "other", kernel="the program's own work between passes")
 
 
-def whole_graph_on(device: str) -> Stage:
+def stepped_devices(splits: Iterable[Split]) -> set[str]:
+    """Name the devices that ran some of these splits node by node."""
+    return {split.backend for split in splits if split.is_stepped and split.backend not in HOST_BACKENDS}
+
+
+def cost_of_all(stages: Sequence[Stage]) -> Cost:
+    """Add the costs of some stages. A cost has one window, so only the caches with the widest one are counted."""
+    windows = {stage.cost.window for stage in stages if stage.cost.bytes.per_position}
+    widest = None if None in windows else max(filter(None, windows), default=None)
+    costs = (stage.cost for stage in stages if stage.cost.window in (None, widest))
+    return replace(sum(costs, Cost()), window=widest)
+
+
+def wait_for(device: str) -> Stage:
+    """Make the stage for waits that hold no node's time, as in a pass that was stepped through."""
+    return Stage("device_wait", "other", kernel="waits", device=device)
+
+
+def whole_graph_on(device: str, cost: Cost) -> Stage:
     """Make the stage for all nodes on a device, whose times are not known one by one."""
-    return Stage("device_graph", "other", kernel="splits and waits", device=device)
+    return Stage(DEVICE_GRAPH, "other", cost=cost, kernel="splits and waits", device=device)
 
 
 def copy_between(source: str, target: str) -> Stage:
@@ -38,6 +58,7 @@ class StageTimes:
         self.node_stages: list[np.ndarray] = []  # each is shifted by one, so that NO_STAGE is 0
         self.node_ns: list[np.ndarray] = []
         self.others: list[tuple[int, int]] = []
+        self.device_graphs: dict[str, Stage] = {}  # by device, of those that ran whole splits
         self.is_whole = True  # the nodes of every split on the processor could be told
 
     def add(self, stage: Stage, ns: int) -> None:
@@ -61,7 +82,23 @@ class Timing:
     def __init__(self, windows: Mapping[int, int]) -> None:
         self.table = StageTable(windows)
         self.stage_of_node: dict[int, np.ndarray] = {}  # by the graph's id
+        self.device_costs: dict[int, dict[str, Cost]] = {}  # by the graph's id, and then by device
         self.stage_of_stamp: dict[tuple[int, int, int, int], np.ndarray | None] = {}
+
+    def learn(self, graph: KnownGraph) -> None:
+        """Name the nodes of a new graph, and count what it gives each device to do."""
+        if graph.id in self.stage_of_node:
+            return
+        if len(self.stage_of_node) >= MOST_REMEMBERED_GRAPHS:
+            self.stage_of_node.clear()
+            self.device_costs.clear()
+        numbers = self.table.add(graph.graph, graph.tokens).stage_of_node if graph.graph.nodes else []
+        self.stage_of_node[graph.id] = np.array(numbers)
+        stages = [self.table.stages[number] for number in set(numbers) - {NO_STAGE}]
+        self.device_costs[graph.id] = {
+            device: cost_of_all([stage for stage in stages if stage.device == device])
+            for device in {stage.device for stage in stages} - {HOST}
+        }
 
     def stages_of_stamps(self, graph: KnownGraph, split: Split) -> np.ndarray | None:
         key = graph.id, split.first_node, split.nodes, len(split.stamps)
@@ -69,11 +106,8 @@ class Timing:
             return self.stage_of_stamp[key]
         if len(self.stage_of_stamp) >= MOST_REMEMBERED_SPLITS:
             self.stage_of_stamp.clear()
-            self.stage_of_node.clear()
         stages = None
         if graph.graph.nodes:
-            if graph.id not in self.stage_of_node:
-                self.stage_of_node[graph.id] = np.array(self.table.add(graph.graph, graph.tokens).stage_of_node)
             nodes = graph.order.stamped(split.first_node, split.nodes, len(split.stamps))
             stages = None if nodes is None else self.stage_of_node[graph.id][nodes] - NO_STAGE
         self.stage_of_stamp[key] = stages
@@ -82,9 +116,12 @@ class Timing:
     def add_pass(self, times: StageTimes, one: Pass, graph: KnownGraph) -> None:
         """Add the time of each split: by node where the probe has stamps, and else as a whole."""
         times.is_whole = times.is_whole and bool(one.splits)
+        self.learn(graph)
         for split in one.splits:
             if split.backend not in HOST_BACKENDS and not split.is_stepped:
-                times.add(whole_graph_on(split.backend), split.end - split.start)
+                cost = self.device_costs[graph.id].get(split.backend, Cost())
+                times.device_graphs[split.backend] = whole_graph_on(split.backend, cost)
+                times.add(times.device_graphs[split.backend], split.end - split.start)
                 continue
             stages = self.stages_of_stamps(graph, split)
             if stages is None:
@@ -118,6 +155,7 @@ def add_transfers(times: StageTimes, transfers: Sequence[Transfer], splits: Sequ
     """
     added = []
     busy: set[str] = set()  # devices that have had a split, and no wait since
+    working = {split.backend for split in splits}
     upcoming = list(reversed(splits))
     latest_end = 0
     for transfer, ns in own_times(transfers):
@@ -129,8 +167,12 @@ def add_transfers(times: StageTimes, transfers: Sequence[Transfer], splits: Sequ
         if transfer.end <= latest_end:  # It lies inside a split, whose time holds it already.
             continue
         is_wait = not transfer.target or (transfer.source in busy and transfer.source not in HOST_BACKENDS)
+        if is_wait and transfer.source not in working:  # The program also waits for devices that it gave nothing.
+            continue
         if is_wait:
             busy.discard(transfer.source)
-        times.add(whole_graph_on(transfer.source) if is_wait else copy_between(transfer.source, transfer.target), ns)
+            times.add(times.device_graphs.get(transfer.source) or wait_for(transfer.source), ns)
+        else:
+            times.add(copy_between(transfer.source, transfer.target), ns)
         added.append((transfer.end, ns))
     return added

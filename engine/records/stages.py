@@ -8,6 +8,7 @@ Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Group = Literal["embedding", "norm", "attn", "mlp", "head", "sample", "other"]
 GROUPS: tuple[Group, ...] = get_args(Group)
 HOST = "cpu"  # the device of a stage that runs on the processor
+DEVICE_GRAPH = "device_graph"  # the stage for all nodes on a device, in a pass that was not stepped through
 
 
 class Amount(Struct, frozen=True, omit_defaults=True):

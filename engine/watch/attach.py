@@ -24,6 +24,7 @@ class AttachSpec(NamedTuple):
     key: str | None = None
     record: Path | None = None
     measure_peaks: bool = False
+    step_every: int = 0
 
 
 class Attached(NamedTuple):
@@ -92,7 +93,7 @@ def work(link: Link, spec: AttachSpec) -> None:
     from engine.stream.worker import serve
     from engine.watch.producer import ServerProducer
 
-    subject = subject_for(spec.target, spec.key)
+    subject = subject_for(spec.target, spec.key)._replace(step_every=spec.step_every)
     if spec.measure_peaks:
         measure_peaks_while_idle(subject.contact.server, link.progress)
     link.send(Attached())

@@ -32,12 +32,14 @@ def preload_list(library: Path) -> str:
     return ":".join(filter(None, [os.environ.get("LD_PRELOAD"), str(library)]))
 
 
-def start_watched(command: Sequence[str], record: Path | None, progress: Progress, *, has_input: bool) -> Watched:
+def start_watched(
+    command: Sequence[str], record: Path | None, progress: Progress, *, has_input: bool, step_every: int = 0
+) -> Watched:
     """Prepare all that takes time or can fail, and only then start the program."""
     obstacle = why_no_probe(find_program(command[0]))
     if record:
         check_destination(record)
-    worker = Child(work, CommandLine.parse(command, os.environ), kind_of(command), obstacle, record)
+    worker = Child(work, CommandLine.parse(command, os.environ), kind_of(command), obstacle, record, step_every)
     try:
         variables = worker.answer(progress)
         interrupts.hold()  # until the watch is over
@@ -61,7 +63,9 @@ def measure_peaks_beforehand(command: CommandLine, progress: Progress) -> None:
         peaks_for(threads, progress)
 
 
-def work(link: Link, command: CommandLine, kind: Kind | None, obstacle: str | None, record: Path | None) -> None:
+def work(
+    link: Link, command: CommandLine, kind: Kind | None, obstacle: str | None, record: Path | None, step_every: int
+) -> None:
     """This runs in the worker. It sends the program's variables, and gets its pid back."""
     from engine.probe.ring import SOCKET_VARIABLE, Doorbell
     from engine.servers.contact import Contact
@@ -74,7 +78,15 @@ def work(link: Link, command: CommandLine, kind: Kind | None, obstacle: str | No
         link.send(variables)
         contact = Contact(Server(kind, link.receive(), None))
         notes = [obstacle] if obstacle else []
-        subject = Subject(contact, command, is_probed=not obstacle, notes=notes, doorbell=doorbell, was_started=True)
+        subject = Subject(
+            contact,
+            command,
+            is_probed=not obstacle,
+            notes=notes,
+            doorbell=doorbell,
+            was_started=True,
+            step_every=step_every,
+        )
         serve(link, ServerProducer(subject, numbering, link.progress), record)
 
     if obstacle:

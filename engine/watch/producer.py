@@ -21,7 +21,7 @@ from engine.servers.llama_server import LlamaPoller
 from engine.servers.polling import Numbering
 from engine.servers.runners import Runners
 from engine.servers.sockets import listening_urls
-from engine.stream.messages import Command, Finish, Notice
+from engine.stream.messages import Command, Finish, Notice, StepDevices
 from engine.watch.readings import ReadingTaker
 
 # Each time llmtop wakes, it takes a core from one of the server's threads, for which all the others wait.
@@ -42,6 +42,7 @@ class Subject(NamedTuple):
     key: str | None = None
     doorbell: Doorbell | None = None  # at which the probes of a program that llmtop started ring
     was_started: bool = False  # by llmtop
+    step_every: int = 0  # One pass in so many is stepped through on devices.
 
 
 def features_of(subject: Subject) -> list[Feature]:
@@ -73,7 +74,7 @@ class ServerProducer:
         )
         engine = server.kind if server.kind in ("vLLM", "SGLang", "Ollama") else subject.command.engine
         self.header = server_header(source, engine, features_of(subject), subject.notes)
-        self.obeys: frozenset[type[Command]] = frozenset({Finish})
+        self.obeys: frozenset[type[Command]] = frozenset({Finish, StepDevices} if subject.is_probed else {Finish})
         self.finished = False
         self.is_finishing = False
         self.rest_seconds = SECONDS_BETWEEN_PROBE_READS if subject.is_probed else SECONDS_BETWEEN_POLLS
@@ -81,6 +82,7 @@ class ServerProducer:
             subject.contact, subject.key, numbering, is_probed=subject.is_probed, was_started=subject.was_started
         )
         self.probes = ProbeReader(numbering)
+        self.probes.step_every = subject.step_every
         self.readings = ReadingTaker(self.runners, self.probes if subject.is_probed else None, numbering)
         self.read_at: float | None = None
         self.probed_pids: set[int] = set()
@@ -92,10 +94,15 @@ class ServerProducer:
         return self.finished
 
     def obey(self, command: Command) -> None:
-        self.is_finishing = True
+        if isinstance(command, StepDevices):
+            self.probes.step_every = command.every
+        else:
+            self.is_finishing = True
 
     def produce(self) -> Iterator[Record | Notice]:
         is_first_or_last = self.read_at is None or self.is_finishing
+        if self.read_at is None and self.subject.step_every and not self.subject.is_probed:
+            yield Notice("--trace-every needs the probe, which this server lacks, so no pass is stepped through.")
         is_due = is_first_or_last or time.monotonic() >= (self.read_at or 0) + SECONDS_BETWEEN_READINGS
         if is_due or not self.subject.is_probed:
             seconds = SECONDS_FOR_FIRST_AND_LAST_ANSWERS if is_first_or_last else SECONDS_FOR_AN_ANSWER

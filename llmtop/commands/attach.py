@@ -25,7 +25,7 @@ def attach_to(target: str | None, options: Watch, key: str | None = None, *, mea
     from engine.watch.attach import AttachSpec, start_attached
 
     options.check()
-    worker = start_attached(AttachSpec(target, api_key_from(key), options.record, measure_peaks))
+    worker = start_attached(AttachSpec(target, api_key_from(key), options.record, measure_peaks, options.trace_every))
     try:
         from tui.server_source import ServerSource
 

@@ -42,7 +42,8 @@ def run(command: tuple[str, ...], print_env: bool, **given: Any) -> int:
     """
     options = Watch(**given)
     if print_env:
-        if command or options.record or options.output.is_chosen or options.gates.limits or options.duration:
+        is_watched = options.record or options.gates.limits or options.duration or options.trace_every
+        if command or is_watched or options.output.is_chosen:
             raise click.UsageError("--print-env starts nothing. Give it alone.")
         print_variables()
         return 0
@@ -54,5 +55,7 @@ def run(command: tuple[str, ...], print_env: bool, **given: Any) -> int:
     from tui.server_source import ServerSource
 
     with progress_bar() as progress:
-        program, worker = start_watched(command, options.record, progress, has_input=not options.has_dashboard)
+        program, worker = start_watched(
+            command, options.record, progress, has_input=not options.has_dashboard, step_every=options.trace_every
+        )
     return watch(ServerSource(worker, program, options.duration, for_report=options.needs_report), options)

@@ -200,6 +200,8 @@ static int step_through(struct pass *pass, void *backend, void *graph, int (*com
 // BLAS runs its nodes one by one anyway, so stepping costs it nothing. A device is stepped only when llmtop asks.
 static bool should_step(const struct pass *pass, const char *backend) {
     if (!ggml.graph_view || strcmp(backend, "CPU") == 0) return false;
+    // A wait for a remote device ends when the nodes are sent, and not when they are done. It would time nothing.
+    if (strncmp(backend, "RPC", strlen("RPC")) == 0) return false;
     return pass->is_stepped || strcmp(backend, "BLAS") == 0;
 }
 
@@ -209,6 +211,7 @@ HOOK int ggml_backend_graph_compute_async(void *backend, void *graph) {
     struct pass *pass = is_measured ? current_pass : NULL;
     if (!pass || pass->open_split) return original(backend, graph);
     const char *name = ggml.backend_name(backend);
+    if (strcmp(name, "CPU") != 0) describe_device(backend, name, caller);
     if (!open_split(pass, graph, name)) return original(backend, graph);
     int status = should_step(pass, name) ? step_through(pass, backend, graph, original) : original(backend, graph);
     close_split(pass);

@@ -167,6 +167,11 @@ bool describe_graph(void *graph, uint64_t id);
 // Fills `spans`, which has room for `outline->tokens`, and returns their number.
 uint32_t read_positions(void *graph, const struct outline *outline, struct span *spans);
 
+// ---- devices.c
+
+// Tells the reader of a backend's device, unless it knows it.
+void describe_device(void *backend, const char *name, void *caller);
+
 // ---- passes.c
 
 // The name of the backend that got this thread's latest split.

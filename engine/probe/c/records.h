@@ -7,7 +7,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-#define RING_MAGIC 0x31706f746d6c6cull  // "llmtop1"; the digit changes with any layout in this file
+#define RING_MAGIC 0x32706f746d6c6cull  // "llmtop2"; the digit changes with any layout in this file
 #define RING_HEAD_BYTES 4096
 #define RING_CAPACITY (16u << 20)
 #define SPARE_BYTES (1u << 20)  // With less room than this, the probe starts no new record.
@@ -20,6 +20,7 @@ struct ring_head {
     _Atomic uint64_t read;            // bytes since the start; only llmtop changes it
     _Atomic uint64_t epoch;           // llmtop raises it to have each graph and context described again
     _Atomic uint64_t step_every;      // llmtop sets it to have one pass in so many stepped through on devices
+    _Atomic uint64_t step_until;      // llmtop keeps this time just ahead, so that stepping ends when llmtop does
 };
 
 enum record_kind {
@@ -36,6 +37,7 @@ enum record_kind {
     RECORD_SAMPLE,
     RECORD_SAMPLER_CLONED,   // The body is the addresses of the original and of the clone.
     RECORD_SAMPLER_RETIRED,  // The body is the address of a sampler that was reset or freed.
+    RECORD_DEVICE,
 };
 
 struct record_head {
@@ -130,6 +132,12 @@ struct transfer_record {
     uint64_t size;
     char source[48];
     char target[48];
+};
+
+struct device_record {
+    uint64_t total_bytes;  // 0 if it was not asked
+    char name[48];
+    char description[128];
 };
 
 struct sample_record {

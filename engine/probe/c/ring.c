@@ -166,7 +166,8 @@ void ring_count_dropped_pass(void) {
 
 uint64_t ring_step_every(void) {
     struct ring_head *head = ring;
-    return head ? head->step_every : 0;
+    uint64_t every = head ? head->step_every : 0;
+    return every > 0 && now() < head->step_until ? every : 0;
 }
 
 static _Atomic uint64_t *slot_of(uint64_t key) {

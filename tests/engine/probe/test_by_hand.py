@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from engine.ggml.graph import Graph
 from engine.probe.batches import Batch, Draw, divide_among_passes
-from engine.probe.records import Pass, RawSpan, Split
+from engine.probe.graphs import KnownGraph
+from engine.probe.records import GraphDescribed, Pass, RawSpan, Split
 from engine.probe.requests import Requests
 from engine.probe.steps import StepMaker, parts_of
 from engine.probe.timing import Timing
@@ -17,7 +19,7 @@ from engine.records.steps import Span
 def pass_of(start, end, tokens):
     """Returns a pass that is one split on a device, which needs no graph."""
     split = Split(start, end, 0, 1, np.zeros(0, np.int64), False, "CUDA0")
-    return Pass(1, 1, 1, start, end, tokens, 1, 1, [split], []), None
+    return Pass(1, 1, 1, start, end, tokens, 1, 1, [split], []), KnownGraph(GraphDescribed(1, "", Graph([], []), []))
 
 
 def batch_of(start, position, tokens, outputs, sampled=(), sampler=0):
@@ -85,7 +87,7 @@ def test_two_passes_a_draft_and_a_sample_cover_all_the_time():
     batch = Batch(2000, [RawSpan(0, 0, 6, 1)], 1, is_hooked=True, end=2900)
     batch.passes = [pass_of(2050, 2400, 4), pass_of(2430, 2880, 2)]
     batch.draws = [Draw(0, 5, 0, 2940, 3000, False)]
-    model = SimpleNamespace(id=1, timing=Timing({}), take_changes=lambda _: {})
+    model = SimpleNamespace(id=1, timing=Timing({}), take_changes=lambda *_: {}, take_disturbance=bool)
     parts = parts_of(batch, [Span(0, 0, 6, 1, False)], equally=False)
     steps = list(StepMaker(batch, model, [(1600, 1900)], 1000).steps(parts, 1500))
 
