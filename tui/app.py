@@ -160,7 +160,16 @@ class Dashboard(RaisingApp[None]):
         window = self.window
         moment = None
         if window:
-            moment = Moment(window, source.history.ahead(), self.focus, self.shown_phase(), self.baseline, palette)
+            moment = Moment(
+                window=window,
+                ahead=source.history.ahead(),
+                focus=self.focus,
+                phase=self.shown_phase(),
+                baseline=self.baseline,
+                palette=palette,
+                can_step="step devices" in source.offers,
+                is_stepping=source.is_stepping,
+            )
         status = bars.status(source, window, width, palette)
         if self.show_panes(moment) and source.status and not source.status.total:
             status = Text()
@@ -306,6 +315,10 @@ class Dashboard(RaisingApp[None]):
     def action_record(self) -> None:
         if isinstance(self.source, Live):
             self.source.toggle_recording()
+
+    def action_step_devices(self) -> None:
+        if isinstance(self.source, Live):
+            self.source.toggle_stepping()
 
     def action_threads(self, by: int) -> None:
         if isinstance(self.source, Live):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from engine.records.header import Header, ModelLoaded
-from engine.records.readings import Reading
+from engine.records.readings import DeviceCounters, Reading
 from engine.records.recording import Record, Recording
 from engine.records.requests import Request
 from engine.records.steps import SETUP_PHASES, Step
@@ -48,6 +48,9 @@ class History:
         self.forgotten = Tally()  # of the requests that were dropped
         self.readings: list[Reading] = []
         self.has_rates = False  # whether a reading has told of a server's tokens
+        self.has_device_memory = False  # whether a sensor has told of a device's memory
+        self.has_sensors = False  # whether one has told of power, clocks or load
+        self.has_stepped = False  # whether a pass was stepped through on a device
         self.counted_tokens = 0  # generated, by a server's own counter
         self.added = 0  # records of any kind, so that a change is cheap to notice
         self.arrived = 0
@@ -73,7 +76,15 @@ class History:
             self.drop_old()
             self.arrived = self.length
 
+    def note_sensors(self, devices: list[DeviceCounters]) -> None:
+        for device in devices:
+            if device.used_bytes is not None:
+                self.has_device_memory = True
+            if (device.watts, device.joules, device.clock_mhz, device.busy_share) != (None, None, None, None):
+                self.has_sensors = True
+
     def add_reading(self, reading: Reading) -> None:
+        self.note_sensors(reading.devices)
         self.readings.append(reading)
         server = reading.server
         if server and (server.counted or server.progress):
@@ -88,6 +99,10 @@ class History:
         self.headers[step.model] = header
         if step.phase in SETUP_PHASES:
             return
+        if step.surroundings:
+            self.note_sensors(step.surroundings.devices)
+        if step.is_stepped:
+            self.has_stepped = True
         last = self.latest.get(step.model) or Entry(step, before, [], "", 0)
         decodes = step.phase == "decode"
         is_new_run = last.step.run != step.run

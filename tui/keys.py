@@ -8,10 +8,11 @@ from textual.binding import Binding
 from engine.records.header import Feature
 
 # What a source can be told to do. Live, these follow from the commands that its producer obeys.
-# The last four are what a server's records turn out to hold: readings without steps, speeds in them, flags and notes.
+# Some are what the records turn out to hold: readings without steps, speeds in them, flags, notes, placements, sensors.
 Ability = Literal[
-    "step", "prompt", "threads", "record", "speed", "switch models", "log", "polled", "rates", "flags", "notes"
-]
+    "step", "prompt", "threads", "record", "speed", "switch models", "log", "polled", "rates", "flags", "notes",
+    "step devices", "placements", "sensors",
+]  # fmt: skip
 MOST_VIEWS = 9
 PLACES_A_PAGE = 100
 
@@ -37,6 +38,7 @@ def view_keys(names: Sequence[str]) -> list[Key]:
 
 PANE_KEYS = [
     Key("f", "findings", "Findings and their evidence", "findings", "server"),
+    Key("S", "step_devices", "Time the stages on devices, or stop", "stepping", "step devices"),
     Key("a", "focus_on('attn')", "Focus on attention", "attn", "stages"),
     Key("m", "focus_on('mlp')", "Focus on the MLP", "mlp", "stages"),
     Key("x", "focus_on('matmul')", "Focus on matmuls", "matmul", "stages"),

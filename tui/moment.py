@@ -201,6 +201,20 @@ class Moment:
     phase: str  # whose stages are shown
     baseline: Baseline | None
     palette: Palette
+    can_step: bool = False  # a key turns stepping on and off
+    is_stepping: bool = False
+
+    @property
+    def how_to_step(self) -> str:
+        """How to get the stages of the devices that are timed only as a whole, or nothing if there is none."""
+        totals = self.totals
+        ran = (stage for stage, calls in zip(totals.stages, totals.calls, strict=True) if calls)
+        devices = ", ".join(sorted({stage.device for stage in ran if stage.name == "device_graph"}))
+        if not devices or any(step.is_stepped for step in totals.steps):
+            return ""
+        if self.is_stepping:
+            return f"No {self.phase} pass here was stepped through on {devices}."
+        return f"{'S' if self.can_step else '--trace-every N'} times the stages on {devices}."
 
     @property
     def totals(self) -> Totals:

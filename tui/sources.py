@@ -15,6 +15,7 @@ from engine.records.header import OWN_FEATURES, Header, ModelLoaded
 from engine.records.readings import Reading
 from engine.records.recording import Recording
 from engine.records.requests import Request
+from engine.records.stages import HOST
 from engine.records.steps import SETUP_PHASES, Step
 from engine.settings import MAX_THREADS
 from engine.stream import messages
@@ -24,6 +25,7 @@ from tui.text import counted, figure
 SLOWEST = 1 / 16
 FASTEST = 256
 NOTICES_KEPT = 5
+STEP_EVERY = 32  # passes, unless --trace-every gave a number
 LONGEST_WAIT_NS = 2_000_000_000  # a replay shortens longer steps, and leaves out the pauses between them
 ABILITY_BY_COMMAND: dict[type[messages.Command], str] = {
     messages.OneStep: "step",
@@ -53,6 +55,7 @@ class Source:
         self.recording: Path | None = None
         self.recorded: list[Path] = []
         self.speed = 1.0
+        self.wants_stepping: bool | None = None
         self.log: deque[str] = deque()  # the latest lines of a program that llmtop started; never recorded
         self.log_bytes = 0  # that the program has printed
 
@@ -72,7 +75,33 @@ class Source:
         header = self.history.shown_header
         if header is None:
             return self.expected_features | self.abilities
-        return header.features | self.abilities | self.server_offers(header)
+        return (header.features - {"devices"}) | self.abilities | self.server_offers(header) | self.device_offers
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether some of the model that is shown lies or runs elsewhere than on the processor."""
+        header = self.history.shown_header
+        if header is None:
+            return False
+        has_placement = any(placement.device != "CPU" for placement in header.placements)
+        return has_placement or any(stage.device != HOST for stage in header.stages)
+
+    @property
+    def device_offers(self) -> set[str]:
+        """Devices are offered only once there is something to show of them."""
+        history = self.history
+        header = history.shown_header
+        holds = {
+            "devices": self.is_offloaded or history.has_sensors or history.has_device_memory,
+            "placements": bool(header and header.placements),
+            "sensors": history.has_sensors,
+        }
+        return {name for name, is_held in holds.items() if is_held}
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether the stages on devices are timed. Until the user chooses, the records tell."""
+        return self.history.has_stepped if self.wants_stepping is None else self.wants_stepping
 
     def server_offers(self, header: Header) -> set[str]:
         """Say what a server's records hold, beyond the features that their header promises."""
@@ -169,6 +198,8 @@ class Live(Source):
     @property
     def abilities(self) -> set[str]:
         obeyed = {ability for command, ability in ABILITY_BY_COMMAND.items() if command in self.obeys}
+        if messages.StepDevices in self.obeys and self.is_offloaded:
+            obeyed.add("step devices")
         return super().abilities | obeyed
 
     def start_listening(self) -> None:
@@ -249,6 +280,14 @@ class Live(Source):
         if self.threads:
             self.threads = min(max(1, self.threads + by), MAX_THREADS)
             self.worker.send(messages.SetThreads(self.threads))
+
+    def toggle_stepping(self) -> None:
+        self.wants_stepping = not self.is_stepping
+        header = self.history.shown_header
+        chosen = (header.settings.trace_every or 0) if header else 0
+        every = chosen if chosen > 1 else STEP_EVERY
+        self.worker.send(messages.StepDevices(every if self.wants_stepping else 0))
+        self.notices.append(f"Stepping through one pass in {every}." if self.wants_stepping else "Stepping is off.")
 
     def toggle_recording(self) -> None:
         self.wants_recording = not self.wants_recording

@@ -10,6 +10,8 @@ from tui.keys import Ability
 from tui.panes.base import Pane
 from tui.panes.candidates import Candidates
 from tui.panes.detail import Detail
+from tui.panes.device_memory import DeviceMemory
+from tui.panes.devices import DeviceTime, LayerMap, Power
 from tui.panes.experts import Experts
 from tui.panes.findings import Findings
 from tui.panes.heatmap import CellChosen, Heatmap
@@ -93,6 +95,7 @@ def make_views(log: Sequence[str]) -> list[View]:
         [Rates(), CpuTime(), Lanes("if-tall"), Requests("main"), UnseenForRequests("main")],
         [Traffic(), Process(), Findings(), Flags("if-tall"), Unseen("if-tall"), Log(log, "if-tall")],
     )
+    devices = columns([DeviceTime("main"), Findings("if-tall")], [DeviceMemory(), Power()])
     return [
         View("Overview", None, overview),
         View("Overview", "polled", polled, name="polled"),
@@ -103,4 +106,5 @@ def make_views(log: Sequence[str]) -> list[View]:
         View("Memory", "memory", Memory("main"), Projection(), columns([Faults()], [Cores()], "unless-short")),
         View("Log", "log", Log(log)),
         View("Findings", "server", Findings("main whole"), Horizontal(Unseen(), Flags())),
+        View("Devices", "devices", LayerMap(), devices),
     ]

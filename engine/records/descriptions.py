@@ -47,6 +47,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     missing_instructions: tuple[str, ...] = ()  # that the processor has and this build leaves unused
     device: str | None = None  # a GPU that holds layers
     device_bytes: int | None = None
+    loaded_bytes: int | None = None  # on the GPU and beside it together, as Ollama counts them
     tracing_is_free: bool = True  # if not, speeds come from the steps that were not traced
     timer_ns: int | None = None  # measured cost of the clock reads of one traced step
     notes: tuple[str, ...] = ()

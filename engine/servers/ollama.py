@@ -104,6 +104,7 @@ class OllamaList:
             return replace(loaded, engine=engine)
         if resident.size_vram:
             engine = replace(engine, device=engine.device or "GPU", device_bytes=resident.size_vram)
+            engine = replace(engine, loaded_bytes=resident.size)
         settings = replace(loaded.settings or Settings(engine="Ollama"), context=resident.context_length)
         description = replace(loaded.description, name=resident.name[:LONGEST_NAME])
         return replace(loaded, engine=engine, settings=settings, description=description)

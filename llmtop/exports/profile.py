@@ -8,7 +8,7 @@ from engine import __version__
 from engine.analysis.results import Hotspot, Phase, Report
 from engine.records.descriptions import ModelInfo
 from engine.redaction import shareable
-from llmtop.exports import polled, server, symptoms
+from llmtop.exports import devices, polled, server, symptoms
 from llmtop.exports.document import Document, Facts, Lines, Table, with_text_changed
 from tui.text import MISSING, counted, figure, megabytes, number, parameters, percent, size, token_text
 
@@ -113,12 +113,6 @@ def other_phase(report: Report, name: str) -> str:
         return f"{figure(report.phases[f'{name}_ms'], 'ms')} a run"
     tokens = f"{phase.tokens - phase.generated_tokens:,} prompt and {phase.generated_tokens:,} generated tokens"
     return f"{figure(phase.tok_s, 'tok/s')} for {tokens} that shared their passes"
-
-
-def devices_table(report: Report) -> Table:
-    """It is empty, and so left out, when the processor did all the work."""
-    rows = [[device.name, percent(device.share, 1)] for device in report.devices]
-    return Table("Devices", ("<device", "share"), rows if len(rows) > 1 else [])
 
 
 def speed(report: Report) -> Facts:
@@ -286,7 +280,7 @@ def stage_tables(report: Report) -> list[Table]:
     tables = []
     for name, phase in reversed(report.measured_phases().items()):
         tables += [times_table(name, phase), rates_table(name, phase)]
-    return [*tables, groups_table(report), devices_table(report), layers_table(report.decode)]
+    return [*tables, groups_table(report), layers_table(report.decode)]
 
 
 def server_summary(report: Report) -> Document:
@@ -303,6 +297,7 @@ def server_summary(report: Report) -> Document:
         *figures,
         symptoms.load(report),
         symptoms.process(report),
+        *devices.parts(report),
         server.parts_of_a_token(report),
         server.slowest_passes(report),
     ]
@@ -333,7 +328,6 @@ def bug_report(report: Report) -> Document:
     page = [
         *server_summary(report),
         without_gaps(largest_stages(report)),
-        devices_table(report),
         Lines(remarks.title, [*remarks.lines, f"Written by llmtop {__version__}."]),
         assertions(report),
     ]
@@ -347,6 +341,7 @@ def document(report: Report) -> Document:
     return [
         setup(report),
         speed(report),
+        *devices.parts(report),
         *stage_tables(report),
         roofline(report),
         memory(report),

@@ -2,7 +2,7 @@
 
 A step's start and length are measured, and so is each stage's length. A recording holds no start for a stage, so a
 step's stages are laid end to end in the order of their first use. Events on one track must nest, so whatever can
-run at the same time has a track of its own.
+run at the same time has a track of its own. So has each device, once a model uses more than the processor.
 """
 
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from engine.analysis.serving import latest_of_each
 from engine.records.header import Header
 from engine.records.recording import Recording
 from engine.records.requests import Request
+from engine.records.stages import HOST
 from engine.records.steps import Step
 
 Event = dict[str, object]
@@ -87,6 +88,7 @@ def events_of(step: Step, header: Header, role: str, focus: str, tracks: Tracks)
 
     lengths = step.stage_ns.tolist()
     devices_overlap = sum(lengths) > step.wall_ns
+    has_devices = any(stage.device != HOST for stage in header.stages)
     last_ns = step.at_ns - 1  # Perfetto may read the step as a nanosecond shorter, and its stages must still fit
     next_start: dict[int, int] = {}  # by track
     timed = list(zip(header.stages, lengths, strict=False))
@@ -94,10 +96,11 @@ def events_of(step: Step, header: Header, role: str, focus: str, tracks: Tracks)
     for stage, length in timed:
         if not length:
             continue
-        track = tracks.number(step.model, f"{model_name}: {stage.device}") if devices_overlap else step_track
-        start = next_start.get(track, step.start_ns)
+        track = tracks.number(step.model, f"{model_name}: {stage.device}") if has_devices else step_track
+        clock = track if devices_overlap else step_track  # Devices that took turns share one.
+        start = next_start.get(clock, step.start_ns)
         end = min(start + length, last_ns)
-        next_start[track] = end
+        next_start[clock] = end
         if end > start and in_focus(stage, focus):
             yield interval(stage.label, stage.group, track, start, end) | {"args": {"layer": stage.layer}}
 

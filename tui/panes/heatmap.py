@@ -8,6 +8,7 @@ from textual.message import Message
 
 from engine.analysis.focus import in_focus
 from engine.analysis.hotspots import gather, typical_ns
+from engine.records.stages import Stage
 from tui.glyphs import fit, spread
 from tui.moment import Moment
 from tui.panes.base import Pane, scrolled_to
@@ -51,10 +52,21 @@ class Heatmap(Pane):
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         totals, palette = moment.totals, moment.palette
-        members = gather(totals, lambda stage: stage.label, lambda stage: in_focus(stage, moment.focus))
+
+        def has_a_cell(stage: Stage) -> bool:
+            return in_focus(stage, moment.focus) and stage.name != "device_graph"
+
+        members = gather(totals, lambda stage: stage.label, has_a_cell)
         self.heading = f"Layers by {self.measure}"
         self.footnote = moment.scope
         self.grid = []
+        if moment.how_to_step:
+            self.heading += ", on the processor only"
+            self.footnote = f"{moment.how_to_step} {moment.scope}"
+            if all(totals.stages[number].layer is None for some in members.values() for number in some):
+                self.heading = self.TITLE
+                self.footnote = moment.scope
+                return self.say(f"A device's layers are timed as a whole. {moment.how_to_step}")
         if not members:
             return self.say(f"No stage of {moment.focus} ran." if totals.steps else moment.nothing_traced)
         cells = [{ONCE if (n := totals.stages[m].layer) is None else n: m for m in some} for some in members.values()]

@@ -38,6 +38,10 @@ def colour_group(stage: Stage) -> str:
 
 
 def path_of(stage: Stage) -> Path:
+    if stage.name == "device_graph":
+        return stage.device, stage.label, "once a step"
+    if stage.kernel == "copy":
+        return "copies", stage.label, "once a step"
     group = stage.name if is_outside_the_graph(stage) else stage.group
     return group, stage.label, "once a step" if stage.layer is None else f"layer {stage.layer}"
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from rich.text import Text
 
+from engine.analysis.devices import ggml_name
 from engine.analysis.totals import stage_matrix
+from engine.records.stages import HOST
 from tui.glyphs import bar, buckets, fit, graph
 from tui.moment import Moment
 from tui.panes.base import Pane, scrolled_to
@@ -20,6 +22,15 @@ COLUMNS: dict[str, tuple[int, int, Callable[[Row], str]]] = {
     "roof": (6, 66, lambda row: percent(row.figures.efficiency)),
     "bound": (9, 104, lambda row: row.figures.bound or "n/a"),
 }
+DEVICE_WIDTH = 9
+
+
+def devices_of(row: Row) -> str:
+    """Name a row's device, or count them if it has several."""
+    names = row.figures.device.split(" + ")
+    if len(names) > 1:
+        return f"on {len(names)}"
+    return fit(printable(ggml_name(names[0])), DEVICE_WIDTH - 1).rstrip()
 
 
 class Stages(Pane):
@@ -48,22 +59,25 @@ class Stages(Pane):
         self.heading = " › ".join([self.TITLE, *crumbs])
         self.footnote = f"{moment.scope} · by {self.order}"
         at_top = not crumbs
-        room = max(1, height - 1 - at_top)
+        hint = [Text(fit(f" {printable(moment.how_to_step)}", width), moment.palette.dim)] if moment.how_to_step else []
+        room = max(1, height - 1 - at_top - len(hint))
         self.rows = table_rows(moment, self.parent_path, self.order, room)
         if not self.rows:
             return self.say(f"No stage of {moment.focus} ran." if moment.totals.steps else moment.nothing_traced)
         self.first = scrolled_to(self.first, self.cursor, len(self.rows), room)
         if len(self.rows) > room:
             self.footnote += f" · {self.cursor + 1}/{len(self.rows)}"
-        return self.table(moment, self.rows[self.first :][:room], width, at_top)
+        return self.table(moment, self.rows[self.first :][:room], width, at_top) + hint
 
     def table(self, moment: Moment, rows: list[Row], width: int, at_top: bool) -> list[Text]:
         palette = moment.palette
         totals = moment.totals
         change_width = 7 * bool(moment.baseline)
-        columns = {
-            name: (cells, text) for name, (cells, least, text) in COLUMNS.items() if width - change_width >= least
-        }
+        has_devices = any(stage.device != HOST for stage in totals.stages)
+        room = width - change_width - (DEVICE_WIDTH if has_devices else 0)
+        columns = {name: (cells, text) for name, (cells, least, text) in COLUMNS.items() if room >= least}
+        if has_devices:
+            columns = {"device": (DEVICE_WIDTH, devices_of), **columns}
         if "bytes*" in columns:
             self.footnote += " · *counted"
         name_width = 13 if width < 60 else 22

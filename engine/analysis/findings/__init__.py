@@ -1,6 +1,6 @@
 """What holds decode back, and what to try. Each rule reads a report and gives a finding or None."""
 
-from engine.analysis.findings import engine, machine, model, server_machine, server_traffic
+from engine.analysis.findings import engine, machine, model, offload, server_machine, server_traffic
 from engine.analysis.results import Finding, Report
 
 RULES = (
@@ -37,4 +37,6 @@ def find(report: Report) -> list[Finding]:
         found = [rule(report, report.symptoms) for rule in SERVER_RULES]
     elif report.decode.tokens:
         found = [rule(report) for rule in RULES]
+    if report.symptoms or report.decode.tokens:
+        found += [rule(report) for rule in offload.RULES]
     return sorted(filter(None, found), key=lambda finding: -finding.gain)

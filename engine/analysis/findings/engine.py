@@ -1,5 +1,6 @@
 """Findings about the engine's own code."""
 
+from engine.analysis.findings.offload import processor_matters
 from engine.analysis.results import Finding, Report
 
 ADVICE_BY_KERNEL = {
@@ -25,7 +26,8 @@ def far_under_the_roof(report: Report) -> Finding | None:
 
 
 def slow_build(report: Report) -> Finding | None:
-    if not (missing := report.engine_info.missing_instructions):
+    missing = report.engine_info.missing_instructions
+    if not missing or not processor_matters(report):
         return None
     return Finding(
         name="slow_build",

@@ -2,6 +2,7 @@
 
 import math
 
+from engine.analysis.findings.offload import processor_matters
 from engine.analysis.findings.remedies import for_server
 from engine.analysis.results import Finding, Report, Symptoms
 
@@ -28,7 +29,7 @@ def too_many_threads(report: Report, symptoms: Symptoms) -> Finding | None:
     cores = usable_cores(symptoms)
     waited = symptoms.wait_share or 0
     threads = symptoms.busy_threads or 0
-    if report.threads > cores and not report.engine_info.device:  # Beside a GPU, most threads may never run.
+    if report.threads > cores and processor_matters(report):  # Beside a GPU, most threads may never run.
         threads = report.threads
     # Threads that share a physical core do not wait for it, so there only their number tells.
     has_evidence = waited >= TELLING_WAIT_SHARE or (symptoms.busy_threads or 0) > cores
@@ -109,7 +110,7 @@ def paging(report: Report, symptoms: Symptoms) -> Finding | None:
 
 def numa(report: Report, symptoms: Symptoms) -> Finding | None:
     remote = symptoms.remote_page_share or 0
-    if remote < REMOTE_PAGE_SHARE or symptoms.busy_readings < LEAST_BUSY_READINGS or report.engine_info.device:
+    if remote < REMOTE_PAGE_SHARE or symptoms.busy_readings < LEAST_BUSY_READINGS or not processor_matters(report):
         return None
     one_node = "run it under numactl --cpunodebind=0 --membind=0"
     return Finding(
@@ -129,7 +130,7 @@ def numa(report: Report, symptoms: Symptoms) -> Finding | None:
 
 def slow_build(report: Report, symptoms: Symptoms) -> Finding | None:
     missing = report.engine_info.missing_instructions
-    if not missing or report.engine_info.device:
+    if not missing or not processor_matters(report):
         return None
     evidence = f"The processor has {', '.join(missing)}, and the build's ggml does not use it."
     if report.roofline.efficiency:

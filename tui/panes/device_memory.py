@@ -1,0 +1,81 @@
+"""Each device's memory, by use and against its capacity."""
+
+from rich.text import Text
+
+from engine.analysis.results import Device
+from tui.glyphs import fit, spread
+from tui.moment import Moment
+from tui.panes.base import Pane
+from tui.panes.devices import NAME_WIDTH, device_label
+from tui.text import megabytes, printable
+
+PART_GROUPS = {"weights": "mlp", "KV": "attn", "scratch": "norm", "model": "head", "rest": "head", "others": "other"}
+
+
+def memory_parts(device: Device) -> dict[str, float]:
+    """Divide the megabytes in use. `rest` is the model's process beyond ggml's buffers, such as a driver's context."""
+    buffers = {"weights": device.weights_mb, "KV": device.kv_cache_mb, "scratch": device.scratch_mb}
+    parts = {name: mb for name, mb in buffers.items() if mb}
+    if device.process_mb:
+        name = "rest" if parts else "model"
+        parts[name] = device.process_mb - sum(parts.values())
+    parts = {name: mb for name, mb in parts.items() if mb > 0}
+    if device.used_mb and device.used_mb > sum(parts.values()):
+        name = "others" if parts or device.process_mb is not None else "in use"
+        parts[name] = device.used_mb - sum(parts.values())
+    return parts
+
+
+class DeviceMemory(Pane):
+    """Has a bar for each device, which is full at its capacity."""
+
+    TITLE = "Memory by device"
+    NEEDS = ("devices",)
+
+    def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
+        devices = [device for device in moment.window.report.devices if memory_parts(device)]
+        if not devices:
+            return self.say("No device has told of its memory.")
+        has_room = height // len(devices) >= 7
+        lines = []
+        for device in devices:
+            lines += self.summary(moment, device, width)
+            if has_room and device.description:
+                lines.append(Text(fit(printable(device.description), width), moment.palette.dim))
+            lines += self.legend(moment, device, width, one_to_a_line=has_room)
+            if has_room:
+                lines.append(Text())
+        return lines[:-1] if has_room else lines
+
+    def summary(self, moment: Moment, device: Device, width: int) -> list[Text]:
+        palette = moment.palette
+        parts = memory_parts(device)
+        used_mb = sum(parts.values())
+        amount = megabytes(used_mb) + (f" of {megabytes(device.total_mb)}" if device.total_mb else "")
+        lines = [spread(device_label(moment, device.name), Text(amount), width)]
+        if device.total_mb:
+            gauge = Text()
+            reached_mb = 0.0
+            for name, mb in parts.items():
+                reached_mb += mb
+                end = max(1, round(min(1, reached_mb / device.total_mb) * width))
+                gauge.append("■" * (end - len(gauge)), palette.group(PART_GROUPS.get(name, "other")))
+            gauge.append("·" * (width - len(gauge)), palette.faint)
+            lines.append(gauge)
+        if device.spilled_mb:
+            lines.append(Text(f"{megabytes(device.spilled_mb)} in system memory", palette.warm))
+        return lines
+
+    def legend(self, moment: Moment, device: Device, width: int, *, one_to_a_line: bool) -> list[Text]:
+        lines: list[Text] = []
+        for name, mb in memory_parts(device).items():
+            colour = moment.palette.group(PART_GROUPS.get(name, "other"))
+            if one_to_a_line:
+                lines.append(Text.assemble((f"■ {name:<{NAME_WIDTH}}", colour), f"{megabytes(mb):>8}"))
+                continue
+            entry = Text.assemble((name, colour), f" {megabytes(mb)}")
+            if lines and lines[-1].cell_len + 2 + entry.cell_len <= width:
+                lines[-1] = Text.assemble(lines[-1], "  ", entry)
+            else:
+                lines.append(entry)
+        return lines
