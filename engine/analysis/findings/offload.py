@@ -14,7 +14,8 @@ TELLING_PROCESSOR_SHARE = 0.3
 LEAST_PHASE_SHARE = 0.2  # of all measured time, for a phase to be judged
 NAMED_STAGES = 3
 EXPERT_FLAGS = (
-    "--cpu-moe", "--n-cpu-moe", "--override-tensor", "-cmoe", "-ncmoe", "-ot", "LLAMA_ARG_CPU_MOE", "LLAMA_ARG_N_CPU_MOE",
+    "--cpu-moe", "--n-cpu-moe", "--override-tensor", "-cmoe", "-ncmoe", "-ot",
+    "LLAMA_ARG_CPU_MOE", "LLAMA_ARG_N_CPU_MOE",
 )  # fmt: skip
 HOST_CACHE_FLAGS = ("--no-kv-offload", "-nkvo", "LLAMA_ARG_NO_KV_OFFLOAD")
 
