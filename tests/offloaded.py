@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from engine.probe.timing import copy_between, whole_graph_on
+from engine.probe.timing import copy_between
 from engine.records.descriptions import ModelInfo, Placement
 from engine.records.header import ModelLoaded
 from engine.records.readings import DeviceCounters, Reading
@@ -17,7 +17,7 @@ STAGES = [
     Stage("token_embd", "embedding", kernel="GET_ROWS"),
     Stage("attn_core", "attn", 0, kernel="FLASH_ATTN_EXT"),
     copy_between("CPU", "CUDA0"),
-    whole_graph_on("CUDA0"),
+    Stage("device_graph", "other", kernel="splits and waits", device="CUDA0"),
 ]
 
 

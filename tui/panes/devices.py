@@ -104,10 +104,11 @@ class DeviceTime(Pane):
             return self.say(moment.nothing_traced)
         members: dict[str, list[int]] = {}
         for number, stage in enumerate(totals.stages):
-            if totals.calls[number]:
-                members.setdefault(part_of(stage), []).append(number)
+            members.setdefault(part_of(stage), []).append(number)
         ns = {part: float(totals.ns[numbers].sum()) for part, numbers in members.items()}
-        parts = sorted(members, key=lambda part: (part == AROUND_THE_GRAPH, "→" in part, -ns[part]))
+        parts = sorted(
+            (part for part in members if ns[part]), key=lambda part: (part == AROUND_THE_GRAPH, "→" in part, -ns[part])
+        )
 
         name_width = max(len(name) for name in [*parts, "unattributed"]) + 1
         bar_width = max(0, width - name_width - 15)

@@ -182,7 +182,7 @@ def cpu_fallback(report: Report) -> Finding | None:
     worst = max(shares, key=lambda name: shares[name], default=None)
     if worst is None or shares[worst] < TELLING_FALLBACK_SHARE:
         return None
-    on_host = [row for row in phases[worst].stages if HOST in row.device.split(" + ")]
+    on_host = [row for row in phases[worst].stages if row.device == HOST]
     fallen = [row for row in on_host if not is_always_on_the_processor(row)][:NAMED_STAGES]
     if not fallen:
         return None
