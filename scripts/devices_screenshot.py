@@ -19,14 +19,16 @@ import llmtop
 from scripts.screenshots import shoot
 from scripts.server_screenshot import DIRECT, free_port, wait_until_ready
 
-TOKENS = 120
-DEVICES_KEY = "8"  # in the replay of a server
+TOKENS = 400
+PASSES_BEFORE_THE_END = 10  # so that the server is still at work
+DEVICES_KEY = "7"  # in the replay of a server
 
 
 def record(server: tuple[str, ...], path: Path) -> None:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "llmtop", "run", "--record", str(path), "--", *server, "--port", str(port)]
+    command = [sys.executable, "-m", "llmtop", "run", "--record", str(path), "--trace-every", "32"]
+    command += ["--", *server, "--port", str(port)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as watch:
         try:
             wait_until_ready(url)
@@ -45,7 +47,7 @@ def main(server: tuple[str, ...], folder: Path) -> None:
         path = Path(scratch) / "run.json"
         record(server, path)
         recording = llmtop.load(path)
-    pictures = asyncio.run(shoot(recording, (160, 48), [DEVICES_KEY], len(recording.steps), 0))
+    pictures = asyncio.run(shoot(recording, (160, 48), [DEVICES_KEY], len(recording.steps) - PASSES_BEFORE_THE_END, 0))
     pictures[-1].save(folder / "devices.png", optimize=True)
 
 

@@ -36,6 +36,7 @@ class DeviceMemory(Pane):
         devices = [device for device in moment.window.report.devices if memory_parts(device)]
         if not devices:
             return self.say("No device has told of its memory.")
+        devices.sort(key=lambda device: device.name == "CPU")  # The processor has the Memory view too.
         has_room = height // len(devices) >= 7
         lines = []
         for device in devices:

@@ -50,8 +50,8 @@ class LayerMap(Pane):
         columns = [range(count)[part] for part in buckets(count, room)]  # Several layers may share one.
         cell_width = max(1, min(WIDEST_CELL, room // max(1, len(columns))))
         every = 1 if cell_width > 2 else 4
-        ruler = "".join(fit(str(column[0]), every * cell_width) for column in columns[::every])
-        ruler = ruler[: len(columns) * cell_width]
+        marked = columns[: len(columns) - every + 1 : every]  # Each number needs the room of `every` columns.
+        ruler = "".join(fit(str(column[0]), every * cell_width) for column in marked).ljust(len(columns) * cell_width)
         lines = [Text(f"{'':<{NAME_WIDTH}}embed {ruler} head", palette.dim)]
         for device in holders:
             colour = device_colour(moment, device.name)

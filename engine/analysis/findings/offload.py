@@ -148,7 +148,7 @@ def partial_offload(report: Report) -> Finding | None:
     if time_share is not None:
         cost += f" and {takes} {time_share:.0%} of each token"
     holders = [device for device in report.devices if computed_mb(device)]
-    sizes = ", ".join(f"{device.name} {computed_mb(device):,.1f} MB" for device in holders)
+    sizes = ", ".join(f"{device.name} {computed_mb(device):,.2f} MB" for device in holders)
 
     place = "on the processor"
     advice = make_room(report)
@@ -167,7 +167,7 @@ def partial_offload(report: Report) -> Finding | None:
         engine=report.engine,
         gain=weight_share if time_share is None else time_share,
         summary=f"{subject} {verb} {place}. {cost}.",
-        evidence=f"Without the input embedding, the weights lie so: {sizes}.",
+        evidence=f"Weights by device, without the input embedding: {sizes}.",
         advice=advice,
     )
 
