@@ -103,5 +103,6 @@ class TimeByLayer(Pane):
             group: np.array([totals.ns[members.get((group, n), [])].sum() / scale for n in layers]) for group in ORDER
         }
         self.footnote = moment.scope
+        self.heading = f"{self.TITLE}, on the processor only" if moment.how_to_step else self.TITLE
         ms = {group: times for group, times in ms.items() if times.any()}
         return stacked(ms, ("layer 0", str(layers[-1])), width, height, moment.palette)
