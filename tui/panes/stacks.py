@@ -95,6 +95,9 @@ class TimeByLayer(Pane):
         members = gather(
             totals, lambda s: (str(s.group), s.layer or 0), lambda s: s.layer is not None and in_focus(s, moment.focus)
         )
+        self.heading = self.TITLE
+        if not members and moment.how_to_step:
+            return self.say(moment.how_to_step)
         if not members:
             return self.say("No layer has a stage in this focus." if totals.steps else moment.nothing_traced)
         layers = range(1 + max(layer for _, layer in members))
@@ -103,6 +106,7 @@ class TimeByLayer(Pane):
             group: np.array([totals.ns[members.get((group, n), [])].sum() / scale for n in layers]) for group in ORDER
         }
         self.footnote = moment.scope
-        self.heading = f"{self.TITLE}, on the processor only" if moment.how_to_step else self.TITLE
+        if moment.how_to_step:
+            self.heading += ", on the processor only"
         ms = {group: times for group, times in ms.items() if times.any()}
         return stacked(ms, ("layer 0", str(layers[-1])), width, height, moment.palette)
