@@ -95,7 +95,7 @@ def make_views(log: Sequence[str]) -> list[View]:
         [Rates(), CpuTime(), Lanes("if-tall"), Requests("main"), UnseenForRequests("main")],
         [Traffic(), Process(), Findings(), Flags("if-tall"), Unseen("if-tall"), Log(log, "if-tall")],
     )
-    devices = columns([DeviceTime("main"), Findings("if-tall")], [DeviceMemory(), Power()])
+    devices = columns([DeviceTime("main")], [DeviceMemory(), Power(), Findings("if-tall")])
     return [
         View("Overview", None, overview),
         View("Overview", "polled", polled, name="polled"),

@@ -30,7 +30,7 @@ async def test_the_view_shows_layers_time_memory_and_power(size):
         text = words(await press(devices_key(pilot), until="unattributed"))
     for figure in ("CPU 4 · CUDA0 29 of 33", "CPU 65.0 65.0%", "CUDA0 26.0 26.0%", "CPU→CUDA0 1.00 1.0%"):
         assert figure in text
-    for figure in ("1.50 GB of 2.00 GB", "others 320 MB", "120 W", "--trace-every N times the stages on CUDA0"):
+    for figure in ("1.50 GB of 2.00 GB", "others 320 MB", "120 W", "--trace-every N times the stages"):
         assert figure in text
 
 

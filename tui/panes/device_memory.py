@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from engine.analysis.results import Device
-from tui.glyphs import fit, spread
+from tui.glyphs import bar, fit, spread
 from tui.moment import Moment
 from tui.panes.base import Pane
 from tui.panes.devices import NAME_WIDTH, device_label
@@ -69,10 +69,13 @@ class DeviceMemory(Pane):
 
     def legend(self, moment: Moment, device: Device, width: int, *, one_to_a_line: bool) -> list[Text]:
         lines: list[Text] = []
-        for name, mb in memory_parts(device).items():
+        parts = memory_parts(device)
+        for name, mb in parts.items():
             colour = moment.palette.group(PART_GROUPS.get(name, "other"))
             if one_to_a_line:
-                lines.append(Text.assemble((f"■ {name:<{NAME_WIDTH}}", colour), f"{megabytes(mb):>8}"))
+                label = Text.assemble((f"{name:<{NAME_WIDTH}}", colour), f"{megabytes(mb):>8} ")
+                share = bar(mb / sum(parts.values()), width - label.cell_len)
+                lines.append(Text.assemble(label, (share, moment.palette.shade(colour, 0.7))))
                 continue
             entry = Text.assemble((name, colour), f" {megabytes(mb)}")
             if lines and lines[-1].cell_len + 2 + entry.cell_len <= width:

@@ -17,7 +17,6 @@ from tui.text import figure, percent, printable
 
 DEVICE_GROUPS = ("attn", "norm", "head", "outside", "embedding", "sample")  # lend their colours to devices, in turn
 NAME_WIDTH = 9
-WIDEST_CELL = 24
 BORDER_ROWS = 2
 AROUND_THE_GRAPH = "sampling, setup"
 
@@ -48,7 +47,7 @@ class LayerMap(Pane):
         count = 1 + max((layer for each in holders for layer in (*each.layers, *each.expert_layers)), default=0)
         room = width - NAME_WIDTH - len("embed  head")
         columns = [range(count)[part] for part in buckets(count, room)]  # Several layers may share one.
-        cell_width = max(1, min(WIDEST_CELL, room // max(1, len(columns))))
+        cell_width = max(1, room // max(1, len(columns)))
         every = 1 if cell_width > 2 else 4
         marked = columns[: len(columns) - every + 1 : every]  # Each number needs the room of `every` columns.
         ruler = "".join(fit(str(column[0]), every * cell_width) for column in marked).ljust(len(columns) * cell_width)
