@@ -48,12 +48,6 @@ def copy_shares(totals: Totals) -> dict[str, float]:
 
 def match_sensors(samples: dict[str, list[Sample]], placements: Sequence[Placement]) -> None:
     """Put the samples of a GPU that its sensor could only number under ggml's name, where just one GPU can be meant."""
-    # A card has a number until the process begins to use it.
-    named = {some[-1].counters.description for name, some in samples.items() if name.startswith("CUDA")}
-    latest_names = {sample.counters.name for some in samples.values() for sample in some if sample.is_busy}
-    for name, some in list(samples.items()):
-        if name.startswith("GPU") and some[-1].counters.description in named and name not in latest_names:
-            del samples[name]
     local = [each for each in placements if not each.device.startswith(("CPU", "RPC", "BLAS"))]
     unsensed = [each for each in local if each.device not in samples]
     for placement in unsensed:
@@ -75,6 +69,8 @@ def device_rows(
     placed = {placement.device: placement for placement in placements}
     sensed: dict[str, list[Sample]] = defaultdict(list)
     for sample in samples:
+        if sample.counters.former_name in sensed:
+            sensed[sample.counters.name] += sensed.pop(sample.counters.former_name)
         sensed[sample.counters.name].append(sample)
     match_sensors(sensed, placements)
     rows = []

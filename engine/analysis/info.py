@@ -1,12 +1,16 @@
 """What a model's header says of its size and of its speed on this machine. All of it is counted, nothing is run."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
+from engine.analysis.offload import GpuFit, fit_on
 from engine.model.file import ModelFile
 from engine.model.footprint import cache_reads, footprint
 from engine.model.summary import describe_model
 from engine.model.windows import sliding_windows
 from engine.records.descriptions import ModelInfo, Peaks
+from engine.records.readings import DeviceCounters
 
 
 class TensorRow(Struct):
@@ -39,6 +43,7 @@ class Info(ModelInfo, frozen=True, kw_only=True):
     ceiling_tok_s: float | None  # the measured bandwidth ÷ the bytes that a token reads at the end of the context
     empty_ceiling_tok_s: float | None  # the same for the first token
     tensors: list[TensorRow]
+    gpus: list[GpuFit]
 
 
 def ceiling(peaks: Peaks | None, bytes_read: int) -> float | None:
@@ -46,7 +51,14 @@ def ceiling(peaks: Peaks | None, bytes_read: int) -> float | None:
     return peaks.gb_s * 1e9 / bytes_read if peaks and bytes_read else None
 
 
-def describe(file: ModelFile, context: int, cache_type: str, free_bytes: int, peaks: Peaks | None) -> Info:
+def describe(
+    file: ModelFile,
+    context: int,
+    cache_type: str,
+    free_bytes: int,
+    peaks: Peaks | None,
+    gpus: Sequence[DeviceCounters] = (),
+) -> Info:
     """Count what a model needs with a context of this length."""
     model = describe_model(file)
     sizes = footprint(file, cache_type)
@@ -74,4 +86,5 @@ def describe(file: ModelFile, context: int, cache_type: str, free_bytes: int, pe
         ceiling_tok_s=ceiling(peaks, sizes.bytes_per_token + state_read),
         empty_ceiling_tok_s=ceiling(peaks, sizes.bytes_per_token + sizes.recurrent_bytes),
         tensors=[TensorRow(t.name, t.shape, t.type, t.data.nbytes) for t in file.tensors.values()],
+        gpus=[fit_on(gpu, file, sizes.layer_states_at(context)) for gpu in gpus if sizes.layers],
     )

@@ -19,13 +19,17 @@ class DeviceMeter:
         self.processor = RaplMeter(root)
         self.nvidia = NvidiaMeter(self.pid, root)
         self.amd = AmdMeter(self.pid, root)
+        self.cuda_names: dict[int, str] = {}  # by NVML's number; a card keeps its name when the process ends
         self.has_sampled = False
 
     def sample(self, *, is_busy: bool = True) -> list[DeviceCounters]:
         """Read the sensors. A GPU whose name in ggml is not certain is called GPU0, GPU1 and so on."""
         gpus = self.nvidia.sample(is_busy=is_busy)
         for number, gpu in enumerate(gpus):
-            gpu.name = gpu.name or f"GPU{number}"
+            if gpu.name:
+                self.cuda_names[number] = gpu.name
+                gpu.former_name = f"GPU{number}"
+            gpu.name = self.cuda_names.get(number, f"GPU{number}")
         if is_busy or not self.has_sampled:
             for number, gpu in enumerate(self.amd.sample(), start=max(len(gpus), len(self.nvidia.folders))):
                 gpu.name = f"GPU{number}"

@@ -25,6 +25,7 @@ class DeviceCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
     """What the sensors of one device say. What has no sensor is None."""
 
     name: str  # as ggml has it: CPU, CUDA0, Vulkan0, RPC0; a GPU that the process does not use is GPU0, GPU1
+    former_name: str = ""  # its number, under which it was listed until the process began to use it
     description: str = ""  # its maker's name for it
     is_integrated: bool | None = None
     weight_bytes: Count | None = None  # only where no `Placement` tells

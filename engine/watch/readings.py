@@ -11,6 +11,7 @@ from engine.records.readings import Counted, Counters, DeviceCounters, Reading, 
 from engine.servers.commands import CommandLine
 from engine.servers.meters import ServerMeters
 from engine.servers.models import number_flag
+from engine.servers.ollama import Resident
 from engine.servers.polling import Numbering
 from engine.servers.runners import Runners
 from engine.servers.sockets import count_connections
@@ -32,6 +33,18 @@ def summed(counters: list[ServerCounters]) -> ServerCounters:
         counted=Counted(**fields) if counted else None,
         progress=counters[0].progress,
     )
+
+
+def add_ollama_sizes(devices: list[DeviceCounters], resident: Resident) -> None:
+    """Add how Ollama divides a model's memory. It sums over all GPUs, so a GPU's own sensor comes first."""
+    if not resident.size_vram:
+        return
+    if not any(device.process_bytes for device in devices):
+        devices.append(DeviceCounters(name="GPU", description="as Ollama reports it", process_bytes=resident.size_vram))
+    if not any(device.name == "CPU" for device in devices):
+        devices.insert(0, DeviceCounters(name="CPU"))
+    processor = next(device for device in devices if device.name == "CPU")
+    processor.process_bytes = max(0, resident.size - resident.size_vram)
 
 
 class ReadingTaker:
@@ -96,12 +109,19 @@ class ReadingTaker:
             counters.scratch_bytes = held["CPU", "scratch"] or None
 
     def sample_devices(self, *, is_busy: bool) -> list[DeviceCounters]:
-        """Read this machine's sensors, if the server runs on it."""
-        if self.meters.pid is None:
-            return []
-        if self.devices is None or self.devices.pid != self.meters.pid:
-            self.devices = DeviceMeter(self.meters.pid)
-        return self.devices.sample(is_busy=is_busy)
+        """Read this machine's sensors, if the server runs on it, and add what Ollama says."""
+        devices = []
+        if self.meters.pid is not None:
+            if self.devices is None or self.devices.pid != self.meters.pid:
+                self.devices = DeviceMeter(self.meters.pid)
+            devices = self.devices.sample(is_busy=is_busy)
+        ollama = self.runners.announcer.ollama
+        runner = self.runners.busiest
+        if ollama and runner and runner.loaded and not self.probes:
+            for resident in ollama.residents:
+                if resident.name == runner.loaded.description.name:
+                    add_ollama_sizes(devices, resident)
+        return devices
 
     def take(self) -> Reading:
         followed = self.meters.pid

@@ -16,6 +16,7 @@ from tui.text import figure, percent, size
 
 if TYPE_CHECKING:
     from engine.analysis.info import Info
+    from engine.analysis.offload import GpuFit
 
 
 def tensor_table(info: "Info") -> Table:
@@ -41,6 +42,17 @@ def ceiling_text(info: "Info") -> str:
     )
 
 
+def fit_text(fit: "GpuFit") -> str:
+    text = (
+        f"{fit.layers} of {fit.all_layers} layers fit (-ngl {fit.layers}): {size(fit.weight_bytes)} of weights and "
+        f"{size(fit.state_bytes)} of cache; "
+        f"{size(fit.free_bytes)} are free, less a reserve of {size(fit.reserve_bytes)}"
+    )
+    if fit.cpu_expert_layers:
+        text += f"; all fit with --n-cpu-moe {fit.cpu_expert_layers} (layers whose experts stay on the processor)"
+    return f"{fit.description}: {text}"
+
+
 def counts(info: "Info") -> Facts:
     """Say what the model reads and needs at the chosen context."""
     at_context = f"at {info.context:,} tokens"
@@ -58,6 +70,7 @@ def counts(info: "Info") -> Facts:
         facts.append(("recurrent state", size(info.recurrent_bytes)))
     verdict = "yes" if info.fits else "no"
     facts.append(("fits", f"{verdict}: it needs {size(info.needed_bytes)}, and {size(info.free_bytes)} are free"))
+    facts += [(f"on {fit.name}", fit_text(fit)) for fit in info.gpus]
     facts.append(("ceiling", ceiling_text(info)))
     return Facts("Counted from shapes", facts)
 
@@ -87,6 +100,7 @@ def info(model: str, run: RunOptions, output: Output) -> None:
     from engine.analysis.info import describe
     from engine.backends.fitting import choose_context
     from engine.machine import free_memory, usable_cores
+    from engine.meters.devices import list_gpus
     from engine.model.file import ModelFile
     from engine.model.sources import resolve
     from engine.profiling.peaks import known_peaks
@@ -96,5 +110,5 @@ def info(model: str, run: RunOptions, output: Output) -> None:
         file = ModelFile(resolve(model, progress))
     context = choose_context(file, run.settings.context, 1)
     peaks = known_peaks(run.settings.threads or usable_cores())
-    result = describe(file, context, run.settings.cache_type, free_memory(), peaks)
+    result = describe(file, context, run.settings.cache_type, free_memory(), peaks, list_gpus())
     output.emit(result, lambda: document(result), lambda: [asdict(tensor) for tensor in result.tensors])

@@ -1,6 +1,7 @@
 """What holds decode back, and what to try. Each rule reads a report and gives a finding or None."""
 
 from engine.analysis.findings import engine, machine, model, offload, server_machine, server_traffic
+from engine.analysis.findings.gpus import find_gpu_faults
 from engine.analysis.results import Finding, Report
 
 RULES = (
@@ -39,4 +40,5 @@ def find(report: Report) -> list[Finding]:
         found = [rule(report) for rule in RULES]
     if report.symptoms or report.decode.tokens:
         found += [rule(report) for rule in offload.RULES]
+    found += find_gpu_faults(report)
     return sorted(filter(None, found), key=lambda finding: -finding.gain)
