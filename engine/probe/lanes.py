@@ -12,6 +12,7 @@ from engine.probe.memory import Holding
 from engine.probe.models import Circumstances, ProbedModel
 from engine.probe.requests import Requests
 from engine.probe.steps import Interval, StepMaker, parts_of
+from engine.probe.timing import HOST_BACKENDS
 from engine.records.recording import Record
 from engine.records.steps import Span
 from engine.servers.commands import CommandLine
@@ -19,6 +20,7 @@ from engine.servers.polling import Numbering
 from engine.stream.messages import Notice
 
 QUIET_NS = 400_000_000  # after which a batch is taken to have had all its samples
+LONGEST_DEVICE_WAIT_NS = 30_000_000_000
 MOST_LANES = 256
 REMEMBERED_DRAFTS = 512
 UNKNOWN_ORDER = "This ggml runs its nodes in a way that llmtop does not know, so such passes are timed as wholes."
@@ -197,8 +199,18 @@ class Lanes:
         return output
 
 
+def awaits_a_device(batch: Batch) -> bool:
+    """llama_decode returns while a device still works, and the wait for it shows only when it is over."""
+    splits = batch.passes[-1][0].splits if batch.passes else []
+    if not splits or splits[-1].backend in HOST_BACKENDS or splits[-1].is_stepped:
+        return False
+    return batch.last_event == batch.end
+
+
 def patience(batch: Batch) -> int:
     """Outside llama_decode a pass shows only when it is over, so silence may be the next pass at work."""
+    if awaits_a_device(batch):
+        return LONGEST_DEVICE_WAIT_NS
     if batch.is_hooked:
         return QUIET_NS
     return QUIET_NS + min(2 * (batch.last_event - batch.start), 5 * QUIET_NS)

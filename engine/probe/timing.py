@@ -151,7 +151,7 @@ def add_transfers(times: StageTimes, transfers: Sequence[Transfer], splits: Sequ
     """Add waits and copies, and give the end and the length of each that was added.
 
     A wait is the device's own time. So is the first copy from a device that nobody has waited for, since some backends
-    only then wait for their work.
+    only then wait for their work. A remote device is always among them, as a wait for it ends once its work is sent.
     """
     added = []
     busy: set[str] = set()  # devices that have had a split, and no wait since
@@ -170,7 +170,8 @@ def add_transfers(times: StageTimes, transfers: Sequence[Transfer], splits: Sequ
         if is_wait and transfer.source not in working:  # The program also waits for devices that it gave nothing.
             continue
         if is_wait:
-            busy.discard(transfer.source)
+            if transfer.target or not transfer.source.startswith("RPC"):
+                busy.discard(transfer.source)
             times.add(times.device_graphs.get(transfer.source) or wait_for(transfer.source), ns)
         else:
             times.add(copy_between(transfer.source, transfer.target), ns)

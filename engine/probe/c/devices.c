@@ -1,27 +1,41 @@
 // Tells llmtop what each device is.
 #include "probe.h"
 
+bool is_remote(const char *name) {
+    return strncmp(name, "RPC", strlen("RPC")) == 0;
+}
+
+// Each RPC server counts its own devices, so the backends and buffers of two servers are both called "RPC0[address]".
+// Only their devices are numbered throughout, as --device has them.
+const char *name_of_backend(void *backend) {
+    const char *name = ggml.backend_name(backend);
+    void *device = ggml.backend_dev_name && is_remote(name) ? ggml.backend_get_device(backend) : NULL;
+    return device ? ggml.backend_dev_name(device) : name;
+}
+
+const char *name_of_buffer(void *buffer) {
+    const char *name = ggml.backend_buffer_name(buffer);
+    if (!ggml.backend_dev_name || !is_remote(name)) return name;
+    void *device = ggml.backend_buft_get_device(ggml.backend_buffer_get_type(buffer));
+    return device ? ggml.backend_dev_name(device) : name;
+}
+
 // Vulkan reads its capacity from the driver's tables. RPC would ask over the network, and CUDA may abort on an error.
 static bool is_safe_to_ask_for_memory(const char *name) {
     return strncmp(name, "Vulkan", strlen("Vulkan")) == 0;
 }
 
-void describe_device(void *backend, const char *name, void *caller) {
+void describe_device(void *backend, const char *name) {
     uint64_t key = mix(RECORD_DEVICE, (uintptr_t)backend);
     if (reader_knows(key)) return;
-    void *(*device_of)(void *) = (void *(*)(void *))find_symbol("ggml_backend_get_device", caller);
-    const char *(*description_of)(void *) = (const char *(*)(void *))find_symbol("ggml_backend_dev_description", caller);
-    void (*memory_of)(void *, size_t *, size_t *) =
-        (void (*)(void *, size_t *, size_t *))find_symbol("ggml_backend_dev_memory", caller);
-
     struct device_record record = {0};
     COPY_TEXT(record.name, name);
-    void *device = device_of ? device_of(backend) : NULL;
-    if (device && description_of) COPY_TEXT(record.description, description_of(device));
-    if (device && memory_of && is_safe_to_ask_for_memory(name)) {
+    void *device = ggml.backend_dev_name ? ggml.backend_get_device(backend) : NULL;
+    if (device) COPY_TEXT(record.description, ggml.backend_dev_description(device));
+    if (device && is_safe_to_ask_for_memory(name)) {
         size_t free_bytes = 0;
         size_t total_bytes = 0;
-        memory_of(device, &free_bytes, &total_bytes);
+        ggml.backend_dev_memory(device, &free_bytes, &total_bytes);
         record.total_bytes = total_bytes;
     }
     if (WRITE(RECORD_DEVICE, WHOLE(record))) reader_learns(key);

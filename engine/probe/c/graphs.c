@@ -102,7 +102,7 @@ static void describe_tensor(struct tensor_record *record, struct numbering *numb
     record->buffer_size = ggml.backend_buffer_get_size(tensor->buffer);
     record->is_host = ggml.backend_buffer_is_host(tensor->buffer);
     record->buffer_usage = ggml.backend_buffer_get_usage(tensor->buffer);
-    COPY_TEXT(record->buffer_name, ggml.backend_buffer_name(tensor->buffer));
+    COPY_TEXT(record->buffer_name, name_of_buffer(tensor->buffer));
 }
 
 // Finds the file that one of the weights is mapped from. Weights that were read into memory have none.

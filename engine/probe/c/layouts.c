@@ -35,6 +35,10 @@ static struct {
 
 static bool find_functions(void *caller) {
     (void)FIND(ggml, graph_view);
+    bool has_devices = FIND(ggml, backend_dev_description) && FIND(ggml, backend_dev_memory) &&
+                       FIND(ggml, backend_get_device) && FIND(ggml, backend_buffer_get_type) &&
+                       FIND(ggml, backend_buft_get_device);
+    if (has_devices) (void)FIND(ggml, backend_dev_name);
     return FIND(ggml, graph_n_nodes) && FIND(ggml, graph_nodes) && FIND(ggml, op_name) && FIND(ggml, op_desc) &&
            FIND(ggml, type_name) && FIND(ggml, nbytes) && FIND(ggml, backend_name) &&
            FIND(ggml, backend_synchronize) && FIND(ggml, backend_buffer_name) &&

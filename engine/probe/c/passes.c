@@ -201,7 +201,7 @@ static int step_through(struct pass *pass, void *backend, void *graph, int (*com
 static bool should_step(const struct pass *pass, const char *backend) {
     if (!ggml.graph_view || strcmp(backend, "CPU") == 0) return false;
     // A wait for a remote device ends when the nodes are sent, and not when they are done. It would time nothing.
-    if (strncmp(backend, "RPC", strlen("RPC")) == 0) return false;
+    if (is_remote(backend)) return false;
     return pass->is_stepped || strcmp(backend, "BLAS") == 0;
 }
 
@@ -210,8 +210,8 @@ HOOK int ggml_backend_graph_compute_async(void *backend, void *graph) {
     if (!original) return STATUS_FAILED;
     struct pass *pass = is_measured ? current_pass : NULL;
     if (!pass || pass->open_split) return original(backend, graph);
-    const char *name = ggml.backend_name(backend);
-    if (strcmp(name, "CPU") != 0) describe_device(backend, name, caller);
+    const char *name = name_of_backend(backend);
+    if (strcmp(name, "CPU") != 0) describe_device(backend, name);
     if (!open_split(pass, graph, name)) return original(backend, graph);
     int status = should_step(pass, name) ? step_through(pass, backend, graph, original) : original(backend, graph);
     close_split(pass);

@@ -143,6 +143,13 @@ extern struct ggml_functions {
     int (*backend_buffer_get_usage)(void *buffer);
     size_t (*backend_buffer_get_size)(void *buffer);
     bool (*backend_buffer_is_host)(void *buffer);
+    // The first of these is NULL unless ggml has all of them.
+    const char *(*backend_dev_name)(void *device);
+    const char *(*backend_dev_description)(void *device);
+    void (*backend_dev_memory)(void *device, size_t *free_bytes, size_t *total_bytes);
+    void *(*backend_get_device)(void *backend);
+    void *(*backend_buffer_get_type)(void *buffer);
+    void *(*backend_buft_get_device)(void *buffer_type);
 } ggml;
 
 // `ggml` may be used, and tensors read, once this has returned true.
@@ -170,7 +177,10 @@ uint32_t read_positions(void *graph, const struct outline *outline, struct span 
 // ---- devices.c
 
 // Tells the reader of a backend's device, unless it knows it.
-void describe_device(void *backend, const char *name, void *caller);
+void describe_device(void *backend, const char *name);
+bool is_remote(const char *name);
+const char *name_of_backend(void *backend);
+const char *name_of_buffer(void *buffer);
 
 // ---- passes.c
 

@@ -19,7 +19,7 @@ static void write_wait(const char *backend, uint64_t start) {
 // A NULL tensor stands for the program's own memory.
 static const char *place_of(const struct tensor *tensor) {
     void *buffer = !tensor ? NULL : tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
-    return !buffer || ggml.backend_buffer_is_host(buffer) ? "CPU" : ggml.backend_buffer_name(buffer);
+    return !buffer || ggml.backend_buffer_is_host(buffer) ? "CPU" : name_of_buffer(buffer);
 }
 
 static void write_copy(const struct tensor *source, const struct tensor *target, size_t size, uint64_t start) {
@@ -40,7 +40,7 @@ HOOK void ggml_backend_synchronize(void *backend) {
     if (!original) return;
     uint64_t start = now();
     original(backend);
-    if (is_measured && ring_is_open() && tensors_are_known(caller)) write_wait(ggml.backend_name(backend), start);
+    if (is_measured && ring_is_open() && tensors_are_known(caller)) write_wait(name_of_backend(backend), start);
 }
 
 // An event does not tell its backend. The scheduler waits for one between splits, so the latest split's is taken.

@@ -1,0 +1,112 @@
+"""llama-server on a Vulkan device in software, held against its own log."""
+
+import re
+import time
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from engine.probe.build import probe_library
+from engine.probe.decoding import read_records
+from engine.probe.records import Pass
+from engine.probe.ring import STEPPING_LEASE_NS, find_ring
+from engine.probe.timing import stepped_devices
+from scripts.random_models import Spec, write_model
+from tests.probing import Probed, probed_llama_server
+from tests.programs import PATIENCE_SECONDS, POLL_SECONDS, llama_server, vulkan_environment
+
+LAYERS = 3
+PROMPT = [1, 260, 261]
+# Without a mapping, the log gives the true size of the processor's buffers too.
+FLAGS = ("-c", 256, "-np", 1, "-fa", "off", "--no-warmup", "--no-mmap", "--verbose")
+LOG_PRECISION = 0.011 * 2**20  # of the sum of two buffers, each in hundredths of a MiB
+
+
+def log_with(server, words):
+    """Returns the server's log, which llmtop passes on a little later."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while words not in server.log() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return server.log()
+
+
+def logged_bytes(log, purpose):
+    sizes = dict(re.findall(rf"(\S+) +{purpose} buffer size = +([\d.]+) MiB", log))
+    by_device = Counter()
+    for buffer, mebibytes in sizes.items():
+        by_device[buffer if buffer == "Vulkan0" else "CPU"] += float(mebibytes) * 2**20
+    return by_device
+
+
+@pytest.mark.parametrize(
+    ("flags", "experts"), [(("-ngl", 0), 0), (("-ngl", 2), 0), (("-ngl", 99), 0), (("-ngl", 99, "--cpu-moe"), 4)]
+)
+def test_placements_agree_with_the_log_and_devices_account_for_each_pass(tmp_path, flags, experts):
+    model = write_model(tmp_path / "model.gguf", Spec(layers=LAYERS, experts=experts))
+    with probed_llama_server(tmp_path, model, *FLAGS, *flags, env=vulkan_environment()) as probed:
+        probed.complete(PROMPT, 12)
+        log = log_with(probed.server, "eval time")
+    header, steps = list(probed.recording.stretches())[-1]
+    placements = {placement.device: placement for placement in header.placements}
+
+    assigned = {int(layer): device for layer, device in re.findall(r"layer +(\d+) assigned to device (\w+)", log)}
+    assert placements[assigned.pop(LAYERS)].has_head
+    assert {layer: name for name, placement in placements.items() for layer in placement.layers} == assigned
+    assert placements["CPU"].expert_layers == (tuple(range(LAYERS)) if experts else ())
+    for name, placement in placements.items():
+        assert placement.weight_bytes == pytest.approx(logged_bytes(log, "model")[name], abs=LOG_PRECISION)
+        assert placement.state_bytes == pytest.approx(logged_bytes(log, "KV")[name], abs=LOG_PRECISION)
+
+    is_offloaded = flags[1] > 0
+    assert header.engine.device == ("Vulkan0" if is_offloaded else None)
+    assert ("Vulkan0" in probed.report["decode"]["device_shares"]) == is_offloaded
+    covered = sorted(step.stage_ns.sum() / step.wall_ns for step in steps if step.phase != "warmup")
+    assert 0.95 <= covered[len(covered) // 2] <= covered[-1] <= 1
+    assert probed.report["stepping"] is None
+
+
+def test_stepping_gives_a_devices_stages_and_changes_neither_text_nor_speed(tmp_path, tiny):
+    answers = []
+    for every in (0, 4):
+        folder = tmp_path / str(every)
+        folder.mkdir()
+        options = ("--trace-every", every)
+        with probed_llama_server(folder, tiny, *FLAGS, "-ngl", 99, options=options, env=vulkan_environment()) as probed:
+            answers.append(probed.complete(PROMPT, 24, return_tokens=True)["tokens"])
+            # Stepping begins once llmtop has the probe's ring, which a short request may not wait for.
+            probed.complete(PROMPT, 60, ignore_eos=True)
+            answers.append(probed.complete(PROMPT, 24, return_tokens=True, cache_prompt=False)["tokens"])
+    assert len(answers[0]) == 24
+    assert answers[:2] == answers[2:]
+
+    report = probed.report
+    steps = probed.recording.steps
+    calm = [step for step in steps if step.phase == "decode" and not step.is_stepped]
+    assert report["stepping"]["passes"] == sum(step.is_stepped for step in steps) > 0
+    assert report["decode"]["tok_s"] == pytest.approx(1e9 * len(calm) / sum(step.wall_ns for step in calm))
+    assert report["serving"]["itl_ms"]["samples"] == len(calm)
+    rows = {row["name"]: row for row in report["stages"]}
+    assert "device_graph" not in rows
+    assert (rows["ffn_up"]["device"], rows["ffn_up"]["efficiency"]) == ("Vulkan0", None)
+    assert rows["ffn_up"]["bytes_per_token"] == pytest.approx(2 * 64 * 96 * 34 / 32, rel=0.01)  # two layers of Q8_0
+    assert sum(row["share"] for row in rows.values()) + report["unattributed_share"] == pytest.approx(1)
+
+
+def test_stepping_ends_when_its_reader_falls_silent(tiny):
+    environment = vulkan_environment() | {"LD_PRELOAD": probe_library(lambda *_: None)}
+    with llama_server(tiny, *FLAGS, "-ngl", 99, env=environment) as server:
+
+        def stepped_passes():
+            Probed(server, None).complete(PROMPT, 4, ignore_eos=True)
+            passes = [record for record in read_records(ring.take()) if isinstance(record, Pass)]
+            assert passes
+            return sum(bool(stepped_devices(one.splits)) for one in passes)
+
+        Probed(server, None).complete(PROMPT, 4)
+        with closing(find_ring(server.process.pid)) as ring:
+            assert stepped_passes() == 0
+            ring.step_every(1)
+            assert stepped_passes() > 0
+            time.sleep(STEPPING_LEASE_NS / 1e9)
+            assert stepped_passes() == 0
