@@ -14,7 +14,7 @@ from engine.analysis.totals import Totals
 from engine.records.header import Header
 from engine.records.readings import Counters, SystemLoad
 from engine.records.recording import Recording
-from engine.records.stages import Stage
+from engine.records.stages import DEVICE_GRAPH, Stage
 from engine.records.steps import Step
 from tui.history import KEPT_STEPS, Entry, History
 from tui.palette import Palette
@@ -209,7 +209,7 @@ class Moment:
         """How to get the stages of the devices that are timed only as a whole, or nothing if there is none."""
         totals = self.totals
         ran = (stage for stage, calls in zip(totals.stages, totals.calls, strict=True) if calls)
-        devices = ", ".join(sorted({stage.device for stage in ran if stage.name == "device_graph"}))
+        devices = ", ".join(sorted({stage.device for stage in ran if stage.name == DEVICE_GRAPH}))
         if not devices or any(step.is_stepped for step in totals.steps):
             return ""
         if self.is_stepping:

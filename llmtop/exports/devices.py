@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from engine.analysis.results import Device, Report
+from engine.records.stages import DEVICE_GRAPH
 from llmtop.exports.document import Facts, Table
 from tui.device_text import holdings, stepping_cost
 from tui.text import MISSING, figure, megabytes, number, percent
@@ -46,6 +47,6 @@ def parts(report: Report) -> list[Facts | Table]:
     facts = [(device.name, device.description) for device in devices if device.description and device.name != "CPU"]
     if report.stepping:
         facts.append(("stepping", stepping_cost(report.stepping)))
-    elif any(row.name == "device_graph" for row in report.stages):
+    elif any(row.name == DEVICE_GRAPH for row in report.stages):
         facts.append(("device_graph", "is all of a device's stages together. --trace-every N times them one by one."))
     return [table_of("Devices", devices, WORK), Facts("", facts), table_of("Sensors", report.devices, SENSORS)]

@@ -8,7 +8,7 @@ from textual.message import Message
 
 from engine.analysis.focus import in_focus
 from engine.analysis.hotspots import gather, typical_ns
-from engine.records.stages import Stage
+from engine.records.stages import DEVICE_GRAPH, Stage
 from tui.glyphs import fit, spread
 from tui.moment import Moment
 from tui.panes.base import Pane, scrolled_to
@@ -54,7 +54,7 @@ class Heatmap(Pane):
         totals, palette = moment.totals, moment.palette
 
         def has_a_cell(stage: Stage) -> bool:
-            return in_focus(stage, moment.focus) and stage.name != "device_graph"
+            return in_focus(stage, moment.focus) and stage.name != DEVICE_GRAPH
 
         members = gather(totals, lambda stage: stage.label, has_a_cell)
         self.heading = f"Layers by {self.measure}"

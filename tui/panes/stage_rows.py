@@ -1,12 +1,12 @@
 """The rows of the stage table at each depth: groups, then stages, then layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from engine.analysis.focus import in_focus
 from engine.analysis.hotspots import gather, hotspot
 from engine.analysis.results import Hotspot
-from engine.records.stages import Stage
+from engine.records.stages import DEVICE_GRAPH, HOST, Stage
 from tui.moment import Moment
 
 Path = tuple[str, ...]  # a group, then a stage's label, then a layer
@@ -37,21 +37,26 @@ def colour_group(stage: Stage) -> str:
     return "outside" if is_outside_the_graph(stage) else stage.group
 
 
-def path_of(stage: Stage) -> Path:
-    if stage.name == "device_graph":
+def path_of(stage: Stage, labels_on_host: Container[str]) -> Path:
+    """Place a stage in the table. One that also ran on the processor has a row apart, since that one has a roof."""
+    if stage.name == DEVICE_GRAPH:
         return stage.device, stage.label, "once a step"
     if stage.kernel == "copy":
         return "copies", stage.label, "once a step"
     group = stage.name if is_outside_the_graph(stage) else stage.group
-    return group, stage.label, "once a step" if stage.layer is None else f"layer {stage.layer}"
+    label = f"{stage.label} (device)" if stage.device != HOST and stage.label in labels_on_host else stage.label
+    return group, label, "once a step" if stage.layer is None else f"layer {stage.layer}"
 
 
 def rows_under(moment: Moment, parent: Path, depth: int) -> list[Row]:
-    def chosen(stage: Stage) -> bool:
-        return in_focus(stage, moment.focus) and path_of(stage)[: len(parent)] == parent
+    totals = moment.totals
+    peaks = moment.window.header.peaks
+    on_host = gather(totals, lambda stage: stage.label, lambda stage: stage.device == HOST)
 
-    totals, peaks = moment.totals, moment.window.header.peaks
-    members = gather(totals, lambda stage: path_of(stage)[:depth], chosen)
+    def chosen(stage: Stage) -> bool:
+        return in_focus(stage, moment.focus) and path_of(stage, on_host)[: len(parent)] == parent
+
+    members = gather(totals, lambda stage: path_of(stage, on_host)[:depth], chosen)
     return [Row(path, hotspot(totals, path[-1], some, peaks), some) for path, some in members.items()]
 
 

@@ -96,6 +96,8 @@ class Stages(Pane):
             colour = palette.group(colour_group(totals.stages[row.members[0]]))
             chosen = row is self.rows[self.cursor]
             times = history[:, row.members].sum(1)
+            if not history[:, row.members].any(0).all():  # A device's stage is known only from stepped passes.
+                times = np.zeros_like(times)
             change = moment.baseline.change(moment.phase, totals, row.members) if moment.baseline else None
             line = Text.assemble(
                 ("▸" if chosen else " ", palette.accent),

@@ -31,6 +31,8 @@ def too_many_threads(report: Report, symptoms: Symptoms) -> Finding | None:
     threads = symptoms.busy_threads or 0
     if report.threads > cores and processor_matters(report):  # Beside a GPU, most threads may never run.
         threads = report.threads
+    if report.engine_info.device and 0 < report.threads <= cores:  # The others are the driver's, which no flag sets.
+        return None
     # Threads that share a physical core do not wait for it, so there only their number tells.
     has_evidence = waited >= TELLING_WAIT_SHARE or (symptoms.busy_threads or 0) > cores
     if symptoms.busy_readings < LEAST_BUSY_READINGS or threads <= max(1, cores) or not has_evidence:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from engine.analysis.report import build_report
 from engine.records.descriptions import EngineInfo, ModelInfo
 from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Reading
+from engine.records.readings import Counters, Reading, Scheduling
 from engine.records.recording import Recording
 from engine.servers.headers import server_header
 from tests.offloaded import offloaded, placements
@@ -60,6 +60,16 @@ def test_slow_copies():
 def test_a_slow_build_counts_if_the_processor_does(host_ms, fires):
     engine = EngineInfo(name="llama.cpp", device="CUDA0", missing_instructions=("AVX2",))
     assert ("slow_build" in findings(offloaded(placements(host_layers=4), host_ms, engine=engine))) == fires
+
+
+@pytest.mark.parametrize(("threads", "fires"), [(1, False), (8, True)])
+def test_a_drivers_threads_are_not_blamed_on_the_flag(threads, fires):
+    made = offloaded(placements(), engine=EngineInfo(name="llama.cpp", device="CUDA0"))
+    made.header = replace(made.header, settings=replace(made.header.settings, threads=threads))
+    for reading in made.readings:
+        reading.process = Counters(cpu_ns=2 * 10**9)
+        reading.scheduling = Scheduling(busy_threads=3, run_ns=2 * 10**9, wait_ns=10**9, allowed_cores=2)
+    assert ("too_many_threads" in findings(made)) == fires
 
 
 @pytest.mark.parametrize(("size_vram", "summaries"), [(6, ["25% of the model's memory is on the processor."]), (8, [])])
