@@ -65,6 +65,15 @@ def test_placements_agree_with_the_log_and_devices_account_for_each_pass(tmp_pat
     assert 0.95 <= covered[len(covered) // 2] <= covered[-1] <= 1
     assert probed.report["stepping"] is None
 
+    summaries = {finding["name"]: finding["summary"] for finding in probed.report["findings"]}
+    assert not {"cpu_fallback", "slow_copies"} & set(summaries)
+    if experts:
+        assert summaries["partial_offload"].startswith("The experts of 3 of 3 layers are on the processor, as")
+    elif flags[1] == 2:
+        assert summaries["partial_offload"].startswith("2 of 3 layers are on the processor.")
+    else:
+        assert "partial_offload" not in summaries
+
 
 def test_stepping_gives_a_devices_stages_and_changes_neither_text_nor_speed(tmp_path, tiny):
     answers = []
