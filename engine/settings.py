@@ -17,6 +17,9 @@ MAX_BATCH = 1 << 14
 MAX_TOP = 1000
 MAX_PROMPT_BYTES = 16 << 20
 MAX_RUNS = 1_000_000
+ALL_LAYERS = -1
+AUTO_LAYERS = -2  # as many as fit; only a request holds this, and a backend reports the number
+GPU_LAYER_WORDS = {"all": ALL_LAYERS, "auto": AUTO_LAYERS}
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_CONTEXT)]
 
@@ -35,6 +38,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     trace_every: Tokens | None = None  # 1 times the stages of every step, 0 of none
     delay: tuple[str, float] | None = None  # a stage, and milliseconds that each step wastes in it
     library: str | None = None  # the folder of a llama.cpp build
+    rpc: str | None = None  # llama.cpp's RPC servers, as HOST:PORT with commas between them
     skip_memory_check: bool = False
 
 

@@ -39,10 +39,14 @@ OPTIONS = {
     ),
     "batch": Option("-b --batch --batch-size", Whole(1, MAX_BATCH), "N", "Prompt tokens in one step."),
     "gpu_layers": Option(
-        "-ngl --gpu-layers --n-gpu-layers", Whole(-1, 9999), "N", "llama.cpp's layers on a GPU; -1 for all."
+        "-ngl --gpu-layers --n-gpu-layers",
+        values.GpuLayers(-1, 9999),
+        "N",
+        "llama.cpp's layers on a GPU: a number, all, or auto for as many as fit.",
     ),
     "kernels": Option("--kernels", choice("vector", "reference"), "KIND", "vector (default), or the numpy reference."),
     "library": Option("--library", click.Path(file_okay=False, exists=True), "DIR", "Your own build of libllama."),
+    "rpc": Option("--rpc", str, "HOST:PORT,...", "llama.cpp's RPC servers, to use as GPUs."),
     "skip_memory_check": Option("--skip-memory-check", None, "", "Run a model that seems too large for the memory."),
     "trace_every": Option(
         "--trace-every", Whole(0, MAX_CONTEXT), "N", "Time the stages of one token in N; 0 for none."
@@ -74,7 +78,7 @@ OPTIONS = {
 }
 ENGINE = (
     "engine", "threads", "context", "flash_attention", "cache_type", "batch", "gpu_layers", "kernels", "library",
-    "skip_memory_check",
+    "rpc", "skip_memory_check",
 )  # fmt: skip
 PROMPT_TEXT = ("prompt", "prompt_file")
 PROMPT = (*PROMPT_TEXT, "ids", "prompt_tokens")

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
 import msgspec
 
 from engine.errors import InputError
 from engine.profiling.spec import RunSpec
-from engine.settings import Load, Sampling, Settings
+from engine.settings import GPU_LAYER_WORDS, Load, Sampling, Settings
 
 T = TypeVar("T", bound=msgspec.Struct)
 FilePath = str | os.PathLike[str]
@@ -26,10 +26,11 @@ class Options(TypedDict, total=False):
     flash_attention: bool
     cache_type: str
     kernels: str
-    gpu_layers: int
+    gpu_layers: int | Literal["all", "auto"]
     trace_every: int
     delay: tuple[str, float]
     library: FilePath
+    rpc: str
     skip_memory_check: bool
     prompt: str
     ids: Sequence[int]
@@ -103,6 +104,15 @@ def checked(kind: type[T], options: Mapping[str, Any]) -> T:
         ) from None
 
 
+def gpu_layer_count(given: object) -> int:
+    """Return the number that `Settings` holds for a value of --gpu-layers."""
+    if isinstance(given, int):
+        return given
+    if isinstance(given, str) and given in GPU_LAYER_WORDS:
+        return GPU_LAYER_WORDS[given]
+    raise InputError(f"The option gpu_layers cannot be {given!r}. Give a whole number, 'all' or 'auto'.")
+
+
 def make_load(options: Mapping[str, Any]) -> Load:
     prompt_flags = [flag_of(name) for name in PROMPT_OPTIONS if name in options]
     if len(prompt_flags) > 1:
@@ -123,8 +133,9 @@ def parse_run_options(keywords: Mapping[str, Any]) -> RunOptions:
     if unknown := options.keys() - Options.__optional_keys__:
         raise InputError(f"There is no option {min(unknown)}. Choose from {', '.join(Options.__annotations__)}.")
     engine = options.get("engine") or os.environ.get("LLMTOP_ENGINE") or None
+    gpu_layers = gpu_layer_count(options.get("gpu_layers", "auto" if options.get("rpc") else 0))
     return RunOptions(
-        settings=checked(Settings, {**options, "engine": engine}),
+        settings=checked(Settings, {**options, "engine": engine, "gpu_layers": gpu_layers}),
         load=make_load(options),
         record=Path(options["record"]).expanduser() if options.get("record") else None,
         measure_peaks=bool(options.get("measure_peaks")),

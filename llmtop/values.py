@@ -9,7 +9,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from engine.machine import usable_cores
-from engine.settings import MAX_PROMPT_BYTES
+from engine.settings import GPU_LAYER_WORDS, MAX_PROMPT_BYTES
 
 MAX_LIST = 256
 PATH = click.Path(readable=False)  # for the shell to complete; whoever opens it says what is wrong with it
@@ -30,6 +30,16 @@ class Whole(click.IntRange):
 
     def _describe_range(self) -> str:
         return f"{self.min} to {self.max}"
+
+
+class GpuLayers(Whole):
+    """A number of layers, or one of the words that llama.cpp takes in its place."""
+
+    name = "number, 'all' or 'auto'"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        word = str(value).lower()
+        return GPU_LAYER_WORDS[word] if word in GPU_LAYER_WORDS else super().convert(value, param, ctx)
 
 
 def file_names(_context: object = None, _parameter: object = None, incomplete: str = "") -> list[CompletionItem]:

@@ -6,10 +6,12 @@ from engine.errors import InputError
 from engine.machine import free_memory
 from engine.model.file import ModelFile
 from engine.model.footprint import LOOKED_UP, footprint, layer_of, token_reads
-from engine.settings import DEFAULT_CONTEXT, MAX_CONTEXT, Settings
+from engine.settings import ALL_LAYERS, AUTO_LAYERS, DEFAULT_CONTEXT, MAX_CONTEXT, Settings
 
 if TYPE_CHECKING:
     from engine.backends.llamacpp.library import Device
+
+GPU_MARGIN_BYTES = 1 << 30  # left free on each GPU for scratch memory and the driver, as llama.cpp's --fit does
 
 
 class Demand(NamedTuple):
@@ -41,7 +43,9 @@ def gpu_for(settings: Settings) -> "Device | None":
         return None
     from engine.backends.llamacpp.library import load_library
 
-    return load_library(settings.library).gpu()
+    library = load_library(settings.library)
+    library.connect(settings.rpc)
+    return library.gpu()
 
 
 def split_demand(file: ModelFile, settings: Settings, gpu_layers: int) -> tuple[Demand, Demand]:
@@ -68,6 +72,22 @@ def split_demand(file: ModelFile, settings: Settings, gpu_layers: int) -> tuple[
     gpu_state = sum(size for layer, size in enumerate(states) if layer >= first_on_gpu)
     host = Demand(weights=host_weights, weights_per_token=host_reads, state=sum(states) - gpu_state)
     return host, Demand(weights=gpu_weights, weights_per_token=gpu_reads, state=gpu_state)
+
+
+def choose_gpu_layers(file: ModelFile, settings: Settings) -> int:
+    """Give the number of layers that the user wanted, which for `auto` is the most that fit."""
+    gpu = gpu_for(settings) if settings.gpu_layers == AUTO_LAYERS else None
+    if gpu is None:
+        return settings.gpu_layers
+    if not gpu.memory_bytes:  # It cannot tell its memory.
+        return ALL_LAYERS
+    room = gpu.free_bytes - gpu.cards * GPU_MARGIN_BYTES
+    layers_with_head = file.size(".block_count", 0, least=0) + 1
+    for layers in range(layers_with_head, 0, -1):
+        _, demand = split_demand(file, settings, layers)
+        if demand.weights + demand.state <= room:
+            return layers
+    return 0
 
 
 def check_fit(file: ModelFile, settings: Settings) -> str | None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from engine.kernels.arrays import Floats
 from engine.kernels.program import Tap
-from engine.records.descriptions import EngineInfo
+from engine.records.descriptions import EngineInfo, Placement
 from engine.records.stages import Stage
 from engine.settings import Settings
 
@@ -27,6 +27,7 @@ class Backend(Protocol):
     info: EngineInfo
     settings: Settings  # as they took effect
     stages: list[Stage]  # may grow
+    placements: list[Placement]  # once it is compiled; empty if no device is in use
     position: int
 
     def compile(self, batches: bool) -> None:
@@ -36,7 +37,7 @@ class Backend(Protocol):
         """Take in up to `settings.batch` tokens and give the last one's logits, valid until the next call."""
 
     def trace(self) -> Trace:
-        """Of the last forward pass, which was traced."""
+        """Give the times of the last pass, which was traced. On a device all are, and `traced` asks for stepping."""
 
     def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
         """As `forward`, with logits for every token."""

@@ -19,7 +19,7 @@ from engine.kernels.program import Program, Tap, clock_cost_ns, plant_delay
 from engine.kernels.tape import Plan, State, Tape
 from engine.model.file import ModelFile
 from engine.progress import Progress, silent
-from engine.records.descriptions import EngineInfo
+from engine.records.descriptions import EngineInfo, Placement
 from engine.settings import Settings
 
 DEFAULT_BATCH = 128
@@ -35,7 +35,7 @@ class NumpyBackend:
     def __init__(self, file: ModelFile, settings: Settings, progress: Progress = silent) -> None:
         if settings.cache_type not in CACHE_TYPES:
             raise InputError(f"The numpy engine has no {settings.cache_type} cache. Use f16 or f32.")
-        if settings.gpu_layers or settings.library:
+        if settings.gpu_layers or settings.library or settings.rpc:
             raise InputError("The numpy engine uses no GPU and no llama.cpp build. Add --engine llama.cpp.")
         self.file, self.progress, self.position = file, progress, 0
         self.settings = replace(
@@ -60,6 +60,7 @@ class NumpyBackend:
         self.slots: dict[Hashable, int] = {stage.identity: slot for slot, stage in enumerate(self.stages)}
         self.times = np.zeros(len(self.stages), np.int64)
         instructions = self.compiler.target.name if settings.kernels == "vector" else "reference"
+        self.placements: list[Placement] = []
         self.info = EngineInfo(name="numpy", version=__version__, instructions=instructions)
 
     def new_tape(self, rows: int) -> Tape:

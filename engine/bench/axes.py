@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from engine.errors import InputError
-from engine.settings import ENGINES
+from engine.settings import AUTO_LAYERS, ENGINES
 
 LLAMA_BENCH = "llama-bench"
 OLLAMA = "ollama"
@@ -37,6 +37,11 @@ def show_switch(value: Value) -> str:
     if value is None:
         return "auto"
     return "on" if value else "off"
+
+
+def show_gpu_layers(value: Value) -> str:
+    """Returns a number of layers as llmtop's command line takes it."""
+    return "auto" if value == AUTO_LAYERS else show_plainly(value)
 
 
 def show_delay(value: Value) -> str:
@@ -116,6 +121,8 @@ AXES = (
         name="gpu_layers",
         flag="--gpu-layers",
         spellings={LLAMA_BENCH: ("-ngl",), OLLAMA: ("num_gpu",)},
+        show=show_gpu_layers,
+        unset=AUTO_LAYERS,
         implied="0",
     ),
     DELAY,

@@ -59,7 +59,9 @@ def endless_turns(loop: "Loop", *, is_speech: bool) -> Iterator[TurnTime]:
         if is_speech:
             yield TurnTime(sum(step.wall_ns for step in loop.run()))
         else:
-            yield from (TurnTime(step.wall_ns) for step in loop.run() if step.phase == "decode")
+            for step in loop.run():
+                if step.phase == "decode" and not (step.is_disturbed and loop.stepper.leaves_clean_passes):
+                    yield TurnTime(step.wall_ns)
 
 
 def measure_run(loop: "Loop") -> Sample:
@@ -91,7 +93,8 @@ def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
     from engine.profiling.opening import open_loop
 
     loop = open_loop(request, link.progress)
-    loop.stepper.traces_prefill = loop.backend.info.tracing_is_free  # or one run's prefill would be slowed
+    # Stepping would slow one run's prefill.
+    loop.stepper.traces_prefill = loop.backend.info.tracing_is_free and not loop.stepper.steps_devices
     loop.stepper.stops_if_not_finite = True  # the speed of a broken model must not win a comparison
     for _ in loop.prepare():
         pass  # the steps that warm up and fill the depth are not measured

@@ -12,6 +12,7 @@ from engine import __version__
 from engine.backends import open_backend, open_tokenizer
 from engine.errors import InputError
 from engine.machine import this_machine
+from engine.meters.devices import DeviceMeter
 from engine.meters.process import ProcessMeter
 from engine.meters.system import SystemMeter
 from engine.model.file import ModelFile
@@ -21,7 +22,7 @@ from engine.profiling.sampling import Sampler, suppressed_tokens
 from engine.profiling.stepper import Stepper
 from engine.progress import Progress
 from engine.records.descriptions import Peaks
-from engine.records.header import Header
+from engine.records.header import OWN_FEATURES, Header
 from engine.records.steps import Step
 from engine.settings import Load, Settings
 
@@ -48,6 +49,7 @@ class Loop:
         ]
         self.process_meter = ProcessMeter(weight_files=self.file.paths)
         self.system_meter = SystemMeter()
+        self.device_meter = DeviceMeter()
         self.start = self.backend.snapshot()
         self.runs = count()
 
@@ -72,6 +74,8 @@ class Loop:
             machine=this_machine(),
             peaks=peaks,
             stages=self.stepper.stages,
+            placements=self.backend.placements,
+            provides=(*OWN_FEATURES, "devices") if self.backend.info.device else OWN_FEATURES,
             llmtop=__version__,
             created=datetime.now().astimezone().isoformat(timespec="seconds"),
         )
@@ -95,6 +99,7 @@ class Loop:
         step.counters.scratch_bytes = memory.scratch
         if closely or self.system_meter.is_due:
             step.surroundings = self.system_meter.sample(self.process_meter.weights_resident)
+            step.surroundings.devices = self.device_meter.sample()
         return step
 
     def prepare(self) -> Iterator[Step]:

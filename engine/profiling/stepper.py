@@ -17,6 +17,10 @@ from engine.profiling.finite import are_usable, locate
 from engine.records.stages import SAMPLE, Stage
 from engine.records.steps import Candidate, Changes, NotFinite, Step, compact
 
+# CUDA's backend records a graph anew after a pass that was stepped through. ROCm and MUSA share its code.
+RECORDING_BACKENDS = ("CUDA", "ROCm", "MUSA")
+PASSES_TO_RECORD = 2
+
 
 class Stepper:
     """Runs prefill and decode steps on a backend, and describes each as a `Step`."""
@@ -34,10 +38,19 @@ class Stepper:
         self.context: list[int] = []  # the tokens that the backend holds
         self.not_finite: NotFinite | None = None
         self.stops_if_not_finite = False
+        self.steps_devices = bool(backend.info.device and backend.settings.trace_every)
+        records_graphs = any(stage.device.startswith(RECORDING_BACKENDS) for stage in backend.stages)
+        self.passes_to_recover = PASSES_TO_RECORD if records_graphs else 0  # after one that was stepped through
+        self.disturbed_passes_left = 0
 
     @property
     def stages(self) -> list[Stage]:
         return [SAMPLE, *self.backend.stages[: self.announced]]
+
+    @property
+    def leaves_clean_passes(self) -> bool:
+        """Whether stepping is so rare that some passes are not disturbed by it."""
+        return (self.backend.settings.trace_every or 0) > 1 + self.passes_to_recover
 
     def is_traced(self, number: int, *, first: bool) -> bool:
         """One in `trace_every`: the first of them, or the second, so that a short run has both kinds."""
@@ -57,7 +70,9 @@ class Stepper:
             stage_ns=None,
             sample_ns=sample_ns,
         )
-        if traced:
+        if self.steps_devices:
+            self.mark_stepping(step, is_stepped=traced)
+        if traced or (self.steps_devices and phase in ("prefill", "decode")):
             trace = self.backend.trace()
             step.stage_ns = compact(np.concatenate(([sample_ns], trace.stage_ns)))
             step.stage_bytes = {slot + 1: size for slot, size in trace.stage_bytes.items()} or None
@@ -66,6 +81,15 @@ class Stepper:
                 step.changes = Changes(stages=added)
                 self.announced = len(self.backend.stages)
         return step
+
+    def mark_stepping(self, step: Step, *, is_stepped: bool) -> None:
+        """Mark a pass that was stepped through on a device, and those that it slows after it."""
+        step.is_stepped = is_stepped
+        step.is_disturbed = is_stepped or self.disturbed_passes_left > 0
+        if is_stepped:
+            self.disturbed_passes_left = self.passes_to_recover
+        elif self.disturbed_passes_left > 0:
+            self.disturbed_passes_left -= 1
 
     def check_logits(self, step: Step, ids: list[int]) -> None:
         """Mark the step that took `ids` if its logits are not finite. The first such step is traced to its cause."""
@@ -84,7 +108,9 @@ class Stepper:
         for first in range(0, len(ids), self.backend.settings.batch):
             batch = ids[first : first + self.backend.settings.batch]
             position = self.backend.position
-            traced = phase == "prefill" and self.traces_prefill and self.is_traced(self.run, first=True)
+            # Stepping through the first run's prompt would leave a single run with no speed of prefill.
+            is_due = self.is_traced(self.run, first=not self.steps_devices)
+            traced = phase == "prefill" and self.traces_prefill and is_due
             start = perf_counter_ns()
             self.logits = self.backend.forward(batch, traced=traced)
             step = self.finish(phase, start, position, len(batch), traced=traced)

@@ -1,11 +1,13 @@
 """Runs a model on llama.cpp.
 
 On the processor, tracing only reads the clock after each node, so every step is traced. Other backends have no place
-for that. There, tracing stops the scheduler after each node, so only some steps are traced.
+for that. Their stages are timed by stopping the scheduler after each node, which is done only in some steps. With a
+model on a device, the other steps are still timed split by split.
 """
 
 import ctypes
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,10 @@ from msgspec.structs import replace
 from engine.backends.interface import Memory, Trace
 from engine.backends.llamacpp.graphs import Graphs, NamedGraph
 from engine.backends.llamacpp.library import load_library
-from engine.backends.llamacpp.nodes import read_values
+from engine.backends.llamacpp.nodes import read_values, wait_for_result
+from engine.backends.llamacpp.placements import read_placements
 from engine.backends.llamacpp.threadpools import ThreadPools
-from engine.backends.llamacpp.tracer import Integers, Tracer
+from engine.backends.llamacpp.tracer import NO_ERRANDS, Integers, Tracer
 from engine.errors import EngineError, InputError
 from engine.ggml.stages import NO_STAGE
 from engine.ggml.table import StageTable
@@ -26,7 +29,7 @@ from engine.kernels.program import Tap
 from engine.model.file import ModelFile
 from engine.model.footprint import footprint
 from engine.progress import Progress, silent
-from engine.records.descriptions import EngineInfo
+from engine.records.descriptions import EngineInfo, Placement
 from engine.settings import Settings
 
 DEFAULT_BATCH = 512
@@ -45,6 +48,7 @@ class LlamaCppBackend:
         self.api = self.library.api
         self.file = file
         self.position = 0
+        self.library.connect(settings.rpc)
         gpu = self.library.gpu() if settings.gpu_layers else None
         self.settings = replace(
             settings,
@@ -56,6 +60,11 @@ class LlamaCppBackend:
         notes = []
         if settings.gpu_layers and not gpu:
             notes.append("This llama.cpp has no usable GPU, so it runs on the processor.")
+        if not gpu and (idle := self.library.gpus()):
+            names = ", ".join(map(self.library.description_of, idle))
+            notes.append(
+                f"No layer is on {names}. Use --gpu-layers all, or --gpu-layers auto for as many as fit in free memory."
+            )
         if settings.delay:
             notes.append("On llama.cpp, --delay leaves out the steps that take several tokens, such as a prompt's.")
         self.info = EngineInfo(
@@ -71,6 +80,8 @@ class LlamaCppBackend:
         self.chosen_trace_every = settings.trace_every
         if gpu or self.library.has_accelerator():
             self.trace_by_stepping()
+        self.placements: list[Placement] = []
+        self.was_stepped = False  # in the last pass
         self.table = StageTable()
         self.stages = self.table.stages
         needs_callbacks = self.settings.trace_every or settings.delay
@@ -93,7 +104,8 @@ class LlamaCppBackend:
                 "--delay needs a llama.cpp that runs every node on its CPU backend, in an order that llmtop knows. "
                 "Leave out --delay or -ngl, or use --engine numpy."
             )
-        self.info = replace(self.info, tracing_is_free=False)
+        if not self.info.device:  # With a device, all steps are traced, and those that were stepped through say so.
+            self.info = replace(self.info, tracing_is_free=False)
         if self.chosen_trace_every is None:
             self.settings = replace(self.settings, trace_every=STEPPED_TRACE_EVERY)
 
@@ -132,9 +144,12 @@ class LlamaCppBackend:
         if not self.tracer or self.stages or self.position:
             return
         empty = self.snapshot()
-        self.forward([0], traced=True)
+        self.forward([0], traced=not self.info.device)
         self.trace()
-        if self.token_errands is None:
+        if self.info.device:
+            self.placements = read_placements(self.library, self.tracer.nodes().tolist())
+            self.info = replace(self.info, timer_ns=self.tracer.stamping_cost_ns(NO_ERRANDS))
+        elif self.token_errands is None:
             self.trace_by_stepping()
         else:
             self.info = replace(self.info, timer_ns=self.tracer.stamping_cost_ns(self.token_errands))
@@ -161,7 +176,12 @@ class LlamaCppBackend:
         return np.frombuffer(logits, np.float32).reshape(outputs, -1)
 
     def forward(self, ids: list[int], *, traced: bool = False) -> Floats:
-        if self.tracer and self.info.tracing_is_free and (traced or self.settings.delay):
+        self.was_stepped = traced
+        if self.tracer and self.info.device and traced:
+            self.tracer.start_stepping(partial(wait_for_result, self.library) if self.settings.rpc else None)
+        elif self.tracer and self.info.device:
+            self.tracer.start_stamping(NO_ERRANDS)
+        elif self.tracer and self.info.tracing_is_free and (traced or self.settings.delay):
             # A batch's graph can change with its size, so only a single token's is known before it runs.
             self.tracer.start_stamping(self.token_errands if len(ids) == 1 else None)
         elif self.tracer and traced:
@@ -181,6 +201,8 @@ class LlamaCppBackend:
     def trace(self) -> Trace:
         """Sum the times of the last pass's nodes by stage."""
         assert self.tracer is not None
+        if self.info.device:
+            return self.trace_splits()
         node_ns = self.tracer.durations()
         graph = self.last_graph(len(node_ns), stamped=self.info.tracing_is_free)
         computed = graph.stage_of_reading != NO_STAGE
@@ -188,7 +210,7 @@ class LlamaCppBackend:
         if self.info.tracing_is_free and self.tokens == 1:
             self.token_errands = graph.errands
 
-        # The tracer cannot read which experts ran on a GPU, and misses some if the graph was not the expected one.
+        # The tracer misses some experts if the graph was not the expected one.
         routed = graph.stage_map.routed
         used_experts = self.tracer.experts()
         if len(used_experts) != len(routed):
@@ -200,6 +222,14 @@ class LlamaCppBackend:
             if self.tokens > 1:  # The stage's cost already counts the experts of a single token.
                 stage_bytes[product.stage] = product.expert_bytes * len(used)
         return Trace(stage_ns, stage_bytes, experts)
+
+    def trace_splits(self) -> Trace:
+        """Sum the times of the last pass by stage, for a model on a device. Which experts ran is not read there."""
+        assert self.tracer is not None
+        assert self.graphs is not None
+        graph = self.graphs.split_of_last_pass(self.tracer, self.tokens)
+        stops = self.tracer.stops() if self.was_stepped else None
+        return Trace(graph.stage_ns(self.tracer.clock(), stops), stage_bytes={}, experts={})
 
     def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
         """Give every token's logits, and show `tap` the result of each node with its stage."""

@@ -1,8 +1,8 @@
 """The two callbacks that llama.cpp is given, in machine code, because each is called for every node of every pass.
 
 The scheduler asks its evaluation callback about each node before it runs any. The answer "no" leaves the graph in one
-piece, so that callback can list the nodes and change nothing. The answer "yes" makes the scheduler stop after the node
-and wait for it, which is slow but works on every device.
+piece, so that callback can list the nodes of each split just before it runs. The answer "yes" makes the scheduler stop
+after the node and wait for it, which is slow but works on every device.
 
 ggml's CPU backend asks its abort callback after each node, on its first thread. That callback reads the clock.
 """
@@ -35,6 +35,8 @@ class Word(IntEnum):
     NODES = auto()  # the address of the nodes' addresses, views included
     NODE_COUNT = auto()
     START = auto()  # the clock when the first node was listed
+    END = auto()  # the clock when the logits had arrived
+    LISTED_AT = auto()  # the address of the clock's reading when each node was listed, or 0 for no such readings
     READINGS = auto()  # the address of the clock's readings
     READING_COUNT = auto()
     STOPS = auto()  # the address of a byte for each operation, which says whether to stop after it; or 0 for no stops
@@ -89,16 +91,18 @@ def on_node(node: Pointer, asks: Value, state: Pointer) -> Value:
         with when(count.equals(0)):
             state[Word.START] = read_clock(state[Word.CLOCK])
         Pointer.at(state[Word.NODES], I64)[count] = node.address
+        with when(state[Word.LISTED_AT] > 0):
+            Pointer.at(state[Word.LISTED_AT], I64)[count] = read_clock(state[Word.CLOCK])
         state[Word.NODE_COUNT] = count + 1
         with when(state[Word.STOPS] > 0):
             answer.value = Pointer.at(state[Word.STOPS], I8)[op_of(node)]
     with when(asks.equals(0)):
+        with when(state[Word.HOOK] > 0):
+            call(state[Word.HOOK], VOID, node.address)
         with when(state[Word.STAMPING].equals(0)):
             Pointer.at(state[Word.STOPPED_AT], I64)[state[Word.READING_COUNT]] = count - 1
             add_reading(state)
         note_experts(state, node)
-        with when(state[Word.HOOK] > 0):
-            call(state[Word.HOOK], VOID, node.address)
         answer.value = constant(1, I8)
     return answer.value
 
@@ -117,6 +121,11 @@ def after_node(state: Pointer) -> None:
                 with repeat(lambda: read_clock(state[Word.CLOCK]) < end):
                     pass
         add_reading(state)
+
+
+def mark_end(state: Pointer) -> None:
+    """Note the end of a pass on the clock that the callbacks read."""
+    state[Word.END] = read_clock(state[Word.CLOCK])
 
 
 def repeat_calls(state: Pointer) -> None:

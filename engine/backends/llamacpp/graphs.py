@@ -8,8 +8,10 @@ import numpy as np
 from engine.backends.llamacpp.errands import plan_errands, spread_delay
 from engine.backends.llamacpp.library import Library
 from engine.backends.llamacpp.nodes import read_graph
+from engine.backends.llamacpp.splits import SplitGraph
 from engine.backends.llamacpp.tracer import Integers, Tracer
 from engine.backends.llamacpp.twins import Twins
+from engine.ggml.graph import Graph
 from engine.ggml.stages import NO_STAGE, stages_of
 from engine.ggml.stamps import NodeOrder
 from engine.ggml.table import StageMap, StageTable
@@ -33,6 +35,7 @@ class Graphs:
         self.delay = delay
         self.twins = Twins(file)
         self.known: dict[Hashable, NamedGraph] = {}
+        self.known_splits: dict[Hashable, SplitGraph] = {}
 
     def of_last_pass(self, tracer: Tracer, tokens: int, readings: int, *, stamped: bool) -> NamedGraph:
         key = tracer.nodes().tobytes(), tokens > 1, readings, stamped
@@ -40,11 +43,22 @@ class Graphs:
             self.known[key] = self.name(tracer, tokens, readings, stamped=stamped)
         return self.known[key]
 
+    def split_of_last_pass(self, tracer: Tracer, tokens: int) -> SplitGraph:
+        """Give the graph of a model that is on a device. The size of a batch can move nodes between devices."""
+        key = tracer.nodes().tobytes(), tokens
+        if key not in self.known_splits:
+            graph = read_graph(self.library, tracer.nodes().tolist())
+            self.known_splits[key] = SplitGraph(graph, self.add_stages(graph, tokens), self.table)
+        return self.known_splits[key]
+
+    def add_stages(self, graph: Graph, tokens: int) -> StageMap:
+        found = stages_of(graph, tokens, self.twins.windows)
+        return self.table.merge(found._replace(stages=self.twins.match(found.stages)))
+
     def name(self, tracer: Tracer, tokens: int, readings: int, *, stamped: bool) -> NamedGraph:
         """Name the graph that has just run, and add its new stages to the table."""
         graph = read_graph(self.library, tracer.nodes().tolist())
-        found = stages_of(graph, tokens, self.twins.windows)
-        stage_map = self.table.merge(found._replace(stages=self.twins.match(found.stages)))
+        stage_map = self.add_stages(graph, tokens)
 
         places = NodeOrder(graph).stamped(0, len(graph.nodes), readings) if stamped else tracer.stops().tolist()
         if places is None:

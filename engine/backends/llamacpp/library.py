@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from engine.backends.llamacpp.overrides import key_overrides
 from engine.backends.llamacpp.params import CONTEXT_DEFAULTS, MODEL_DEFAULTS, find_mismatch, with_spare_room
+from engine.backends.llamacpp.rpc import RemoteDevices, is_remote
 from engine.errors import EngineError, InputError
 from engine.instructions import best_instructions, unused_instructions
 from engine.model.file import ModelFile
@@ -35,10 +36,16 @@ GGML_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "ggml_backend_buffer_is_host": (ctypes.c_bool, P),
     "ggml_backend_buffer_get_usage": (INT, P),
     "ggml_backend_buffer_name": (TEXT, P),
+    "ggml_backend_buffer_get_size": (SIZE, P),
+    "ggml_backend_buffer_get_type": (P, P),
+    "ggml_backend_buft_get_device": (P, P),
+    "ggml_backend_register": (None, P),
+    "ggml_backend_reg_by_name": (P, TEXT),
     "ggml_backend_load_all_from_path": (None, TEXT),
     "ggml_backend_dev_count": (SIZE,),
     "ggml_backend_dev_get": (P, SIZE),
     "ggml_backend_dev_type": (INT, P),
+    "ggml_backend_dev_name": (TEXT, P),
     "ggml_backend_dev_description": (TEXT, P),
     "ggml_backend_dev_memory": (None, P, P, P),
     "ggml_backend_dev_by_type": (P, INT),
@@ -49,9 +56,12 @@ GGML_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 
 class Device(NamedTuple):
+    """One GPU, or several that are taken together."""
+
     name: str
     memory_bytes: int
     free_bytes: int
+    cards: int = 1
 
 
 class Library:
@@ -88,6 +98,12 @@ class Library:
         if not self.ggml["ggml_backend_dev_count"]():  # a build whose backends are plug-ins
             self.ggml["ggml_backend_load_all_from_path"](os.fsencode(self.folder))
         api.llama_backend_init()
+        self.remote = RemoteDevices(self.ggml)
+
+    def connect(self, servers: str | None) -> None:
+        """Add the devices of these RPC servers to those of the build."""
+        if servers:
+            self.remote.connect(servers)
 
     def bind(self, name: str, result: Any, *arguments: Any) -> Any:
         function = self.api.llama_cpp._lib[name]
@@ -149,21 +165,41 @@ class Library:
         """Tell whether a backend such as BLAS takes nodes from the CPU backend, even with no layer on a GPU."""
         return any(self.ggml["ggml_backend_dev_type"](device) == ACCELERATOR for device in self.devices())
 
-    def gpu(self) -> Device | None:
-        """Describe the GPUs that llama.cpp uses, as one. It takes an integrated GPU only if there is no other."""
+    def name_of(self, device: int) -> str:
+        """Give ggml's name for a device, such as CUDA0."""
+        return str(self.ggml["ggml_backend_dev_name"](device).decode(errors="replace"))
+
+    def description_of(self, device: int) -> str:
+        """Give a card's name, or a remote device's address."""
+        return str(self.ggml["ggml_backend_dev_description"](device).decode(errors="replace"))
+
+    def gpus(self) -> list[int]:
+        """List the GPUs that llama.cpp uses. It takes an integrated GPU only if this machine has no other."""
         devices = self.devices()
         kind_of = self.ggml["ggml_backend_dev_type"]
         discrete = [device for device in devices if kind_of(device) == DISCRETE_GPU]
         integrated = [device for device in devices if kind_of(device) == INTEGRATED_GPU]
-        names = []
-        total_bytes = free_bytes = 0
-        for device in discrete or integrated[:1]:  # Several backends can each list the same integrated GPU.
-            free, total = SIZE(), SIZE()
-            self.ggml["ggml_backend_dev_memory"](device, ctypes.byref(free), ctypes.byref(total))
-            names.append(self.ggml["ggml_backend_dev_description"](device).decode(errors="replace"))
-            total_bytes += total.value
-            free_bytes += free.value
-        return Device(", ".join(names), memory_bytes=total_bytes, free_bytes=free_bytes) if names else None
+        if any(not is_remote(self.name_of(device)) for device in discrete):
+            return discrete
+        return discrete + integrated[:1]  # Several backends can each list the same integrated GPU.
+
+    def describe(self, device: int) -> Device:
+        """Ask a device for its memory, which can make its driver start up and take some."""
+        free, total = SIZE(), SIZE()
+        self.ggml["ggml_backend_dev_memory"](device, ctypes.byref(free), ctypes.byref(total))
+        return Device(self.description_of(device), memory_bytes=total.value, free_bytes=free.value)
+
+    def gpu(self) -> Device | None:
+        """Describe the GPUs that llama.cpp uses, as one."""
+        cards = [self.describe(device) for device in self.gpus()]
+        if not cards:
+            return None
+        return Device(
+            name=", ".join(card.name for card in cards),
+            memory_bytes=sum(card.memory_bytes for card in cards),
+            free_bytes=sum(card.free_bytes for card in cards),
+            cards=len(cards),
+        )
 
 
 def needed_version() -> str:

@@ -7,8 +7,10 @@ import numpy as np
 from gguf import GGMLQuantizationType
 
 from engine.backends.llamacpp.library import Library
+from engine.backends.llamacpp.rpc import is_remote
 from engine.errors import EngineError
 from engine.ggml.graph import COMPUTE_FLAG, Graph, Tensor
+from engine.ggml.placement import Buffer
 from engine.kernels.arrays import Floats
 
 WEIGHTS_USAGE = 1  # in ggml_backend_buffer_usage
@@ -40,8 +42,33 @@ def check_layout(library: Library) -> None:
         raise EngineError("This llama.cpp lays out its tensors in a new way. Update llmtop, or pass --trace-every 0.")
 
 
+def buffer_name(library: Library, buffer: int) -> str:
+    """Name a buffer. ggml numbers a remote one within its server, so that each server has an RPC0. This does not."""
+    ggml = library.ggml
+    name: str = ggml["ggml_backend_buffer_name"](buffer).decode(errors="replace")
+    if not is_remote(name):
+        return name
+    device = ggml["ggml_backend_buft_get_device"](ggml["ggml_backend_buffer_get_type"](buffer))
+    return f"{library.name_of(device)}[{library.description_of(device)}]"
+
+
 def read_graph(library: Library, node_addresses: Iterable[int]) -> Graph:
     """Copy these nodes, and all the tensors that they refer to, into plain data."""
+    graph, _ = read_graph_and_addresses(library, node_addresses)
+    return graph
+
+
+def read_buffer(library: Library, address: int) -> Buffer:
+    """Describe the buffer that holds the tensor at this address."""
+    buffer = Layout.from_address(address).buffer
+    if not buffer:
+        return Buffer(address=0, size=0, usage=0)
+    size = library.ggml["ggml_backend_buffer_get_size"](buffer)
+    return Buffer(address=buffer, size=size, usage=library.ggml["ggml_backend_buffer_get_usage"](buffer))
+
+
+def read_graph_and_addresses(library: Library, node_addresses: Iterable[int]) -> tuple[Graph, list[int]]:
+    """Read a graph, and give the address of each of its tensors too."""
     addresses: list[int] = []
     indices: dict[int, int] = {}
 
@@ -64,7 +91,7 @@ def read_graph(library: Library, node_addresses: Iterable[int]) -> Graph:
             type=ggml["ggml_type_name"](fields.type).decode(),
             shape=tuple(fields.ne),
             size=ggml["ggml_nbytes"](address),
-            buffer=ggml["ggml_backend_buffer_name"](buffer).decode(errors="replace") if buffer else "",
+            buffer=buffer_name(library, buffer) if buffer else "",
             is_host=ggml["ggml_backend_buffer_is_host"](buffer) if buffer else True,
             is_weight=ggml["ggml_backend_buffer_get_usage"](buffer) == WEIGHTS_USAGE if buffer else False,
             flags=fields.flags,
@@ -72,7 +99,14 @@ def read_graph(library: Library, node_addresses: Iterable[int]) -> Graph:
             view_of=index_of(fields.view_src) if fields.view_src else None,
         )
         tensors.append(tensor)
-    return Graph(tensors, nodes)
+    return Graph(tensors, nodes), addresses
+
+
+def wait_for_result(library: Library, address: int) -> None:
+    """Fetch one byte of a node's result. An RPC server does not say when it is done, but answers in order."""
+    fields = Layout.from_address(address)
+    if fields.data and fields.flags & COMPUTE_FLAG and 0 not in fields.ne:
+        library.ggml["ggml_backend_tensor_get"](address, ctypes.create_string_buffer(1), 0, 1)
 
 
 def read_values(library: Library, address: int) -> Floats | None:

@@ -4,7 +4,7 @@ import ctypes
 import statistics
 from collections.abc import Callable
 from time import perf_counter_ns
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,14 @@ LAST_ERRAND = (-1,) * len(Errand)
 NO_ERRANDS = np.array([LAST_ERRAND], np.int64)
 
 
+class PassClock(NamedTuple):
+    """What the clock showed during one pass."""
+
+    listed: Integers  # when the scheduler asked about each node, which is after the copies into that node's split
+    readings: Integers  # after the processor's nodes, or after all nodes in a pass that was stepped through
+    end: int
+
+
 def number_ops(library: Library, names: set[str]) -> dict[str, int]:
     """Find the numbers of these operations. ggml does not tell how many there are, so stop at the last one needed."""
     numbers: dict[str, int] = {}
@@ -47,6 +55,7 @@ class Tracer:
         compiler = compiler_for(host_target())
         self.evaluation_callback = compiler.address(callback.EvaluationCallback(callback.on_node, (), ()))
         self.abort_callback = compiler.address(callback.AbortCallback(callback.after_node, (), ()))
+        self.mark_end = TAKES_ADDRESS(compiler.address(callback.AbortCallback(callback.mark_end, (), ())))
 
         ops = number_ops(library, {*VIEW_OPS, ROUTED_PRODUCT})
         self.working_ops = np.ones(MAX_OPS, np.uint8)
@@ -56,6 +65,7 @@ class Tracer:
 
         self.addresses = np.zeros(MAX_NODES, np.int64)
         self.readings = np.zeros(MAX_NODES, np.int64)
+        self.listed_at = np.zeros(MAX_NODES, np.int64)
         self.stopped_at = np.zeros(MAX_NODES, np.int64)
         self.used = np.zeros((MAX_ROUTED, MAX_EXPERTS), np.uint8)
         self.errands = NO_ERRANDS
@@ -64,6 +74,7 @@ class Tracer:
         self.state[Word.NODES] = self.addresses.ctypes.data
         self.state[Word.READINGS] = self.readings.ctypes.data
         self.state[Word.STOPPED_AT] = self.stopped_at.ctypes.data
+        self.state[Word.LISTED_AT] = 0 if on_host else self.listed_at.ctypes.data
         self.state[Word.USED] = self.used.ctypes.data
         self.state[Word.ROUTED_OP] = ops[ROUTED_PRODUCT] if on_host else -1
         self.state[Word.ON_NODE] = self.evaluation_callback
@@ -81,7 +92,7 @@ class Tracer:
             self.state[Word.STOPS] = self.routed_ops.ctypes.data
 
     def start_stepping(self, hook: Callable[[int], None] | None = None) -> None:
-        """Stop after each node to read the clock, and give `hook` the node's address."""
+        """Stop after each node to give `hook` the node's address, and then to read the clock."""
         self.errands = NO_ERRANDS
         self.reset()
         self.state[Word.STOPS] = self.working_ops.ctypes.data
@@ -98,6 +109,7 @@ class Tracer:
         self.state[Word.LISTING] = 1
 
     def stop(self) -> None:
+        self.mark_end(self.state.ctypes.data)
         self.state[Word.LISTING] = 0
         self.state[Word.STAMPING] = 0
 
@@ -108,6 +120,14 @@ class Tracer:
     def durations(self) -> Integers:
         """Give the nanoseconds that led up to each reading of the clock."""
         return np.diff(self.readings[: self.state[Word.READING_COUNT]], prepend=self.state[Word.START])
+
+    def clock(self) -> PassClock:
+        """Give all readings of the last pass of a model that is on a device."""
+        return PassClock(
+            listed=self.listed_at[: self.state[Word.NODE_COUNT]],
+            readings=self.readings[: self.state[Word.READING_COUNT]],
+            end=int(self.state[Word.END]),
+        )
 
     def stops(self) -> Integers:
         """Give the place in `nodes` of the node that each reading followed, after a pass that was stepped through."""

@@ -21,6 +21,7 @@ from engine.model.windows import sliding_windows
 from engine.records.descriptions import Peaks
 from engine.settings import Settings
 from llmtop.commands.info import document
+from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, write_model
 from tests.families import FAMILIES, WINDOW
 from tests.helpers import run_json
@@ -100,18 +101,27 @@ def test_gpu_layers_move_their_share_of_the_demand(tiny, monkeypatch, gpu_layers
         assert fitting.check_fit(ModelFile(tiny), settings) is None
 
 
+@pytest.mark.parametrize(("room", "layers"), [(0, 0), (10**6, 1), (40 * 10**6, 2), (80 * 10**6, 3)])
+def test_auto_takes_the_most_layers_that_fit(tiny, monkeypatch, room, layers):
+    card = Device("Card", 1 << 32, (1 << 30) + room)  # Each of the two layers takes 34 MB, and the head next to none.
+    monkeypatch.setattr(fitting, "gpu_for", lambda _: card)
+    settings = make_run_spec(tiny, {"engine": "llama.cpp", "context": 131072, "gpu_layers": "auto"}).settings
+    assert fitting.choose_gpu_layers(ModelFile(tiny), settings) == layers
+
+
 @pytest.mark.parametrize(
     ("present", "expected"),
     [
         (["CPU", "Iris", "RTX"], Device("RTX", 8, 4)),
         (["CPU", "Iris"], Device("Iris", 16, 8)),
-        (["RTX", "Iris", "RTX"], Device("RTX, RTX", 16, 8)),
+        (["RTX", "Iris", "RTX"], Device("RTX, RTX", 16, 8, cards=2)),
+        (["CPU", "Iris", "RPC0"], Device("RPC0, Iris", 20, 10, cards=2)),
         (["CPU"], None),
     ],
 )
 def test_an_integrated_gpu_counts_only_without_a_discrete_one(present, expected):
     def memory(name, free, total):
-        size = {"Iris": 16, "RTX": 8}[name]
+        size = {"Iris": 16, "RTX": 8, "RPC0": 4}[name]
         ctypes.cast(total, ctypes.POINTER(ctypes.c_size_t))[0] = size
         ctypes.cast(free, ctypes.POINTER(ctypes.c_size_t))[0] = size // 2
 
@@ -119,8 +129,9 @@ def test_an_integrated_gpu_counts_only_without_a_discrete_one(present, expected)
     library.ggml = {
         "ggml_backend_dev_count": lambda: len(present),
         "ggml_backend_dev_get": present.__getitem__,
-        "ggml_backend_dev_type": {"CPU": 0, "RTX": 1, "Iris": 2}.get,
+        "ggml_backend_dev_type": {"CPU": 0, "RTX": 1, "RPC0": 1, "Iris": 2}.get,
         "ggml_backend_dev_description": str.encode,
+        "ggml_backend_dev_name": str.encode,
         "ggml_backend_dev_memory": memory,
     }
     assert library.gpu() == expected
