@@ -65,6 +65,8 @@ class LlamaCppBackend:
             notes.append(
                 f"No layer is on {names}. Use --gpu-layers all, or --gpu-layers auto for as many as fit in free memory."
             )
+        if gpu and settings.rpc and self.settings.trace_every:
+            notes.append("Each node of a remote device includes a round trip, so its small stages look too large.")
         if settings.delay:
             notes.append("On llama.cpp, --delay leaves out the steps that take several tokens, such as a prompt's.")
         self.info = EngineInfo(

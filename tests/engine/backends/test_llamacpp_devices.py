@@ -21,6 +21,7 @@ from tests.oracles import needs_llama_cpp
 from tests.programs import LOOPBACK, free_port
 
 BUILD = os.environ.get("LLMTOP_TEST_RPC_BUILD")
+pytestmark = pytest.mark.filterwarnings("ignore:Each node of a remote device")
 RUN = {"engine": "llama.cpp", "library": BUILD, "tokens": 10, "prompt_tokens": 6, "threads": 1, "context": 256}
 SERVER = """
 import ctypes, socket, sys, threading, time
