@@ -1,0 +1,116 @@
+"""Reads the lines of a streamed answer: OpenAI's server-sent events, and Ollama's JSON lines."""
+
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+Count = Annotated[int, Meta(ge=0, le=1 << 40)]
+
+
+class Delta(Struct):
+    """What a chunk adds to the answer. Servers have three names for reasoning."""
+
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    tool_calls: list[Any] | None = None
+
+    @property
+    def holds_a_token(self) -> bool:
+        return bool(self.content or self.reasoning_content or self.reasoning or self.thinking or self.tool_calls)
+
+
+class Choice(Struct):
+    delta: Delta = field(default_factory=Delta)
+    finish_reason: str | None = None
+
+
+class PromptDetails(Struct):
+    cached_tokens: Count | None = None
+
+
+class Usage(Struct):
+    """The server's own counts. Its completion tokens include those of reasoning."""
+
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    prompt_tokens_details: PromptDetails | None = None
+
+
+class Timings(Struct):
+    """llama-server's own clock."""
+
+    cache_n: Count | None = None
+    prompt_n: Count | None = None
+    prompt_ms: float | None = None
+    predicted_n: Count | None = None
+    predicted_ms: float | None = None
+
+
+class Line(Struct):
+    """The fields of both APIs."""
+
+    error: Any = None
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    timings: Timings | None = None
+    message: Delta | None = None  # This and the following are Ollama's.
+    done: bool = False
+    prompt_eval_count: Count | None = None
+    prompt_eval_duration: Count | None = None
+    eval_count: Count | None = None
+    eval_duration: int | None = None
+
+
+class Chunk(NamedTuple):
+    """One line, in the same terms for both APIs."""
+
+    holds_a_token: bool = False
+    is_last: bool = False  # it says that the answer is whole
+    usage: Usage | None = None
+    timings: Timings | None = None
+    error: str | None = None
+
+
+decode_line = msgspec.json.Decoder(Line).decode
+
+
+def error_text(error: Any) -> str:
+    """Give the message of an error, which is a string or an object with one."""
+    return str(error.get("message", error) if isinstance(error, dict) else error)
+
+
+def read_chunk(line: bytes) -> Chunk | None:
+    """Give None for a line that carries nothing, such as a comment. Raise a ValueError for one that is no JSON."""
+    line = line.strip()
+    if line.startswith(b"error:"):  # Older llama-servers send their errors under this name.
+        return Chunk(error=line.removeprefix(b"error:").decode(errors="replace").strip())
+    payload = line.removeprefix(b"data:").lstrip()
+    if payload == b"[DONE]":
+        return Chunk(is_last=True)
+    if not payload or line.startswith((b":", b"event:", b"id:", b"retry:")):
+        return None
+    told = decode_line(payload)
+    if told.error:
+        return Chunk(error=error_text(told.error))
+    if told.message is not None or told.done:
+        return ollama_chunk(told)
+    choices = told.choices or []
+    return Chunk(
+        holds_a_token=any(choice.delta.holds_a_token for choice in choices),
+        is_last=any(choice.finish_reason for choice in choices),
+        usage=told.usage,
+        timings=told.timings,
+    )
+
+
+def ollama_chunk(told: Line) -> Chunk:
+    holds_a_token = told.message is not None and told.message.holds_a_token
+    if not told.done:
+        return Chunk(holds_a_token)
+    # Ollama leaves zeros out. Its count of prompt tokens includes the cached ones, while its duration does not.
+    usage = Usage(prompt_tokens=told.prompt_eval_count or 0, completion_tokens=told.eval_count or 0)
+    timings = Timings(prompt_ms=(told.prompt_eval_duration or 0) / 1e6, predicted_ms=(told.eval_duration or 0) / 1e6)
+    return Chunk(holds_a_token, is_last=True, usage=usage, timings=timings)

@@ -1,0 +1,163 @@
+"""Sends many requests: in a closed loop of clients, or in an open loop at a rate."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import aiohttp
+
+from engine.errors import EngineError
+from engine.load.endpoint import Endpoint
+from engine.load.prompts import Prompts, chronicle
+from engine.load.streaming import Exchange, Job, open_session, send
+
+MOST_STREAMS = 4096
+DEFAULT_TIMEOUT_SECONDS = 900.0
+HEARTBEAT_SECONDS = 0.05
+LATE_SECONDS = 0.02  # by which the client may wake late before its own delays show in the figures
+LATE_SHARE = 0.1  # of its wake-ups
+BUSY_CLIENT_SHARE = 0.85  # of a core
+CALIBRATION_WORDS = (8, 72)
+
+
+class Level(NamedTuple):
+    """How hard a server is driven: by so many clients that each wait for their answer, or by requests a second."""
+
+    concurrency: int | None = None
+    rate: float | None = None
+
+
+@dataclass
+class Traffic:
+    """One round of requests."""
+
+    exchanges: list[Exchange] = field(default_factory=list)  # those that ended, well or badly
+    seconds: float = 0.0
+    client_cpu_s: float = 0.0
+    wake_ups: int = 0
+    late_wake_ups: int = 0
+    was_interrupted: bool = False
+
+    @property
+    def client_was_the_limit(self) -> bool:
+        """Whether llmtop was too busy, or got too little of a core, to take each chunk as it came."""
+        is_late = self.late_wake_ups > max(2, LATE_SHARE * self.wake_ups)
+        return is_late or self.client_cpu_s > BUSY_CLIENT_SHARE * max(self.seconds, 1)
+
+
+class Driver:
+    """Sends one round. Exchanges are kept as they end, so an interrupt loses only those under way."""
+
+    def __init__(
+        self, endpoint: Endpoint, jobs: Iterator[Job], timeout: float, on_exchange: Callable[[Exchange], None]
+    ) -> None:
+        self.endpoint = endpoint
+        self.jobs = jobs
+        self.timeout = timeout
+        self.on_exchange = on_exchange
+        self.traffic = Traffic()
+        self.unsent = 0
+
+    async def send_one(self, session: aiohttp.ClientSession, planned: float | None = None) -> None:
+        self.keep(await send(session, self.endpoint, next(self.jobs), self.timeout, planned))
+
+    def keep(self, exchange: Exchange) -> None:
+        self.traffic.exchanges.append(exchange)
+        self.on_exchange(exchange)
+
+    async def client(self, session: aiohttp.ClientSession) -> None:
+        while self.unsent > 0:
+            self.unsent -= 1
+            await self.send_one(session)
+
+    async def arrivals(self, session: aiohttp.ClientSession, rate: float, tasks: asyncio.TaskGroup) -> None:
+        """Requests arrive as a Poisson process, however slow the server is. Latency counts from the planned time."""
+        draws = random.Random(0)  # Each server that is compared gets the same times.
+        planned = time.perf_counter()
+        for sent in range(self.unsent):
+            await asyncio.sleep(planned - time.perf_counter())
+            if sent - len(self.traffic.exchanges) >= MOST_STREAMS:
+                self.keep(Exchange(planned, planned, failure=f"not sent, since {MOST_STREAMS:,} were still open"))
+            else:
+                tasks.create_task(self.send_one(session, planned))
+            planned += draws.expovariate(rate)
+
+    async def watch_own_delay(self) -> None:
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self.traffic.wake_ups += 1
+            if time.perf_counter() - before > HEARTBEAT_SECONDS + LATE_SECONDS:
+                self.traffic.late_wake_ups += 1
+
+    async def drive(self, level: Level, requests: int) -> None:
+        self.unsent = requests
+        heartbeat = asyncio.create_task(self.watch_own_delay())
+        try:
+            async with open_session(self.endpoint) as session, asyncio.TaskGroup() as tasks:
+                if level.rate:
+                    await self.arrivals(session, level.rate, tasks)
+                for _ in range(level.concurrency or 0):
+                    tasks.create_task(self.client(session))
+        finally:
+            heartbeat.cancel()
+
+
+def send_traffic(
+    endpoint: Endpoint,
+    jobs: Iterator[Job],
+    level: Level,
+    requests: int,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    on_exchange: Callable[[Exchange], None] = lambda _: None,
+) -> Traffic:
+    """Send a round of requests, each within `timeout` seconds. Ctrl-C ends it, and keeps what was measured."""
+    driver = Driver(endpoint, jobs, timeout, on_exchange)
+    traffic = driver.traffic
+    began = time.perf_counter()
+    cpu_before = time.process_time()
+    try:
+        asyncio.run(driver.drive(level, requests))
+    except KeyboardInterrupt:
+        traffic.was_interrupted = True
+    traffic.client_cpu_s = time.process_time() - cpu_before
+    first = min((exchange.sent for exchange in traffic.exchanges), default=began)
+    traffic.seconds = max((exchange.ended for exchange in traffic.exchanges), default=first) - first
+    return traffic
+
+
+def count_prompt_tokens(endpoint: Endpoint, words: int, timeout: float) -> int:
+    """Have the server count a prompt of so many words, with its chat template."""
+    traffic = send_traffic(endpoint, Prompts(1, words), Level(concurrency=1), 1, timeout)
+    if traffic.was_interrupted:
+        raise KeyboardInterrupt
+    (exchange,) = traffic.exchanges
+    if exchange.failure or not exchange.prompt_tokens:
+        cause = exchange.failure or "the server gave no count of tokens"
+        raise EngineError(f"The first request to {endpoint.url} failed ({cause}). Check --served-model and its log.")
+    return exchange.prompt_tokens
+
+
+class Ruler(NamedTuple):
+    """How many tokens a server makes of the chronicle's words."""
+
+    tokens_of_none: float  # the chat template, the number and the invitation
+    tokens_per_word: float
+
+    def prompts(self, prompt_tokens: int, output_tokens: int, depth: int = 0) -> Prompts:
+        """Make prompts of about so many tokens, after a shared prefix of about `depth`."""
+        words = max(0, round((prompt_tokens - self.tokens_of_none) / self.tokens_per_word))
+        prefix = chronicle(random.Random(), round(depth / self.tokens_per_word))
+        return Prompts(output_tokens, words, prefix)
+
+
+def calibrate(endpoint: Endpoint, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Ruler:
+    """Measure the server's tokenizer with two short requests, which also load the model and warm it up."""
+    few, many = CALIBRATION_WORDS
+    short = count_prompt_tokens(endpoint, few, timeout)
+    long = count_prompt_tokens(endpoint, many, timeout)
+    per_word = max(0.5, (long - short) / (many - few))
+    return Ruler(short - few * per_word, per_word)
