@@ -40,6 +40,7 @@ class Traffic:
     wake_ups: int = 0
     late_wake_ups: int = 0
     was_interrupted: bool = False
+    was_cut_short: bool = False  # by its deadline
 
     @property
     def client_was_the_limit(self) -> bool:
@@ -93,15 +94,17 @@ class Driver:
             if time.perf_counter() - before > HEARTBEAT_SECONDS + LATE_SECONDS:
                 self.traffic.late_wake_ups += 1
 
-    async def drive(self, level: Level, requests: int) -> None:
+    async def drive(self, level: Level, requests: int, seconds: float | None) -> None:
         self.unsent = requests
         heartbeat = asyncio.create_task(self.watch_own_delay())
         try:
-            async with open_session(self.endpoint) as session, asyncio.TaskGroup() as tasks:
+            async with asyncio.timeout(seconds), open_session(self.endpoint) as session, asyncio.TaskGroup() as tasks:
                 if level.rate:
                     await self.arrivals(session, level.rate, tasks)
                 for _ in range(level.concurrency or 0):
                     tasks.create_task(self.client(session))
+        except TimeoutError:
+            self.traffic.was_cut_short = True
         finally:
             heartbeat.cancel()
 
@@ -113,14 +116,18 @@ def send_traffic(
     requests: int,
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
     on_exchange: Callable[[Exchange], None] = lambda _: None,
+    deadline: float | None = None,
 ) -> Traffic:
-    """Send a round of requests, each within `timeout` seconds. Ctrl-C ends it, and keeps what was measured."""
+    """Send a round of requests, each within `timeout` seconds.
+
+    Ctrl-C ends the round and keeps what was measured, and so does `deadline`, a time on the monotonic clock.
+    """
     driver = Driver(endpoint, jobs, timeout, on_exchange)
     traffic = driver.traffic
     began = time.perf_counter()
     cpu_before = time.process_time()
     try:
-        asyncio.run(driver.drive(level, requests))
+        asyncio.run(driver.drive(level, requests, None if deadline is None else deadline - time.monotonic()))
     except KeyboardInterrupt:
         traffic.was_interrupted = True
     traffic.client_cpu_s = time.process_time() - cpu_before

@@ -1,0 +1,1 @@
+"""Searches a llama-server's flags for a faster command, and proves the gain."""

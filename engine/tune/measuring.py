@@ -1,0 +1,113 @@
+"""Measures one command of a search."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from engine.analysis.phases import latency
+from engine.errors import EngineError
+from engine.load.endpoint import Endpoint
+from engine.load.prompts import Prompts
+from engine.load.streaming import Exchange, Job
+from engine.load.traffic import Level, Ruler, Traffic, calibrate, send_traffic
+from engine.tune.results import Objective
+from engine.tune.server import Started, TrialFailed, cause_of_death
+
+WARM_UP_TOKENS = 4
+SECONDS_FOR_MORE_ROUNDS = 1.0  # A round that is quicker than this is repeated, since it would be mostly noise.
+
+
+class Goal(NamedTuple):
+    """What is to be made faster, under which load, and within which limits."""
+
+    objective: Objective
+    level: Level
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    depth: int = 0
+    jobs: Sequence[Job] = ()  # the user's own prompts, in place of made-up ones
+    max_ttft_ms: float | None = None
+    max_tpot_ms: float | None = None
+
+
+class Score(NamedTuple):
+    """What one start of a server achieved."""
+
+    value: float  # in tok/s
+    ttft_ms: float | None  # the 95th percentile, as is the next
+    tpot_ms: float | None
+    is_within_limits: bool
+
+    def beats(self, other: "Score", margin: float) -> bool:
+        """Keeping the limits comes before speed."""
+        if self.is_within_limits != other.is_within_limits:
+            return self.is_within_limits
+        return self.value > other.value * (1 + margin)
+
+
+def value_of(objective: Objective, exchanges: Sequence[Exchange], seconds: float) -> float | None:
+    """Decode and prefill are the speeds that one request sees, and throughput is that of all together."""
+    if objective == "throughput":
+        return sum(exchange.output_tokens or 0 for exchange in exchanges) / seconds
+    if objective == "decode":
+        speeds = [1000 / each.tpot_ms for each in exchanges if each.tpot_ms]
+    else:
+        timed = [(each, each.ttft_ms) for each in exchanges if each.ttft_ms]
+        speeds = [1000 * ((each.prompt_tokens or 0) - (each.cached_tokens or 0)) / ms for each, ms in timed]
+    return statistics.median(speeds) if speeds else None
+
+
+def score_of(goal: Goal, rounds: Sequence[Traffic]) -> Score:
+    exchanges = [exchange for traffic in rounds for exchange in traffic.exchanges]
+    value = value_of(goal.objective, exchanges, sum(traffic.seconds for traffic in rounds))
+    if not value:
+        raise TrialFailed("its answers held too few tokens to time")
+    ttft_ms = latency(each.ttft_ms for each in exchanges if each.ttft_ms is not None).p95
+    tpot_ms = latency(each.tpot_ms for each in exchanges if each.tpot_ms is not None).p95
+    limits = ((ttft_ms, goal.max_ttft_ms), (tpot_ms, goal.max_tpot_ms))
+    return Score(value, ttft_ms, tpot_ms, all(limit is None or (ms or 0) <= limit for ms, limit in limits))
+
+
+class Meter:
+    """Sends the same load to each trial's server."""
+
+    def __init__(self, goal: Goal) -> None:
+        self.goal = goal
+        self.ruler: Ruler | None = None
+
+    def send(
+        self, server: Started, jobs: Prompts | Sequence[Job], level: Level, requests: int, deadline: float
+    ) -> Traffic:
+        """Send a round in which every request must succeed."""
+        endpoint = Endpoint(server.url, "", "llama-server")
+        traffic = send_traffic(endpoint, iter(jobs), level, requests, deadline=deadline)
+        if traffic.was_interrupted:
+            raise KeyboardInterrupt
+        if server.process.poll() is not None:
+            raise TrialFailed(cause_of_death(server.process, server.log))
+        if traffic.was_cut_short:
+            raise TrialFailed("it was too slow to finish in its share of the budget")
+        if failure := next((exchange.failure for exchange in traffic.exchanges if exchange.failure), None):
+            raise TrialFailed(f"a request failed: {failure}")
+        return traffic
+
+    def measure(self, server: Started, deadline: float) -> Score:
+        """Warm a server up, and send it the load."""
+        goal = self.goal
+        if self.ruler is None:
+            try:
+                self.ruler = calibrate(Endpoint(server.url, "", "llama-server"), max(0.1, deadline - time.monotonic()))
+            except EngineError as error:
+                raise TrialFailed(str(error)) from None
+        prompts = self.ruler.prompts(goal.prompt_tokens, goal.output_tokens, goal.depth)
+        # Each slot must hold the shared prefix.
+        slots = min(goal.level.concurrency or 1, server.props.total_slots or 1) if goal.depth else 1
+        self.send(server, Prompts(WARM_UP_TOKENS, 0, prompts.prefix), Level(concurrency=slots), slots, deadline)
+        if goal.jobs:  # A second round would find these in the cache.
+            return score_of(goal, [self.send(server, goal.jobs, goal.level, len(goal.jobs), deadline)])
+        rounds: list[Traffic] = []
+        while sum(traffic.seconds for traffic in rounds) < SECONDS_FOR_MORE_ROUNDS:
+            rounds.append(self.send(server, prompts, goal.level, goal.requests, deadline))
+        return score_of(goal, rounds)

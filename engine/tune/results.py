@@ -1,0 +1,58 @@
+"""The result of `tune`, which is also its JSON format."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from engine.analysis.results import Finding
+from engine.records.descriptions import Machine
+
+Objective = Literal["decode", "prefill", "throughput"]
+
+
+class Measured(Struct, kw_only=True):
+    """A command and its value, in tok/s of the objective. Secrets in the command are masked."""
+
+    command: list[str]
+    value: float | None
+
+
+class Trial(Measured, kw_only=True):
+    """One start of a server during the search. Its figures choose the winner, and are no proof of a gain."""
+
+    changes: dict[str, str]  # from the best command so far
+    ratio: float | None = None  # its value ÷ that command's
+    ttft_ms: float | None = None  # the 95th percentile, as is the next
+    tpot_ms: float | None = None
+    is_within_limits: bool = True
+    was_kept: bool = False
+    seconds: float = 0.0
+    error: str | None = None
+
+
+class Gain(Struct, kw_only=True):
+    """The winner's value ÷ the original's, from fresh runs in pairs, with a 99% interval."""
+
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    baseline_samples: list[float] = []
+    winner_samples: list[float] = []
+
+
+class Tuning(Struct, kw_only=True):
+    """If the verdict is "no change", `best` is the user's own command."""
+
+    objective: Objective
+    verdict: Literal["faster", "no change"]
+    baseline: Measured
+    best: Measured
+    gain: Gain
+    trials: list[Trial]
+    changes: dict[str, str] = {}  # that lead from the baseline to the best
+    same_answers: bool | None = None  # None if there was no winner to check
+    findings: list[Finding] = []  # of the user's own command, under the probe
+    skipped: dict[str, str] = {}  # flags that were not searched, each with the reason
+    machine: Machine
+    seconds: float
+    notes: list[str] = []
+    interrupted: bool = False
