@@ -22,8 +22,8 @@ LOOPBACK = "127.0.0.1"
 PR_SET_PDEATHSIG = 1
 # A trial must not listen where the real server does, write to its files, or need its key.
 OWN_TO_THE_REAL_SERVER = (
-    "--host", "--port", "--api-key", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file", "--log-file",
-    "--slot-save-path", "--lookup-cache-dynamic", "--sleep-idle-seconds",
+    "--host", "--port", "--api-key", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file",
+    "--log-file", "--slot-save-path", "--lookup-cache-dynamic", "--sleep-idle-seconds",
 )  # fmt: skip
 OWN_VARIABLES = ("LLAMA_API_KEY", "LLAMA_LOG_FILE", "LLAMA_ARG_API_", "LLAMA_ARG_SSL_", "LLAMA_ARG_LOG_FILE")
 # It waits for its input to close, which happens however llmtop ends, and then kills the trial's process group.

@@ -35,7 +35,7 @@ def output_of(command: Sequence[str]) -> str:
 
 def parse_help(text: str) -> dict[str, Flag]:
     """Give each flag under each of its spellings. One that is listed only as removed is left out."""
-    flags = {}
+    flags: dict[str, Flag] = {}
     for line in text.splitlines():
         if (match := HELP_LINE.match(line)) and "has been removed" not in line:
             flag = Flag(tuple(re.split(r",\s+", match["names"])), takes_value=match["value"] is not None)
