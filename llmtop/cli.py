@@ -3,7 +3,6 @@
 import glob
 import io
 import os
-import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -20,12 +19,11 @@ from engine import __version__
 from engine.errors import EngineError, InputError, LlmtopError
 from llmtop.commands import COMMANDS
 from llmtop.terminal import warn
-from llmtop.values import file_names
+from llmtop.values import SERVER_URL, file_names
 from llmtop.verbosity import VERBOSE_FLAGS, add_verbose_option
 
 INTERRUPTED = 130
 CLOSED_PIPE = 141
-SERVER_URL = re.compile(r"https?://(?!(www\.)?(hf|huggingface)\.co/)", re.IGNORECASE)  # the hub's are models
 FILE_ENDINGS = (".gguf", ".json")
 PROMPT_FLAGS = ("-p", "--prompt")
 
@@ -84,6 +82,7 @@ def llmtop() -> None:
       llmtop model.gguf -t 4            the dashboard; `llmtop live --help` lists its options
       llmtop profile model.gguf --record run.json --assert-throughput 20
       llmtop diff before.json run.json
+      llmtop tune -- llama-server -m model.gguf
       llmtop bench a.gguf b.gguf --threads sweep
     """
 

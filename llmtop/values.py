@@ -11,6 +11,7 @@ from click.shell_completion import CompletionItem
 from engine.machine import usable_cores
 from engine.settings import GPU_LAYER_WORDS, MAX_PROMPT_BYTES
 
+SERVER_URL = re.compile(r"https?://(?!(www\.)?(hf|huggingface)\.co/)", re.IGNORECASE)  # the hub's are models
 MAX_LIST = 256
 PATH = click.Path(readable=False)  # for the shell to complete; whoever opens it says what is wrong with it
 

@@ -12,6 +12,7 @@ from engine.bench.results import Benchmark
 from engine.bench.verdict import Verification
 from engine.profiling.logits_format import Logits
 from engine.records.layout import Document, Stream
+from engine.tune.results import Tuning
 
 FOLDER = Path(__file__).parent.parent / "docs/schemas"
 FORMATS = {
@@ -22,6 +23,7 @@ FORMATS = {
     "logits": Logits,
     "verify": Verification,
     "bench": Benchmark,
+    "tune": Tuning,
 }
 
 

@@ -3,7 +3,16 @@
 from msgspec import Struct
 
 from engine.analysis.intervals import Verdict
+from engine.analysis.results import Latency
 from engine.records.descriptions import Machine
+
+
+class Latencies(Struct, kw_only=True):
+    """What a server's clients waited for, in milliseconds."""
+
+    ttft_ms: Latency
+    tpot_ms: Latency
+    itl_ms: Latency
 
 
 class Result(Struct, kw_only=True):
@@ -44,6 +53,17 @@ class Result(Struct, kw_only=True):
     flags: dict[str, str] = {}  # further flags that an outside program was given, with their values
     context: int | None = None
     device: str | None = None  # what an outside program says of where it ran
+    concurrency: int | None = None  # This and the following are those of a load on a server.
+    rate: float | None = None
+    requests: int | None = None  # of all rounds, with those that failed
+    failed: int | None = None
+    failures: dict[str, int] = {}  # by cause
+    seconds: float | None = None
+    cached_tokens: int | None = None  # of a mean prompt
+    output_tokens: int | None = None
+    output_tok_s: float | None = None
+    goodput: float | None = None  # requests a second that met every stated limit
+    latency: Latencies | None = None
 
 
 class Gate(Struct):
@@ -84,4 +104,5 @@ class Benchmark(Struct, kw_only=True):
     quality_reference: str | None = None
     warnings: list[str] = []
     interrupted: bool = False
+    capacity: list[str] = []  # how many users each server holds
     prefill_gate: Gate | None = None  # from the runs in the table

@@ -20,6 +20,7 @@ HEARTBEAT_SECONDS = 0.05
 LATE_SECONDS = 0.02  # by which the client may wake late before its own delays show in the figures
 LATE_SHARE = 0.1  # of its wake-ups
 BUSY_CLIENT_SHARE = 0.85  # of a core
+CALIBRATION_ATTEMPTS = 4  # A server that fails only some requests is measured all the same.
 CALIBRATION_WORDS = (8, 72)
 
 
@@ -138,14 +139,17 @@ def send_traffic(
 
 def count_prompt_tokens(endpoint: Endpoint, words: int, timeout: float) -> int:
     """Have the server count a prompt of so many words, with its chat template."""
-    traffic = send_traffic(endpoint, Prompts(1, words), Level(concurrency=1), 1, timeout)
-    if traffic.was_interrupted:
-        raise KeyboardInterrupt
-    (exchange,) = traffic.exchanges
-    if exchange.failure or not exchange.prompt_tokens:
-        cause = exchange.failure or "the server gave no count of tokens"
-        raise EngineError(f"The first request to {endpoint.url} failed ({cause}). Check --served-model and its log.")
-    return exchange.prompt_tokens
+    for _ in range(CALIBRATION_ATTEMPTS):
+        traffic = send_traffic(endpoint, Prompts(1, words), Level(concurrency=1), 1, timeout)
+        if traffic.was_interrupted:
+            raise KeyboardInterrupt
+        (exchange,) = traffic.exchanges
+        if exchange.prompt_tokens and not exchange.failure:
+            return exchange.prompt_tokens
+        if traffic.seconds >= timeout:
+            break
+    cause = exchange.failure or "the server gave no count of tokens"
+    raise EngineError(f"The first requests to {endpoint.url} failed ({cause}). Check --served-model and its log.")
 
 
 class Ruler(NamedTuple):

@@ -9,6 +9,7 @@ from llmtop.commands.logits import logits, tokenize
 from llmtop.commands.micro import micro
 from llmtop.commands.profile import profile
 from llmtop.commands.run import run
+from llmtop.commands.tune import tune
 from llmtop.commands.verify import verify
 
-COMMANDS = [live, attach, run, replay, profile, diff, bench, micro, logits, tokenize, verify, info]
+COMMANDS = [live, attach, run, replay, profile, diff, bench, tune, micro, logits, tokenize, verify, info]

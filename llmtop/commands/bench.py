@@ -8,12 +8,15 @@ from msgspec.structs import asdict, replace
 from engine.bench.axes import AXIS_OPTIONS, Value
 from engine.errors import InputError
 from engine.settings import Load
+from llmtop.commands.attach import api_key_option
+from llmtop.commands.bench_url import ServerOptions, bench_servers
 from llmtop.groups import group, output_options, run_options
+from llmtop.load_options import TrafficOptions, traffic_options
 from llmtop.options import PROMPT_TEXT, Option, select
 from llmtop.output import Output
 from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar, warn
-from llmtop.values import PATH, ListOf, Number
+from llmtop.values import PATH, SERVER_URL, ListOf, Number
 
 DEFAULT_RUNS = 5
 DEFAULT_BUDGET = 27  # seconds, so that the whole command ends within 30
@@ -29,7 +32,7 @@ def axis_table() -> dict[str, Option]:
 
 
 @click.command()
-@click.argument("models", nargs=-1, type=PATH, metavar="MODEL...")
+@click.argument("models", nargs=-1, type=PATH, metavar="MODEL... | URL...")
 @click.option(
     "-m", "--model", "named_models", multiple=True, type=PATH, metavar="MODEL", help="Another way to give a MODEL."
 )
@@ -55,6 +58,9 @@ def axis_table() -> dict[str, Option]:
 @click.option("--budget", type=Number(0, 1e6), metavar="SECONDS", help=f"For that gate. Default: {DEFAULT_BUDGET}.")
 @click.option("--quality", is_flag=True, help="Add KL divergence and top-token agreement.")
 @click.option("--reference", type=PATH, metavar="MODEL", help="For --quality. Default: the most precise file.")
+@traffic_options
+@click.option("--served-model", "served_models", type=ListOf(str, unique=False), metavar="NAME,...", help="Of a URL.")
+@api_key_option
 @output_options()
 def bench(
     models: tuple[str, ...],
@@ -68,13 +74,16 @@ def bench(
     reference: str | None,
     axes: Mapping[str, Sequence[Value]],
     run: RunOptions,
+    traffic: TrafficOptions,
+    served_models: list[str] | None,
+    api_key: str | None,
     output: Output,
 ) -> int:
-    """Compare models, engines, threads and depths in interleaved runs.
+    """Compare models, engines, threads and depths in interleaved runs, or send a load to servers.
 
     Lists take commas, numbers take ranges such as 1-8, and --threads takes `sweep`. By default each cell runs
     5 times, with a prompt of 128 tokens and 64 tokens of decode (16 and 16 in a gate between llmtop's engines).
-    -f and -p give the text for --quality.
+    -f and -p give the text for --quality. A URL is any OpenAI-compatible server, or Ollama.
 
     \b
     Examples:
@@ -82,12 +91,26 @@ def bench(
       llmtop bench model.gguf --engine numpy,llama.cpp --depth 0,2000 --flash-attn on,off
       llmtop bench model.gguf --llama-bench ./llama-bench --ollama-model smollm2
       llmtop bench model.gguf --library old/bin,new/bin --fail-on-regression 5
+      llmtop bench http://127.0.0.1:8080 --concurrency 1,2,4,8 --max-ttft 1000
     """
+    names = [*models, *named_models]
+    if budget is not None and gate is None:
+        raise InputError("--budget is for --fail-on-regression. Add that, or leave it out.")
+    if run.load.tokens == 0:
+        raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
+    if any(SERVER_URL.match(name) for name in names):
+        if binaries or ollama_models or quality or reference or not all(SERVER_URL.match(name) for name in names):
+            raise InputError("A server is compared only with other servers. Give URLs alone, or no URL.")
+        given = ServerOptions(served_models, api_key, timeout, gate, budget)
+        return bench_servers(names, axes, run, traffic, given, output)
+    if traffic.given or served_models or api_key:
+        flag = next(iter(traffic.given), "--served-model" if served_models else "--api-key")
+        raise InputError(f"{flag} is for a server. Give its URL, or leave that out.")
+
     from engine.bench.benchmark import Method, run_benchmark
     from engine.bench.plan import Plan, make_cells
     from llmtop.exports.bench import document, gate_line
 
-    names = [*models, *named_models]
     output.refuse_to_overwrite(*names, reference)
     text = run.load.prompt
     runs = run.load.runs or DEFAULT_RUNS
@@ -95,10 +118,6 @@ def bench(
         raise click.UsageError("Give at least one model: a GGUF file, or `demo`.", click.get_current_context())
     if not quality and (text is not None or reference):
         raise InputError("-f, -p and --reference are for --quality. Add it, or set the load with --prompt-tokens.")
-    if budget is not None and gate is None:
-        raise InputError("--budget is for --fail-on-regression. Add that, or leave it out.")
-    if run.load.tokens == 0:
-        raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
     plan = Plan(
         models=names,
         binaries=binaries or [],

@@ -1,0 +1,130 @@
+"""One cell of a load test, and the figures of its requests."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from engine.analysis.phases import latency
+from engine.analysis.totals import ratio
+from engine.bench.results import Latencies, Result
+from engine.load.endpoint import Endpoint
+from engine.load.streaming import Exchange, Job
+from engine.load.traffic import Level, Traffic
+
+MOST_CAUSES = 10
+
+
+class Limits(NamedTuple):
+    """What a request must meet to count as good."""
+
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+
+    def are_met_by(self, exchange: Exchange) -> bool:
+        figures = ((exchange.ttft_ms, self.ttft_ms), (exchange.tpot_ms, self.tpot_ms))
+        return not exchange.failure and all(limit is None or (ms or 0) <= limit for ms, limit in figures)
+
+
+def answered(rounds: Sequence[Traffic]) -> list[Exchange]:
+    return [exchange for traffic in rounds for exchange in traffic.exchanges if not exchange.failure]
+
+
+def output_speed(rounds: Sequence[Traffic]) -> float | None:
+    """Give the tokens of all answers ÷ the seconds from the first request to the last answer."""
+    tokens = sum(exchange.output_tokens or 0 for exchange in answered(rounds))
+    return ratio(tokens, sum(traffic.seconds for traffic in rounds))
+
+
+def decode_speed(rounds: Sequence[Traffic]) -> float | None:
+    """Give the speed that one request sees: 1 ÷ the mean TPOT."""
+    return ratio(1000, latency(each.tpot_ms for each in answered(rounds) if each.tpot_ms).mean)
+
+
+def prefill_speed(rounds: Sequence[Traffic]) -> float | None:
+    """Give the prompt tokens that were not cached ÷ TTFT, which includes any wait in a queue."""
+    timed = [exchange for exchange in answered(rounds) if exchange.ttft_ms]
+    tokens = sum(max(0, (each.prompt_tokens or 0) - (each.cached_tokens or 0)) for each in timed)
+    return ratio(tokens, sum(each.ttft_ms or 0 for each in timed), 1000)
+
+
+def deviation(samples: Sequence[float]) -> float | None:
+    return statistics.stdev(samples) if len(samples) > 1 else None
+
+
+@dataclass
+class ServerCell:
+    """One server under one load."""
+
+    endpoint: Endpoint
+    level: Level
+    depth: int
+    prompt_tokens: int | None  # that were asked for; None with the user's own prompts
+    requests: int  # in a round
+    jobs: Iterator[Job]
+    prefix: str = ""
+    rounds: list[Traffic] = field(default_factory=list)
+
+    @property
+    def load(self) -> tuple[Level, int, int | None]:
+        """What the cells that are compared across servers have in common."""
+        return self.level, self.depth, self.prompt_tokens
+
+    @property
+    def whole_rounds(self) -> list[Traffic]:
+        return [traffic for traffic in self.rounds if not traffic.was_interrupted]
+
+    def good_share(self, limits: Limits) -> float | None:
+        exchanges = [exchange for traffic in self.rounds for exchange in traffic.exchanges]
+        return len(list(filter(limits.are_met_by, exchanges))) / len(exchanges) if exchanges else None
+
+    def result(self, limits: Limits) -> Result:
+        """Sum up all rounds. A request that failed counts in `failed`, and in no speed or latency."""
+        exchanges = [exchange for traffic in self.rounds for exchange in traffic.exchanges]
+        good = answered(self.rounds)
+        seconds = sum(traffic.seconds for traffic in self.rounds)
+        failures = Counter(exchange.failure for exchange in exchanges if exchange.failure)
+        decode = [speed for traffic in self.rounds if (speed := decode_speed([traffic]))]
+        prefill = [speed for traffic in self.rounds if (speed := prefill_speed([traffic]))]
+        lengths = [each.prompt_tokens for each in good if each.prompt_tokens is not None]
+        cached = [each.cached_tokens for each in good if each.cached_tokens is not None]
+        latencies = Latencies(
+            ttft_ms=latency(each.ttft_ms for each in good if each.ttft_ms is not None),
+            tpot_ms=latency(each.tpot_ms for each in good if each.tpot_ms is not None),
+            itl_ms=latency(gap for each in good for gap in each.itl_ms),
+        )
+        return Result(
+            model=self.endpoint.model,
+            engine=self.endpoint.kind or "OpenAI-compatible",
+            program=self.endpoint.url,
+            version=self.endpoint.version,
+            threads=None,
+            depth=self.depth,
+            prompt_tokens=round(statistics.fmean(lengths)) if lengths else None,
+            cached_tokens=round(statistics.fmean(cached)) if cached else None,
+            flash_attn=None,
+            cache_type=None,
+            batch=None,
+            gpu_layers=None,
+            delay=None,
+            runs=len([traffic for traffic in self.rounds if answered([traffic])]),
+            decode_tok_s=decode_speed(self.rounds),
+            decode_deviation=deviation(decode),
+            decode_samples=decode,
+            prefill_tok_s=prefill_speed(self.rounds),
+            prefill_deviation=deviation(prefill),
+            prefill_samples=prefill,
+            ttft_ms=latencies.ttft_ms.mean,
+            error=next(iter(failures), None) if not good else None,
+            concurrency=self.level.concurrency,
+            rate=self.level.rate,
+            requests=len(exchanges),
+            failed=failures.total(),
+            failures=dict(failures.most_common(MOST_CAUSES)),
+            seconds=seconds,
+            output_tokens=sum(each.output_tokens or 0 for each in good),
+            output_tok_s=output_speed(self.rounds),
+            goodput=len(list(filter(limits.are_met_by, exchanges))) / seconds if seconds else None,
+            latency=latencies,
+        )

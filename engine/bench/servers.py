@@ -1,0 +1,218 @@
+"""`bench URL`: sends loads to servers, in interleaved rounds."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from itertools import cycle, product
+from typing import NamedTuple
+
+from engine.analysis.intervals import TimeRatio
+from engine.bench.paired import gate, paired_ratio
+from engine.bench.results import Benchmark, Gate
+from engine.bench.server_cells import Limits, ServerCell, answered, decode_speed, output_speed, prefill_speed
+from engine.load.endpoint import Endpoint
+from engine.load.prompts import Prompts
+from engine.load.streaming import Job
+from engine.load.traffic import Level, Traffic, calibrate, send_traffic
+from engine.machine import this_machine
+from engine.progress import Progress
+
+COMFORTABLE = Limits(ttft_ms=2000, tpot_ms=100)  # for the count of users, where no limit is stated
+GOOD_SHARE = 0.95  # of the requests, at a load that a server holds
+SECONDS_OF_ARRIVALS = 10
+WARM_UP_TOKENS = 2
+LEAST_GATE_ROUNDS = 3
+
+
+class LoadPlan(NamedTuple):
+    """What `bench URL` was asked for."""
+
+    endpoints: Sequence[Endpoint]
+    levels: Sequence[Level]
+    prompt_tokens: Sequence[int]
+    depths: Sequence[int]
+    output_tokens: int
+    requests: int | None  # in a round of one cell
+    rounds: int
+    warmup: int
+    jobs: Sequence[Job]  # the user's own prompts, in place of made-up ones
+    limits: Limits
+    timeout: float
+    threshold: float | None = None  # of the gate
+    budget_s: float | None = None  # likewise
+
+
+def requests_for(level: Level, plan: LoadPlan) -> int:
+    """By default each client sends a few, and an open loop lasts about ten seconds. Several rounds each send half."""
+    if plan.requests:
+        return plan.requests
+    if plan.jobs:
+        return max(1, len(plan.jobs) // (plan.rounds * len(plan.levels)), level.concurrency or 1)
+    requests = max(8, 4 * (level.concurrency or 0), math.ceil((level.rate or 0) * SECONDS_OF_ARRIVALS))
+    return requests if plan.rounds == 1 else requests // 2
+
+
+def make_cells(plan: LoadPlan, progress: Progress, warnings: list[str]) -> list[ServerCell]:
+    """Measure each server's tokenizer, and make a cell for each of its loads."""
+    cells = []
+    for endpoint in plan.endpoints:
+        if plan.jobs:
+            jobs = cycle(plan.jobs)
+            cells += [ServerCell(endpoint, level, 0, None, requests_for(level, plan), jobs) for level in plan.levels]
+            continue
+        progress(f"Measuring the prompts of {endpoint.url}", 0, 0)
+        ruler = calibrate(endpoint, plan.timeout)
+        if min(plan.prompt_tokens) < ruler.tokens_of_none:
+            warnings.append(f"A prompt for {endpoint.url} has about {ruler.tokens_of_none:.0f} tokens at least.")
+        for depth, length, level in product(plan.depths, plan.prompt_tokens, plan.levels):
+            prompts = ruler.prompts(length, plan.output_tokens, depth)
+            cells.append(ServerCell(endpoint, level, depth, length, requests_for(level, plan), prompts, prompts.prefix))
+    return cells
+
+
+def warm_up(cell: ServerCell, plan: LoadPlan) -> None:
+    """Each client first puts the shared prefix into a slot's cache. Another cell may have pushed it out."""
+    clients = (cell.level.concurrency or 1) if cell.prefix else 1
+    times = max(1, plan.warmup) if cell.prefix else 0 if cell.rounds else plan.warmup
+    if times:
+        prompts = Prompts(WARM_UP_TOKENS, 0, cell.prefix)
+        if send_traffic(cell.endpoint, prompts, Level(clients), times * clients, plan.timeout).was_interrupted:
+            raise KeyboardInterrupt
+
+
+def run_rounds(cells: list[ServerCell], plan: LoadPlan, progress: Progress) -> None:
+    """Each round sends every load to the servers one after the other, in random order."""
+    total = plan.rounds * sum(cell.requests for cell in cells)
+    done = 0
+    began_at = time.monotonic()
+
+    def count(_exchange: object) -> None:
+        nonlocal done
+        done += 1
+        progress("Sending requests", done, total)
+
+    for number in range(plan.rounds):
+        is_over_budget = plan.budget_s is not None and time.monotonic() - began_at > plan.budget_s
+        if is_over_budget and number >= LEAST_GATE_ROUNDS:
+            return
+        for load in dict.fromkeys(cell.load for cell in cells):
+            alike = [cell for cell in cells if cell.load == load]
+            for cell in random.sample(alike, len(alike)):
+                warm_up(cell, plan)
+                cell.rounds.append(
+                    send_traffic(cell.endpoint, cell.jobs, cell.level, cell.requests, plan.timeout, count)
+                )
+                if cell.rounds[-1].was_interrupted:
+                    raise KeyboardInterrupt
+
+
+def speed_ratio(
+    above: ServerCell, below: ServerCell, speed: Callable[[list[Traffic]], float | None]
+) -> TimeRatio | None:
+    """Give one cell's speed ÷ another's, with each round as a pair."""
+    return paired_ratio(*([speed([traffic]) for traffic in cell.whole_rounds] for cell in (above, below)))
+
+
+def worst_gate(
+    pairs: list[list[ServerCell]], speed: Callable[[list[Traffic]], float | None], threshold: float
+) -> Gate | None:
+    """Judge B against A at each load, and give the verdict that is worst for B."""
+    gates = []
+    for a, b in pairs:
+        if times := speed_ratio(a, b, speed):
+            gates.append(gate(times, threshold, "rounds of requests", min(len(a.whole_rounds), len(b.whole_rounds))))
+    return max(gates, key=lambda each: (each.verdict == "slower", each.ratio), default=None)
+
+
+def capacity(cells: Sequence[ServerCell], stated: Limits) -> str | None:
+    """Say how many users one server holds, at one length of prompt."""
+    limits = COMFORTABLE if stated == Limits() else stated
+    measured = sorted(
+        (cell for cell in cells if cell.rounds), key=lambda cell: cell.level.concurrency or cell.level.rate or 0
+    )
+    if not measured:
+        return None
+    held = None
+    for cell in measured:
+        if (cell.good_share(limits) or 0) < GOOD_SHARE:
+            break
+        held = cell
+
+    def words(level: Level) -> str:
+        if level.concurrency:
+            return f"{level.concurrency} {'user' if level.concurrency == 1 else 'users'} at a time"
+        return f"{level.rate:g} requests a second"
+
+    bounds = [f"a {name} of {ms:,g} ms" for name, ms in (("TTFT", limits.ttft_ms), ("TPOT", limits.tpot_ms)) if ms]
+    within = f"{GOOD_SHARE:.0%} of the requests within {' and '.join(bounds)}"
+    url = measured[0].endpoint.url
+    if held is None:
+        return f"{url} does not hold {words(measured[0].level)}, with {within}."
+    if held is measured[-1]:
+        return f"{url} holds at least {words(held.level)}, with {within}."
+    return f"{url} holds {words(held.level)}, with {within}, and not {words(measured[measured.index(held) + 1].level)}."
+
+
+def doubts(cells: Sequence[ServerCell], plan: LoadPlan) -> list[str]:
+    """Say what makes the figures less than they seem."""
+    warnings = []
+    if any(traffic.client_was_the_limit for cell in cells for traffic in cell.rounds):
+        warnings.append(
+            "The client was itself a limit: llmtop took some chunks late. Run it on a machine with a free core."
+        )
+    for cell in cells:
+        good = answered(cell.rounds)
+        if not plan.jobs and any((each.output_tokens or 0) < plan.output_tokens for each in good):
+            warnings.append(f"{cell.endpoint.url} ended some answers before {plan.output_tokens:,} tokens.")
+        if cell.depth and any(each.cached_tokens is not None and each.cached_tokens < cell.depth / 2 for each in good):
+            warnings.append(f"{cell.endpoint.url} did not have the shared prefix in its cache for every request.")
+        sent = sum(len(traffic.exchanges) for each in cells if each.jobs is cell.jobs for traffic in each.rounds)
+        if plan.jobs and sent > len(plan.jobs):
+            warnings.append(
+                "Your prompts were sent more than once, so they may have come from the cache. Give more of them."
+            )
+    return list(dict.fromkeys(warnings))
+
+
+def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
+    """Measure every cell. Ctrl-C keeps the requests that had ended."""
+    warnings: list[str] = []
+    cells = make_cells(plan, progress, warnings)
+    benchmark = Benchmark(results=[], machine=this_machine())
+    try:
+        run_rounds(cells, plan, progress)
+    except KeyboardInterrupt:
+        benchmark.interrupted = True
+    by_load = [[cell for cell in cells if cell.load == load] for load in dict.fromkeys(cell.load for cell in cells)]
+    for cell in cells:
+        result = cell.result(plan.limits)
+        first = next(alike[0] for alike in by_load if alike[0].load == cell.load)
+        if cell is not first and (compared := speed_ratio(cell, first, output_speed)):
+            result.ratio = compared.ratio
+            result.ratio_interval = compared.interval
+        benchmark.results.append(result)
+    series = dict.fromkeys((id(cell.endpoint), cell.depth, cell.prompt_tokens) for cell in cells)
+    for key in series:
+        alike = [cell for cell in cells if (id(cell.endpoint), cell.depth, cell.prompt_tokens) == key]
+        if sentence := capacity(alike, plan.limits):
+            load = f"With prompts of {key[2]} tokens at depth {key[1]}, " if len(series) > len(plan.endpoints) else ""
+            benchmark.capacity.append(load + sentence)
+    benchmark.recommendation = " ".join(benchmark.capacity) or None
+    benchmark.warnings = warnings + doubts(cells, plan)
+    if plan.threshold is not None:
+        judge(benchmark, by_load, plan.threshold)
+    return benchmark
+
+
+def judge(benchmark: Benchmark, pairs: list[list[ServerCell]], threshold: float) -> None:
+    """B fails if it decodes slower or reads prompts slower at any load, or fails requests where A fails none."""
+    benchmark.gate = worst_gate(pairs, decode_speed, threshold) or worst_gate(pairs, output_speed, threshold)
+    benchmark.prefill_gate = worst_gate(pairs, prefill_speed, threshold)
+    if benchmark.gate is None:
+        return
+    if any(a.good_share(Limits()) == 1 != b.good_share(Limits()) for a, b in pairs if b.rounds):
+        benchmark.gate.verdict = "slower"
+        benchmark.warnings.append("B failed requests where A failed none, which fails the gate.")
+    is_prefill_slower = benchmark.prefill_gate is not None and benchmark.prefill_gate.verdict == "slower"
+    benchmark.verdict = "slower" if is_prefill_slower else benchmark.gate.verdict

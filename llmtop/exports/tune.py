@@ -1,0 +1,70 @@
+"""The report of `tune`."""
+
+import shlex
+from typing import Any
+
+from msgspec.structs import asdict
+
+from engine.redaction import MASK
+from engine.tune.results import Trial, Tuning
+from llmtop.exports.diff import interval
+from llmtop.exports.document import Document, Facts, Lines, Table
+from tui.text import counted, figure, percent
+
+
+def headline(tuning: Tuning) -> list[str]:
+    """Give the verdict, and the command to use."""
+    gain = tuning.gain
+    if tuning.verdict == "faster":
+        speeds = f"{figure(tuning.baseline.value)} to {figure(tuning.best.value, 'tok/s')}"
+        times = f"{gain.ratio:.2f}× (99% interval {interval(gain.interval)})"
+        lines = [f"Faster: {tuning.objective} goes from {speeds}, {times}."]
+    else:
+        lines = [
+            f"No change: nothing was proven faster than your command, at {figure(tuning.baseline.value, 'tok/s')}."
+        ]
+    return lines + tuning.notes
+
+
+def command_lines(tuning: Tuning) -> Lines:
+    lines = [shlex.join(tuning.best.command)]
+    if MASK in tuning.best.command:
+        lines.append(f"Put your own value in place of each {MASK}.")
+    return Lines("Command", lines)
+
+
+def trial_row(trial: Trial, *, is_first: bool) -> list[str]:
+    changes = " ".join(f"{flag} {value}" for flag, value in trial.changes.items())
+    outcome = trial.error or ("kept" if trial.was_kept and not is_first else "")
+    if not trial.is_within_limits:
+        outcome = f"{outcome} over the latency limit".lstrip()
+    gave = percent(trial.ratio - 1, 0, "+") if trial.ratio and not is_first else ""
+    name = "your command" if is_first else changes or "the best, again"
+    return [name, figure(trial.value), gave, figure(trial.seconds), outcome]
+
+
+def document(tuning: Tuning) -> Document:
+    """Give the whole report."""
+    trials = [trial_row(trial, is_first=number == 0) for number, trial in enumerate(tuning.trials)]
+    proof = []
+    if tuning.gain.baseline_samples:
+        pairs = counted(len(tuning.gain.baseline_samples), "pair")
+        proof = [
+            ("method", f"{pairs} of fresh servers, in random order; only these give the gain"),
+            ("your command", ", ".join(figure(value) for value in tuning.gain.baseline_samples) + " tok/s"),
+            ("the winner", ", ".join(figure(value) for value in tuning.gain.winner_samples) + " tok/s"),
+            ("answers", "the same, within rounding" if tuning.same_answers else "different"),
+        ]
+    return [
+        Lines("", headline(tuning)),
+        command_lines(tuning),
+        Lines("Findings on your command", [finding.summary for finding in tuning.findings]),
+        Table(f"Trials, in {tuning.seconds:.0f} s", ("<change", "tok/s", "gave", "seconds", "<outcome"), trials),
+        Facts("Proof", proof),
+        Facts("Not searched", list(tuning.skipped.items())),
+    ]
+
+
+def csv_rows(tuning: Tuning) -> list[dict[str, Any]]:
+    """Give a row for each trial."""
+    return [asdict(trial) | {"command": shlex.join(trial.command)} for trial in tuning.trials]
