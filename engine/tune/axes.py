@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from engine.analysis.results import Report
@@ -14,6 +14,7 @@ from engine.tune.usage import Command, Usage
 Changes = dict[str, str]
 DEFAULT_BATCH = 2048
 DEFAULT_MICRO_BATCH = 512
+MICRO_BATCHES = (DEFAULT_MICRO_BATCH, 1024, 2048, 256, 128)
 NEGLIGIBLE_SHARE = 0.03  # of the time; no setting can gain more than its stages take
 # The flags that each finding points to. They are tried first.
 FLAGS_OF_FINDING = {
@@ -59,6 +60,12 @@ class Facts(NamedTuple):
         return int(value) if value.isdecimal() and int(value) > 0 else default
 
     @property
+    def threads(self) -> int:
+        """Give 0 if it is unknown. llama-server's default takes no account of a container's limit."""
+        seen = self.report.settings.threads if self.report else None
+        return self.number("-t", seen or 0)
+
+    @property
     def clients(self) -> int:
         return self.goal.level.concurrency or self.goal.requests
 
@@ -88,7 +95,7 @@ def threads(facts: Facts) -> Axis | Skipped:
     on_processor = facts.share_of(lambda _, device: "cpu" in device)
     if on_processor is not None and on_processor < NEGLIGIBLE_SHARE:
         return Skipped("-t", f"the processor's stages take {on_processor:.1%} of the time")
-    return Axis("-t", values_of("-t", thread_counts(), facts.number("-t", usable_cores())))
+    return Axis("-t", values_of("-t", thread_counts(), facts.threads))
 
 
 def batch_threads(facts: Facts) -> Axis | Skipped:
@@ -96,7 +103,7 @@ def batch_threads(facts: Facts) -> Axis | Skipped:
         return Skipped("-tb", "one request's decode does not use it")
     if facts.goal.objective == "prefill" and facts.usage.value_in(facts.command, "-tb") is None:
         return Skipped("-tb", "it follows -t, which was searched")
-    return Axis("-tb", values_of("-tb", thread_counts(), facts.number("-tb", facts.number("-t", usable_cores()))))
+    return Axis("-tb", values_of("-tb", thread_counts(), facts.number("-tb", facts.threads)))
 
 
 def micro_batch(facts: Facts) -> Axis | Skipped:
@@ -108,7 +115,7 @@ def micro_batch(facts: Facts) -> Axis | Skipped:
     batch = facts.number("-b", DEFAULT_BATCH)
     acting = {min(present, batch, most)}
     candidates = []
-    for size in (DEFAULT_MICRO_BATCH, 1024, 2048, 256, 128):
+    for size in MICRO_BATCHES:
         if min(size, most) not in acting:
             acting.add(min(size, most))
             candidates.append({"-ub": str(size)} | ({"-b": str(max(size, DEFAULT_BATCH))} if batch < size else {}))
@@ -129,19 +136,33 @@ def flash_attention(facts: Facts) -> Axis | Skipped:
     if attention is not None and attention < NEGLIGIBLE_SHARE:
         return Skipped("-fa", f"attention takes {attention:.1%} of the time")
     present = facts.usage.value_in(facts.command, "-fa")
+    if present is None and "-fa" in facts.usage.flags and not facts.usage.flags["-fa"].takes_value:
+        present = "off"  # In older builds it is a switch.
     if present not in ("on", "off") and facts.report and facts.report.settings.flash_attention is not None:
         present = "on" if facts.report.settings.flash_attention else "off"
     return Axis("-fa", [{"-fa": value} for value in ("on", "off") if value != present])
 
 
-def slots(facts: Facts) -> Axis | Skipped:
+def slot_changes(facts: Facts, count: int) -> Changes:
     """-c is shared out among the slots, so it grows with them."""
+    return {"-np": str(count), "-c": str(count * facts.props.default_generation_settings.n_ctx)}
+
+
+def asked_for(facts: Facts, flag: str, values: Sequence[str]) -> Axis:
+    """Make the axis of a --try."""
+    is_slots = "-np" in facts.usage.flags[flag].names
+    candidates = [
+        slot_changes(facts, int(value)) if is_slots and value.isdecimal() else {flag: value} for value in values
+    ]
+    return Axis(flag, candidates)
+
+
+def slots(facts: Facts) -> Axis | Skipped:
     if facts.clients == 1:
         return Skipped("-np", "one client needs one slot")
     present = facts.number("-np", facts.props.total_slots)
-    context = facts.props.default_generation_settings.n_ctx
     counts = [count for count in (facts.clients, math.ceil(facts.clients / 2)) if count != present]
-    candidates = [{"-np": str(count), "-c": str(count * context)} for count in dict.fromkeys(counts)]
+    candidates = [slot_changes(facts, count) for count in dict.fromkeys(counts)]
     return Axis("-np", candidates, is_a_slope=True)
 
 

@@ -1,5 +1,6 @@
 """Measures one command of a search."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ from engine.load.prompts import Prompts
 from engine.load.streaming import Exchange, Job
 from engine.load.traffic import Level, Ruler, Traffic, calibrate, send_traffic
 from engine.tune.results import Objective
-from engine.tune.server import Started, TrialFailed, cause_of_death
+from engine.tune.server import Started, TooSlow, TrialFailed, cause_of_death
 
 WARM_UP_TOKENS = 4
-SECONDS_FOR_MORE_ROUNDS = 1.0  # A round that is quicker than this is repeated, since it would be mostly noise.
+SECONDS_FOR_MORE_ROUNDS = 0.5  # A round that is quicker than this is repeated, since it would be mostly noise.
 
 
 class Goal(NamedTuple):
@@ -88,20 +89,40 @@ class Meter:
         if server.process.poll() is not None:
             raise TrialFailed(cause_of_death(server.process, server.log))
         if traffic.was_cut_short:
-            raise TrialFailed("it was too slow to finish in its share of the budget")
+            raise TooSlow
         if failure := next((exchange.failure for exchange in traffic.exchanges if exchange.failure), None):
             raise TrialFailed(f"a request failed: {failure}")
         return traffic
 
+    def ruler_of(self, server: Started, deadline: float) -> Ruler:
+        """Measure the tokenizer once, with two requests that must each end in half of the time."""
+        if self.ruler is None:
+            timeout = max(0.1, (deadline - time.monotonic()) / 2)
+            timed_out_at = time.monotonic() + timeout
+            try:
+                self.ruler = calibrate(Endpoint(server.url, "", "llama-server"), timeout)
+            except EngineError as error:
+                if server.process.poll() is not None:
+                    raise TrialFailed(cause_of_death(server.process, server.log)) from None
+                raise (TooSlow() if time.monotonic() >= timed_out_at else TrialFailed(str(error))) from None
+        return self.ruler
+
+    def shorten_answers(self, server: Started, seconds: float, deadline: float) -> None:
+        """Ask for fewer tokens from now on, if this server would decode a round for longer than `seconds`."""
+        goal = self.goal
+        if goal.jobs or goal.output_tokens <= WARM_UP_TOKENS:
+            return
+        (exchange,) = self.send(server, Prompts(WARM_UP_TOKENS, 0), Level(concurrency=1), 1, deadline).exchanges
+        if exchange.tpot_ms:
+            at_once = min(goal.level.concurrency or 1, server.props.total_slots or 1)
+            in_turn = math.ceil(goal.requests / at_once)
+            affordable = int(1000 * seconds / (exchange.tpot_ms * in_turn))
+            self.goal = goal._replace(output_tokens=min(goal.output_tokens, max(WARM_UP_TOKENS, affordable)))
+
     def measure(self, server: Started, deadline: float) -> Score:
         """Warm a server up, and send it the load."""
         goal = self.goal
-        if self.ruler is None:
-            try:
-                self.ruler = calibrate(Endpoint(server.url, "", "llama-server"), max(0.1, deadline - time.monotonic()))
-            except EngineError as error:
-                raise TrialFailed(str(error)) from None
-        prompts = self.ruler.prompts(goal.prompt_tokens, goal.output_tokens, goal.depth)
+        prompts = self.ruler_of(server, deadline).prompts(goal.prompt_tokens, goal.output_tokens, goal.depth)
         # Each slot must hold the shared prefix.
         slots = min(goal.level.concurrency or 1, server.props.total_slots or 1) if goal.depth else 1
         self.send(server, Prompts(WARM_UP_TOKENS, 0, prompts.prefix), Level(concurrency=slots), slots, deadline)

@@ -43,6 +43,7 @@ class Tuning(Struct, kw_only=True):
     """If the verdict is "no change", `best` is the user's own command."""
 
     objective: Objective
+    output_tokens: int | None = None  # of each answer; None for the user's own prompts
     verdict: Literal["faster", "no change"]
     baseline: Measured
     best: Measured
@@ -56,3 +57,8 @@ class Tuning(Struct, kw_only=True):
     seconds: float
     notes: list[str] = []
     interrupted: bool = False
+
+
+def described(changes: dict[str, str]) -> str:
+    """Write some changes as flags with their values."""
+    return " ".join(f"{flag} {value}" for flag, value in changes.items())

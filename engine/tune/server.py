@@ -23,7 +23,7 @@ PR_SET_PDEATHSIG = 1
 # A trial must not listen where the real server does, write to its files, or need its key.
 OWN_TO_THE_REAL_SERVER = (
     "--host", "--port", "--api-key", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file",
-    "--log-file", "--slot-save-path", "--lookup-cache-dynamic", "--sleep-idle-seconds",
+    "--log-file", "--log-prompts-dir", "--slot-save-path", "--lookup-cache-dynamic", "--sleep-idle-seconds",
 )  # fmt: skip
 OWN_VARIABLES = ("LLAMA_API_KEY", "LLAMA_LOG_FILE", "LLAMA_ARG_API_", "LLAMA_ARG_SSL_", "LLAMA_ARG_LOG_FILE")
 # It waits for its input to close, which happens however llmtop ends, and then kills the trial's process group.
@@ -32,6 +32,13 @@ GUARD = "import os, sys; sys.stdin.read(); getattr(os, 'killpg', os.kill)(int(sy
 
 class TrialFailed(LlmtopError):
     """A trial's server crashed, refused its flags, or was too slow. That is a result, and the search goes on."""
+
+
+class TooSlow(TrialFailed):
+    """A trial's server had loaded, but did not finish the load in its time."""
+
+    def __init__(self) -> None:
+        super().__init__("it was too slow to finish in its share of the budget")
 
 
 class Started(NamedTuple):

@@ -9,7 +9,7 @@ from engine.errors import InputError
 
 HELP_SECONDS = 60.0
 # A line of the help begins with a flag's spellings. One space then leads to its value, and several to its meaning.
-HELP_LINE = re.compile(r"(?P<names>-[\w-]+(?:,\s+-[\w-]+)*)(?P<value> [^a-z\s]| [a-z]+[,|])?")
+HELP_LINE = re.compile(r"(?P<names>--?\w[\w.-]*(?:,\s+--?\w[\w.-]*)*)(?P<value> \S)?")
 Command = tuple[str, ...]
 
 
@@ -43,6 +43,11 @@ def parse_help(text: str) -> dict[str, Flag]:
     return flags
 
 
+def spelled(word: str) -> str:
+    """Give a word as llama-server reads it, for which --ctx_size is --ctx-size."""
+    return word.replace("_", "-") if word.startswith("--") else word
+
+
 class Usage:
     """The flags of one binary."""
 
@@ -68,7 +73,7 @@ class Usage:
     def value_in(self, command: Command, name: str) -> str | None:
         """Give the value that a command gives a flag last, in any spelling. A switch gives "on"."""
         flag = self.flags.get(name)
-        places = [place for place, word in enumerate(command) if flag and word in flag.names]
+        places = [place for place, word in enumerate(command) if flag and spelled(word) in flag.names]
         if flag is None or not places:
             return None
         return "".join(command[places[-1] + 1 :][:1]) if flag.takes_value else "on"
@@ -79,9 +84,9 @@ class Usage:
         kept = list(command[: len(self.program)])
         rest = list(command[len(self.program) :])
         while rest:
-            flag = self.flags.get(rest[0])
+            flag = self.flags.get(spelled(rest[0]))
             length = 2 if flag and flag.takes_value else 1
-            if rest[0] not in unwanted:
+            if spelled(rest[0]) not in unwanted:
                 kept += rest[:length]
             del rest[:length]
         return tuple(kept)

@@ -20,13 +20,20 @@ class Lines(NamedTuple):
     lines: Sequence[str]
 
 
+class Code(NamedTuple):
+    """Lines that are meant to be pasted, so they are never wrapped or escaped."""
+
+    title: str
+    lines: Sequence[str]
+
+
 class Plot(NamedTuple):
     title: str
     x_label: str
     series: dict[str, tuple[Sequence[float], Sequence[float]]]
 
 
-Document = list[Facts | Table | Lines | Plot]  # a part with nothing in it is left out
+Document = list[Facts | Table | Lines | Code | Plot]  # a part with nothing in it is left out
 
 
 def with_text_changed(document: Document, change: Callable[[str], str]) -> Document:
@@ -39,8 +46,8 @@ def with_text_changed(document: Document, change: Callable[[str], str]) -> Docum
                 changed.append(Facts(title, [(name, change(value)) for name, value in part.pairs]))
             case Table():
                 changed.append(Table(title, part.columns, [[change(cell) for cell in row] for row in part.rows]))
-            case Lines():
-                changed.append(Lines(title, [change(line) for line in part.lines]))
+            case Lines() | Code():
+                changed.append(type(part)(title, [change(line) for line in part.lines]))
             case Plot():
                 changed.append(part._replace(title=title))
     return changed

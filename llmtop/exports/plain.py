@@ -12,7 +12,7 @@ from rich import box, table
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from llmtop.exports.document import Document, Facts, Lines, Plot, Table
+from llmtop.exports.document import Code, Document, Facts, Lines, Plot, Table
 from tui.palette import DARK
 from tui.text import printable
 
@@ -59,7 +59,10 @@ def as_text(document: Document, *, to_terminal: bool) -> str:
         for part in (part for part in document if part[-1]):
             if part.title:
                 console.print(Text(printable(part.title), "bold"))
-            console.print(renderable(part, console.width), "")
+            if isinstance(part, Code):
+                console.print(Text("\n".join(map(printable, part.lines))), soft_wrap=True)
+            else:
+                console.print(renderable(part, console.width), "")
             console.print()
     return re.sub(r" +\n", "\n", captured.get()).replace("\n\n\n", "\n\n").rstrip("\n") + "\n"
 
@@ -75,6 +78,8 @@ def as_markdown(document: Document) -> Iterator[str]:
         match part:
             case Plot():
                 yield "".join(f"    {line}\n" for line in draw_plot(part, FILE_WIDTH).splitlines())
+            case Code():
+                yield from (f"    {printable(line)}\n" for line in part.lines)
             case Lines():
                 yield from (f"- {escape(line.strip())}\n" for line in part.lines)
             case Facts():

@@ -6,35 +6,29 @@ from typing import Any
 from msgspec.structs import asdict
 
 from engine.redaction import MASK
-from engine.tune.results import Trial, Tuning
+from engine.tune.results import Trial, Tuning, described
 from llmtop.exports.diff import interval
-from llmtop.exports.document import Document, Facts, Lines, Table
+from llmtop.exports.document import Code, Document, Facts, Lines, Table
 from tui.text import counted, figure, percent
 
 
 def headline(tuning: Tuning) -> list[str]:
-    """Give the verdict, and the command to use."""
+    """Give the verdict, and what must be known beside it."""
     gain = tuning.gain
     if tuning.verdict == "faster":
         speeds = f"{figure(tuning.baseline.value)} to {figure(tuning.best.value, 'tok/s')}"
         times = f"{gain.ratio:.2f}× (99% interval {interval(gain.interval)})"
         lines = [f"Faster: {tuning.objective} goes from {speeds}, {times}."]
     else:
-        lines = [
-            f"No change: nothing was proven faster than your command, at {figure(tuning.baseline.value, 'tok/s')}."
-        ]
+        speed = f", at {figure(tuning.baseline.value, 'tok/s')}" if tuning.baseline.value else ""
+        lines = [f"No change: nothing was proven faster than your command{speed}."]
+    if any(MASK in word for word in tuning.best.command):
+        lines.append(f"Put your own key in place of each {MASK} in the command.")
     return lines + tuning.notes
 
 
-def command_lines(tuning: Tuning) -> Lines:
-    lines = [shlex.join(tuning.best.command)]
-    if MASK in tuning.best.command:
-        lines.append(f"Put your own value in place of each {MASK}.")
-    return Lines("Command", lines)
-
-
 def trial_row(trial: Trial, *, is_first: bool) -> list[str]:
-    changes = " ".join(f"{flag} {value}" for flag, value in trial.changes.items())
+    changes = described(trial.changes)
     outcome = trial.error or ("kept" if trial.was_kept and not is_first else "")
     if not trial.is_within_limits:
         outcome = f"{outcome} over the latency limit".lstrip()
@@ -57,7 +51,7 @@ def document(tuning: Tuning) -> Document:
         ]
     return [
         Lines("", headline(tuning)),
-        command_lines(tuning),
+        Code("Command", [shlex.join(tuning.best.command)]),
         Lines("Findings on your command", [finding.summary for finding in tuning.findings]),
         Table(f"Trials, in {tuning.seconds:.0f} s", ("<change", "tok/s", "gave", "seconds", "<outcome"), trials),
         Facts("Proof", proof),
