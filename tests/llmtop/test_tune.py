@@ -1,0 +1,85 @@
+"""`llmtop tune` on a real llama-server. Nothing here depends on which command is faster."""
+
+import json
+import signal
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from tests.helpers import COMMAND, refusal, run
+from tests.programs import PATIENCE_SECONDS, POLL_SECONDS, find_llama_cpp
+
+KEY = "a-key-for-the-real-server"
+LOAD = ("-n", "4", "--prompt-tokens", "8", "--keep=-t", "--keep=-fa", "--format", "json")
+
+
+@pytest.fixture
+def server(tiny):
+    # A random model's byte tokens are no UTF-8, and llama-server answers that with an error.
+    no_bytes = [word for token in range(259) for word in ("-l", f"{token}-inf")]
+    flags = ["-m", str(tiny), "-t", "1", "-c", "1024", "--chat-template", "chatml", "--api-key", KEY]
+    return [find_llama_cpp("llama-server"), *flags, *no_bytes]
+
+
+@contextmanager
+def tuning_until_a_trial_runs(server):
+    """Yields llmtop's process and the server of its second trial."""
+    command = [COMMAND, "tune", *LOAD, "--try=--seed=1,2,3,4", "--", *server]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as llmtop:
+        try:
+            yield llmtop, second_trial_of(llmtop)
+        finally:
+            llmtop.kill()
+
+
+def second_trial_of(llmtop):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while llmtop.poll() is None and time.monotonic() < deadline:
+        for child in psutil.Process(llmtop.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if "--seed" in child.cmdline():
+                    return child
+        time.sleep(POLL_SECONDS)
+    pytest.fail("No second trial was started.")
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_a_refused_flag_is_a_result_and_the_key_appears_nowhere(server):
+    result = run("tune", *LOAD, "--try=-ctk=nonsense", "--", *server)
+    tuning = json.loads(result.stdout)
+    own, refused = tuning["trials"]
+    assert own["value"] > 0
+    assert "exit code 1" in refused["error"]
+    assert tuning["verdict"] == "no change"
+    assert tuning["best"]["command"] == ["***" if word == KEY else word for word in server]
+    assert KEY not in result.stdout + result.stderr
+
+
+def test_no_trial_outlives_kill_9(server):
+    with tuning_until_a_trial_runs(server) as (llmtop, trial):
+        llmtop.kill()
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while is_alive(trial) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    assert not is_alive(trial)
+
+
+def test_ctrl_c_keeps_the_trials(server):
+    with tuning_until_a_trial_runs(server) as (llmtop, trial):
+        llmtop.send_signal(signal.SIGINT)
+        tuning = json.loads(llmtop.communicate(timeout=PATIENCE_SECONDS)[0])
+    assert tuning["interrupted"]
+    assert tuning["trials"][0]["value"] > 0
+    assert not is_alive(trial)
+
+
+def test_a_program_that_is_missing_is_refused(tmp_path):
+    assert "Give the path of a llama-server" in refusal("tune", "--", tmp_path / "none", "-m", "model.gguf")
