@@ -13,6 +13,7 @@ class Latencies(Struct, kw_only=True):
     ttft_ms: Latency
     tpot_ms: Latency
     itl_ms: Latency
+    request_ms: Latency  # from sending to the end of the answer
 
 
 class Result(Struct, kw_only=True):
@@ -64,6 +65,7 @@ class Result(Struct, kw_only=True):
     output_tok_s: float | None = None
     goodput: float | None = None  # requests a second that met every stated limit
     latency: Latencies | None = None
+    server: str | None = None  # A for the first URL, B for the second, and so on
 
 
 class Gate(Struct):

@@ -49,6 +49,11 @@ def prefill_speed(rounds: Sequence[Traffic]) -> float | None:
     return ratio(tokens, sum(each.ttft_ms or 0 for each in timed), 1000)
 
 
+def first_token_speed(rounds: Sequence[Traffic]) -> float | None:
+    """Give 1 ÷ the mean TTFT. Unlike the speed of prefill, it needs no count of cached tokens, which some lack."""
+    return ratio(1000, latency(each.ttft_ms for each in answered(rounds) if each.ttft_ms).mean)
+
+
 def deviation(samples: Sequence[float]) -> float | None:
     return statistics.stdev(samples) if len(samples) > 1 else None
 
@@ -57,6 +62,7 @@ def deviation(samples: Sequence[float]) -> float | None:
 class ServerCell:
     """One server under one load."""
 
+    server: str  # its letter, since the same address may be given twice
     endpoint: Endpoint
     level: Level
     depth: int
@@ -75,24 +81,32 @@ class ServerCell:
     def whole_rounds(self) -> list[Traffic]:
         return [traffic for traffic in self.rounds if not traffic.was_interrupted]
 
+    @property
+    def exchanges(self) -> list[Exchange]:
+        return [exchange for traffic in self.rounds for exchange in traffic.exchanges]
+
     def good_share(self, limits: Limits) -> float | None:
-        exchanges = [exchange for traffic in self.rounds for exchange in traffic.exchanges]
+        """Give the share of the requests that ended well and within the limits."""
+        exchanges = self.exchanges
         return len(list(filter(limits.are_met_by, exchanges))) / len(exchanges) if exchanges else None
 
     def result(self, limits: Limits) -> Result:
         """Sum up all rounds. A request that failed counts in `failed`, and in no speed or latency."""
-        exchanges = [exchange for traffic in self.rounds for exchange in traffic.exchanges]
+        exchanges = self.exchanges
         good = answered(self.rounds)
         seconds = sum(traffic.seconds for traffic in self.rounds)
         failures = Counter(exchange.failure for exchange in exchanges if exchange.failure)
         decode = [speed for traffic in self.rounds if (speed := decode_speed([traffic]))]
-        prefill = [speed for traffic in self.rounds if (speed := prefill_speed([traffic]))]
         lengths = [each.prompt_tokens for each in good if each.prompt_tokens is not None]
         cached = [each.cached_tokens for each in good if each.cached_tokens is not None]
+        # Without a count of cached tokens, a shared prefix would pass for work that was done.
+        prefill_rounds = self.rounds if cached or not self.depth else []
+        prefill = [speed for traffic in prefill_rounds if (speed := prefill_speed([traffic]))]
         latencies = Latencies(
             ttft_ms=latency(each.ttft_ms for each in good if each.ttft_ms is not None),
             tpot_ms=latency(each.tpot_ms for each in good if each.tpot_ms is not None),
             itl_ms=latency(gap for each in good for gap in each.itl_ms),
+            request_ms=latency(each.request_ms for each in good),
         )
         return Result(
             model=self.endpoint.model,
@@ -112,7 +126,7 @@ class ServerCell:
             decode_tok_s=decode_speed(self.rounds),
             decode_deviation=deviation(decode),
             decode_samples=decode,
-            prefill_tok_s=prefill_speed(self.rounds),
+            prefill_tok_s=prefill_speed(prefill_rounds),
             prefill_deviation=deviation(prefill),
             prefill_samples=prefill,
             ttft_ms=latencies.ttft_ms.mean,
@@ -127,4 +141,5 @@ class ServerCell:
             output_tok_s=output_speed(self.rounds),
             goodput=len(list(filter(limits.are_met_by, exchanges))) / seconds if seconds else None,
             latency=latencies,
+            server=self.server,
         )

@@ -4,13 +4,14 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from itertools import cycle, product
+from itertools import cycle, product, takewhile
+from string import ascii_uppercase
 from typing import NamedTuple
 
 from engine.analysis.intervals import TimeRatio
 from engine.bench.paired import gate, paired_ratio
 from engine.bench.results import Benchmark, Gate
-from engine.bench.server_cells import Limits, ServerCell, answered, decode_speed, output_speed, prefill_speed
+from engine.bench.server_cells import Limits, ServerCell, answered, decode_speed, first_token_speed, output_speed
 from engine.load.endpoint import Endpoint
 from engine.load.prompts import Prompts
 from engine.load.streaming import Job
@@ -20,6 +21,7 @@ from engine.progress import Progress
 
 COMFORTABLE = Limits(ttft_ms=2000, tpot_ms=100)  # for the count of users, where no limit is stated
 GOOD_SHARE = 0.95  # of the requests, at a load that a server holds
+WHOLE_PROMPT_SHARE = 0.8  # of the tokens that were asked for, below which the server has cut a prompt
 SECONDS_OF_ARRIVALS = 10
 WARM_UP_TOKENS = 2
 LEAST_GATE_ROUNDS = 3
@@ -56,25 +58,33 @@ def requests_for(level: Level, plan: LoadPlan) -> int:
 def make_cells(plan: LoadPlan, progress: Progress, warnings: list[str]) -> list[ServerCell]:
     """Measure each server's tokenizer, and make a cell for each of its loads."""
     cells = []
-    for endpoint in plan.endpoints:
+    for letter, endpoint in zip(ascii_uppercase, plan.endpoints, strict=False):
         if plan.jobs:
             jobs = cycle(plan.jobs)
-            cells += [ServerCell(endpoint, level, 0, None, requests_for(level, plan), jobs) for level in plan.levels]
+            for level in plan.levels:
+                cells.append(ServerCell(letter, endpoint, level, 0, None, requests_for(level, plan), jobs))
             continue
         progress(f"Measuring the prompts of {endpoint.url}", 0, 0)
         ruler = calibrate(endpoint, plan.timeout)
         if min(plan.prompt_tokens) < ruler.tokens_of_none:
-            warnings.append(f"A prompt for {endpoint.url} has about {ruler.tokens_of_none:.0f} tokens at least.")
-        for depth, length, level in product(plan.depths, plan.prompt_tokens, plan.levels):
+            least = f"about {ruler.tokens_of_none:.0f} tokens with its chat template"
+            warnings.append(f"The shortest prompt for {endpoint.url} has {least}, so shorter ones were not sent.")
+        for depth, length in product(plan.depths, plan.prompt_tokens):
             prompts = ruler.prompts(length, plan.output_tokens, depth)
-            cells.append(ServerCell(endpoint, level, depth, length, requests_for(level, plan), prompts, prompts.prefix))
+            for level in plan.levels:
+                requests = requests_for(level, plan)
+                cells.append(ServerCell(letter, endpoint, level, depth, length, requests, prompts, prompts.prefix))
     return cells
 
 
 def warm_up(cell: ServerCell, plan: LoadPlan) -> None:
     """Each client first puts the shared prefix into a slot's cache. Another cell may have pushed it out."""
-    clients = (cell.level.concurrency or 1) if cell.prefix else 1
-    times = max(1, plan.warmup) if cell.prefix else 0 if cell.rounds else plan.warmup
+    if cell.prefix:
+        clients = cell.level.concurrency or 1
+        times = max(1, plan.warmup)
+    else:
+        clients = 1
+        times = 0 if cell.rounds else plan.warmup
     if times:
         prompts = Prompts(WARM_UP_TOKENS, 0, cell.prefix)
         if send_traffic(cell.endpoint, prompts, Level(clients), times * clients, plan.timeout).was_interrupted:
@@ -125,33 +135,46 @@ def worst_gate(
     return max(gates, key=lambda each: (each.verdict == "slower", each.ratio), default=None)
 
 
-def capacity(cells: Sequence[ServerCell], stated: Limits) -> str | None:
-    """Say how many users one server holds, at one length of prompt."""
+def load_in_words(level: Level) -> str:
+    if level.concurrency:
+        return f"{level.concurrency} {'user' if level.concurrency == 1 else 'users'} at a time"
+    return f"{level.rate:g} {'request' if level.rate == 1 else 'requests'} a second"
+
+
+def capacity(cells: Sequence[ServerCell], stated: Limits, name: str) -> str | None:
+    """Say how many users one server holds, at one length of prompt.
+
+    A load that Ctrl-C cut short does not count, because its slowest requests are the ones that were lost.
+    """
     limits = COMFORTABLE if stated == Limits() else stated
-    measured = sorted(
-        (cell for cell in cells if cell.rounds), key=lambda cell: cell.level.concurrency or cell.level.rate or 0
-    )
+    measured = [cell for cell in cells if cell.whole_rounds]
+    measured.sort(key=lambda cell: cell.level.concurrency or cell.level.rate or 0)
     if not measured:
         return None
-    held = None
-    for cell in measured:
-        if (cell.good_share(limits) or 0) < GOOD_SHARE:
-            break
-        held = cell
+    loads = [load_in_words(cell.level) for cell in measured]
+    held = len(list(takewhile(lambda cell: (cell.good_share(limits) or 0) >= GOOD_SHARE, measured)))
+    bounds = [f"{what} ≤ {ms:,g} ms" for what, ms in (("TTFT", limits.ttft_ms), ("TPOT", limits.tpot_ms)) if ms]
+    rule = f"{' and '.join(bounds)} for {GOOD_SHARE:.0%} of the requests"
+    if held == 0:
+        return f"{name} does not hold {loads[0]} ({rule})."
+    if held == len(loads):
+        return f"{name} holds at least {loads[-1]} ({rule})."
+    return f"{name} holds {loads[held - 1]}, but not {loads[held]} ({rule})."
 
-    def words(level: Level) -> str:
-        if level.concurrency:
-            return f"{level.concurrency} {'user' if level.concurrency == 1 else 'users'} at a time"
-        return f"{level.rate:g} requests a second"
 
-    bounds = [f"a {name} of {ms:,g} ms" for name, ms in (("TTFT", limits.ttft_ms), ("TPOT", limits.tpot_ms)) if ms]
-    within = f"{GOOD_SHARE:.0%} of the requests within {' and '.join(bounds)}"
-    url = measured[0].endpoint.url
-    if held is None:
-        return f"{url} does not hold {words(measured[0].level)}, with {within}."
-    if held is measured[-1]:
-        return f"{url} holds at least {words(held.level)}, with {within}."
-    return f"{url} holds {words(held.level)}, with {within}, and not {words(measured[measured.index(held) + 1].level)}."
+def capacities(cells: Sequence[ServerCell], plan: LoadPlan) -> list[str]:
+    """Give a sentence for each server and each size of prompt."""
+    series: dict[tuple[str, int, int | None], list[ServerCell]] = {}
+    for cell in cells:
+        series.setdefault((cell.server, cell.depth, cell.prompt_tokens), []).append(cell)
+    sentences = []
+    for (letter, depth, length), alike in series.items():
+        name = f"Server {letter}" if len(plan.endpoints) > 1 else "The server"
+        if len(series) > len(plan.endpoints):
+            name += f", with prompts of {length} tokens at depth {depth},"
+        if sentence := capacity(alike, plan.limits, name):
+            sentences.append(sentence)
+    return sentences
 
 
 def doubts(cells: Sequence[ServerCell], plan: LoadPlan) -> list[str]:
@@ -167,11 +190,14 @@ def doubts(cells: Sequence[ServerCell], plan: LoadPlan) -> list[str]:
             warnings.append(f"{cell.endpoint.url} ended some answers before {plan.output_tokens:,} tokens.")
         if cell.depth and any(each.cached_tokens is not None and each.cached_tokens < cell.depth / 2 for each in good):
             warnings.append(f"{cell.endpoint.url} did not have the shared prefix in its cache for every request.")
-        sent = sum(len(traffic.exchanges) for each in cells if each.jobs is cell.jobs for traffic in each.rounds)
-        if plan.jobs and sent > len(plan.jobs):
-            warnings.append(
-                "Your prompts were sent more than once, so they may have come from the cache. Give more of them."
-            )
+        asked = cell.depth + (cell.prompt_tokens or 0)
+        if any(0 < (each.prompt_tokens or 0) < WHOLE_PROMPT_SHARE * asked for each in good):
+            warnings.append(f"{cell.endpoint.url} cut prompts of {asked:,} tokens short. Give it a larger context.")
+        # A server that is given twice gets each prompt twice.
+        twins = {each.server for each in cells if each.endpoint == cell.endpoint}
+        sent = sum(len(each.exchanges) for each in cells if each.server == cell.server)
+        if plan.jobs and (sent > len(plan.jobs) or len(twins) > 1):
+            warnings.append("Your prompts were sent more than once, so they may have come from the server's cache.")
     return list(dict.fromkeys(warnings))
 
 
@@ -192,12 +218,7 @@ def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
             result.ratio = compared.ratio
             result.ratio_interval = compared.interval
         benchmark.results.append(result)
-    series = dict.fromkeys((id(cell.endpoint), cell.depth, cell.prompt_tokens) for cell in cells)
-    for key in series:
-        alike = [cell for cell in cells if (id(cell.endpoint), cell.depth, cell.prompt_tokens) == key]
-        if sentence := capacity(alike, plan.limits):
-            load = f"With prompts of {key[2]} tokens at depth {key[1]}, " if len(series) > len(plan.endpoints) else ""
-            benchmark.capacity.append(load + sentence)
+    benchmark.capacity = capacities(cells, plan)
     benchmark.recommendation = " ".join(benchmark.capacity) or None
     benchmark.warnings = warnings + doubts(cells, plan)
     if plan.threshold is not None:
@@ -205,13 +226,17 @@ def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
     return benchmark
 
 
+def has_failed(cell: ServerCell) -> bool:
+    return any(exchange.failure for exchange in cell.exchanges)
+
+
 def judge(benchmark: Benchmark, pairs: list[list[ServerCell]], threshold: float) -> None:
-    """B fails if it decodes slower or reads prompts slower at any load, or fails requests where A fails none."""
+    """B fails if it decodes slower or answers later at any load, or fails requests where A fails none."""
     benchmark.gate = worst_gate(pairs, decode_speed, threshold) or worst_gate(pairs, output_speed, threshold)
-    benchmark.prefill_gate = worst_gate(pairs, prefill_speed, threshold)
+    benchmark.prefill_gate = worst_gate(pairs, first_token_speed, threshold)
     if benchmark.gate is None:
         return
-    if any(a.good_share(Limits()) == 1 != b.good_share(Limits()) for a, b in pairs if b.rounds):
+    if any(has_failed(b) and not has_failed(a) for a, b in pairs):
         benchmark.gate.verdict = "slower"
         benchmark.warnings.append("B failed requests where A failed none, which fails the gate.")
     is_prefill_slower = benchmark.prefill_gate is not None and benchmark.prefill_gate.verdict == "slower"

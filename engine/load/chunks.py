@@ -82,6 +82,16 @@ def error_text(error: Any) -> str:
     return str(error.get("message", error) if isinstance(error, dict) else error)
 
 
+def refusal_text(body: bytes) -> str | None:
+    """Give the message in the body of a refusal. Servers put it under one of three names."""
+    try:
+        told = msgspec.json.decode(body, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        return None
+    error = told.get("error") or told.get("message") or told.get("detail")
+    return error_text(error) if error else None
+
+
 def read_chunk(line: bytes) -> Chunk | None:
     """Give None for a line that carries nothing, such as a comment. Raise a ValueError for one that is no JSON."""
     line = line.strip()

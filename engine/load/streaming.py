@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
-from engine.load.chunks import Chunk, Timings, read_chunk
+from engine.load.chunks import Chunk, Timings, read_chunk, refusal_text
 from engine.load.endpoint import Endpoint
 from engine.redaction import redacted
 
 LONGEST_LINE_BYTES = 1 << 20
 SPARE_CHUNKS = 1000  # beyond twice the tokens that were asked for, after which an answer counts as endless
+LONGEST_REFUSAL_BYTES = 4096
 LONGEST_ERROR = 160
 
 
@@ -56,17 +57,24 @@ class Exchange:
         """Each gap between two chunks."""
         return [1000 * (later - earlier) for earlier, later in pairwise(self.chunk_times)]
 
+    @property
+    def request_ms(self) -> float:
+        """From sending to the end of the answer."""
+        return 1000 * (self.ended - self.sent)
+
     def take(self, chunk: Chunk, at: float) -> None:
+        """Note a chunk, which arrived at this time."""
         if chunk.holds_a_token:
             self.chunk_times.append(at)
         self.is_whole = self.is_whole or chunk.is_last
         if timings := chunk.timings:
             self.timings = timings
-            self.cached_tokens = timings.cache_n
+            if timings.cache_n is not None:
+                self.cached_tokens = timings.cache_n
         if usage := chunk.usage:
             self.prompt_tokens = usage.prompt_tokens
             self.output_tokens = usage.completion_tokens
-            if usage.prompt_tokens_details:
+            if usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens is not None:
                 self.cached_tokens = usage.prompt_tokens_details.cached_tokens
 
 
@@ -88,15 +96,17 @@ def shortened(message: str) -> str:
     return " ".join(redacted(message[:4096]).split())[:LONGEST_ERROR]
 
 
+def connection_fault(error: OSError) -> str:
+    """Name the cause. For a refused connection asyncio's own message has only the address."""
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused"
+    return shortened(error.strerror or str(error))
+
+
 async def refusal_of(response: aiohttp.ClientResponse) -> str:
     """Name the status, and what the server said with it."""
-    body = await response.content.read(4096)
-    try:
-        chunk = read_chunk(b" ".join(body.splitlines()))
-    except (ValueError, RecursionError):
-        chunk = None
-    said = f": {shortened(chunk.error)}" if chunk and chunk.error else ""
-    return f"HTTP {response.status}{said}"
+    said = refusal_text(await response.content.read(LONGEST_REFUSAL_BYTES))
+    return f"HTTP {response.status}: {shortened(said)}" if said else f"HTTP {response.status}"
 
 
 async def receive(response: aiohttp.ClientResponse, exchange: Exchange, job: Job) -> str | None:
@@ -133,7 +143,7 @@ async def send(
     except TimeoutError:
         exchange.failure = f"no end within {seconds:g} s"
     except aiohttp.ClientConnectorError as error:
-        exchange.failure = f"cannot connect: {shortened(error.strerror or 'no route')}"
+        exchange.failure = f"cannot connect: {connection_fault(error.os_error)}"
     except (aiohttp.ClientError, OSError):
         exchange.failure = "the connection broke"
     except (ValueError, RecursionError, HttpProcessingError):

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import aiohttp
@@ -50,6 +51,17 @@ class Traffic:
         return is_late or self.client_cpu_s > BUSY_CLIENT_SHARE * max(self.seconds, 1)
 
 
+def arrival_times(requests: int, rate: float) -> list[float]:
+    """Give the seconds at which requests arrive, the first at 0.
+
+    The gaps are exponential. They are scaled so that their mean is exactly 1 ÷ rate, which a few draws would miss.
+    """
+    draws = random.Random(0)  # Each server that is compared gets the same times.
+    gaps = [draws.expovariate(rate) for _ in range(requests - 1)]
+    scale = len(gaps) / rate / sum(gaps) if gaps else 0
+    return [scale * offset for offset in accumulate(gaps, initial=0.0)]
+
+
 class Driver:
     """Sends one round. Exchanges are kept as they end, so an interrupt loses only those under way."""
 
@@ -77,15 +89,14 @@ class Driver:
 
     async def arrivals(self, session: aiohttp.ClientSession, rate: float, tasks: asyncio.TaskGroup) -> None:
         """Requests arrive as a Poisson process, however slow the server is. Latency counts from the planned time."""
-        draws = random.Random(0)  # Each server that is compared gets the same times.
-        planned = time.perf_counter()
-        for sent in range(self.unsent):
+        began = time.perf_counter()
+        for sent, offset in enumerate(arrival_times(self.unsent, rate)):
+            planned = began + offset
             await asyncio.sleep(planned - time.perf_counter())
             if sent - len(self.traffic.exchanges) >= MOST_STREAMS:
                 self.keep(Exchange(planned, planned, failure=f"not sent, since {MOST_STREAMS:,} were still open"))
             else:
                 tasks.create_task(self.send_one(session, planned))
-            planned += draws.expovariate(rate)
 
     async def watch_own_delay(self) -> None:
         while True:
@@ -104,6 +115,7 @@ class Driver:
                     await self.arrivals(session, level.rate, tasks)
                 for _ in range(level.concurrency or 0):
                     tasks.create_task(self.client(session))
+                    await asyncio.sleep(0)  # Or the first request's TTFT would include the setting up of all others.
         except TimeoutError:
             self.traffic.was_cut_short = True
         finally:

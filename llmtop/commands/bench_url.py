@@ -103,7 +103,11 @@ def bench_servers(
         click.echo(gate_line(result, result.gate), err=True)
     if result.interrupted:
         raise KeyboardInterrupt
-    if not any(row.runs for row in result.results) or (given.gate is not None and result.gate is None):
-        warn(f"Every request failed: {next((row.error for row in result.results if row.error), 'no answer')}.")
+    cause = next((row.error for row in result.results if row.error), "no answer")
+    if not any(row.runs for row in result.results):
+        warn(f"Every request failed: {cause.rstrip('.')}.")
+        return 3
+    if given.gate is not None and result.gate is None:
+        warn(f"The gate has nothing to compare, because one server failed every request: {cause.rstrip('.')}.")
         return 3
     return 1 if result.verdict == "slower" else 0

@@ -1,5 +1,6 @@
 """The report of `bench URL`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import asdict
@@ -9,15 +10,17 @@ from engine.bench.results import Benchmark, Result
 from llmtop.exports.bench import gate_facts, gate_line
 from llmtop.exports.diff import interval
 from llmtop.exports.document import Document, Lines, Plot, Table
-from tui.text import figure, number
+from tui.text import counted, figure, number
 
 RANKS = ("p50", "p95", "p99")
+SHOWN_RANKS = ("p50", "p99")  # A third would not fit into 80 columns.
 FORMULAS = (
-    "TTFT runs from sending to the first chunk that holds a token, reasoning included.",
-    "TPOT is (last token − first token) ÷ (tokens − 1) for each request. ITL is each gap between two chunks.",
-    "tok/s is all output tokens ÷ the seconds of the run. Tokens are the server's own count.",
-    "good/s is the requests that ended well, within --max-ttft and --max-tpot if given, ÷ those seconds.",
-    "A percentile of few requests is only their slowest. In an open loop, latency counts from the planned time.",
+    "TTFT is from sending, or its planned time, to the first token of any kind.",
+    "TPOT is (last token − first token) ÷ (tokens − 1), for each request.",
+    "ITL is each gap between two chunks. Tokens are the server's own count.",
+    "tok/s is all output tokens ÷ the seconds of the run.",
+    "good/s is the answers within --max-ttft and --max-tpot, if given, ÷ the same.",
+    "With fewer than 100 samples, p99 is the slowest one.",
 )
 
 
@@ -25,76 +28,89 @@ def load_of(row: Result) -> str:
     return str(row.concurrency) if row.concurrency else f"{row.rate:g}/s"
 
 
-def server_letters(rows: list[Result]) -> list[str]:
-    """Name each row's server by a letter. The same address may be given twice, so the first ratio begins the next."""
-    letters = []
-    server = -1
-    for place, row in enumerate(rows):
-        if place == 0 or row.program != rows[place - 1].program or (row.ratio and not rows[place - 1].ratio):
-            server += 1
-        letters.append(chr(ord("A") + server))
-    return letters
-
-
 def ranks(latency: Latency) -> str:
-    return " / ".join(figure(getattr(latency, rank)) for rank in RANKS) if latency.samples else "n/a"
+    return " / ".join(figure(getattr(latency, rank)) for rank in SHOWN_RANKS) if latency.samples else "n/a"
 
 
-def tables(rows: list[Result], letters: list[str]) -> list[Table]:
+def compares_servers(rows: list[Result]) -> bool:
+    return len({row.server for row in rows}) > 1
+
+
+def against_the_first(row: Result) -> str:
+    """Give a row's throughput as a ratio to server A's under the same load."""
+    if row.ratio is None:
+        return ""
+    return f"{row.ratio:.2f} ({interval(row.ratio_interval)})" if row.ratio_interval else f"{row.ratio:.2f}"
+
+
+def tables(rows: list[Result]) -> list[Table]:
     """Give throughput and latency apart, so that each fits into 80 columns."""
-    is_compared = len(set(letters)) > 1
-    head = [*(["<server"] if is_compared else []), "clients" if rows[0].concurrency else "rate", "prompt"]
+    is_compared = compares_servers(rows)
+    head = ["clients" if rows[0].concurrency else "rate", "prompt"]
+    speed_columns = ["cached", "sent", "failed", "tok/s", "good/s"]
+    if is_compared:
+        head.insert(0, "<")
+        speed_columns.append("<tok/s ÷ A (99%)")
     speeds = []
     latencies = []
-    for row, letter in zip(rows, letters, strict=True):
-        start = [*([letter] if is_compared else []), load_of(row), number(row.prompt_tokens, 0)]
-        counts = [number(row.cached_tokens, 0), number(row.requests, 0), number(row.failed, 0)]
-        compared = [f"{row.ratio:.2f} ({interval(row.ratio_interval)})" if row.ratio else ""] if is_compared else []
-        speeds.append([*start, *counts, figure(row.output_tok_s), figure(row.goodput), *compared])
-        if row.latency:
-            latencies.append(
-                [*start, ranks(row.latency.ttft_ms), ranks(row.latency.tpot_ms), ranks(row.latency.itl_ms)]
-            )
-    columns = [*head, "cached", "requests", "failed", "tok/s", "good/s", *(["÷ A (99%)"] if is_compared else [])]
+    for row in rows:
+        if not row.requests:  # Ctrl-C came before its turn.
+            continue
+        start = [load_of(row), number(row.prompt_tokens, 0)]
+        speed = [number(count, 0) for count in (row.cached_tokens, row.requests, row.failed)]
+        speed += [figure(row.output_tok_s), figure(row.goodput)]
+        if is_compared:
+            start.insert(0, row.server or "")
+            speed.append(against_the_first(row))
+        speeds.append(start + speed)
+        if times := row.latency:
+            latencies.append([*start, ranks(times.ttft_ms), ranks(times.tpot_ms), ranks(times.itl_ms)])
     return [
-        Table("Throughput", columns, speeds),
-        Table("Latency in ms, as p50 / p95 / p99", [*head, "TTFT", "TPOT", "ITL"], latencies),
+        Table("Throughput", head + speed_columns, speeds),
+        Table("Latency in ms, as p50 / p99", [*head, "TTFT", "TPOT", "ITL"], latencies),
     ]
 
 
-def plot(rows: list[Result], letters: list[str]) -> Plot:
-    """Draw what more load buys in throughput, and costs in latency."""
-    series: dict[str, tuple[list[float], list[float]]] = {}
-    for row, letter in zip(rows, letters, strict=True):
-        if row.output_tok_s and row.latency and row.latency.tpot_ms.p50:
-            times, speeds = series.setdefault(f"{letter}, depth {row.depth}" if row.depth else letter, ([], []))
-            times.append(row.latency.tpot_ms.p50)
-            speeds.append(row.output_tok_s)
-    drawn = {name: points for name, points in series.items() if len(points[0]) > 1}
-    return Plot("Output tok/s against latency", "median TPOT in ms", dict(drawn))
+def plot(rows: list[Result]) -> Plot:
+    """Draw what more load buys in throughput, and costs in latency. A whole request's time shows queues too."""
+    levels = len({load_of(row) for row in rows})
+    series: dict[str, tuple[Sequence[float], Sequence[float]]] = {}
+    for start in range(0, len(rows), levels):  # The levels of one server and one size of prompt lie side by side.
+        times = []
+        speeds = []
+        for row in rows[start : start + levels]:
+            if row.output_tok_s and row.latency and row.latency.request_ms.p50:
+                times.append(row.latency.request_ms.p50)
+                speeds.append(row.output_tok_s)
+        if len(times) > 1:
+            first = rows[start]
+            name = f"{first.server}, prompt {number(first.prompt_tokens, 0)}"
+            series[f"{name}, depth {first.depth}" if first.depth else name] = (times, speeds)
+    return Plot("Output tok/s against latency", "median time of a request in ms", series)
+
+
+def failures(rows: list[Result]) -> Lines:
+    """Give a line to each cause, under each load."""
+    lines = []
+    for row in rows:
+        load = counted(row.concurrency, "client") if row.concurrency else load_of(row)
+        lines += [f"{row.server}, {load}: {count:,} × {cause}" for cause, count in row.failures.items()]
+    return Lines("Failures", lines)
 
 
 def document(benchmark: Benchmark) -> Document:
     """Give the whole report, which leads with how many users each server holds."""
     rows = benchmark.results
-    letters = server_letters(rows)
-    servers = {
-        letter: f"{letter}: {row.program}, {' '.join(filter(None, (row.engine, row.version)))}, {row.model}"
-        for row, letter in zip(rows, letters, strict=True)
-    }
-    failures = [
-        [letter, load_of(row), f"{count:,}", cause]
-        for row, letter in zip(rows, letters, strict=True)
-        for cause, count in row.failures.items()
-    ]
+    servers = {}
+    for row in rows:
+        program = f"{row.engine} {row.version}".strip()
+        servers[row.server] = f"{row.server}: {row.program}, {program}, {row.model}"
     parts: Document = [Lines("", benchmark.capacity), Lines("Servers", list(servers.values()))]
-    parts += tables(rows, letters)
-    parts += [Table("Failures", ("<server", "load", "requests", "<cause"), failures), plot(rows, letters)]
-    parts.append(Lines("Method", FORMULAS))
+    parts += [*tables(rows), failures(rows), plot(rows), Lines("Method", FORMULAS)]
     if benchmark.gate:
-        parts.append(gate_facts("Gate on decode, at the load that is worst for B", benchmark.gate))
+        parts.append(gate_facts("Gate on decode (TPOT), at the load that is worst for B", benchmark.gate))
         if benchmark.prefill_gate:
-            parts.append(gate_facts("Gate on prefill", benchmark.prefill_gate))
+            parts.append(gate_facts("Gate on prefill (TTFT), likewise", benchmark.prefill_gate))
         parts.append(Lines("", [gate_line(benchmark, benchmark.gate)]))
     return parts
 

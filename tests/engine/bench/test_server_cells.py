@@ -1,0 +1,71 @@
+"""The formulas of a load test, on exchanges whose figures can be worked out by hand."""
+
+import pytest
+
+from engine.bench.results import Benchmark
+from engine.bench.server_cells import Limits, ServerCell
+from engine.bench.servers import capacity, judge
+from engine.load.endpoint import Endpoint
+from engine.load.streaming import Exchange
+from engine.load.traffic import Level, Traffic
+
+ENDPOINT = Endpoint("http://127.0.0.1", "mock", None)
+REFUSED = Exchange(sent=0, ended=0.1, failure="HTTP 429")
+
+
+def answer(*chunk_times, tokens=5, cached=None):
+    return Exchange(0, chunk_times[-1], list(chunk_times), 100, cached, tokens)
+
+
+def cell(*rounds, clients=1, depth=0, interrupted=False):
+    traffic = [Traffic(exchanges, seconds=4, was_interrupted=interrupted) for exchanges in rounds]
+    return ServerCell("A", ENDPOINT, Level(clients), depth, 100, 1, iter([]), rounds=traffic)
+
+
+def test_figures():
+    quick = answer(0.1, 0.2, 0.5, tokens=9, cached=20)  # TPOT is 400 ms ÷ 8
+    slow = answer(0.7, 1.3, tokens=5, cached=20)  # TPOT is 600 ms ÷ 4
+    result = cell([quick, slow, REFUSED]).result(Limits(ttft_ms=500))
+    assert (result.requests, result.failed, result.failures) == (3, 1, {"HTTP 429": 1})
+    assert (result.output_tokens, result.output_tok_s, result.goodput) == (14, 14 / 4, 1 / 4)
+    assert (result.decode_tok_s, result.prefill_tok_s) == pytest.approx((10, 160 / 0.8))
+    times = result.latency
+    assert (times.ttft_ms.p50, times.ttft_ms.p99) == pytest.approx((100, 700))
+    assert (times.tpot_ms.p50, times.tpot_ms.p99) == pytest.approx((50, 150))
+    assert (times.itl_ms.min, times.itl_ms.p50, times.itl_ms.max) == pytest.approx((100, 300, 600))
+    assert times.request_ms.mean == pytest.approx(900)
+
+
+def test_a_prefix_gives_no_speed_of_prefill_unless_the_server_counts_cached_tokens():
+    assert cell([answer(0.1, 0.2)], depth=80).result(Limits()).prefill_tok_s is None
+    assert cell([answer(0.1, 0.2, cached=80)], depth=80).result(Limits()).prefill_tok_s == pytest.approx(200)
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [
+        (50, "does not hold 1 user at a time"),
+        (250, "holds 2 users at a time, but not 4 users at a time"),
+        (500, "holds at least 4 users at a time"),
+    ],
+)
+def test_capacity(limit, words):
+    cells = [cell([answer(0.1 * clients, 1)], clients=clients) for clients in (4, 1, 2)]
+    cells.append(cell([], clients=8, interrupted=True))
+    assert capacity(cells, Limits(ttft_ms=limit), "It") == f"It {words} (TTFT ≤ {limit} ms for 95% of the requests)."
+
+
+@pytest.mark.parametrize(
+    ("of_b", "is_slower"),
+    [
+        ([answer(0.1, 0.5)], False),
+        ([answer(0.1, 0.5, cached=50)], False),  # Only B counts its cached tokens.
+        ([answer(0.1, 0.9)], True),
+        ([answer(0.2, 0.6)], True),
+        ([answer(0.1, 0.5), REFUSED], True),
+    ],
+)
+def test_gate(of_b, is_slower):
+    benchmark = Benchmark(results=[], machine=None)
+    judge(benchmark, [[cell(*[[answer(0.1, 0.5)]] * 5), cell(*[of_b] * 5)]], threshold=0.05)
+    assert (benchmark.verdict == "slower") == is_slower
