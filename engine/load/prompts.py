@@ -4,7 +4,7 @@ Random tokens would defeat a draft model, and route a model's experts as no real
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engine.load.streaming import Job
 
@@ -48,9 +48,8 @@ class Prompts:
     output_tokens: int
     words: int  # of each prompt's own part
     prefix: str = ""  # that all prompts share, and that is meant to be cached
-
-    def __post_init__(self) -> None:
-        self.draws = random.Random()  # Unseeded, or a second run would find the first one's prompts in the cache.
+    # Unseeded, or a second run would find the first one's prompts in the cache.
+    draws: random.Random = field(default_factory=random.Random)
 
     def __iter__(self) -> "Prompts":
         return self

@@ -22,7 +22,7 @@ LATE_SECONDS = 0.02  # by which the client may wake late before its own delays s
 LATE_SHARE = 0.1  # of its wake-ups
 BUSY_CLIENT_SHARE = 0.85  # of a core
 CALIBRATION_ATTEMPTS = 4  # A server that fails only some requests is measured all the same.
-CALIBRATION_WORDS = (8, 72)
+CALIBRATION_WORDS = (8, 104)
 
 
 class Level(NamedTuple):
@@ -152,7 +152,9 @@ def send_traffic(
 def count_prompt_tokens(endpoint: Endpoint, words: int, timeout: float) -> int:
     """Have the server count a prompt of so many words, with its chat template."""
     for _ in range(CALIBRATION_ATTEMPTS):
-        traffic = send_traffic(endpoint, Prompts(1, words), Level(concurrency=1), 1, timeout)
+        # Each server counts the same text. With other texts, two like servers would get prompts of unlike length.
+        prompts = Prompts(1, words, draws=random.Random(0))
+        traffic = send_traffic(endpoint, prompts, Level(concurrency=1), 1, timeout)
         if traffic.was_interrupted:
             raise KeyboardInterrupt
         (exchange,) = traffic.exchanges

@@ -101,6 +101,14 @@ def test_prompts_have_the_length_asked_for_and_share_only_their_prefix():
     assert len({words[50] for words in texts}) > 1
 
 
+def test_each_server_measures_its_tokenizer_on_the_same_text():
+    with mock_server() as a, mock_server() as b:
+        calibrate(find_endpoint(a.url))
+        calibrate(find_endpoint(b.url))
+    assert len(a.bodies) == 2
+    assert a.bodies == b.bodies
+
+
 def test_ollama_gets_no_option_that_reloads_it():
     body = Endpoint("http://127.0.0.1", "smol", "Ollama", speaks_ollama=True).body([], 7)
     assert body == {"model": "smol", "messages": [], "stream": True, "options": {"num_predict": 7}}
