@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from engine.probe.timing import copy_between
+from engine.ggml.times import copy_between
 from engine.records.descriptions import ModelInfo, Placement
 from engine.records.header import ModelLoaded
 from engine.records.readings import DeviceCounters, Reading

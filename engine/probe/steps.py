@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from engine.ggml.times import StageTimes
 from engine.probe.batches import Batch, divide_among_passes
 from engine.probe.graphs import KnownGraph
 from engine.probe.models import ProbedModel
 from engine.probe.records import Pass
-from engine.probe.timing import DRAFTING, GRAPH_SETUP, SAMPLING, SERVER, StageTimes, add_transfers, stepped_devices
+from engine.probe.timing import DRAFTING, GRAPH_SETUP, SAMPLING, SERVER, add_transfers, stepped_devices
 from engine.records.steps import Span, Step, compact, phase_of
 
 Interval = tuple[int, int]

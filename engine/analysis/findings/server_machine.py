@@ -76,14 +76,15 @@ def busy_machine(report: Report, symptoms: Symptoms) -> Finding | None:
         evidence += f" The server waited for a core {waited:.0%} of the time."
     # Where the server's threads also wait for each other, no more is blamed on the others than they took.
     taken = others / cores / 2 if waited is None else min(waited, others / cores)
-    fewer = max(1, min(threads - 1, round(cores - others)))
+    adjustable = report.threads or threads  # A driver's threads are busy too, and no flag changes those.
+    fewer = max(1, min(adjustable - 1, round(cores - others)))
     return Finding(
         name="busy_machine",
         engine=report.engine,
         gain=min(0.9, 0.2 + 1.5 * taken),
         summary="Other processes take the server's cores.",
         evidence=evidence,
-        advice=f"Stop them, or {threads_advice(report, fewer)}." if threads > 1 else "Stop them, or move them away.",
+        advice=f"Stop them, or {threads_advice(report, fewer)}." if adjustable > 1 else "Stop them, or move them away.",
     )
 
 

@@ -15,7 +15,7 @@ from engine.ggml.graph import VIEW_OPS, Graph
 from engine.ggml.stages import NO_STAGE
 from engine.ggml.stamps import NodeOrder
 from engine.ggml.table import StageMap, StageTable
-from engine.probe.timing import StageTimes, copy_between, cost_of_all, whole_graph_on
+from engine.ggml.times import StageTimes, copy_between, cost_of_all, whole_graph_on
 from engine.records.stages import HOST, Stage
 
 
