@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from scripts.random_models import Spec, weights, write_model
 from tests.helpers import COMMAND, refusal, run
 from tests.programs import PATIENCE_SECONDS, POLL_SECONDS, find_llama_cpp
 
@@ -17,11 +18,13 @@ LOAD = ("-n", "4", "--prompt-tokens", "8", "--keep=-t", "--keep=-fa", "--format"
 
 
 @pytest.fixture
-def server(tiny):
-    # A random model's byte tokens are no UTF-8, and llama-server answers that with an error.
-    no_bytes = [word for token in range(259) for word in ("-l", f"{token}-inf")]
-    flags = ["-m", str(tiny), "-t", "1", "-c", "1024", "--chat-template", "chatml", "--api-key", KEY]
-    return [find_llama_cpp("llama-server"), *flags, *no_bytes]
+def server(tmp_path):
+    # A random model's byte tokens are no UTF-8, and llama-server answers that with an error. These never win.
+    tensors = dict(weights(Spec()))
+    tensors["output.weight"][:259] = 0
+    model = write_model(tmp_path / "tiny.gguf", Spec(), list(tensors.items()))
+    flags = ["-t", "1", "-c", "1024", "--top-k", "1", "--chat-template", "chatml", "--api-key", KEY]
+    return [find_llama_cpp("llama-server"), "-m", str(model), *flags]
 
 
 @contextmanager
