@@ -102,7 +102,7 @@ def batch_threads(facts: Facts) -> Axis | Skipped:
     if facts.goal.objective == "decode" and facts.clients == 1:
         return Skipped("-tb", "one request's decode does not use it")
     if facts.goal.objective == "prefill" and facts.usage.value_in(facts.command, "-tb") is None:
-        return Skipped("-tb", "it follows -t, which was searched")
+        return Skipped("-tb", "it follows -t")
     return Axis("-tb", values_of("-tb", thread_counts(), facts.number("-tb", facts.threads)))
 
 
