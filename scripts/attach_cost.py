@@ -22,7 +22,7 @@ import psutil
 from engine.servers.meters import cpu_seconds
 from scripts.planting.bed import Bed, Materials, kill_family
 
-TOKENS = 256
+TOKENS = 128
 START_SECONDS = 5.0
 SETTLE_SECONDS = 0.5
 OPTIONS = {"report": ["--no-dashboard"], "dashboard": []}

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,8 @@ from scripts.random_models import Spec, write_model
 from tests.families import FAMILIES
 
 pytest.register_assert_rewrite("tests.helpers")
+# A shell's background job ignores SIGINT, and so would each process that a test starts and then interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -125,7 +125,7 @@ def test_a_failed_dashboard_restores_the_terminal_and_names_a_log(tmp_path, func
 def test_a_verbose_dashboard_logs_to_the_file(tiny):
     env = os.environ | {"TERM": "xterm-256color"}
     terminal = pexpect.spawn(COMMAND, [str(tiny), "-t", "1", "-v"], env=env, timeout=120, encoding="utf-8")
-    terminal.expect("ffn_")
+    terminal.expect("unattributed")
     assert "is the file" not in terminal.before
     terminal.send("q")
     terminal.expect(r"The log is in \S+\.log")

@@ -56,7 +56,7 @@ def is_gone(process):
 @pytest.mark.parametrize("ending", ["q", "ctrl-c", "closed terminal", "kill -9"])
 def test_every_ending_leaves_a_recording_and_no_worker(tiny, tmp_path, ending):
     terminal = start(tiny, "-t", 1, "--record", tmp_path / "run.json")
-    wait_for(terminal, "ffn_")
+    wait_for(terminal, "unattributed")
     terminal.send("m")
     wait_for(terminal, "Stages › mlp")
     processes = [psutil.Process(terminal.pid), *psutil.Process(terminal.pid).children()]
@@ -108,7 +108,7 @@ def test_a_dumb_terminal_gets_the_table(tiny):
 def test_a_model_that_is_overwritten_in_use_is_reported_and_one_that_is_cut_ends_the_run(tiny, tmp_path):
     model = shutil.copy(tiny, tmp_path / "m.gguf")
     terminal = start(model, "-t", 1, "--record", tmp_path / "run.json")
-    wait_for(terminal, "ffn_")
+    wait_for(terminal, "unattributed")
     with model.open("r+b") as file:
         file.seek(-64, os.SEEK_END)
         file.write(bytes(64))
@@ -120,7 +120,7 @@ def test_a_model_that_is_overwritten_in_use_is_reported_and_one_that_is_cut_ends
     assert terminal.wait() == 3 and llmtop.profile(tmp_path / "run.json").decode.tokens > 0
 
 
-@pytest.mark.parametrize(("arguments", "shown"), [(["model.gguf"], "ffn_"), ([], "model.gguf")])
+@pytest.mark.parametrize(("arguments", "shown"), [(["model.gguf"], "unattributed"), ([], "model.gguf")])
 def test_the_screen_is_drawn_when_errors_go_to_a_file(tiny, tmp_path, arguments, shown):
     shutil.copy(tiny, tmp_path / "model.gguf")
     line = ["-c", 'exec "$@" 2> log', "sh", COMMAND, *arguments]
