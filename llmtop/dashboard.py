@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, TypeVar
 
 from engine.errors import InputError
+from engine.garbage import collecting_rarely
 from llmtop.groups import Looks
 from llmtop.output import Output
 from llmtop.terminal import warn
@@ -59,10 +60,14 @@ def pick_model(looks: Looks) -> "str | Server | None":
 
 def open_dashboard(source: "Source", looks: Looks, focus: str | None) -> int:
     """Show the dashboard until the user quits. Return the exit code."""
-    from llmtop.api import read
-    from tui.app import Dashboard
+    with collecting_rarely():
+        from tui.app import Dashboard
 
-    baseline = None if looks.baseline is None else read(looks.baseline, warn)
+    baseline = None
+    if looks.baseline is not None:
+        from llmtop.api import read
+
+        baseline = read(looks.baseline, warn)
     app = Dashboard(source, focus=focus or "all", theme=looks.theme or DEFAULT_THEME, baseline=baseline)
     gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
     run_app(app)

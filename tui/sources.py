@@ -187,9 +187,9 @@ class Live(Source):
         self.wants_recording = False
 
     @classmethod
-    def of_own_loop(cls, spec: RunSpec) -> Self:
-        """Start llmtop's own loop. Its panes and keys are there while the model loads."""
-        live = cls(start_worker(spec))
+    def of_own_loop(cls, spec: RunSpec, worker: Child | None = None) -> Self:
+        """Start llmtop's own loop, unless its worker is given. Its panes and keys are there while the model loads."""
+        live = cls(worker or start_worker(spec))
         live.expected_features = frozenset(OWN_FEATURES) - {"experts"}
         live.obeys = frozenset({messages.Pause, *ABILITY_BY_COMMAND})
         live.wants_recording = spec.record is not None

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from itertools import count
 
 from engine.profiling.opening import open_loop
-from engine.profiling.peaks import peaks_for
+from engine.profiling.peaks import known_peaks, peaks_for
 from engine.profiling.spec import RunSpec
 from engine.progress import Progress
 from engine.records.descriptions import Peaks
 from engine.records.steps import Changes, Step
 from engine.stream.messages import Command, NewPrompt, Notice, OneStep, Pause, SetThreads
+
+LONGEST_DECODE_WITHOUT_PEAKS_NS = 3_000_000_000
 
 
 class LoopProducer:
@@ -19,7 +21,9 @@ class LoopProducer:
         self.spec = spec
         self.progress = progress
         self.loop = open_loop(spec, progress)
-        self.header = self.loop.header(self.peaks(again=spec.measure_peaks))
+        peaks = self.first_peaks()
+        self.owes_peaks = peaks is None
+        self.header = self.loop.header(peaks)
         self.obeys: frozenset[type[Command]] = frozenset({Pause, OneStep, SetThreads})
         if spec.load.audio is None:
             self.obeys |= {NewPrompt}
@@ -37,8 +41,25 @@ class LoopProducer:
     def is_waiting(self) -> bool:
         return self.finished or (self.paused and self.tokens_granted == 0)
 
+    def first_peaks(self) -> Peaks | None:
+        """Give the header's peaks. Measuring takes seconds, so an endless run on screen puts it off."""
+        spec = self.spec
+        is_only_watched = spec.interactive and spec.load.runs is None and spec.record is None
+        if is_only_watched and not spec.measure_peaks:
+            return known_peaks(self.loop.backend.settings.threads)
+        return self.peaks(again=spec.measure_peaks)
+
     def peaks(self, *, again: bool = False) -> Peaks:
-        return peaks_for(self.loop.backend.settings.threads, self.progress, again=again)
+        """Find or measure the peaks for the present threads. The model stands still meanwhile."""
+        peaks = peaks_for(self.loop.backend.settings.threads, self.progress, again=again)
+        self.loop.system_meter.read_clocks()  # or the measuring process would count as another program's load
+        return peaks
+
+    def announce_owed_peaks(self) -> None:
+        """Let the next step bring the peaks that the header lacks."""
+        if self.owes_peaks:
+            self.changes = Changes(peaks=self.peaks())
+            self.owes_peaks = False
 
     def all_steps(self) -> Iterator[Step]:
         """Give what is left of the preparation, and then every run."""
@@ -47,7 +68,14 @@ class LoopProducer:
             yield step
         runs = self.spec.load.runs
         for _ in count() if runs is None else range(runs):
-            yield from self.loop.run()
+            decode_ns = 0
+            for step in self.loop.run():
+                yield step
+                if step.phase == "decode":
+                    decode_ns += step.wall_ns
+                if decode_ns > LONGEST_DECODE_WITHOUT_PEAKS_NS:
+                    self.announce_owed_peaks()
+            self.announce_owed_peaks()
 
     def produce(self) -> Iterator[Step | Notice]:
         step = next(self.steps, None)
@@ -83,3 +111,4 @@ class LoopProducer:
             case SetThreads(threads) if threads != self.loop.backend.settings.threads:
                 self.loop.backend.set_threads(threads)
                 self.changes = Changes(settings=self.loop.backend.settings, peaks=self.peaks())
+                self.owes_peaks = False

@@ -69,6 +69,7 @@ class Publisher:
         self.backlog = Backlog(header)
         self.recorder: Recorder | None = None
         self.flushed_at = 0.0
+        self.has_sent_a_token = False
 
     def record_to(self, path: Path | None) -> None:
         """Stop the present recording, and start another if there is a path."""
@@ -100,6 +101,9 @@ class Publisher:
         now = time.monotonic()
         is_due = now > self.flushed_at + SECONDS_BETWEEN_FLUSHES
         flush = is_due or (isinstance(record, Step) and record.surroundings is not None)
+        if isinstance(record, Step) and record.phase == "decode" and not self.has_sent_a_token:
+            self.has_sent_a_token = True
+            flush = True  # the user is waiting for it
         self.link.send(record, flush=flush)
         if flush:
             self.flushed_at = now

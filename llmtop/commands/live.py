@@ -7,6 +7,7 @@ import click
 from msgspec.structs import replace
 
 from engine.errors import InputError
+from engine.garbage import collecting_rarely
 from llmtop.dashboard import pick_model, refuse_dashboard_options, show_dashboard, wants_dashboard
 from llmtop.groups import (
     Gates,
@@ -28,21 +29,37 @@ if TYPE_CHECKING:
     from tui.sources import Source
 
 
+def names_a_recording(name: str) -> bool:
+    """Tell a recording from a model. The usual models are known without the reader, which is slow to import."""
+    path = Path(name).expanduser()
+    ending = path.suffix.lower()
+    if ending == ".gguf" or (ending != ".json" and not path.exists()):
+        return False
+    from engine.records.layout import is_recording
+
+    return is_recording(path)
+
+
 def open_source(name: str, run: RunOptions, speed: float = 1.0) -> "Source":
     """Return what feeds the dashboard: the replay of a recording, or a worker that runs a model."""
-    from engine.records.layout import is_recording
-    from tui.sources import Live, Replay
-
-    if is_recording(Path(name).expanduser()):
+    if names_a_recording(name):
         from llmtop.api import read
+        from tui.sources import Replay
 
         run.refuse_for_recording()
         return Replay(read(name, warn), speed)
     has_an_end = run.load.tokens is not None or run.load.audio is not None
     if has_an_end and run.load.runs is None:
         run = run.with_load(replace(run.load, runs=1))
-    # The worker starts now, and loads the model while Textual is imported.
-    return Live.of_own_loop(run.spec(name, interactive=True))
+    from engine.profiling.launch import start_worker
+
+    # The worker starts now, and loads the model while numpy and Textual are imported.
+    spec = run.spec(name, interactive=True)
+    worker = start_worker(spec)
+    with collecting_rarely():
+        from tui.sources import Live
+
+    return Live.of_own_loop(spec, worker)
 
 
 def attach_to_chosen(pid: str, run: RunOptions, focus: str | None, looks: Looks, output: Output) -> int:
