@@ -1,6 +1,7 @@
 """Counts the bytes and FLOPs of steps, from their spans and from each stage's cost."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -40,13 +41,12 @@ class Spans:
     """The spans of some steps, as arrays with an element for each span. Each span attends to its own sequence."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        rows = [
-            (number, span.position, span.tokens, span.outputs)
-            for number, step in enumerate(steps)
-            for span in step.all_spans
-        ]
-        step_numbers, self.position, self.tokens, self.outputs = np.array(rows, float).T
-        self.step_numbers = step_numbers.astype(int)
+        spans_by_step = [step.all_spans for step in steps]
+        spans = list(chain.from_iterable(spans_by_step))
+        self.step_numbers = np.repeat(np.arange(len(steps)), list(map(len, spans_by_step)))
+        self.position = np.array([span.position for span in spans], float)
+        self.tokens = np.array([span.tokens for span in spans], float)
+        self.outputs = np.array([span.outputs for span in spans], float)
 
     def by_step(self, counts: np.ndarray) -> np.ndarray:
         """Sum a count over each step's spans."""
@@ -67,16 +67,19 @@ class Spans:
 
 
 class Work(NamedTuple):
-    """What each stage read and computed."""
+    """How often each stage ran, and what it read and computed."""
 
+    calls: np.ndarray
     bytes: np.ndarray
     flops: np.ndarray
 
 
 def summed_where_ran(counts: np.ndarray, ran: np.ndarray) -> np.ndarray:
-    """Sum counts[step] for each stage, over the steps in which ran[step][stage] is 1."""
+    """Sum counts[step] for each stage, over the steps in which ran[step][stage] is true."""
+    sums = np.full(ran.shape[1], counts.sum())  # Most stages run in every step.
+    was_skipped = ~ran.all(0)
     # A matrix product would wake BLAS's threads, which then compete with the model.
-    sums: np.ndarray = np.einsum("s,sk->k", counts, ran)
+    sums[was_skipped] = np.einsum("s,sk->k", counts, ran[:, was_skipped].astype(float))
     return sums
 
 
@@ -92,8 +95,7 @@ class Costs:
     def of(self, steps: Sequence[Step], ran: np.ndarray) -> Work:
         """Count each stage's work over some steps. `ran[step][stage]` says in which of them it ran."""
         spans = Spans(steps)
-        ran = ran.astype(float)
-        calls = ran.sum(0)
+        calls = summed_where_ran(np.ones(len(steps)), ran)
         tokens = summed_where_ran(spans.by_step(spans.tokens), ran)
         outputs = summed_where_ran(spans.by_step(spans.outputs), ran)
         read = np.zeros(len(calls))
@@ -104,11 +106,13 @@ class Costs:
             attended[alike] = summed_where_ran(spans.by_step(spans.positions_attended(window)), ran[:, alike])
         size = self.bytes.total(calls, tokens, read, outputs)
         self.count_routed_bytes(size, steps, ran)
-        return Work(bytes=size, flops=self.flops.total(calls, tokens, attended, outputs))
+        return Work(calls=calls, bytes=size, flops=self.flops.total(calls, tokens, attended, outputs))
 
     def count_routed_bytes(self, size: np.ndarray, steps: Sequence[Step], ran: np.ndarray) -> None:
         """Where a step knows the bytes of the experts that it used, put them in place of the stage's usual ones."""
-        for step, did_run in zip(steps, ran, strict=True):
-            for stage, routed in (step.stage_bytes or {}).items():
-                usual = self.bytes.fixed[stage] + self.bytes.per_token[stage] * step.tokens
-                size[stage] += did_run[stage] * (routed - usual)
+        for number, step in enumerate(steps):
+            if not step.stage_bytes:
+                continue
+            for stage, routed in step.stage_bytes.items():
+                if ran[number, stage]:
+                    size[stage] += routed - (self.bytes.fixed[stage] + self.bytes.per_token[stage] * step.tokens)

@@ -182,7 +182,7 @@ class Analysis:
             stepping=describe_stepping(self.measured),
             flags=loaded.flags if loaded else {},
             spellings=loaded.spellings if loaded else (),
-            most_requests_in_a_pass=max((len(step.all_spans) for step in self.measured), default=0),
+            most_requests_in_a_pass=max((len(step.spans) or 1 for step in self.measured), default=0),
             not_finite=not_finite[0] if not_finite else None,
             not_finite_steps=len(not_finite),
         )
@@ -221,9 +221,9 @@ class Stretch(NamedTuple):
 def main_stretch(recording: Recording, model: int | None = None) -> Stretch:
     """Figures from different settings are never mixed: the stretch with the most tokens stands for a model."""
     stretches = list(recording.stretches(model))
-    header, steps = max(reversed(stretches), key=lambda stretch: len([step for step in stretch[1] if step.generates]))
     if len(stretches) == 1:
-        return Stretch(header, steps, [])
+        return Stretch(*stretches[0], notes=[])
+    header, steps = max(reversed(stretches), key=lambda stretch: len([step for step in stretch[1] if step.generates]))
     _, first_steps = stretches[0]
     if steps is not first_steps:
         steps = [step for step in first_steps if step.phase in SETUP_PHASES] + steps
@@ -238,7 +238,8 @@ def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> 
     header, steps, notes = main_stretch(recording, main_model)
     analysis = Analysis(header, steps, focus, recording)
     report = analysis.report
-    report.slowest = slowest_tokens(header.stages, [step for step in steps if step.generates], slowest)
+    if slowest:
+        report.slowest = slowest_tokens(header.stages, [step for step in steps if step.generates], slowest)
     report.notes += notes
     if len([row for row in report.models if row.role == "main"]) > 1:
         report.notes.append(f"Stages and speeds are those of {report.model.name}, which worked most.")

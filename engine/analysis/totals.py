@@ -13,6 +13,9 @@ STEPS_AT_A_TIME = 2048  # bounds the memory of a matrix
 
 def stage_matrix(steps: Sequence[Step], stages: int) -> np.ndarray:
     """Give nanoseconds as [step][stage], with zeros for a stage that was added later and for a step not traced."""
+    whole_rows = [step.stage_ns for step in steps if step.stage_ns is not None and len(step.stage_ns) == stages]
+    if steps and len(whole_rows) == len(steps):  # as nearly always, and then one call copies them all
+        return np.concatenate(whole_rows, dtype=float).reshape(len(steps), stages)
     matrix = np.zeros((len(steps), stages))
     for row, step in zip(matrix, steps, strict=True):
         if step.stage_ns is not None:
@@ -33,6 +36,15 @@ def attributed_ns(matrix: np.ndarray, steps: Sequence[Step], stages: Sequence[St
         by_device = [matrix[overlaps][:, devices == device].sum(1) for device in set(devices)]
         attributed[overlaps] = np.max(by_device, axis=0)
     return attributed
+
+
+def shortest_calls_ns(matrix: np.ndarray) -> np.ndarray:
+    """Give each stage's least time over the steps in which it ran, or infinity if it never did."""
+    shortest: np.ndarray = matrix.min(0)
+    was_skipped = shortest == 0
+    skipped = matrix[:, was_skipped]  # A minimum with a mask is slow, so only these stages get one.
+    shortest[was_skipped] = skipped.min(0, where=skipped > 0, initial=np.inf)
+    return shortest
 
 
 class Totals:
@@ -95,11 +107,11 @@ class Totals:
         ran = matrix > 0
         work = costs.of(steps, ran)
         self.ns += matrix.sum(0)
-        self.calls += ran.sum(0)
+        self.calls += work.calls
         self.bytes += work.bytes
         self.flops += work.flops
         self.most_ns = np.maximum(self.most_ns, matrix.max(0))
-        self.least_ns = np.minimum(self.least_ns, matrix.min(0, where=ran, initial=np.inf))
+        self.least_ns = np.minimum(self.least_ns, shortest_calls_ns(matrix))
         self.unattributed_ns -= float(attributed_ns(matrix, steps, self.stages).sum())
 
     @property

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from engine.errors import InputError
+from engine.records.batches import with_steps
 from engine.records.header import Header, ModelLoaded
 from engine.records.layout import END, LIST_KEYS, MAX_REFORMATTED_BYTES, NEWEST_VERSION, begins_like_json
 from engine.records.readings import Reading
@@ -21,6 +22,7 @@ from engine.records.requests import Request
 from engine.records.steps import Step, compact, not_finite_places
 
 MAX_LINE_BYTES = 64 << 20
+BUFFER_BYTES = 256 << 10  # The default buffer holds only two steps.
 MAX_STAGES = 1 << 16
 BAD_JSON = (ValueError, OverflowError, RecursionError)
 FIRST_LINE_ENDS = tuple(f'"{key}":['.encode() for key in LIST_KEYS.values())
@@ -84,7 +86,7 @@ def check_step(step: Step, stages: int) -> None:
     """Raise a ValueError if a step does not fit a table of that many stages, or its own spans."""
     if stages > MAX_STAGES or (step.stage_ns is not None and len(step.stage_ns) != stages):
         raise ValueError(f"it needs a time for each of {stages:,} stages, {MAX_STAGES:,} at most")
-    if not all(0 <= stage < stages for stage in step.stage_bytes or ()):
+    if step.stage_bytes and not all(0 <= stage < stages for stage in step.stage_bytes):
         raise ValueError("it gives bytes for a stage that does not exist")
     if step.spans and sum(span.kept for span in step.spans) != step.tokens:
         raise ValueError("its spans do not add up to its tokens")
@@ -146,14 +148,14 @@ class Reader:
                 decode_record(last)
                 yield last
 
-    def collect(self, header: Header, texts: Iterable[Any]) -> Recording:
+    def collect(self, header: Header, texts: Iterable[bytes]) -> Recording:
         """Decode the records, and check each step against its model's stages."""
         recording = Recording(header, [], self.warnings)
         stage_counts = {0: len(header.stages)}  # by model
         noun = "step" if header.source.kind == "own" else "record"
-        for number, text in enumerate(texts, 1):
+        for number, (text, step) in enumerate(with_steps(texts), 1):
             try:
-                record = decode_record(text)
+                record = step or decode_record(text)
                 if isinstance(record, ModelLoaded):
                     if record.id in stage_counts:
                         raise ValueError(f"the model {record.id} is loaded twice")
@@ -174,7 +176,7 @@ class Reader:
         return recording
 
     def read(self) -> Recording:
-        with self.path.open("rb") as file:
+        with self.path.open("rb", buffering=BUFFER_BYTES) as file:
             first = file.readline(MAX_LINE_BYTES).removeprefix(codecs.BOM_UTF8).rstrip()
             if first.startswith(b'{"version":') and first.endswith(FIRST_LINE_ENDS):
                 header, _ = self.outline(first + END)
@@ -184,7 +186,8 @@ class Reader:
         if self.path.stat().st_size > MAX_REFORMATTED_BYTES:
             raise self.not_a_recording("it is larger than 4 GB and has no step on each line")
         whole = self.path.read_bytes()
-        return self.collect(*self.outline(whole.decode(json.detect_encoding(whole), "replace")))
+        header, texts = self.outline(whole.decode(json.detect_encoding(whole), "replace"))
+        return self.collect(header, map(bytes, texts))
 
 
 def read_recording(path: Path) -> Recording:
