@@ -16,6 +16,8 @@ import psutil
 from engine.records.descriptions import Machine
 
 CPUS = Path("/sys/devices/system/cpu")
+# On Intel's hybrid processors, Linux 5.13 and later list the performance cores here, and the others in cpu_atom.
+INTEL_PERFORMANCE_CPUS = Path("/sys/devices/cpu_core/cpus")
 CGROUPS = Path("/sys/fs/cgroup")
 # Pages that macOS can hand out without swapping: unused ones, cached files, and what programs let it discard.
 MACOS_FREE_PAGES = ("vm.page_free_count", "vm.page_pageable_external_count", "vm.page_purgeable_count")
@@ -55,14 +57,67 @@ def quota_cores(pid: int = 0) -> float:
 def physical_cores(pid: int = 0) -> list[int]:
     """One processor number for each physical core that a process may use."""
     if not hasattr(os, "sched_getaffinity"):
-        performance = sysctl("hw.perflevel0.physicalcpu")
-        return list(range(int(performance or psutil.cpu_count(logical=False) or 1)))
+        return list(range(psutil.cpu_count(logical=False) or 1))
     allowed = sorted(os.sched_getaffinity(pid), reverse=True)
     return sorted({read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu: cpu for cpu in allowed}.values())
 
 
+def parse_cpu_list(text: str) -> set[int]:
+    """Expand one of Linux's lists of processors, such as "0-3,8"."""
+    cpus: set[int] = set()
+    for part in filter(None, text.split(",")):
+        first, _, last = part.partition("-")
+        cpus.update(range(int(first), int(last or first) + 1))
+    return cpus
+
+
+def apple_performance_cores() -> int:
+    """Count the cores of every tier but Efficiency, or give 0 where macOS tells of no tiers.
+
+    The tiers are in order of speed. An M1 has Performance and Efficiency, and an M5 Pro has Super and Performance.
+    """
+    cores = 0
+    for level in range(int(sysctl("hw.nperflevels") or 0)):
+        name = sysctl(f"hw.perflevel{level}.name")
+        # A macOS that names no tier is older than any chip with two fast ones.
+        if level == 0 or name not in ("Efficiency", ""):
+            cores += int(sysctl(f"hw.perflevel{level}.physicalcpu") or 0)
+    return cores
+
+
+def performance_cores() -> list[int]:
+    """Give this process's physical cores without Intel's and Apple's efficiency cores, unless it has no others.
+
+    Threads wait for each other at every stage, so a slow core can hold up the rest. As in llama.cpp, all cores count on
+    other Arm processors and on Windows.
+    """
+    cores = physical_cores()
+    if apple_cores := apple_performance_cores():
+        return cores[:apple_cores]  # macOS pins no thread, so only their number matters.
+    intel_cpus = parse_cpu_list(read(INTEL_PERFORMANCE_CPUS))
+    return [cpu for cpu in cores if cpu in intel_cpus] or cores
+
+
+def fastest_cores(count: int) -> list[int]:
+    """Choose the cores to pin some threads to. Efficiency cores come last."""
+    fast = performance_cores()
+    slow = [cpu for cpu in physical_cores() if cpu not in fast]
+    return (fast + slow)[:count]
+
+
+def within_quota(cores: int) -> int:
+    """Lower a number of cores to what a container's quota pays for."""
+    return max(1, int(min(cores, quota_cores())))
+
+
 def usable_cores() -> int:
-    return max(1, int(min(len(physical_cores()), quota_cores())))
+    """Count the physical cores of every kind that this process can keep busy."""
+    return within_quota(len(physical_cores()))
+
+
+def default_threads() -> int:
+    """Give the number of threads that a model runs on unless the user chooses one."""
+    return within_quota(len(performance_cores()))
 
 
 def memory_limit() -> int | None:
@@ -106,10 +161,13 @@ def last_cache_bytes() -> int | None:
 @cache
 def this_machine() -> Machine:
     total = int(psutil.virtual_memory().total)
+    cores = usable_cores()
+    fast_cores = default_threads()
     return Machine(
         processor=processor_name(),
         system=f"{platform.system()} {platform.machine()}",
-        cores=usable_cores(),
+        cores=cores,
+        performance_cores=fast_cores if fast_cores < cores else None,
         memory_bytes=min(total, memory_limit() or total),
         cache_bytes=last_cache_bytes(),
     )

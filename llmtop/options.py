@@ -31,7 +31,7 @@ def choice(*names: str) -> click.Choice[str]:
 TOKENS = Whole(0, MAX_CONTEXT)
 OPTIONS = {
     "engine": Option("--engine", choice(*ENGINES), "NAME", "numpy (default, or LLMTOP_ENGINE) or llama.cpp."),
-    "threads": Option("-t --threads", Whole(1, MAX_THREADS), "N", "Default: the physical cores."),
+    "threads": Option("-t --threads", Whole(1, MAX_THREADS), "N", "Default: the physical performance cores."),
     "context": Option("-c --context --ctx-size", Whole(1, MAX_CONTEXT), "N", "Default: 4096, raised to fit."),
     "flash_attention": Option("-fa --flash-attn", values.switch, "on|off", "Tiled or naive attention."),
     "cache_type": Option(

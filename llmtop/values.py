@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from engine.machine import usable_cores
+from engine.machine import default_threads, usable_cores
 from engine.settings import GPU_LAYER_WORDS, MAX_PROMPT_BYTES
 
 SERVER_URL = re.compile(r"https?://(?!(www\.)?(hf|huggingface)\.co/)", re.IGNORECASE)  # the hub's are models
@@ -99,7 +99,8 @@ class ListOf(click.ParamType):  # type: ignore[type-arg]
     def expand(self, item: str, name: str | None) -> list[str]:
         if item == "sweep" and name == "threads":
             cores = usable_cores()
-            return [str(n) for n in range(1, cores + 1) if n <= 4 or n % (4 if n > 8 else 2) == 0 or n == cores]
+            spaced = [n for n in range(1, cores + 1) if n <= 4 or n % (4 if n > 8 else 2) == 0]
+            return [str(n) for n in sorted({*spaced, default_threads(), cores})]
         if isinstance(self.kind, Whole) and (ends := re.fullmatch(r"(\d{1,9})-(\d{1,9})", item)):
             return [str(n) for n in range(int(ends[1]), int(ends[2]) + 1)[: MAX_LIST + 1]] or [item]
         return [item]

@@ -1,6 +1,6 @@
 """Times the opening of a long recording: python -m scripts.open_time SHORT.json [STEPS] [ROUNDS]
 
-Make the short one with `llmtop profile demo --record SHORT.json`. Its decode steps are repeated until there are 100,000,
+Make the short one with `llmtop profile demo --record SHORT.json`. Its decode steps are repeated up to 100,000,
 in a temporary file. Each way of opening runs in a fresh process, so its time includes Python's start and the imports.
 """
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import msgspec
 
 from engine.load.traffic import Level
-from engine.machine import usable_cores
+from engine.machine import default_threads
 from engine.tune.axes import Axis, Changes, Facts, micro_batch, slot_changes, thread_counts
 from engine.tune.measuring import Goal, Meter
 from engine.tune.results import Tuning, described
@@ -43,7 +43,7 @@ class Start(NamedTuple):
 
 
 STARTS = {
-    "threads": Start({"-t": str(4 * usable_cores())}, DECODE),
+    "threads": Start({"-t": str(4 * default_threads())}, DECODE),
     "micro-batch": Start({"-ub": "2"}, PREFILL),
     "slots": Start({"-np": "1"}, THROUGHPUT),
 }
@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*STARTS, "best"], default=[*STARTS, "best"])
     arguments = parser.parse_args()
     usage = Usage([arguments.server])
-    good = (arguments.server, "-m", arguments.model, "-c", "1024", "-np", "1", "-t", str(usable_cores()))
+    good = (arguments.server, "-m", arguments.model, "-c", "1024", "-np", "1", "-t", str(default_threads()))
     bests = {name: hold_against_grid(name, usage, good) for name in STARTS if name in arguments.only}
     if "best" in arguments.only:
         count_false_gains(bests.get("threads", good))  # That grid is the one for decode.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from engine.backends.fitting import check_fit, choose_context, choose_gpu_layers
 from engine.backends.interface import Backend
 from engine.errors import InputError
-from engine.machine import usable_cores
+from engine.machine import default_threads
 from engine.model.file import ModelFile
 from engine.model.tokenizer import Tokenizer, load_tokenizer
 from engine.progress import Progress, silent
@@ -42,7 +42,7 @@ def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progre
     if settings.engine not in backends:
         raise InputError(f"{settings.engine} cannot run a speech model. Use --engine {' or '.join(backends)}.")
     context = choose_context(file, settings.context, positions)
-    settings = replace(settings, threads=settings.threads or usable_cores(), context=context)
+    settings = replace(settings, threads=settings.threads or default_threads(), context=context)
     settings = replace(settings, gpu_layers=choose_gpu_layers(file, settings))
     warning = check_fit(file, settings)
     logger.info("Opening %s on the engine %s", file.name, settings.engine)

@@ -13,7 +13,7 @@ from engine.backends.interface import Memory, Trace
 from engine.errors import InputError
 from engine.kernels.arrays import Floats
 from engine.kernels.codegen.compiler import compiler_for
-from engine.kernels.codegen.target import host_target
+from engine.kernels.codegen.target import host_target, portable_kernel_notes
 from engine.kernels.pool import Pool
 from engine.kernels.program import Program, Tap, clock_cost_ns, plant_delay
 from engine.kernels.tape import Plan, State, Tape
@@ -61,7 +61,8 @@ class NumpyBackend:
         self.times = np.zeros(len(self.stages), np.int64)
         instructions = self.compiler.target.name if settings.kernels == "vector" else "reference"
         self.placements: list[Placement] = []
-        self.info = EngineInfo(name="numpy", version=__version__, instructions=instructions)
+        notes = portable_kernel_notes(self.compiler.target) if settings.kernels == "vector" else ()
+        self.info = EngineInfo(name="numpy", version=__version__, instructions=instructions, notes=notes)
 
     def new_tape(self, rows: int) -> Tape:
         settings = self.settings

@@ -12,7 +12,7 @@ from engine.bench.matrix import Bench
 from engine.bench.resident import Resident
 from engine.bench.results import Gate
 from engine.errors import EngineError
-from engine.machine import physical_cores
+from engine.machine import fastest_cores
 
 BLOCK = 24  # pairs of turns, whose trimmed mean is one sample
 TRIMMED = 3  # at each end, so that a stolen time slice moves little
@@ -30,7 +30,7 @@ def pin(bench: Bench) -> list[Resident]:
     if sum(cell.memory_bytes for cell in cells) > bench.budget:
         return []
     threads = max(cell.request.settings.threads for cell in cells)
-    cores = physical_cores()[:threads]
+    cores = fastest_cores(threads)
     residents = []
     for cell in cells:
         try:

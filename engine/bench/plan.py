@@ -22,7 +22,7 @@ from engine.bench.axes import (
 )
 from engine.bench.cells import Cell
 from engine.errors import InputError
-from engine.machine import usable_cores
+from engine.machine import default_threads
 from engine.profiling.spec import RunSpec
 from engine.settings import Load, Settings
 
@@ -99,7 +99,7 @@ def combinations(axes: Iterable[Axis], values: Mapping[str, Sequence[Value]]) ->
 def make_cell(contender: Contender, settings: Settings, load: Load, choice: Mapping[Axis, Value]) -> Cell:
     """Returns the cell that has the chosen values in place of the common ones. A peer keeps its own defaults."""
     if contender.engine in OUR_ENGINES:
-        settings = replace(settings, engine=contender.engine, threads=settings.threads or usable_cores())
+        settings = replace(settings, engine=contender.engine, threads=settings.threads or default_threads())
     flags = {}
     for axis, value in choice.items():
         if axis.place == "flags":

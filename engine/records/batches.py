@@ -17,7 +17,7 @@ from engine.records.steps import Step, compact
 BATCH_RECORDS = 96  # enough to spread the cost of numpy's calls, and so few that the arrays stay in the cache
 LARGE_BLOCK_BYTES = 4 << 20
 TIMES_KEY = b'"stage_ns":['
-# This mark takes the list's place. It arrives in `Step.stage_ns` only if the list was the step's own, and no nested one.
+# This mark takes the list's place. It reaches `Step.stage_ns` only if the list was the step's own, not a nested one.
 MARK = "cut out"
 MARKED_KEY = b'"stage_ns":"%s"' % MARK.encode()
 MARKED = np.empty(0, np.int32)

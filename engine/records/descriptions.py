@@ -63,6 +63,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     processor: str
     system: str = ""
     cores: int = 1  # physical ones that the process may use
+    performance_cores: int | None = None  # of those, if the others are efficiency cores
     memory_bytes: int | None = None
     cache_bytes: int | None = None  # the last level
 

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from engine.errors import InputError
 from engine.instructions import best_instructions, unused_instructions
-from engine.machine import usable_cores
+from engine.machine import default_threads
 from engine.model.file import ModelFile
 from engine.model.footprint import cache_reads, footprint
 from engine.model.summary import describe_model
@@ -85,7 +85,7 @@ class OutsideModel:
             description=describe_model(self.file) if self.file else ModelInfo(name=name, path=self.path[:4096]),
             engine=self.describe_engine(version, device),
             settings=self.settings,
-            peaks=(known_peaks(self.settings.threads) or known_peaks(usable_cores())) if self.pid else None,
+            peaks=(known_peaks(self.settings.threads) or known_peaks(default_threads())) if self.pid else None,
             flags=self.command.flags,
             pid=self.pid,
             spellings=spellings_of(self.pid) if self.pid else (),

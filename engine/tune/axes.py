@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from engine.analysis.results import Report
-from engine.machine import usable_cores
+from engine.machine import default_threads, usable_cores
 from engine.servers.llama_server import Props
 from engine.tune.measuring import Goal
 from engine.tune.usage import Command, Usage
@@ -86,9 +86,11 @@ def values_of(flag: str, values: list[int], present: int) -> list[Changes]:
 
 
 def thread_counts() -> list[int]:
-    cores = usable_cores()
+    """List the thread counts worth trying. Efficiency cores help some models, so one count includes them."""
+    cores = default_threads()
+    all_cores = usable_cores()
     logical = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or cores
-    return [cores, cores - 1 if cores > 4 else 0, cores * 3 // 4, cores // 2, min(logical, 2 * cores)]
+    return [cores, cores - 1 if cores > 4 else 0, cores * 3 // 4, cores // 2, all_cores, min(logical, 2 * all_cores)]
 
 
 def threads(facts: Facts) -> Axis | Skipped:

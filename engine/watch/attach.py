@@ -42,7 +42,7 @@ def measure_peaks_while_idle(server: "Server", progress: Progress) -> None:
     """Measuring takes all cores for some seconds, so it is refused unless the server is seen to rest."""
     import psutil
 
-    from engine.machine import usable_cores
+    from engine.machine import default_threads
     from engine.profiling.peaks import peaks_for
     from engine.servers.meters import FamilyClock
 
@@ -54,7 +54,7 @@ def measure_peaks_while_idle(server: "Server", progress: Progress) -> None:
     time.sleep(QUIET_SECONDS)
     if clock.read() > IDLE_CORES * QUIET_SECONDS:
         raise InputError("The server is at work, and --measure-peaks would slow it. Try again when it is idle.")
-    peaks_for(usable_cores(), progress, again=True)
+    peaks_for(default_threads(), progress, again=True)
 
 
 def check_rings(pid: int) -> None:

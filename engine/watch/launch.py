@@ -54,12 +54,12 @@ def start_watched(
 
 def measure_peaks_beforehand(command: CommandLine, progress: Progress) -> None:
     """Measure the peaks for the threads that the program will likely use. This is never done once it runs."""
-    from engine.machine import usable_cores
+    from engine.machine import default_threads
     from engine.profiling.peaks import peaks_for
 
     asked = (command.value(*THREAD_FLAGS) or "").split(",")
     counts = {int(word) for word in asked if word.isdecimal() and 0 < int(word) <= (os.cpu_count() or 1)}
-    for threads in sorted(counts or {usable_cores()}):
+    for threads in sorted(counts or {default_threads()}):
         peaks_for(threads, progress)
 
 

@@ -99,7 +99,7 @@ def info(model: str, run: RunOptions, output: Output) -> None:
     """
     from engine.analysis.info import describe
     from engine.backends.fitting import choose_context
-    from engine.machine import free_memory, usable_cores
+    from engine.machine import default_threads, free_memory
     from engine.meters.devices import list_gpus
     from engine.model.file import ModelFile
     from engine.model.sources import resolve
@@ -109,6 +109,6 @@ def info(model: str, run: RunOptions, output: Output) -> None:
     with progress_bar() as progress:
         file = ModelFile(resolve(model, progress))
     context = choose_context(file, run.settings.context, 1)
-    peaks = known_peaks(run.settings.threads or usable_cores())
+    peaks = known_peaks(run.settings.threads or default_threads())
     result = describe(file, context, run.settings.cache_type, free_memory(), peaks, list_gpus())
     output.emit(result, lambda: document(result), lambda: [asdict(tensor) for tensor in result.tensors])

@@ -5,7 +5,7 @@ from typing import Any
 import click
 from msgspec.structs import asdict
 
-from engine.machine import usable_cores
+from engine.machine import default_threads
 from engine.settings import MAX_RUNS
 from llmtop.exports.document import Document, Lines, Table
 from llmtop.groups import model_argument, output_options, run_options
@@ -77,7 +77,7 @@ def attention(run: RunOptions, runs: int, sweeps: bool, output: Output) -> None:
     from engine.bench.micro_attention import time_attention
     from engine.child import isolated
 
-    threads = run.settings.threads or usable_cores()
+    threads = run.settings.threads or default_threads()
     with progress_bar() as progress:
         result = isolated(time_attention, threads, runs, sweeps, progress=progress)
 

@@ -48,5 +48,5 @@ def too_many_threads(report: Report) -> Finding | None:
         summary=f"{report.threads} threads share {cores} physical cores.",
         evidence="Threads wait for each other at every stage"
         + (f"; they were switched out {switches:,} times." if switches else "."),
-        advice=f"Try --threads {cores}.",
+        advice=f"Try --threads {report.machine.performance_cores or cores}.",
     )

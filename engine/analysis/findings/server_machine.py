@@ -38,7 +38,8 @@ def too_many_threads(report: Report, symptoms: Symptoms) -> Finding | None:
     if symptoms.busy_readings < LEAST_BUSY_READINGS or threads <= max(1, cores) or not has_evidence:
         return None
     limit = f"{cores:g} physical {'core' if cores == 1 else 'cores'}"
-    advice = threads_advice(report, max(1, int(cores)))
+    fast_cores = min(cores, report.machine.performance_cores or cores)
+    advice = threads_advice(report, max(1, int(fast_cores)))
     if cores == symptoms.quota_cores:
         limit = f"a container's quota of {cores:g} cores"
         advice = f"raise the quota, or {advice}"

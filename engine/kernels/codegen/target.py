@@ -6,10 +6,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, reduce
 
-import numpy as np
 from llvmlite import binding
 
 from engine.errors import InputError
+from engine.kernels.codegen.arm import has_dot_products
 from engine.kernels.codegen.maths import minimum
 from engine.kernels.codegen.values import (
     F16,
@@ -28,6 +28,9 @@ from engine.kernels.codegen.values import (
     where,
 )
 
+ARM_TRIPLES = ("aarch64", "arm64")
+ARM_YIELD_HINT = 1  # `yield` is another name for `hint #1`
+
 
 @dataclass(frozen=True)
 class Target:
@@ -44,8 +47,12 @@ class Target:
         return self.triple.startswith("x86")
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(ARM_TRIPLES)
+
+    @property
     def converts_halves(self) -> bool:
-        return self.dot != "plain" or self.triple.startswith(("aarch64", "arm64"))
+        return self.dot != "plain" or self.is_arm
 
 
 AVX2 = ("avx2", "fma", "f16c")
@@ -69,8 +76,7 @@ def host_features() -> frozenset[str]:
         features = {name for name, present in binding.get_host_cpu_features().items() if present}
     except RuntimeError:  # LLVM cannot list them on every system
         features = set()
-    extensions = np.show_config("dicts")["SIMD Extensions"]  # LLVM does not detect Arm's dot products
-    if "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ())):
+    if binding.get_process_triple().startswith(ARM_TRIPLES) and has_dot_products():
         features |= {"neon", "dotprod"}
     return frozenset(features)
 
@@ -92,6 +98,18 @@ def host_target() -> Target:
         raise InputError(f"LLMTOP_ISA is '{name}', which this processor lacks. Choose from {', '.join(levels)}.")
     # Only the listed features are switched on: a hypervisor may hide some that the processor's name implies.
     return level_target(name, binding.get_process_triple())
+
+
+def portable_kernel_notes(chosen: Target) -> tuple[str, ...]:
+    """Give a sentence for the user if the portable kernels run although LLMTOP_ISA did not ask for them."""
+    if chosen.name != "portable" or os.environ.get("LLMTOP_ISA"):
+        return ()
+    lacking = "llmtop has no vector kernels for this processor"
+    if chosen.is_x86:
+        lacking = "The system reports no AVX2 with FMA and F16C"
+    elif chosen.is_arm:
+        lacking = "The system reports no Arm dot products"
+    return (f"{lacking}, so the slow, portable kernels run. Try --engine llama.cpp.",)
 
 
 def from_half(bits: Value) -> Value:
@@ -139,6 +157,8 @@ def relax() -> None:
     """Tell the core that this is a spin loop."""
     if target().is_x86:
         intrinsic("llvm.x86.sse2.pause", VOID)
+    elif target().is_arm:
+        intrinsic("llvm.aarch64.hint", VOID, constant(ARM_YIELD_HINT, I32))
 
 
 class ByteDot:
