@@ -1,11 +1,8 @@
 """The public Python API."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Unpack
-
-from msgspec.structs import replace
 
 from engine.analysis.diff import Diff, compare
 from engine.analysis.focus import parse_focus
@@ -13,40 +10,13 @@ from engine.analysis.gates import GATES, apply_gates
 from engine.analysis.report import build_report
 from engine.analysis.results import Report
 from engine.errors import InputError
-from engine.profiling.launch import measure
-from engine.progress import Progress, silent
-from engine.records.layout import is_recording
-from engine.records.reader import read_recording
+from engine.progress import silent
 from engine.records.recording import Recording
-from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD, DEFAULT_TOKENS
-from llmtop.requests import FilePath, Options, RunOptions, parse_run_options
+from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
+from llmtop.recordings import read, recording_of
+from llmtop.requests import FilePath, Options, parse_run_options
 
 __all__ = ["Diff", "Recording", "Report", "diff", "load", "profile"]
-
-
-def read(path: FilePath, warn: Callable[[str], None]) -> Recording:
-    """Open a recording, and pass what is wrong with it to `warn`."""
-    recording = read_recording(Path(path).expanduser())
-    for warning in recording.warnings:
-        warn(warning)
-    return recording
-
-
-def recording_of(
-    source: FilePath | Recording, run: RunOptions, progress: Progress, warn: Callable[[str], None]
-) -> Recording:
-    """Read a recording, or make one by running a model."""
-    if isinstance(source, Recording):
-        run.refuse_for_recording()
-        return source
-    if is_recording(Path(source).expanduser()):
-        run.refuse_for_recording()
-        return read(source, warn)
-    # A report needs a load that ends. Speech ends with its audio.
-    load = replace(run.load, runs=run.load.runs or 1)
-    if load.tokens is None and load.audio is None:
-        load = replace(load, tokens=DEFAULT_TOKENS)
-    return measure(run.with_load(load).spec(source), progress, warn)
 
 
 def load(path: FilePath) -> Recording:
@@ -69,7 +39,12 @@ def profile(
     focus = parse_focus(focus)
     if unknown := (assertions or {}).keys() - GATES.keys():
         raise InputError(f"There is no gate '{min(unknown)}'. Choose from {', '.join(GATES)}.")
-    recording = recording_of(source, parse_run_options(options), silent, warnings.warn)
+    run = parse_run_options(options)
+    if isinstance(source, Recording):
+        run.refuse_for_recording()
+        recording = source
+    else:
+        recording = recording_of(source, run, silent, warnings.warn)
     report = build_report(recording, focus, slowest)
     apply_gates(report, assertions or {})
     return report

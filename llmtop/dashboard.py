@@ -9,6 +9,7 @@ from engine.errors import InputError
 from engine.garbage import collecting_rarely
 from llmtop.groups import Looks
 from llmtop.output import Output
+from llmtop.recordings import read
 from llmtop.terminal import warn
 from tui.text import printable
 
@@ -63,11 +64,7 @@ def open_dashboard(source: "Source", looks: Looks, focus: str | None) -> int:
     with collecting_rarely():
         from tui.app import Dashboard
 
-    baseline = None
-    if looks.baseline is not None:
-        from llmtop.api import read
-
-        baseline = read(looks.baseline, warn)
+    baseline = None if looks.baseline is None else read(looks.baseline, warn)
     app = Dashboard(source, focus=focus or "all", theme=looks.theme or DEFAULT_THEME, baseline=baseline)
     gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
     run_app(app)

@@ -15,6 +15,7 @@ from llmtop.dashboard import open_dashboard, refuse_dashboard_options, wants_das
 from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options
 from llmtop.options import Decorator, focus_option, record_option
 from llmtop.output import Output
+from llmtop.recordings import read
 from llmtop.reporting import GATE_FAILED, print_report, refuse_empty_picture, tell_verdicts
 from llmtop.terminal import warn
 from llmtop.values import Number, Whole
@@ -72,8 +73,6 @@ class Watch(NamedTuple):
         if not self.has_dashboard:
             refuse_dashboard_options(self.looks)
         elif self.looks.baseline:
-            from llmtop.api import read
-
             read(self.looks.baseline, lambda _: None)
 
 

@@ -93,18 +93,27 @@ class NumpyBackend:
         self.pool = self.pool or Pool(self.compiler, self.settings.threads)
         return self.pool
 
+    def prepare_kernels(self, *tapes: Tape) -> None:
+        codes = (job.code for tape in tapes for operation in tape.operations for job in operation.jobs)
+        self.compiler.prepare(codes, self.progress)
+
     def program(self, tape: Tape) -> Program:
         if tape not in self.programs:
-            self.compiler.prepare((job.code for operation in tape.operations for job in operation.jobs), self.progress)
+            self.prepare_kernels(tape)
             self.programs[tape] = Program(tape.operations, self.running_pool(), self.slots, self.times)
             if self.programs[tape].in_numpy:
                 threadpool_limits(self.settings.threads)  # BLAS would take every core
         return self.programs[tape]
 
     def compile(self, batches: bool) -> None:
-        program = self.program(self.recorded(1).tape)
-        for tape in (*self.front, *([self.recorded(self.settings.batch).tape] if batches else ())):
+        decode = self.recorded(1).tape
+        tapes = [decode, *self.front]
+        if batches:
+            tapes.append(self.recorded(self.settings.batch).tape)
+        self.prepare_kernels(*tapes)  # together, which is quicker than tape by tape
+        for tape in tapes:
             self.program(tape)
+        program = self.programs[decode]
         self.info = replace(self.info, timer_ns=round(program.clock_reads * clock_cost_ns(program.pool)))
 
     def run(self, tape: Tape, ids: list[int], traced: bool, tap: Tap | None = None) -> None:

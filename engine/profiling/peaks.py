@@ -19,7 +19,7 @@ from engine.kernels.codegen.target import host_target
 from engine.kernels.pool import Pool
 from engine.machine import free_memory, this_machine
 from engine.meters.system import SystemMeter
-from engine.progress import Progress
+from engine.progress import Progress, silent
 from engine.records.descriptions import Peaks
 
 logger = logging.getLogger(__name__)
@@ -68,10 +68,11 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
     size -= size % (chunks * 4096)
     memory = np.ones(size, np.uint8)
     inputs = np.full(1024, 0.5, np.float32)
-    reads = (probes.read_streams(memory, size, out, streams=n, ahead=ahead).split(chunks) for n, ahead in READ_PATTERNS)
+    reads = [probes.read_streams(memory, size, out, streams=n, ahead=ahead).split(chunks) for n, ahead in READ_PATTERNS]
     operations = 2 * probes.CHAINS * target.lanes * ROUNDS * chunks
     floats = probes.multiply_floats(inputs, ROUNDS, out).split(chunks)
     integers = probes.multiply_bytes(inputs, ROUNDS // 8, out).split(chunks)
+    pool.compiler.prepare((job.code for job in (*reads, floats, integers)), silent)
     meter = SystemMeter()
     durations = []
     read = min(reads, key=lambda job: best_ns(pool, job, TRIALS))

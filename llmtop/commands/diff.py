@@ -9,6 +9,7 @@ from engine.errors import InputError
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
 from llmtop.groups import output_options
 from llmtop.output import Output
+from llmtop.recordings import read
 from llmtop.terminal import warn
 from llmtop.values import PATH, Number
 
@@ -31,7 +32,6 @@ def diff(a: str, b: str, threshold: float | None, drift: float, gate: float | No
       llmtop diff before.json after.json --fail-on-regression 5 --drift 0
     """
     from engine.analysis.diff import compare
-    from llmtop.api import read
     from llmtop.exports.diff import document, last_line
 
     output.refuse_to_overwrite(a, b)

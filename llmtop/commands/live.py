@@ -20,6 +20,7 @@ from llmtop.groups import (
 )
 from llmtop.options import MEASUREMENT, focus_option
 from llmtop.output import Output
+from llmtop.recordings import names_a_recording, read, recording_of
 from llmtop.reporting import print_report
 from llmtop.requests import RunOptions, parse_run_options
 from llmtop.terminal import progress_bar, warn
@@ -29,21 +30,9 @@ if TYPE_CHECKING:
     from tui.sources import Source
 
 
-def names_a_recording(name: str) -> bool:
-    """Tell a recording from a model. The usual models are known without the reader, which is slow to import."""
-    path = Path(name).expanduser()
-    ending = path.suffix.lower()
-    if ending == ".gguf" or (ending != ".json" and not path.exists()):
-        return False
-    from engine.records.layout import is_recording
-
-    return is_recording(path)
-
-
 def open_source(name: str, run: RunOptions, speed: float = 1.0) -> "Source":
     """Return what feeds the dashboard: the replay of a recording, or a worker that runs a model."""
     if names_a_recording(name):
-        from llmtop.api import read
         from tui.sources import Replay
 
         run.refuse_for_recording()
@@ -101,8 +90,6 @@ def live(model: str | None, run: RunOptions, focus: str | None, looks: Looks, ou
             return attach_to_chosen(str(choice.pid), run, focus, looks, output)
         return show_dashboard(open_source(choice, run), looks, focus=focus)
 
-    from llmtop.api import recording_of
-
     model = require_model(model)
     refuse_dashboard_options(looks)
     output.refuse_to_overwrite(model, run.record)
@@ -133,8 +120,6 @@ def replay(file: str, focus: str | None, speed: float | None, looks: Looks) -> i
     if wants_dashboard(output):
         source = open_source(file, parse_run_options({}), speed or 1.0)
         return show_dashboard(source, looks, focus=focus)
-
-    from llmtop.api import read
 
     refuse_dashboard_options(looks, speed)
     return print_report(read(file, warn), output, focus=focus)

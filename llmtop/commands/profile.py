@@ -5,6 +5,7 @@ import click
 from llmtop.groups import Gates, gate_options, model_argument, report_output_options, run_options
 from llmtop.options import MEASUREMENT, focus_option
 from llmtop.output import Output
+from llmtop.recordings import recording_of
 from llmtop.reporting import print_report
 from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar, warn
@@ -32,8 +33,6 @@ def profile(model: str, run: RunOptions, focus: str | None, slowest: int, gates:
       llmtop profile run.json -o flames.svg
       llmtop profile model.gguf --assert-throughput 20 --format json
     """
-    from llmtop.api import recording_of
-
     output.refuse_to_overwrite(model, run.record)
     with progress_bar() as progress:
         recording = recording_of(model, run, progress, warn)

@@ -3,8 +3,9 @@
 import hashlib
 import logging
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from engine.progress import Progress
 logger = logging.getLogger(__name__)
 
 CHECKSUM_BYTES = 32
+# After each of its calls, LLVM's thread waits this long for the interpreter. The usual 5 ms would keep it idle.
+SECONDS_BETWEEN_THREAD_SWITCHES = 0.0001
 
 
 @cache
@@ -36,8 +39,8 @@ def target_machine(target: Target) -> binding.TargetMachine:
     return family.create_target_machine(target.cpu, target.features, opt=2, codemodel="jitdefault", jit=True)
 
 
-def optimized(code: Specialization, symbol: str, target: Target, machine: binding.TargetMachine) -> binding.ModuleRef:
-    module = binding.parse_assembly(code.build(symbol, target))
+def optimized(assembly: str, machine: binding.TargetMachine) -> binding.ModuleRef:
+    module = binding.parse_assembly(assembly)
     module.data_layout = str(machine.target_data)
     # The kernels are vectorized and unrolled by hand, so clean-up passes are all that they need.
     passes = binding.create_new_module_pass_manager()
@@ -56,31 +59,68 @@ class Compiler:
         self.addresses: dict[Specialization, int] = {}
         versions = (target, source_digest(), llvmlite.__version__, sys.version_info[:2])
         self.folder = cache_folder("kernels") / f"{target.name}-{digest(versions)}"
-        self.compiled = 0  # kernels that were not in the cache
 
     def address(self, code: Specialization) -> int:
+        """Give the address of a kernel's machine code, which is loaded or compiled on first use."""
         if code not in self.addresses:
-            symbol = f"{code.title}_{digest(str(code))}"
-            path = self.folder / f"{symbol}.o"
-            machine_code = read_checked(path)
+            machine_code = read_checked(self.path_of(code))
             if machine_code is None:
-                machine_code = self.machine.emit_object(optimized(code, symbol, self.target, self.machine))
-                write_checked(path, machine_code)
-                self.compiled += 1
-            self.linker.add_object_file(binding.ObjectFileRef.from_data(machine_code))
-            self.linker.finalize_object()
-            self.addresses[code] = self.linker.get_function_address(symbol)
+                machine_code = self.compile(code, code.build(symbol_of(code), self.target))
+            self.link(code, machine_code)
         return self.addresses[code]
 
+    def path_of(self, code: Specialization) -> Path:
+        return self.folder / f"{symbol_of(code)}.o"
+
+    def compile(self, code: Specialization, assembly: str) -> bytes:
+        """Turn a kernel's LLVM text into machine code, and keep that in the cache."""
+        machine_code: bytes = self.machine.emit_object(optimized(assembly, self.machine))
+        write_checked(self.path_of(code), machine_code)
+        return machine_code
+
+    def link(self, code: Specialization, machine_code: bytes) -> None:
+        self.linker.add_object_file(binding.ObjectFileRef.from_data(machine_code))
+        self.linker.finalize_object()
+        self.addresses[code] = self.linker.get_function_address(symbol_of(code))
+
     def prepare(self, codes: Iterable[Specialization], progress: Progress) -> None:
+        """Load or compile many kernels. While Python writes the text of one, LLVM compiles the one before."""
         missing = [code for code in dict.fromkeys(codes) if code not in self.addresses]
-        compiled_before = self.compiled
-        for done, code in enumerate(missing):
-            progress(f"Preparing kernels for {self.target.name}", done, len(missing))
-            self.address(code)
-        if missing:
-            compiled = self.compiled - compiled_before
-            logger.info("Compiled %d kernels, and found %d in %s", compiled, len(missing) - compiled, self.folder)
+        if not missing:
+            return
+        what = f"Preparing kernels for {self.target.name}"
+        progress(what, 0, len(missing))
+        compiling: dict[Specialization, Future[bytes]] = {}
+        cached: dict[Specialization, bytes] = {}
+        with llvm_thread() as thread:
+            for code in missing:
+                if machine_code := read_checked(self.path_of(code)):
+                    cached[code] = machine_code
+                else:
+                    compiling[code] = thread.submit(self.compile, code, code.build(symbol_of(code), self.target))
+            for done, future in enumerate(compiling.values(), len(cached)):
+                progress(what, done, len(missing))
+                future.result()
+        for code in missing:
+            self.link(code, cached.get(code) or compiling[code].result())
+        logger.info("Compiled %d kernels, and found %d in %s", len(compiling), len(cached), self.folder)
+
+
+@contextmanager
+def llvm_thread() -> Iterator[ThreadPoolExecutor]:
+    """Give a thread for calls to LLVM. More would not help, since llvmlite lets in one call at a time."""
+    usual_seconds = sys.getswitchinterval()
+    sys.setswitchinterval(SECONDS_BETWEEN_THREAD_SWITCHES)
+    thread = ThreadPoolExecutor(max_workers=1)
+    try:
+        yield thread
+    finally:
+        thread.shutdown(cancel_futures=True)
+        sys.setswitchinterval(usual_seconds)
+
+
+def symbol_of(code: Specialization) -> str:
+    return f"{code.title}_{digest(str(code))}"
 
 
 @cache
