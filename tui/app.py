@@ -15,9 +15,12 @@ from engine.records.recording import Recording
 from tui import bars
 from tui.banner import banner
 from tui.dialogs import Help, PromptBox
+from tui.keyboard import INPUT_HAS_ARRIVED
 from tui.keys import KEYS, Key, all_keys
 from tui.moment import Baseline, Moment, Window
+from tui.painting import lay_out_now, paint_now
 from tui.panes.base import Lines, Pane
+from tui.panes.heatmap import CellChosen
 from tui.panes.log import Log
 from tui.panes.output import TokenPicked
 from tui.panes.requests import PassPicked
@@ -25,10 +28,11 @@ from tui.raising import RaisingApp
 from tui.sources import Live, Replay, Source
 from tui.text import printable
 from tui.themes import PALETTES, THEMES
-from tui.views import make_views
+from tui.views import View, make_views
 
 REDRAW_SECONDS = 0.4
 READING_SECONDS = 1.0
+GIVE_WAY_SECONDS = 0.03  # enough for input to become an event, even a lone escape
 
 
 class Dashboard(RaisingApp[None]):
@@ -55,6 +59,7 @@ class Dashboard(RaisingApp[None]):
         self.phase = "decode"
         self.window: Window | None = None
         self.window_is_of: object = None
+        self.window_choice: tuple[int | None, int | None] = (None, None)  # its selected place and chosen model
         self.all_views = make_views(source.log)
         self.views = self.all_views[:1]  # those on offer
         self.view = self.views[0]
@@ -73,6 +78,11 @@ class Dashboard(RaisingApp[None]):
     def pane(self) -> Pane | None:
         """The pane that the arrow keys go to."""
         return self.focused if isinstance(self.focused, Pane) else self.view.main
+
+    @property
+    def main_screen(self) -> Screen[Any]:
+        """The screen of the panes, which a dialog may cover."""
+        return self.screen_stack[0]
 
     def compose(self) -> ComposeResult:
         yield from (self.top, self.banner, *self.all_views, self.bottom)
@@ -128,6 +138,7 @@ class Dashboard(RaisingApp[None]):
             view.adapt(offers)
         self.views = [view for view in self.all_views if view.is_on_offer(offers)]
         self.action_view(self.views.index(self.view) if self.view in self.views else 0)
+        self.call_after_refresh(self.draw)
 
     def update_window(self) -> None:
         """Work out new figures, unless those on screen still hold."""
@@ -139,6 +150,7 @@ class Dashboard(RaisingApp[None]):
             key: object = self.moment_key()
         else:  # what arrives later changes nothing at a selected place
             key = (history.now_ns, history.selected, history.chosen_model)
+        self.window_choice = (history.selected, history.chosen_model)
         if key != self.window_is_of:
             self.window_is_of = key
             self.window = Window(history, header, self.window)
@@ -151,12 +163,60 @@ class Dashboard(RaisingApp[None]):
         return time.monotonic() - self.drawn_at >= wait - self.source.poll_seconds / 2
 
     def draw(self) -> None:
+        """Show the newest records, in one frame."""
         self.drawn_at = time.monotonic()
+        self.adapt()
+        self.update_window()
+        for pane in self.view.panes:
+            pane.is_stale = True
+        self.share_moment()
+        self.finish_drawing()
+
+    def answer(self) -> None:
+        """Show what a key or a click did: the bars and the pane that it acted on at once, and then the others."""
+        INPUT_HAS_ARRIVED.clear()
+        self.adapt()
+        if not self.can_keep_window():
+            self.update_window()
+        self.share_moment()
+        lay_out_now(self.main_screen)
+        for pane in self.view.panes:
+            if pane.size != pane.drawn_size:
+                pane.is_stale = True
+            if pane.is_stale and pane in (self.pane, self.view.main):
+                pane.redraw()
+        self.paint()
+        if any(pane.is_stale for pane in self.view.panes):
+            self.finish_drawing()
+
+    def can_keep_window(self) -> bool:
+        """A key does not wait for an analysis of the steps that came since the last redraw, unless it moves in time."""
+        history = self.source.history
+        choice = (history.selected, history.chosen_model)
+        return self.source.is_live and self.window is not None and choice == self.window_choice
+
+    def finish_drawing(self) -> None:
+        """Draw the stale panes and paint them. A key that comes meanwhile is answered first."""
+        for pane in self.view.panes:
+            if not pane.is_stale:
+                continue
+            if INPUT_HAS_ARRIVED.is_set():
+                INPUT_HAS_ARRIVED.clear()
+                self.set_timer(GIVE_WAY_SECONDS, self.finish_drawing)
+                return
+            pane.redraw()
+            if pane.drawn_size:
+                pane.render_lines(pane.outer_size.region)  # Textual keeps them, so the last step is short too.
+        self.paint()
+
+    def paint(self) -> None:
+        paint_now(self.main_screen, [self.top, self.banner, *self.view.panes, self.bottom])
+
+    def share_moment(self) -> None:
+        """Hand the present moment to the view's panes, and draw the bars."""
         source = self.source
         palette = PALETTES[self.theme]
         width = self.size.width - 2
-        self.adapt()
-        self.update_window()
         window = self.window
         moment = None
         if window:
@@ -171,7 +231,7 @@ class Dashboard(RaisingApp[None]):
                 is_stepping=source.is_stepping,
             )
         status = bars.status(source, window, width, palette)
-        if self.show_panes(moment) and source.status and not source.status.total:
+        if self.hand_to_panes(moment) and source.status and not source.status.total:
             status = Text()
         keys = [(self.key_names(key).split()[0], key.footer) for key in self.usable_keys() if key.footer]
         titles = [view.title for view in self.views]
@@ -187,14 +247,14 @@ class Dashboard(RaisingApp[None]):
             self.banner.set_class(len(lines) > 2, "-long")
             self.banner.set_lines(lines)
 
-    def show_panes(self, moment: Moment | None) -> bool:
-        """Draw the view. A server may wait for long, so one pane alone says what for. Tell whether it did."""
+    def hand_to_panes(self, moment: Moment | None) -> bool:
+        """A server may wait for long, so one pane alone says what for. Tell whether one does."""
         status = self.source.status
         waiting = f"{status.what}…" if status else "Waiting for the first step…"
         is_served = not self.source.offers.isdisjoint({"requests", "log", "server"})
         main = self.view.main
         for pane in self.view.panes:
-            pane.show(moment, waiting if pane is main or not is_served else "")
+            pane.take(moment, waiting if pane is main or not is_served else "")
         return is_served and main is not None and main.moment is None and not isinstance(main, Log)
 
     def shown_phase(self) -> str:
@@ -207,8 +267,20 @@ class Dashboard(RaisingApp[None]):
     async def run_action(self, action: Any, *arguments: Any, **options: Any) -> bool:
         """Every key shows its effect at once."""
         handled = await super().run_action(action, *arguments, **options)
-        self.draw()
+        for pane in (self.pane, self.view.main):
+            if pane:
+                pane.is_stale = True
+        if self.main_screen.is_current:
+            self.answer()
         return handled
+
+    async def on_event(self, event: events.Event) -> None:
+        """No pane takes keys itself, so a key need not travel to the focused one and back up through its parents."""
+        if isinstance(event, events.Key) and not event.is_forwarded:
+            is_for_the_panes = self.app_focus and self.main_screen.is_active
+            if is_for_the_panes and await self._check_bindings(event.key):
+                return
+        await super().on_event(event)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """Refuse the keys that are not on offer."""
@@ -235,7 +307,11 @@ class Dashboard(RaisingApp[None]):
 
     def on_token_picked(self, message: TokenPicked) -> None:
         self.source.history.select(message.step)
-        self.draw()
+        self.answer()
+
+    def on_cell_chosen(self, message: CellChosen) -> None:
+        self.main_screen.query_one("#layers", View).show_cell(message)
+        self.answer()
 
     def on_pass_picked(self, message: PassPicked) -> None:
         history = self.source.history
@@ -245,21 +321,22 @@ class Dashboard(RaisingApp[None]):
             history.select(message.step)
             if history.chosen_model != message.step.model:
                 history.chosen_model = None
-        self.draw()
+        self.answer()
 
     def on_click(self, event: events.Click) -> None:
         if "view" in event.style.meta:
             self.action_view(event.style.meta["view"])
-        self.draw()
+        self.answer()
 
     def action_view(self, number: int) -> None:
         self.view = self.views[number]
         for view in self.all_views:
             view.display = view is self.view
         self.banner.display = "server" in self.source.offers and self.view.id != "findings"
-        if self.view.main:
-            self.view.main.focus()
-        self.call_after_refresh(self.draw)
+        main = self.view.main
+        self.main_screen.set_focus(main, scroll_visible=False)
+        for pane in self.view.panes:
+            pane.has_focus = pane is main  # in time for the first frame
 
     def action_findings(self) -> None:
         names = [view.id for view in self.views]

@@ -2,6 +2,7 @@
 
 import asyncio
 import encodings.utf_8
+import gc
 import io
 import os
 import signal
@@ -14,8 +15,12 @@ from rich.console import Console, RenderableType
 from textual.app import App
 from textual.worker import WorkerFailed
 
+from tui.keyboard import read_keys_promptly
+
 Result = TypeVar("Result")
 INTERRUPTED = 130
+# Textual makes a dozen containers for each line. At Python's default, a new view sets off many collections.
+OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def tolerate_any_input() -> None:
@@ -50,6 +55,8 @@ class RaisingApp(App[Result]):
     def run_or_raise(self) -> Result | None:
         """Run the app. If it fails, raise its exception once the terminal is restored."""
         tolerate_any_input()
+        read_keys_promptly()
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         earlier_handlers = {number: signal.getsignal(number) for number in ending_signals()}
         try:
             result = self.run()

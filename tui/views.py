@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from textual.containers import Container, Horizontal, Vertical
+from textual import containers
 from textual.widget import Widget
 
 from engine.records.header import Feature
@@ -35,22 +35,32 @@ from tui.panes.traffic import Traffic
 UNPROVIDED = "-unprovided"  # a CSS class
 
 
-class View(Container):
+class Horizontal(containers.Horizontal):
+    """A row of panes. They cover it, so Textual is told not to render its own lines."""
+
+    BLANK = True
+
+
+class Vertical(containers.Vertical):
+    """A column of panes, which cover it as they do a row."""
+
+    BLANK = True
+
+
+class View(containers.Container):
     """One tab of the dashboard. It is on offer if the source provides what it needs."""
+
+    BLANK = True
 
     def __init__(self, title: str, needs: Feature | Ability | None, *children: Widget, name: str = "") -> None:
         super().__init__(*children, id=name or title.lower())
         self.title = title
         self.needs = needs
+        self.panes: list[Pane] = []  # those that the source provides for
 
     def is_on_offer(self, offers: frozenset[str]) -> bool:
         """A polled server has an overview of its own."""
         return "polled" not in offers if self.needs is None else self.needs in offers
-
-    @property
-    def panes(self) -> list[Pane]:
-        """The panes that the source provides for."""
-        return [pane for pane in self.query(Pane) if not pane.has_class(UNPROVIDED)]
 
     @property
     def main(self) -> Pane | None:
@@ -64,6 +74,7 @@ class View(Container):
         self.set_class("steps" in offers, "-with-steps")
         for pane in self.query(Pane):
             pane.set_class(not offers.issuperset(pane.NEEDS) or pane.UNLESS in offers, UNPROVIDED)
+        self.panes = [pane for pane in self.query(Pane) if not pane.has_class(UNPROVIDED)]
         for box in self.query("Horizontal, Vertical"):
             box.set_class(all(pane.has_class(UNPROVIDED) for pane in box.query(Pane)), UNPROVIDED)
 
@@ -72,12 +83,13 @@ class View(Container):
         lanes.marked = message.request
         lanes.redraw()
 
-    def on_cell_chosen(self, message: CellChosen) -> None:
+    def show_cell(self, message: CellChosen) -> None:
+        """Point the detail pane at a cell of the heat map, and open or close it."""
         detail = self.query_one(Detail)
         detail.identity = message.identity
         if message.opened is not None:
             self.set_class(message.opened, "opened")
-        detail.redraw()
+        detail.is_stale = True
 
 
 def columns(left: list[Pane], right: list[Pane], classes: str = "") -> Horizontal:

@@ -10,7 +10,7 @@ from rich.segment import Segment
 from rich.style import Style
 from rich.text import Text
 from textual import events
-from textual.geometry import Region
+from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -44,20 +44,24 @@ class Lines(Widget):
         super().__init__(classes=classes)
         self.lines: list[Text] = []
         self.base = Style()
+        self.line_width = 0
 
     def set_lines(self, lines: list[Text]) -> None:
         before, self.lines = self.lines, lines
         changed = [y for y in range(max(len(before), len(lines))) if before[y : y + 1] != lines[y : y + 1]]
         if changed:
-            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
+            width = self.size.width
+            self.refresh(*(Region(0, y, width, 1) for y in changed))
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        self.base = self.rich_style  # takes as long to work out as a line does to draw
+        # Each of these takes as long to work out as a line does to draw.
+        self.base = self.rich_style
+        self.line_width = self.size.width
         return super().render_lines(crop)
 
     def render_line(self, y: int) -> Strip:
         line = self.lines[y] if y < len(self.lines) else Text()
-        return Strip(segments(line, self.base)).adjust_cell_length(self.size.width, self.base)
+        return Strip(segments(line, self.base)).adjust_cell_length(self.line_width, self.base)
 
 
 class Pane(Lines, can_focus=True):
@@ -70,6 +74,9 @@ class Pane(Lines, can_focus=True):
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)
         self.moment: Moment | None = None
+        self.waiting = ""
+        self.is_stale = True  # its lines are older than its moment, or than what the user did
+        self.drawn_size = Size()
         self.heading = self.TITLE
         self.footnote = ""
         self.captions = "", ""
@@ -83,15 +90,23 @@ class Pane(Lines, can_focus=True):
         """Give the pane's lines, whether there is a moment or not."""
         return self.draw(moment, width, height) if moment else self.say(waiting)
 
-    def show(self, moment: Moment | None, waiting: str = "") -> None:
-        """Draw a moment, or say what it is waiting for."""
+    def take(self, moment: Moment | None, waiting: str) -> None:
+        """Note the moment that the next `redraw` shows, or what to say while there is none."""
         if moment and "steps" in self.NEEDS and not moment.window.past:
             moment = None
+        if moment != self.moment or waiting != self.waiting or self.size != self.drawn_size:
+            self.is_stale = True
         self.moment = moment
-        width, height = self.size
+        self.waiting = waiting
+
+    def redraw(self) -> None:
+        """Draw the pane's moment, if the pane is on screen."""
+        self.is_stale = False
+        self.drawn_size = self.size
+        width, height = self.drawn_size
         if not width or not height:
             return
-        lines = self.content(moment, waiting, width, height)
+        lines = self.content(self.moment, self.waiting, width, height)
         self.offset_rows = max(0, min(self.offset_rows, len(lines) - height))
         more = " ↓" if len(lines) > self.offset_rows + height else ""
         self.set_lines(lines[self.offset_rows :][:height])
@@ -103,10 +118,6 @@ class Pane(Lines, can_focus=True):
         """Lay out a message that stands in place of figures."""
         lines = Text(printable(message), "dim").wrap(self.app.console, self.size.width, justify="center")
         return [Text()] * ((self.size.height - len(lines)) // 2) + list(lines)
-
-    def redraw(self) -> None:
-        if self.moment:
-            self.show(self.moment)
 
     def move(self, across: int, down: int) -> None:
         self.offset_rows += down
@@ -124,7 +135,20 @@ class Pane(Lines, can_focus=True):
         """Select what the user clicked on."""
 
     def on_resize(self) -> None:
-        self.redraw()
+        if not self.is_stale and self.size != self.drawn_size:  # The dashboard is about to draw a stale pane.
+            self.redraw()
+
+    def on_focus(self, event: events.Focus) -> None:
+        event.prevent_default()  # which would paint the pane again, even if it was drawn with the focus
+        if not self.has_focus:
+            self.has_focus = True
+            self.redraw()
+
+    def on_blur(self, event: events.Blur) -> None:
+        event.prevent_default()
+        if self.has_focus and self.size:  # A hidden pane keeps its look, which saves a restyling when its view returns.
+            self.has_focus = False
+            self.redraw()
 
     def on_click(self, event: events.Click) -> None:
         if self.moment and (place := event.get_content_offset(self)) is not None:

@@ -44,9 +44,6 @@ class Log(Pane):
                 break
         return [Text(row) for row in rows[-height:]]
 
-    def redraw(self) -> None:
-        self.show(self.moment)
-
     def move(self, across: int, down: int) -> None:
         if not self.lines_back:
             self.held = list(self.output)

@@ -1,5 +1,6 @@
 """The rows of the stage table at each depth: groups, then stages, then layers."""
 
+from collections import defaultdict
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
@@ -48,24 +49,30 @@ def path_of(stage: Stage, labels_on_host: Container[str]) -> Path:
     return group, label, "once a step" if stage.layer is None else f"layer {stage.layer}"
 
 
-def rows_under(moment: Moment, parent: Path, depth: int) -> list[Row]:
+def stages_by_path(moment: Moment) -> dict[Path, list[int]]:
+    """Give the numbers of the stages in the focus that ran, by their full paths."""
+    on_host = gather(moment.totals, lambda stage: stage.label, lambda stage: stage.device == HOST)
+    return gather(moment.totals, lambda stage: path_of(stage, on_host), lambda stage: in_focus(stage, moment.focus))
+
+
+def rows_under(moment: Moment, by_path: dict[Path, list[int]], parent: Path, depth: int) -> list[Row]:
+    """Sum the stages below a parent into one row for each path of that depth."""
+    members: dict[Path, list[int]] = defaultdict(list)
+    for path, numbers in by_path.items():
+        if path[: len(parent)] == parent:
+            members[path[:depth]] += numbers
     totals = moment.totals
     peaks = moment.window.header.peaks
-    on_host = gather(totals, lambda stage: stage.label, lambda stage: stage.device == HOST)
-
-    def chosen(stage: Stage) -> bool:
-        return in_focus(stage, moment.focus) and path_of(stage, on_host)[: len(parent)] == parent
-
-    members = gather(totals, lambda stage: path_of(stage, on_host)[:depth], chosen)
-    return [Row(path, hotspot(totals, path[-1], some, peaks), some) for path, some in members.items()]
+    return [Row(path, hotspot(totals, path[-1], sorted(some), peaks), sorted(some)) for path, some in members.items()]
 
 
 def table_rows(moment: Moment, parent: Path, order: str, room: int) -> list[Row]:
     """At the top, each group with as many of the largest stages as there is room for. A focus skips the groups."""
+    by_path = stages_by_path(moment)
     if parent or moment.focus != "all":
-        return sorted(rows_under(moment, parent, max(2, len(parent) + 1)), key=ORDERS[order])
-    groups = rows_under(moment, (), 1)
-    stages = rows_under(moment, (), 2)
+        return sorted(rows_under(moment, by_path, parent, max(2, len(parent) + 1)), key=ORDERS[order])
+    groups = rows_under(moment, by_path, (), 1)
+    stages = rows_under(moment, by_path, (), 2)
     sizes = {group.path: len(group.members) for group in groups}
     stages = sorted((row for row in stages if len(row.members) < sizes[row.path[:1]]), key=ORDERS["time"])
     shown = sorted(stages[: max(0, room - len(groups))], key=ORDERS[order])
