@@ -5,9 +5,9 @@ pseudo-terminal, and keys are pressed at random intervals, so that some of them 
 
 A press is timed to the last byte of the first frame that shows its effect, such as the new tab or the moved cursor. A
 periodic redraw has no such effect, and so does not end the wait. That frame holds the bars and the pane that the key
-acts on; the view's other panes follow in the next, which is not timed. Frames are read only after the clock has stopped.
+acts on; the view's other panes follow in the next, which is not timed. Frames are parsed after the clock has stopped.
 
-To time a dashboard that is already running, start it as a `Terminal`, call its `read` while you wait, and then `measure`.
+For a long watch, start the command as a `Terminal`, call its `read` while you wait, and call `measure` at any time.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import pexpect
+import pexpect  # type: ignore[import-untyped]
 import pyte
 
 ASKS_FOR_FRAME_MARKS = b"\x1b[?2026$p"
@@ -96,7 +96,7 @@ def matches(pattern: str) -> Callable[[Terminal], list[str]]:
 
 
 def is_on_first_stage(terminal: Terminal) -> bool:
-    """Rows change places as they are sorted anew, but under the cursor's first place that needs a new slowest group."""
+    """A redraw sorts the rows anew, but changes this only if another group becomes the slowest."""
     return bool(re.search(r"ms/tok.*\n│ ▸", terminal.text()))
 
 
@@ -165,6 +165,19 @@ def table(times: dict[str, list[float]]) -> str:
     return "\n".join(lines)
 
 
+def has_started(terminal: Terminal) -> bool:
+    """Tell whether the dashboard is up, with no status such as "Compiling…" above its footer."""
+    return bool(current_tab(terminal)) and not re.match(r" \w[\w ]*… ", terminal.row(terminal.screen.lines - 2))
+
+
+def wait_for(terminal: Terminal, is_ready: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    while not is_ready():
+        if time.monotonic() > deadline:
+            sys.exit(f"The dashboard did not get going:\n{terminal.text()}")
+        terminal.read(0.2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", default="160x48", help="columns and rows")
@@ -175,11 +188,7 @@ def main() -> None:
     columns, rows = map(int, options.size.split("x"))
     terminal = Terminal(options.command, columns, rows)
     try:
-        deadline = time.monotonic() + START_SECONDS
-        while not current_tab(terminal) or re.search(r"^ \w[\w ]*… ", terminal.row(rows - 2)):
-            if time.monotonic() > deadline:
-                sys.exit(f"The dashboard did not get going:\n{terminal.text()}")
-            terminal.read(0.5)
+        wait_for(terminal, lambda: has_started(terminal))
         terminal.read(options.settle)
         print(table(measure(terminal, options.presses)))
     except pexpect.EOF:

@@ -374,6 +374,11 @@ class Dashboard(RaisingApp[None]):
 
     def action_pause(self) -> None:
         self.source.toggle_pause()
+        history = self.source.history
+        if self.source.is_live and self.window_choice != (history.selected, history.chosen_model):
+            # The title answers at once, and the figures of the new place follow.
+            self.window_choice = (history.selected, history.chosen_model)
+            self.set_timer(GIVE_WAY_SECONDS, self.draw)
 
     def action_one_token(self) -> None:
         self.source.one_token()
