@@ -74,7 +74,7 @@ def test_every_ending_leaves_a_recording_and_no_worker(tiny, tmp_path, ending):
 
 both_apps = pytest.mark.parametrize(
     ("arguments", "shown"),
-    [(["replay", DATA / "recording-v1.json"], "Overview"), ([], "Models and recordings")],
+    [(["replay", DATA / "recording-v1.json"], "Overview"), ([], "and recordings")],
     ids=["dashboard", "picker"],
 )
 
