@@ -1,7 +1,6 @@
 """Counts the bytes and FLOPs of steps, from their spans and from each stage's cost."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -41,9 +40,8 @@ class Spans:
     """The spans of some steps, as arrays with an element for each span. Each span attends to its own sequence."""
 
     def __init__(self, steps: Sequence[Step]) -> None:
-        spans_by_step = [step.all_spans for step in steps]
-        spans = list(chain.from_iterable(spans_by_step))
-        self.step_numbers = np.repeat(np.arange(len(steps)), list(map(len, spans_by_step)))
+        spans = [span for step in steps for span in step.all_spans]
+        self.step_numbers = np.repeat(np.arange(len(steps)), [step.span_count for step in steps])
         self.position = np.array([span.position for span in spans], float)
         self.tokens = np.array([span.tokens for span in spans], float)
         self.outputs = np.array([span.outputs for span in spans], float)

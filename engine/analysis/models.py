@@ -1,6 +1,6 @@
 """Which models ran, and how many of their passes were measured."""
 
-from collections import Counter
+from collections import defaultdict
 
 from engine.analysis.results import ModelRow, Passes
 from engine.records.header import ModelLoaded
@@ -10,12 +10,10 @@ from engine.records.steps import SETUP_PHASES
 
 def model_rows(recording: Recording) -> list[ModelRow]:
     """List the models without their stages, which take far longer to sum."""
-    passes: Counter[int] = Counter()
-    ns: Counter[int] = Counter()
+    times_ns: defaultdict[int, list[int]] = defaultdict(list)  # of each model's passes
     for step in recording.steps:
         if step.phase not in SETUP_PHASES:
-            passes[step.model] += 1
-            ns[step.model] += step.wall_ns
+            times_ns[step.model].append(step.wall_ns)
     models = recording.models
     if recording.header.source.kind == "own":
         models = [ModelLoaded(id=0, description=recording.header.model), *models]
@@ -26,8 +24,8 @@ def model_rows(recording: Recording) -> list[ModelRow]:
             name=loaded.description.name,
             path=loaded.description.path,
             flags=loaded.flags,
-            passes=passes[loaded.id],
-            total_ms=ns[loaded.id] / 1e6,
+            passes=len(times_ns[loaded.id]),
+            total_ms=sum(times_ns[loaded.id]) / 1e6,
         )
         for loaded in models
     ]

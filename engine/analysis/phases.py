@@ -71,10 +71,12 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
     if shares_passes(timed):
         runs = []
     own_share = totals.own_share
-    forward_ns = sum(max(0, step.wall_ns * own_share - step.sample_ns) for step in timed)
+    forward_times = (step.wall_ns * own_share - step.sample_ns for step in timed)
+    forward_ns = sum(ns for ns in forward_times if ns > 0)
     size = float(totals.bytes.sum())
     flops = float(totals.flops.sum())
-    speed = tokens_per_second(timed)
+    timed_tokens = sum(step.tokens for step in timed)
+    speed = ratio(timed_tokens, sum(step.wall_ns for step in timed), 1e9)
     own_speed = ratio(speed, own_share) or 0
     spans = [span for step in steps for span in step.all_spans]
     return Phase(
@@ -84,9 +86,9 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
         traced_tokens=totals.tokens,
         total_ms=sum(step.wall_ns for step in steps) / 1e6,
         first_position=min(span.position for span in spans),
-        last_position=max(span.position + max(0, span.tokens - 1) for span in spans),
+        last_position=max(span.position + (span.tokens or 1) - 1 for span in spans),
         tok_s=speed,
-        forward_tok_s=ratio(sum(step.tokens for step in timed), forward_ns, 1e9),
+        forward_tok_s=ratio(timed_tokens, forward_ns, 1e9),
         runs_tok_s=runs,
         tok_s_mean=statistics.fmean(runs) if runs else None,
         tok_s_deviation=statistics.stdev(runs) if len(runs) > 1 else None,

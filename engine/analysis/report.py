@@ -35,7 +35,8 @@ def seconds(steps: Sequence[Step]) -> float | None:
 
 def real_time_factor(steps: Sequence[Step]) -> float | None:
     """Give the time that some steps took for each second of sound."""
-    return ratio(seconds(steps), sum(step.audio_s or 0 for step in steps))
+    audio_s = sum(step.audio_s or 0 for step in steps)
+    return ratio(seconds(steps), audio_s) if audio_s else None
 
 
 def time_to_first_token(header: Header, runs: list[list[Step]]) -> float | None:
@@ -131,6 +132,7 @@ class Analysis:
         header = self.header
         readings = self.stream.readings
         runs = by_run(self.measured)
+        setup = [step for step in steps if step.phase in SETUP_PHASES]
         main = self.phases[self.main_phase]
         samples = [step.surroundings for step in self.measured] + [reading.system for reading in readings]
         loads = [sample for sample in samples if sample and sample.others_load is not None]
@@ -155,9 +157,9 @@ class Analysis:
             machine=header.machine,
             focus=focus,
             runs=run_count,
-            load_s=seconds(of_phase(steps, "load")),
-            compile_s=seconds(of_phase(steps, "compile")),
-            warmup_s=seconds(of_phase(steps, "warmup")),
+            load_s=seconds(of_phase(setup, "load")),
+            compile_s=seconds(of_phase(setup, "compile")),
+            warmup_s=seconds(of_phase(setup, "warmup")),
             ttft_ms=served.ttft_ms.mean if header.source.kind != "own" else time_to_first_token(header, runs),
             prefill=self.phases["prefill"],
             decode=self.phases["decode"],
@@ -182,7 +184,7 @@ class Analysis:
             stepping=describe_stepping(self.measured),
             flags=loaded.flags if loaded else {},
             spellings=loaded.spellings if loaded else (),
-            most_requests_in_a_pass=max((len(step.spans) or 1 for step in self.measured), default=0),
+            most_requests_in_a_pass=max((step.span_count for step in self.measured), default=0),
             not_finite=not_finite[0] if not_finite else None,
             not_finite_steps=len(not_finite),
         )
@@ -191,6 +193,8 @@ class Analysis:
         """Gather what the devices' sensors said, in this model's steps and in the readings of its process."""
         loads = [step.surroundings for step in self.measured if step.surroundings]
         samples = [Sample(counters, is_busy=True) for load in loads for counters in load.devices]
+        if not self.stream.readings:
+            return samples
         ends = sorted(step.at_ns for step in self.measured)
         for reading in self.stream.readings:
             if reading.devices and self.describes_this_model(reading):

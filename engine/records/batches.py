@@ -14,8 +14,8 @@ import numpy as np
 from engine.records.numbers import parse_lists
 from engine.records.steps import Step, compact
 
-BATCH_RECORDS = 96  # enough to spread the cost of numpy's calls, and so few that the arrays stay in the cache
-LARGE_BLOCK_BYTES = 4 << 20
+BATCH_RECORDS = 48  # enough to spread the cost of numpy's calls, and so few that the arrays stay in the cache
+LARGE_BLOCK_BYTES = 16 << 20
 TIMES_KEY = b'"stage_ns":['
 # This mark takes the list's place. It reaches `Step.stage_ns` only if the list was the step's own, not a nested one.
 MARK = "cut out"

@@ -65,7 +65,8 @@ def parse_lists(texts: Sequence[bytes]) -> tuple[np.ndarray, list[int]] | None:
         return None
 
     word_at_each_byte = np.ndarray(len(characters), "<u8", text, strides=(1,))
-    numbers = numbers_of_words(word_at_each_byte[starts], lengths)
+    # No index is out of range. The mode only spares numpy a copy and its checks.
+    numbers = numbers_of_words(word_at_each_byte.take(starts, mode="clip"), lengths)
     if longest > WORD_DIGITS:
         for index in np.flatnonzero(lengths > WORD_DIGITS):
             numbers[index] = int(text[starts[index] : commas[index + 1]])

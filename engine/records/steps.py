@@ -123,6 +123,11 @@ class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=Tru
         """A step that lists no spans has one: that of its run, with logits for the last token."""
         return self.spans or [Span(self.run, self.position, self.tokens, 1, self.phase == "decode")]
 
+    @property
+    def span_count(self) -> int:
+        """The length of `all_spans`, without making that list."""
+        return len(self.spans) or 1
+
 
 def phase_of(spans: Iterable[Span]) -> str:
     """Name the phase of a pass by the tokens that it holds."""

@@ -12,7 +12,7 @@ from engine.records.numbers import parse_lists
 from engine.records.reader import read_recording
 from tests.synthetic import recording, save
 
-LINE = 150  # It holds the step of that number, in the second batch.
+LINE = 150  # It holds the step of that number, in a later batch than the first.
 
 
 @pytest.fixture
