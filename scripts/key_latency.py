@@ -95,15 +95,11 @@ def matches(pattern: str) -> Callable[[Terminal], list[str]]:
     return lambda terminal: re.findall(pattern, terminal.text())
 
 
-def is_on_first_stage(terminal: Terminal) -> bool:
-    """A redraw sorts the rows anew, but changes this only if another group becomes the slowest."""
-    return bool(re.search(r"ms/tok.*\n│ ▸", terminal.text()))
-
-
 FOCUS = matches(r"focus: \w+")
 IS_PAUSED = matches(r"‖ paused|◀")
 HELP = matches("escape closes")
 STAGE_PATH = matches(r"─ Stages(?: › \S+)*")
+STAGE = matches(r"\n│ ▸ ?\S+")  # by name, since a redraw sorts the rows anew and the cursor follows its own
 CELL = matches(r"▸ \S+, layer \d+")
 
 
@@ -116,9 +112,9 @@ def tour(terminal: Terminal) -> Iterator[Press]:
         if CELL(terminal):
             yield Press("arrow in Layers", "up", CELL)
             yield Press("arrow in Layers", "down", CELL)
-    if is_on_first_stage(terminal):
-        yield Press("arrow in Stages", "down", is_on_first_stage)
-        yield Press("arrow in Stages", "up", is_on_first_stage)
+    if STAGE_PATH(terminal) and STAGE(terminal):
+        yield Press("arrow in Stages", "down", STAGE)
+        yield Press("arrow in Stages", "up", STAGE)
         yield Press("enter", "enter", STAGE_PATH)
         yield Press("escape", "escape", STAGE_PATH)
     if FOCUS(terminal):
