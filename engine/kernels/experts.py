@@ -1,27 +1,30 @@
 """Mixtures of experts: choosing them, multiplying by the chosen ones alone, and adding up their results.
 
-Between these, a token's row holds one stretch for each of its slots.
+Between these, a token's row holds one stretch for each of its slots. A batch's tokens are grouped by expert, so that each
+expert's weights are read once and go through the matrix kernel.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
+from engine.kernels import gemm
 from engine.kernels.arrays import Floats
 from engine.kernels.codegen.flow import Variable, loop, repeat, strides, when
-from engine.kernels.codegen.kernel import Job, Work, kernel
-from engine.kernels.codegen.maths import exp, fma, maximum
+from engine.kernels.codegen.kernel import Job, Work, kernel, part_of
+from engine.kernels.codegen.maths import ceil_div, exp, fma, maximum
 from engine.kernels.codegen.target import target
 from engine.kernels.codegen.values import F32, Pointer, Value, constant, index
 from engine.kernels.formats import has_kernels
-from engine.kernels.matmul import MAX_CHUNKS, chunks_for, group_size, kernel_name, multiply
+from engine.kernels.matmul import MAX_CHUNKS, chunks_for, kernel_name, multiply
 from engine.kernels.matvec import multiply_rows
 from engine.kernels.packing import packed
 from engine.kernels.tape import Route, Tape, streaming
 from engine.model.header import Tensor
 from engine.records.stages import Amount, Cost
+
+TOKENS_FOR_GEMM = 3  # With fewer, unpacking an expert's weights costs more than it saves.
 
 
 @kernel
@@ -48,10 +51,32 @@ def choose_experts(work: Work, logits: Pointer, count: Value, chosen: Pointer, w
             best[slot] /= total.value
 
 
+@kernel
+def sort_by_expert(work: Work, chosen: Pointer, used: Value, count: Value, pairs: Pointer, starts: Pointer) -> None:
+    """A counting sort of the batch's pairs."""
+    total = work.tokens * used
+    for expert in loop(0, count + 1):
+        starts[expert] = 0
+    for pair in loop(0, total):
+        starts[chosen[pair]] += 1
+    for expert in loop(0, count):
+        starts[expert + 1] += starts[expert]
+    # Each entry now ends its expert's range. Filling the range from its end moves the entry to its start.
+    for done in loop(0, total):
+        pair = total - done - 1
+        starts[chosen[pair]] -= 1
+        pairs[starts[chosen[pair]]] = pair
+
+
 def route(tape: Tape, logits: Floats, used: int) -> Route:
-    """The `used` experts with the largest logits, weighted by a softmax over those."""
-    shape = len(logits), used
-    choice = Route(tape.buffer(f"experts {tape.layer}", shape, np.int64), tape.buffer("expert weights", shape))
+    """Choose the `used` experts with the largest logits, and weight them by a softmax over those."""
+    rows, count = logits.shape
+    choice = Route(
+        experts=tape.buffer(f"experts {tape.layer}", (rows, used), np.int64),
+        weights=tape.buffer("expert weights", (rows, used)),
+        pairs=tape.buffer("pairs by expert", (rows * used,), np.int64),
+        starts=tape.buffer("starts of experts", (count + 1,), np.int64),
+    )
     tape.routes[tape.layer or 0] = choice
 
     def reference(_position: int, tokens: int) -> None:
@@ -59,33 +84,83 @@ def route(tape: Tape, logits: Floats, used: int) -> Route:
         best = np.take_along_axis(logits[:tokens], choice.experts[:tokens], 1)
         choice.weights[:tokens] = np.exp(best - best[:, :1]) / np.exp(best - best[:, :1]).sum(1, keepdims=True)
 
-    job = tape.by_rows(choose_experts(logits, logits.shape[1], choice.experts, choice.weights, used), logits)
-    tape.add("ffn_route", choice.weights, reference, [job], streaming(logits.shape[1], 1, 1))
+    jobs = [tape.by_rows(choose_experts(logits, count, choice.experts, choice.weights, used), logits)]
+    if rows > 1:
+        jobs.append(sort_by_expert(choice.experts, used, count, choice.pairs, choice.starts))
+    tape.add("ffn_route", choice.weights, reference, jobs, streaming(count, 1, 1))
     return choice
-
-
-@contextmanager
-def pairs_of(work: Work, chosen: Pointer, owner: Value, batch: bool) -> Iterator[tuple[Value, Value]]:
-    """Runs its body for an expert and each slot that chose it. For one token, `owner` is the slot itself."""
-    if not batch:
-        yield chosen[owner], owner
-        return
-    for pair in loop(0, work.tokens * (chosen.row(1).address - chosen.address >> 3)):
-        with when(chosen[pair].equals(owner)):
-            yield owner, pair
 
 
 @kernel
 def routed_matvec(
-    work: Work, weights: Pointer, rows: Value, values: Pointer, scales: Pointer, sums: Pointer, chosen: Pointer,
-    out: Pointer, pieces: Value, sharing: Value, *, kind: str, width: int, batch: bool,
-) -> None:  # fmt: skip
-    """A chunk is some of one expert's rows, which stay in cache for all its tokens. `sharing` slots have one input."""
-    owner, piece = work.chunk // pieces, work.chunk % pieces
-    with pairs_of(work, chosen, owner, batch) as (expert, pair):
-        inputs = [array.row(pair // sharing) for array in (values, scales, sums)]
-        ends = piece * rows // pieces, (piece + 1) * rows // pieces
-        multiply_rows(kind, width, weights.row(expert * rows), ends, inputs, out + pair * rows)
+    work: Work,
+    weights: Pointer,
+    rows: Value,
+    inputs: Pointer,
+    out: Pointer,
+    pieces: Value,
+    sharing: Value,
+    chosen: Pointer,
+    *,
+    kind: str,
+    width: int,
+) -> None:
+    """For one token, a chunk is one of the `pieces` of one slot's expert. `sharing` slots have the same input."""
+    slot = work.chunk // pieces
+    piece = work.chunk % pieces
+    matrix = weights.row(chosen[slot] * rows)
+    multiply_rows(kind, width, matrix, part_of(rows, piece, pieces), inputs.row(slot // sharing), out + slot * rows)
+
+
+@kernel
+def routed_gemm(
+    work: Work,
+    weights: Pointer,
+    rows: Value,
+    inputs: Pointer,
+    out: Pointer,
+    pieces: Value,
+    sharing: Value,
+    pairs: Pointer,
+    starts: Pointer,
+    *,
+    kind: str,
+    width: int,
+) -> None:
+    """For a batch, a chunk is one of the `pieces` of one expert, for all the tokens that chose it."""
+    expert = work.chunk // pieces
+    piece = work.chunk % pieces
+    matrix = weights.row(expert * rows)
+    tokens = starts[expert + 1] - starts[expert]
+
+    def locate(number: Value) -> tuple[Pointer, Pointer]:
+        pair = pairs[starts[expert] + number]
+        return inputs.row(pair // sharing), out + pair * rows
+
+    panel_rows = gemm.panel_rows(target())
+    with when((tokens < TOKENS_FOR_GEMM) | (rows < panel_rows)):
+        for number in loop(0, tokens):
+            multiply_rows(kind, width, matrix, part_of(rows, piece, pieces), *locate(number))
+    with when((tokens >= TOKENS_FOR_GEMM) & (rows >= panel_rows)):
+        panels = part_of(ceil_div(rows, panel_rows), piece, pieces)
+        gemm.multiply_panels(gemm.Panel(kind, width, work.scratch), matrix, rows, panels, tokens, locate)
+
+
+def expert_jobs(tape: Tape, weight: Tensor, x: Floats, choice: Route, out: Floats) -> list[Job]:
+    """Give the jobs that pack the input and multiply it by the chosen experts."""
+    experts, rows, width = weight.shape
+    used = choice.experts.shape[1]
+    inputs_per_token = x.shape[1] // width
+    inputs, jobs = packed(tape, x, weight.type, inputs_per_token)
+
+    owners = used if len(x) == 1 else experts
+    pieces = max(1, min(chunks_for(weight.data.nbytes // experts), MAX_CHUNKS // owners, rows))
+    common = weight.data, rows, inputs, out, pieces, used // inputs_per_token
+    if len(x) == 1:
+        job = routed_matvec(*common, choice.experts, kind=weight.type, width=width)
+        return [*jobs, job.split(owners * pieces)]
+    job = routed_gemm(*common, choice.pairs, choice.starts, kind=weight.type, width=width)
+    return [*jobs, job.split(owners * pieces, gemm.scratch_bytes(weight.type, width, tape.plan.target))]
 
 
 def expert_matmul(
@@ -105,14 +180,7 @@ def expert_matmul(
             multiply(x[:tokens].reshape(tokens, each, width)[token, slot % each], weight, result, expert * rows)
             out.reshape(-1, used, rows)[token, slot] = result
 
-    jobs: list[Job] = []
-    if has_kernels(weight.type):
-        inputs, jobs = packed(tape, x, group_size(weight), 1, each)
-        owners = experts if len(x) > 1 else used
-        pieces = max(1, min(chunks_for(size), MAX_CHUNKS // owners, rows))
-        constants = {"kind": weight.type, "width": width, "batch": len(x) > 1}
-        job = routed_matvec(weight.data, rows, *inputs, choice.experts, out, pieces, used // each, **constants)
-        jobs.append(job.split(owners * pieces))
+    jobs = expert_jobs(tape, weight, x, choice, out) if has_kernels(weight.type) else []
     cost = Cost(Amount(used * size), Amount(per_token=2 * used * rows * width))
     tape.add(name, out, reference, jobs, cost, [weight], matmul=True, parts=parts, kernel=kernel_name(tape, weight))
     choice.expert_bytes[tape.operations[-1].stage.identity] = size

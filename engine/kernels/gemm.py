@@ -1,137 +1,159 @@
 """A matrix times many vectors: prefill's kernel. It is bound by arithmetic, so it keeps a tile of sums in registers.
 
-A panel of rows is unpacked once into scratch, to bytes and float32 scales (or to float32). From there on the code is
-the same for every format: a few weights are broadcast and multiply a vector that holds one lane for each token.
+A *panel* of weight rows is unpacked once into scratch, to bytes and float32 scales (or to float32), and transposed so
+that a vector holds one lane for each row. From there on the code is the same for every format: four input bytes of one
+token are broadcast, and multiply that vector. The tokens of a tile need not be neighbours, so an expert's tokens are
+read where they lie.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
-from engine.kernels.codegen.flow import Variable, loop, when
+from engine.kernels.arrays import CACHE_LINE, round_up
+from engine.kernels.codegen.flow import Variable, loop
 from engine.kernels.codegen.kernel import Work, kernel
-from engine.kernels.codegen.maths import ceil_div, fma, minimum
+from engine.kernels.codegen.maths import ceil_div, fma, minimum, transposed
 from engine.kernels.codegen.target import ByteDot, Target, target
 from engine.kernels.codegen.values import F32, I8, I32, Pointer, Value, constant
 from engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, dequantize_row
 from engine.kernels.matvec import prefetch
+from engine.kernels.packing import PackedRow
 
-PANEL_ROWS = 16
-TILE_ROWS = 4
-TILE_VECTORS = 2
-Sums = dict[tuple[int, int], Variable]  # by row of the tile and vector of tokens
+TILE_TOKENS = 4
+TILE_VECTORS = 2  # of weight rows
+WORD_BYTES = 4  # A word is one float, or the four quants that a dot product sums into one lane.
+
+Sums = dict[tuple[int, int], Variable]  # by token of the tile and vector of rows
+Locate = Callable[[Value], tuple[Pointer, Pointer]]  # from a token's number to its input and its output
 
 
-def tile_tokens(isa: Target) -> int:
+def panel_rows(isa: Target) -> int:
+    """Give the number of weight rows in a panel. The kernel needs a matrix with at least that many."""
     return TILE_VECTORS * isa.lanes
 
 
-def panel_row_bytes(kind: str, width: int) -> int:
-    """Quants, scales and minimums, or floats. One more cache line keeps rows out of each other's cache sets."""
-    return (4 * width if kind in FLOAT_BYTES else width + 8 * width // BLOCK_FORMATS[kind].group) + 64
+def row_words(kind: str, width: int) -> int:
+    """Give the length of an unpacked row: its floats, or its quants and then its scales and its minimums."""
+    words = width if kind in FLOAT_BYTES else width // WORD_BYTES + 2 * (width // BLOCK_FORMATS[kind].group)
+    return round_up(words, CACHE_LINE // WORD_BYTES)
+
+
+def scratch_bytes(kind: str, width: int, isa: Target) -> int:
+    """Give the room for a panel, and for one vector's rows before they are transposed."""
+    row_bytes = WORD_BYTES * row_words(kind, width)
+    return panel_rows(isa) * row_bytes + isa.lanes * (row_bytes + CACHE_LINE)
 
 
 @dataclass
 class Panel:
+    """Unpacked weights in a thread's scratch, laid out as [word of a row][row]."""
+
     kind: str
     width: int
     memory: Pointer
     has_minimums: bool = False
 
-    def row(self, number: Value) -> Pointer:
-        return self.memory + number * panel_row_bytes(self.kind, self.width)
+    def words(self, number: Value, vector: int) -> Pointer:
+        """Point at one word of each row that this vector holds."""
+        return self.memory.view(F32) + number * panel_rows(target()) + vector * target().lanes
 
-    def scales(self, number: Value) -> Pointer:
-        return (self.row(number) + self.width).view(F32)
+    def staged_row(self, number: Value | int) -> Pointer:
+        """Point at a row that waits to be transposed. A spare cache line keeps rows out of each other's cache sets."""
+        row_bytes = WORD_BYTES * row_words(self.kind, self.width)
+        return self.memory + panel_rows(target()) * row_bytes + number * (row_bytes + CACHE_LINE)
 
-    def minimums(self, number: Value) -> Pointer:
-        return self.scales(number) + self.width // BLOCK_FORMATS[self.kind].group
-
-    def unpack(self, number: Value, source: Pointer) -> None:
+    def unpack(self, source: Pointer, destination: Pointer) -> None:
         if self.kind in FLOAT_BYTES:
             for start, weights in dequantize_row(self.kind, source, self.width):
-                (self.row(number).view(F32) + start).store(weights)
+                (destination.view(F32) + start).store(weights)
             return
         layout = BLOCK_FORMATS[self.kind]
+        scales = (destination + self.width).view(F32)
+        minimums = scales + self.width // layout.group
         for span in layout.spans(source, self.width):
             prefetch(span.source, span.size)
             for first, quants in span.runs:
-                (self.row(number) + span.start + first).store(quants)
-            (self.scales(number) + span.start // layout.group).store(span.scales)
+                (destination + span.start + first).store(quants)
+            (scales + span.start // layout.group).store(span.scales)
             if span.minimums is not None:
                 self.has_minimums = True
-                (self.minimums(number) + span.start // layout.group).store(span.minimums)
+                (minimums + span.start // layout.group).store(span.minimums)
+
+    def fill(self, weights: Pointer) -> None:
+        """Unpack the rows that begin at `weights`, and transpose them a square at a time."""
+        lanes = target().lanes
+        for vector in loop(0, TILE_VECTORS):
+            for row in loop(0, lanes):
+                self.unpack(weights.row(vector * lanes + row), self.staged_row(row))
+            for word in loop(0, row_words(self.kind, self.width), lanes):
+                square = [(self.staged_row(row).view(F32) + word).load(lanes) for row in range(lanes)]
+                for offset, column in enumerate(transposed(square)):
+                    (self.words(word + offset, 0) + vector * lanes).store(column)
 
 
-def cells() -> Iterator[tuple[int, int]]:
-    return product(range(TILE_ROWS), range(TILE_VECTORS))
-
-
-def multiply_floats(totals: Sums, panel: Panel, first: Value, values: Pointer) -> None:
+def multiply_floats(totals: Sums, panel: Panel, inputs: list[Pointer]) -> None:
     lanes = target().lanes
     for column in loop(0, panel.width):
-        inputs = [(values + (column * TILE_VECTORS + part) * lanes).load(lanes) for part in range(TILE_VECTORS)]
-        weights = [panel.row(first + row).view(F32)[column] for row in range(TILE_ROWS)]
-        for (row, part), total in totals.items():
-            total.value = fma(inputs[part], weights[row], total.value)
+        weights = [panel.words(column, vector).load(lanes) for vector in range(TILE_VECTORS)]
+        for (token, vector), total in totals.items():
+            total.value = fma(weights[vector], inputs[token][column], total.value)
 
 
-def multiply_bytes(totals: Sums, panel: Panel, first: Value, values: Pointer, scales: Pointer, sums: Pointer) -> None:
+def multiply_bytes(totals: Sums, panel: Panel, inputs: list[Pointer]) -> None:
     layout = BLOCK_FORMATS[panel.kind]
     lanes = target().lanes
-    tile = tile_tokens(target())
-    for group in loop(0, panel.width // layout.group):
+    groups = panel.width // layout.group
+    words_in_group = layout.group // WORD_BYTES
+    rows = [PackedRow(values, panel.width, layout.group) for values in inputs]
+    for group in loop(0, groups):
         dots = {cell: ByteDot(layout.top, lanes) for cell in totals}
-        for four in range(0, layout.group, 4):
-            column = group * layout.group + four
-            inputs = [(values + column * tile + 4 * lanes * part).load(4 * lanes) for part in range(TILE_VECTORS)]
-            for row in range(TILE_ROWS):
-                weights = (panel.row(first + row) + column).view(I32).load().splat(lanes).view(I8)
-                for part in range(TILE_VECTORS):
-                    dots[row, part].add(weights, inputs[part])
-        for (row, part), total in totals.items():
-            tokens = group * tile + part * lanes
-            scale = (scales + tokens).load(lanes) * panel.scales(first + row)[group]
-            total.value = fma(dots[row, part].total().to(F32), scale, total.value)
+        for step in range(words_in_group):
+            word = group * words_in_group + step
+            weights = [panel.words(word, vector).load(lanes).view(I8) for vector in range(TILE_VECTORS)]
+            for token, row in enumerate(rows):
+                four_inputs = row.values.view(I32)[word].splat(lanes).view(I8)
+                for vector in range(TILE_VECTORS):
+                    dots[token, vector].add(weights[vector], four_inputs)
+
+        scale_word = group + panel.width // WORD_BYTES
+        for (token, vector), total in totals.items():
+            scale = panel.words(scale_word, vector).load(lanes) * rows[token].scales[group]
+            total.value = fma(dots[token, vector].total().to(F32), scale, total.value)
             if panel.has_minimums:
-                total.value = fma((sums + tokens).load(lanes), panel.minimums(first + row)[group], total.value)
+                minimums = panel.words(scale_word + groups, vector).load(lanes)
+                total.value = fma(minimums, rows[token].sums[group], total.value)
+
+
+def multiply_panels(
+    panel: Panel, weights: Pointer, rows: Value, panels: tuple[Value, Value], tokens: Value, locate: Locate
+) -> None:
+    """Multiply a range of the matrix's panels by some tokens.
+
+    The last panel moves up so that it is full, and the last tile repeats its last token. Both store some results twice.
+    """
+    lanes = target().lanes
+    height = panel_rows(target())
+    multiply = multiply_floats if panel.kind in FLOAT_BYTES else multiply_bytes
+    for number in loop(*panels):
+        top = minimum(number * height, rows - height)
+        panel.fill(weights.row(top))
+        for first in loop(0, tokens, TILE_TOKENS):
+            places = [locate(minimum(first + token, tokens - 1)) for token in range(TILE_TOKENS)]
+            cells = product(range(TILE_TOKENS), range(TILE_VECTORS))
+            totals = {cell: Variable(constant(0, F32, lanes)) for cell in cells}
+            multiply(totals, panel, [source for source, _ in places])
+            for (token, vector), total in totals.items():
+                _, destination = places[token]
+                (destination + top + vector * lanes).store(total.value)
 
 
 @kernel
-def gemm(
-    work: Work,
-    weights: Pointer,
-    rows: Value,
-    values: Pointer,
-    scales: Pointer,
-    sums: Pointer,
-    out: Pointer,
-    *,
-    kind: str,
-    width: int,
-) -> None:
-    lanes, tile = target().lanes, tile_tokens(target())
-    results = work.scratch.view(F32)  # [row of the panel][token of the tile]
-    panel = Panel(kind, width, (results + PANEL_ROWS * tile).view(I8))
-    for number in loop(*work.share(ceil_div(rows, PANEL_ROWS))):
-        top = number * PANEL_ROWS
-        for row in loop(0, PANEL_ROWS):
-            panel.unpack(row, weights.row(minimum(top + row, rows - 1)))
-        for tile_number in loop(0, ceil_div(work.tokens, tile)):
-            for first in loop(0, PANEL_ROWS, TILE_ROWS):
-                totals = {cell: Variable(constant(0, F32, lanes)) for cell in cells()}
-                if kind in FLOAT_BYTES:
-                    multiply_floats(totals, panel, first, values.row(tile_number))
-                else:
-                    multiply_bytes(totals, panel, first, *(array.row(tile_number) for array in (values, scales, sums)))
-                for (row_in_tile, part), total in totals.items():
-                    (results + (first + row_in_tile) * tile + part * lanes).store(total.value)
-            for token in loop(0, minimum(work.tokens - tile_number * tile, tile)):
-                destination = out.row(tile_number * tile + token) + top
-                for row_in_panel in range(PANEL_ROWS):
-                    with when(top + row_in_panel < rows):
-                        destination[row_in_panel] = results[token + row_in_panel * tile]
+def gemm(work: Work, weights: Pointer, rows: Value, inputs: Pointer, out: Pointer, *, kind: str, width: int) -> None:
+    """A chunk is some panels, for all of the step's tokens."""
 
+    def locate(token: Value) -> tuple[Pointer, Pointer]:
+        return inputs.row(token), out.row(token)
 
-def scratch_bytes(kind: str, width: int, isa: Target) -> int:
-    return PANEL_ROWS * (4 * tile_tokens(isa) + panel_row_bytes(kind, width))
+    panels = work.share(ceil_div(rows, panel_rows(target())))
+    multiply_panels(Panel(kind, width, work.scratch), weights, rows, panels, work.tokens, locate)

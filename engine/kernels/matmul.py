@@ -1,5 +1,7 @@
 """Operations that read a weight matrix: products and embedding look-ups."""
 
+import math
+
 import gguf
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +11,7 @@ from engine.kernels import gemm
 from engine.kernels.arrays import Floats
 from engine.kernels.codegen.kernel import Job, Work, kernel
 from engine.kernels.codegen.values import Pointer, Value
-from engine.kernels.formats import BLOCK_FORMATS, dequantize_row, has_kernels
+from engine.kernels.formats import dequantize_row, has_kernels
 from engine.kernels.matvec import matvec
 from engine.kernels.packing import packed
 from engine.kernels.tape import Tape
@@ -46,10 +48,6 @@ def multiply(x: Floats, weight: Tensor, out: Floats, first_row: int = 0) -> None
         out[:, start:stop] = x @ dequantize(weight, slice(first_row + start, first_row + stop)).T
 
 
-def group_size(weight: Tensor) -> int:
-    return BLOCK_FORMATS[weight.type].group if weight.type in BLOCK_FORMATS else 0
-
-
 def chunks_for(weight_bytes: int) -> int:
     return min(max(1, weight_bytes // CHUNK_BYTES), MAX_CHUNKS)
 
@@ -66,13 +64,14 @@ def matmul_jobs(tape: Tape, x: Floats, weight: Tensor, out: Floats) -> list[Job]
         return []
     rows = len(weight.data)
     constants = {"kind": weight.type, "width": x.shape[1]}
-    if len(x) == 1:
-        inputs, jobs = packed(tape, x, group_size(weight), 1)
-        return [*jobs, matvec(weight.data, rows, *inputs, out, **constants).split(chunks_for(weight.data.nbytes))]
-    inputs, jobs = packed(tape, x, group_size(weight), gemm.tile_tokens(tape.plan.target))
+    inputs, jobs = packed(tape, x, weight.type)
+    panel_rows = gemm.panel_rows(tape.plan.target)
+    if len(x) == 1 or rows < panel_rows:
+        chunks = min(chunks_for(len(x) * weight.data.nbytes), rows)
+        return [*jobs, matvec(weight.data, rows, inputs, out, **constants).split(chunks)]
     scratch = gemm.scratch_bytes(weight.type, x.shape[1], tape.plan.target)
-    chunks = min(-(-rows // gemm.PANEL_ROWS), MAX_CHUNKS)
-    return [*jobs, gemm.gemm(weight.data, rows, *inputs, out, **constants).split(chunks, scratch)]
+    chunks = min(math.ceil(rows / panel_rows), MAX_CHUNKS)
+    return [*jobs, gemm.gemm(weight.data, rows, inputs, out, **constants).split(chunks, scratch)]
 
 
 def matmul_cost(weight: Tensor) -> Cost:

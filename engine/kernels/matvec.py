@@ -7,6 +7,7 @@ from engine.kernels.codegen.maths import fma, fold, padded
 from engine.kernels.codegen.target import ByteDot, target
 from engine.kernels.codegen.values import F32, Pointer, Value, constant
 from engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, load_weights
+from engine.kernels.packing import PackedRow
 
 PREFETCH_BYTES = 4096
 
@@ -16,14 +17,16 @@ def prefetch(source: Pointer, size: int) -> None:
         source.prefetch(PREFETCH_BYTES + line)
 
 
-def block_dot(kind: str, width: int, row: Pointer, values: Pointer, scales: Pointer, sums: Pointer) -> Value:
-    layout, lanes = BLOCK_FORMATS[kind], target().lanes
+def block_dot(kind: str, width: int, row: Pointer, values: Pointer) -> Value:
+    layout = BLOCK_FORMATS[kind]
+    lanes = target().lanes
+    packed = PackedRow(values, width, layout.group)
     totals = [Variable(constant(0, F32, lanes)) for _ in range(2)]  # two chains hide the latency of fma
     for span in layout.spans(row, width):
         prefetch(span.source, span.size)
         first_group = span.start // layout.group
         groups = len(span.scales)
-        both_scales = span.scales * (scales + first_group).load(groups)
+        both_scales = span.scales * (packed.scales + first_group).load(groups)
         for number, (first, quants) in enumerate(span.runs):
             dot = ByteDot(layout.top, len(quants) // 4)
             total = totals[number % 2]
@@ -31,7 +34,7 @@ def block_dot(kind: str, width: int, row: Pointer, values: Pointer, scales: Poin
             scale = both_scales.pick((first + byte) // layout.group for byte in range(0, len(quants), 4))
             total.value = fma(padded(dot.total().to(F32), lanes), padded(scale, lanes), total.value)
         if span.minimums is not None:
-            terms = span.minimums * (sums + first_group).load(groups)
+            terms = span.minimums * (packed.sums + first_group).load(groups)
             for start in range(0, groups, lanes):
                 totals[start // lanes].value += padded(terms.pick(range(start, min(start + lanes, groups))), lanes)
     return fold(totals[0].value + totals[1].value)
@@ -48,22 +51,17 @@ def float_dot(kind: str, width: int, row: Pointer, values: Pointer) -> Value:
     return fold(total.value)
 
 
-def row_dot(kind: str, width: int, row: Pointer, values: Pointer, scales: Pointer, sums: Pointer) -> Value:
-    if kind in FLOAT_BYTES:
-        return float_dot(kind, width, row, values)
-    return block_dot(kind, width, row, values, scales, sums)
-
-
 def multiply_rows(
-    kind: str, width: int, weights: Pointer, ends: tuple[Value, Value], inputs: list[Pointer], out: Pointer
+    kind: str, width: int, weights: Pointer, ends: tuple[Value, Value], values: Pointer, out: Pointer
 ) -> None:
+    """Multiply a range of the matrix's rows by one input."""
+    dot = float_dot if kind in FLOAT_BYTES else block_dot
     for row in loop(*ends):
-        out[row] = row_dot(kind, width, weights.row(row), *inputs)
+        out[row] = dot(kind, width, weights.row(row), values)
 
 
 @kernel
-def matvec(
-    work: Work, weights: Pointer, rows: Value, values: Pointer, scales: Pointer, sums: Pointer, out: Pointer,
-    *, kind: str, width: int,
-) -> None:  # fmt: skip
-    multiply_rows(kind, width, weights, work.share(rows), [values, scales, sums], out)
+def matvec(work: Work, weights: Pointer, rows: Value, inputs: Pointer, out: Pointer, *, kind: str, width: int) -> None:
+    """A chunk is some rows. A batch comes here only when its matrix has too few rows for `gemm`."""
+    for token in loop(0, work.tokens):
+        multiply_rows(kind, width, weights, work.share(rows), inputs.row(token), out.row(token))

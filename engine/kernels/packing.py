@@ -1,87 +1,84 @@
 """Prepares a matmul's input once for all matrices that read it.
 
-For block formats the input is rounded to bytes with a scale for each group, as llama.cpp does. Tokens are interleaved
-in tiles so that one vector holds the same inputs of many tokens. With a tile of one, that is plain order:
+For block formats the input is rounded to bytes with a scale for each group, as llama.cpp does. A packed row holds:
 
-    values  [tile number][width / 4][token in tile][4]   int8, or [tile number][width][token in tile] float32
-    scales  [tile number][group][token in tile]
-    sums    the same shape: the sum of the group's rounded values, which the weights' minimums multiply
+    values  [width]  int8
+    scales  [group]  float32
+    sums    [group]  float32: the sum of the group's rounded values, which the weights' minimums multiply
+
+Float formats read their input as it is.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.kernels.arrays import Floats
+from engine.kernels.arrays import CACHE_LINE, Floats, round_up
 from engine.kernels.codegen.flow import loop
 from engine.kernels.codegen.kernel import Job, Work, kernel
-from engine.kernels.codegen.maths import ceil_div, fold, maximum, minimum, nearest
+from engine.kernels.codegen.maths import fold, maximum, nearest
 from engine.kernels.codegen.values import F32, I8, I32, Pointer, where
-from engine.kernels.tape import CHUNKS_PER_THREAD, Tape
+from engine.kernels.formats import BLOCK_FORMATS
+from engine.kernels.tape import Tape
+
+LARGEST_BYTE = 127
+SMALLEST_SCALE = 1e-37  # The reciprocal of a smaller one could overflow.
 
 
-class Packed(NamedTuple):
-    values: NDArray[Any]
-    scales: Floats
-    sums: Floats
+@dataclass(frozen=True)
+class PackedRow:
+    """The parts of one packed input, as a kernel sees them."""
+
+    values: Pointer
+    width: int
+    group: int
+
+    @property
+    def scales(self) -> Pointer:
+        return (self.values + self.width).view(F32)
+
+    @property
+    def sums(self) -> Pointer:
+        return self.scales + self.width // self.group
 
 
 @kernel
-def pack_input(
-    work: Work,
-    x: Pointer,
-    values: Pointer,
-    scales: Pointer,
-    sums: Pointer,
-    *,
-    width: int,
-    group: int,
-    tile: int,
-    each: int,
-) -> None:
-    rows = work.tokens * each
-    first, end = work.share(ceil_div(rows, tile))  # whole tiles, so that no two threads write to one cache line
-    for token in loop(first * tile, minimum(end * tile, rows)):
-        source, number, lane = x.row(token), token // tile, token % tile
-        if not group:
-            for column in loop(0, width):
-                values.row(number)[column * tile + lane] = source[column]
-            continue
+def pack_input(work: Work, x: Pointer, out: Pointer, *, width: int, group: int, each: int) -> None:
+    """Rounds `each` rows of `x` for every token."""
+    for row in loop(*work.share(work.tokens * each)):
+        destination = PackedRow(out.row(row), width, group)
         for block in loop(0, width // group):
-            floats = (source + block * group).load(group)
+            floats = (x.row(row) + block * group).load(group)
             # Compared as integers, NaN is the largest magnitude, so it reaches the output through the scale.
-            scale = fold(floats.view(I32) & 0x7FFFFFFF, maximum).view(F32) / 127
-            rounded = nearest(floats * where(scale > 1e-37, 1 / scale, 0))
-            fours = rounded.to(I8).view(I32)
-            destination = values.row(number).view(I32) + block * (group // 4 * tile)
-            if tile == 1:
-                destination.store(fours)
-            else:
-                for four in range(group // 4):
-                    destination[lane + four * tile] = fours.lane(four)
-            scales.row(number)[block * tile + lane] = scale
-            sums.row(number)[block * tile + lane] = fold(rounded).to(F32) * scale
+            scale = fold(floats.view(I32) & 0x7FFFFFFF, maximum).view(F32) / LARGEST_BYTE
+            rounded = nearest(floats * where(scale > SMALLEST_SCALE, 1 / scale, 0))
+            (destination.values + block * group).store(rounded.to(I8))
+            destination.scales[block] = scale
+            destination.sums[block] = fold(rounded).to(F32) * scale
 
 
-def packed(tape: Tape, x: Floats, group: int, tile: int, each: int = 1) -> tuple[Packed, list[Job]]:
-    """`x` in packed form, and the job that packs it unless an earlier matmul has. A group of 0 keeps floats.
+def packed(tape: Tape, x: Floats, kind: str, each: int = 1) -> tuple[NDArray[Any], list[Job]]:
+    """Give `x` as weights of this kind read it, and the job that packs it unless an earlier matmul has done so.
 
-    A row of `x` holds `each` inputs side by side.
+    A row of `x` holds `each` inputs side by side. The result has a row for every input.
     """
     width = x.shape[1] // each
     inputs = x.reshape(-1, width) if each > 1 else x
-    if not group and tile == 1:
-        return Packed(inputs, inputs, inputs), []
-    key = "packed", width, group, tile
-    if key in tape.memo and tape.memo[key][0] is x:
-        return tape.memo[key][1], []
-    tiles = -(-len(inputs) // tile)
-    groups = width // (group or width)
-    result = Packed(
-        tape.buffer(f"{key} values", (tiles, width * tile), np.int8 if group else np.float32),
-        *(tape.buffer(f"{key} {name}", (tiles, groups * tile)) for name in ("scales", "sums")),
-    )
+    if kind not in BLOCK_FORMATS:
+        return inputs, []
+
+    group = BLOCK_FORMATS[kind].group
+    key = "packed", width, group
+    if key in tape.memo:
+        source, result = tape.memo[key]
+        if source is x:
+            return result, []
+
+    # Rows are whole cache lines, so that no two threads write to the same one.
+    row_bytes = round_up(width + 2 * 4 * (width // group), CACHE_LINE)
+    result = tape.buffer(str(key), (len(inputs), row_bytes), np.int8)
     tape.memo[key] = x, result
-    job = pack_input(inputs, *result, width=width, group=group, tile=tile, each=each)
-    return result, [job.split(min(len(x), tiles, CHUNKS_PER_THREAD * tape.plan.threads))]
+    job = pack_input(inputs, result, width=width, group=group, each=each)
+    return result, [tape.by_rows(job, x)]

@@ -63,6 +63,9 @@ class Route:
 
     experts: NDArray[np.int64]  # [token][slot]
     weights: Floats  # the same shape
+    # A pair is a token's slot, numbered `token * slots + slot`. For batches, the pairs are sorted by expert.
+    pairs: NDArray[np.int64]
+    starts: NDArray[np.int64]  # [expert]: where its pairs begin. One more entry ends the last expert's.
     expert_bytes: dict[Hashable, int] = field(default_factory=dict)  # of one expert, by the identity of a stage
 
 

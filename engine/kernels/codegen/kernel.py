@@ -39,6 +39,11 @@ KIND_OF_DTYPE = {np.dtype(name): name for name in ELEMENTS}  # `dtype.name` take
 Argument = NDArray[Any] | int | float
 
 
+def part_of(total: Index, number: Value, parts: Value) -> tuple[Value, Value]:
+    """Cut `total` items into nearly equal parts, and give where one of them starts and ends."""
+    return number * total // parts, (number + 1) * total // parts
+
+
 @dataclass(frozen=True)
 class Work:
     """What a kernel knows about the piece of work that it was handed."""
@@ -50,7 +55,7 @@ class Work:
     scratch: Pointer  # this thread's own
 
     def share(self, total: Index) -> tuple[Value, Value]:
-        return self.chunk * total // self.chunks, (self.chunk + 1) * total // self.chunks
+        return part_of(total, self.chunk, self.chunks)
 
     def my_tokens(self) -> Any:
         return loop(*self.share(self.tokens))

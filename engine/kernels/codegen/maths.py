@@ -48,6 +48,28 @@ def padded(x: Value, lanes: int) -> Value:
     return x.pick((min(lane, len(x)) for lane in range(lanes)), x.like(0))
 
 
+def transposed(square: list[Value]) -> list[Value]:
+    """Turn n vectors of n lanes into the vectors of their columns.
+
+    Each round swaps one bit of the row's number with the same bit of the column's, for blocks of 1, 2, 4... lanes.
+    """
+    size = len(square)
+    rows = list(square)
+    block = 1
+    while block < size:
+        # In `pick`, the second vector's lanes are numbered from `size`.
+        upper_lanes = [size + lane - block if lane & block else lane for lane in range(size)]
+        lower_lanes = [size + lane if lane & block else lane + block for lane in range(size)]
+        for number in range(size):
+            if not number & block:
+                upper = rows[number]
+                lower = rows[number + block]
+                rows[number] = upper.pick(upper_lanes, lower)
+                rows[number + block] = upper.pick(lower_lanes, lower)
+        block *= 2
+    return rows
+
+
 def nearest(x: Value) -> Value:
     return (x + ROUNDER).view(I32) - x.like(ROUNDER).view(I32)
 
