@@ -23,6 +23,7 @@ from engine.records.descriptions import EngineInfo, Placement
 from engine.settings import Settings
 
 DEFAULT_BATCH = 128
+DEFAULT_EXPERT_BATCH = 512  # Each expert sees only a few of a batch's tokens, and needs enough to repay its unpacking.
 CACHE_TYPES = {"f16": np.float16, "f32": np.float32}
 
 
@@ -38,9 +39,10 @@ class NumpyBackend:
         if settings.gpu_layers or settings.library or settings.rpc:
             raise InputError("The numpy engine uses no GPU and no llama.cpp build. Add --engine llama.cpp.")
         self.file, self.progress, self.position = file, progress, 0
+        default_batch = DEFAULT_EXPERT_BATCH if file.get(".expert_count", int, 0) else DEFAULT_BATCH
         self.settings = replace(
             settings,
-            batch=min(settings.batch or DEFAULT_BATCH, settings.context),
+            batch=min(settings.batch or default_batch, settings.context),
             flash_attention=settings.flash_attention is not False and settings.kernels == "vector",
             trace_every=1 if settings.trace_every is None else settings.trace_every,
         )

@@ -115,6 +115,7 @@ def multiply_bytes(totals: Sums, panel: Panel, inputs: list[Pointer]) -> None:
                 four_inputs = row.values.view(I32)[word].splat(lanes).view(I8)
                 for vector in range(TILE_VECTORS):
                     dots[token, vector].add(weights[vector], four_inputs)
+                    dots[token, vector].settle()
 
         scale_word = group + panel.width // WORD_BYTES
         for (token, vector), total in totals.items():

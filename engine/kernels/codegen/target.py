@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, reduce
 
-from llvmlite import binding
+from llvmlite import binding, ir
 
 from engine.errors import InputError
 from engine.kernels.codegen.arm import has_dot_products
@@ -21,6 +21,7 @@ from engine.kernels.codegen.values import (
     Pointer,
     Value,
     constant,
+    emit,
     intrinsic,
     join,
     shaped,
@@ -161,6 +162,16 @@ def relax() -> None:
         intrinsic("llvm.aarch64.hint", VOID, constant(ARM_YIELD_HINT, I32))
 
 
+def settled(x: Value) -> Value:
+    """Give `x` back, and make the compiler finish it here.
+
+    Left alone, LLVM reorders a tile's integer sums until they no longer fit in AVX2's sixteen registers. It cannot move
+    work across an empty piece of assembly that claims to change the value.
+    """
+    signature = ir.FunctionType(x.ir.type, [x.ir.type])
+    return Value(emit().asm(signature, "", "=v,0", [x.ir], side_effect=True))
+
+
 class ByteDot:
     """Sums products of weight bytes and activation bytes; lane i of the total covers bytes 4i to 4i+3 of each `add`.
 
@@ -210,6 +221,15 @@ class ByteDot:
         self.room -= 1
         if not self.room:
             self.total()
+
+    def settle(self) -> None:
+        """Keep the products so far in their order, which a kernel with many sums needs."""
+        if target().dot != "pairs":
+            return
+        if self.pending is None:
+            self.sums = settled(self.sums)
+        else:
+            self.pending = settled(self.pending)
 
     def total(self) -> Value:
         if self.pending is not None:
