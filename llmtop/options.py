@@ -37,7 +37,12 @@ OPTIONS = {
     "cache_type": Option(
         "--cache-type", choice(*CACHE_TYPES), "TYPE", "Of the KV cache: f16 (default), f32; q8_0, ... in llama.cpp."
     ),
-    "batch": Option("-b --batch --batch-size", Whole(1, MAX_BATCH), "N", "Prompt tokens in one step."),
+    "batch": Option(
+        "-b --batch --batch-size",
+        Whole(1, MAX_BATCH),
+        "N",
+        "Prompt tokens in one step. numpy: 128, or 512 with experts.",
+    ),
     "gpu_layers": Option(
         "-ngl --gpu-layers --n-gpu-layers",
         values.GpuLayers(-1, 9999),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from engine.kernels import avx2
 from engine.kernels.codegen.target import from_half, target
 from engine.kernels.codegen.values import I1, I8, I16, I32, Pointer, Value, join, vector, where
 
@@ -41,6 +42,8 @@ def fetch(blocks: Sequence[Pointer], fields: Sequence[Field]) -> Value:
         case Nibbles():
             twice = reduce(join, (join(packed, packed) for packed in (source.load(16) for source in sources)))
             return (twice.view(I32) >> [0, 0, 0, 0, 4, 4, 4, 4] * len(sources)).view(I8) & 15
+        case FifthBits() if target().is_avx2:
+            return avx2.fifth_bits(sources[0])
         case FifthBits():
             bits = vector([source.view(I32).load() for source in sources]).view(I1)
             return where(bits, bits.unsigned(I8).like(16), 0)
@@ -54,6 +57,8 @@ def fetch(blocks: Sequence[Pointer], fields: Sequence[Field]) -> Value:
 
 def halves_at(blocks: Sequence[Pointer], offset: int, block_bytes: int) -> Value:
     """One float16 of each of some neighbouring blocks."""
+    if target().is_avx2 and len(blocks) == 8:
+        return from_half(avx2.eight_words([block + offset for block in blocks]))
     if target().lanes < 16 or len(blocks) < 8:
         return from_half(vector([(block + offset).view(I16).load() for block in blocks]))
     # AVX-512 picks words out of two whole vectors in one instruction.

@@ -1,7 +1,7 @@
 """Mixtures of experts: choosing them, multiplying by the chosen ones alone, and adding up their results.
 
-Between these, a token's row holds one stretch for each of its slots. A batch's tokens are grouped by expert, so that each
-expert's weights are read once and go through the matrix kernel.
+Between these, a token's row holds one stretch for each of its slots. A batch's tokens are grouped by expert, so that
+each expert's weights are read once and go through the matrix kernel.
 """
 
 import math

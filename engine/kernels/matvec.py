@@ -1,12 +1,18 @@
 """A matrix times one vector: decode's kernel. It is bound by memory, so it reads each row once, in order."""
 
+from collections.abc import Iterator
+from itertools import islice
+
+from engine.kernels import avx2
 from engine.kernels.arrays import CACHE_LINE
+from engine.kernels.bitfields import RUN
 from engine.kernels.codegen.flow import Variable, loop, strides
 from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.maths import fma, fold, padded
 from engine.kernels.codegen.target import ByteDot, target
 from engine.kernels.codegen.values import F32, Pointer, Value, constant
 from engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, load_weights
+from engine.kernels.formats.block import BlockFormat, Span
 from engine.kernels.packing import PackedRow
 
 PREFETCH_BYTES = 4096
@@ -17,7 +23,24 @@ def prefetch(source: Pointer, size: int) -> None:
         source.prefetch(PREFETCH_BYTES + line)
 
 
+def span_dots(layout: BlockFormat, span: Span, values: Pointer) -> Iterator[tuple[Value, list[int]]]:
+    """Multiply a span's quants by their inputs. Give vectors of integer sums, and the group that each lane is from."""
+    runs = len(span.scales) * layout.group // RUN
+    merges = target().name == "avx2" and avx2.room(layout.top) >= 4
+    for _ in range(runs // avx2.RUNS_TOGETHER if merges else 0):
+        starts, quants = zip(*islice(span.runs, avx2.RUNS_TOGETHER), strict=True)
+        inputs = [(values + start).load(RUN) for start in starts]
+        groups = [(start + half) // layout.group for half in (0, RUN // 2) for start in starts]
+        yield avx2.dots_of_four_runs(layout.top, quants, inputs), groups
+
+    for start, run in span.runs:
+        dot = ByteDot(layout.top, len(run) // 4)
+        dot.add(run, (values + start).load(len(run)))
+        yield dot.total(), [(start + byte) // layout.group for byte in range(0, len(run), 4)]
+
+
 def block_dot(kind: str, width: int, row: Pointer, values: Pointer) -> Value:
+    """Multiply a row of quantized weights by a packed input."""
     layout = BLOCK_FORMATS[kind]
     lanes = target().lanes
     packed = PackedRow(values, width, layout.group)
@@ -27,16 +50,15 @@ def block_dot(kind: str, width: int, row: Pointer, values: Pointer) -> Value:
         first_group = span.start // layout.group
         groups = len(span.scales)
         both_scales = span.scales * (packed.scales + first_group).load(groups)
-        for number, (first, quants) in enumerate(span.runs):
-            dot = ByteDot(layout.top, len(quants) // 4)
+        for number, (dots, their_groups) in enumerate(span_dots(layout, span, values + span.start)):
             total = totals[number % 2]
-            dot.add(quants, (values + span.start + first).load(len(quants)))
-            scale = both_scales.pick((first + byte) // layout.group for byte in range(0, len(quants), 4))
-            total.value = fma(padded(dot.total().to(F32), lanes), padded(scale, lanes), total.value)
+            total.value = fma(padded(dots.to(F32), lanes), padded(both_scales.pick(their_groups), lanes), total.value)
         if span.minimums is not None:
-            terms = span.minimums * (packed.sums + first_group).load(groups)
+            sums = (packed.sums + first_group).load(groups)
             for start in range(0, groups, lanes):
-                totals[start // lanes].value += padded(terms.pick(range(start, min(start + lanes, groups))), lanes)
+                part = range(start, min(start + lanes, groups))
+                total = totals[start // lanes]
+                total.value = fma(padded(span.minimums.pick(part), lanes), padded(sums.pick(part), lanes), total.value)
     return fold(totals[0].value + totals[1].value)
 
 

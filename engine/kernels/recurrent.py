@@ -1,37 +1,47 @@
 """Mixers that keep a state of fixed size in place of a KV cache: the short convolution and the gated delta rule."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from engine.kernels.arrays import Floats
-from engine.kernels.codegen.flow import Variable, loop, strides
+from engine.kernels.codegen.flow import Variable, loop, strides, when
 from engine.kernels.codegen.kernel import Work, kernel
 from engine.kernels.codegen.maths import exp, fma, softplus, sqrt
 from engine.kernels.codegen.target import target
-from engine.kernels.codegen.values import F32, Pointer, Value, constant
+from engine.kernels.codegen.values import F32, Pointer, Value, constant, index
 from engine.kernels.elementwise import sigmoid
 from engine.kernels.norm import sum_of_squares
 from engine.kernels.tape import Tape
 from engine.model.header import Tensor
 from engine.records.stages import Amount, Cost
 
+CHANNELS_IN_CHUNK = 256  # of the convolution: a kilobyte of each token's row
+
 
 @kernel
 def convolve(work: Work, x: Pointer, taps: Pointer, past: Pointer, *, width: int, length: int, silu: bool) -> None:
-    for start, lanes in strides(width, target().lanes):
-        weights = [(taps.row(tap) + start).load(lanes) for tap in range(length)]
-        earlier = [Variable((past.row(tap) + start).load(lanes)) for tap in range(length - 1)]
-        for token in loop(0, work.tokens):
-            inputs = [*(variable.value for variable in earlier), (x.row(token) + start).load(lanes)]
-            total = constant(0, F32, lanes)
-            for value, weight in zip(inputs, weights, strict=True):
-                total = fma(value, weight, total)
-            (x.row(token) + start).store(total * sigmoid(total) if silu else total)
-            for variable, value in zip(earlier, inputs[1:], strict=True):
-                variable.value = value
-        for tap, variable in enumerate(earlier):
-            (past.row(tap) + start).store(variable.value)
+    """A chunk is some channels. It goes through them a token at a time, and so reads memory in order."""
+    lanes = target().lanes
+
+    def advance(token: Value, start: Value, count: int) -> None:
+        inputs = [(past.row(tap) + start).load(count) for tap in range(length - 1)]
+        inputs.append((x.row(token) + start).load(count))
+        total = constant(0, F32, count)
+        for tap, value in enumerate(inputs):
+            total = fma(value, (taps.row(tap) + start).load(count), total)
+        (x.row(token) + start).store(total * sigmoid(total) if silu else total)
+        for tap, value in enumerate(inputs[1:]):
+            (past.row(tap) + start).store(value)
+
+    whole_vectors, left_over = divmod(width, lanes)
+    for token in loop(0, work.tokens):
+        for vector in loop(*work.share(whole_vectors)):
+            advance(token, vector * lanes, lanes)
+        if left_over:
+            with when(work.chunk.equals(0)):
+                advance(token, index(whole_vectors * lanes), left_over)
 
 
 def short_convolution(tape: Tape, name: str, x: Floats, taps: Floats, tensor: Tensor, *, silu: bool) -> Floats:
@@ -47,7 +57,9 @@ def short_convolution(tape: Tape, name: str, x: Floats, taps: Floats, tensor: Te
         x[:tokens] = total * sigmoid(total) if silu else total
 
     cost = Cost(Amount(taps.nbytes + 2 * past.nbytes, 8 * width), Amount(per_token=2 * taps.size))
-    tape.add(name, x, reference, [convolve(x, by_tap, past, width=width, length=length, silu=silu)], cost, [tensor])
+    chunks = 1 if len(x) == 1 else math.ceil(width / CHANNELS_IN_CHUNK)
+    job = convolve(x, by_tap, past, width=width, length=length, silu=silu).split(chunks)
+    tape.add(name, x, reference, [job], cost, [tensor])
     return x[...]
 
 

@@ -52,6 +52,11 @@ class Target:
         return self.triple.startswith(ARM_TRIPLES)
 
     @property
+    def is_avx2(self) -> bool:
+        """Whether the vectors are x86's of 256 bits, with or without VNNI."""
+        return self.name.startswith("avx2")
+
+    @property
     def converts_halves(self) -> bool:
         return self.dot != "plain" or self.is_arm
 

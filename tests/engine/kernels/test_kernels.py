@@ -1,6 +1,7 @@
 """Every kernel against numpy, on each instruction set that this processor has."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -10,6 +11,7 @@ from llvmlite import binding
 from engine.kernels.attention import attention
 from engine.kernels.codegen.compiler import Compiler, compiler_for
 from engine.kernels.codegen.target import available_levels, level_target
+from engine.kernels.experts import expert_matmul, route
 from engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES
 from engine.kernels.kv_cache import kv_store
 from engine.kernels.matmul import embed, matmul
@@ -70,6 +72,61 @@ def test_products_and_rows_equal_ggufs(level, kind):
         expected = x[:tokens] @ floats.T
         np.testing.assert_allclose(out[:tokens], expected, atol=1e-5 * np.abs(expected).max())
         np.testing.assert_allclose(looked_up[:tokens], floats[tape.ids[:tokens]], atol=2e-5)
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("Q4_K", 70), ("Q8_0", 70), ("F16", 70), ("Q8_0", 5)])
+@pytest.mark.parametrize("inputs_per_token", [1, 2])
+@pytest.mark.parametrize("level", LEVELS)
+def test_grouped_experts_equal_a_product_for_each_token(level, inputs_per_token, kind, rows):
+    experts, used, tokens, width = 9, 2, 37, width_for(kind)
+    flat, floats = random_matrix(kind, experts * rows, width)
+    weight = Tensor("w", (experts, rows, width), kind, flat.data)
+    # Expert 0 gets every token, 1 gets a single one, 2 gets none, and the others share the rest.
+    logits = np.random.default_rng(3).standard_normal((40, experts), np.float32)
+    logits[:, :3] = 9, -9, -9
+    logits[5, 1] = 8
+    x = exact_inputs(40 * inputs_per_token, width)
+    tape = tape_for(level, 40)
+    out = expert_matmul(tape, "ffn_up_exps", weight, x.reshape(40, -1), route(tape, logits, used))
+    execute(tape, 0, tokens)
+
+    chosen = np.argsort(-logits[:tokens])[:, :used]
+    inputs = np.broadcast_to(x.reshape(40, -1, width)[:tokens], (tokens, used, width))
+    expected = np.einsum("tsrw,tsw->tsr", floats.reshape(weight.shape)[chosen], inputs).reshape(tokens, -1)
+    np.testing.assert_allclose(out[:tokens], expected, atol=1e-5 * np.abs(expected).max())
+    assert not out[tokens:].any()
+
+
+@pytest.mark.parametrize("kind", BLOCK_FORMATS)
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_largest_quants_and_inputs_overflow_no_integer_sum(level, kind):
+    weight, _ = random_matrix(kind, 40, width_for(kind))
+    stored = gguf.GGMLQuantizationType[kind]
+    blocks = weight.data.reshape(-1, gguf.GGML_QUANT_SIZES[stored][1])
+    for byte in range(blocks.shape[1]):  # Set all bits, except where that makes a scale huge or not finite.
+        before = blocks[:, byte].copy()
+        blocks[:, byte] = 255
+        with np.errstate(all="ignore"):
+            if not np.abs(gguf.dequantize(blocks, stored)).max() < 1e4:
+                blocks[:, byte] = before
+    floats = gguf.dequantize(weight.data, stored).astype(np.float64)
+    for tokens in (1, 5):
+        tape, x = tape_for(level, tokens), np.ones((tokens, weight.shape[1]), np.float32)
+        out = matmul(tape, "ffn_up", weight, x)
+        execute(tape, 0, tokens)
+        np.testing.assert_allclose(out, x @ floats.T, atol=1e-5 * np.abs(floats).sum(1).max())
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "F32"])
+def test_products_with_sixteen_lanes_on_any_processor(kind):
+    """AVX-512's tiles are twice as wide. The portable instructions check that layout where the processor lacks it."""
+    wide = replace(level_target("portable", binding.get_process_triple()), lanes=16)
+    weight, floats = random_matrix(kind, 75, width_for(kind))
+    tape, x = Tape(Plan(wide, 2, 700), 10), exact_inputs(10, weight.shape[1])
+    out = matmul(tape, "ffn_up", weight, x)
+    execute(tape, 0, 10)
+    expected = x @ floats.T
+    np.testing.assert_allclose(out, expected, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("kind", ["IQ2_XXS", "IQ3_S", "IQ1_M", "TQ2_0"])
