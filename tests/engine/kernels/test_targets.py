@@ -33,7 +33,7 @@ def test_the_spin_loop_tells_the_core(level, triple, instruction):
         machine = target_machine(chosen)
     except RuntimeError:
         pytest.skip(f"This llvmlite cannot compile for {triple}.")
-    module = optimized(serve(np.zeros((2, 2), np.int64)).code, "serve", chosen, machine)
+    module = optimized(serve(np.zeros((2, 2), np.int64)).code.build("serve", chosen), machine)
     assert re.search(rf"^\s+{instruction}$", machine.emit_assembly(module), re.MULTILINE)
 
 
