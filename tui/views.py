@@ -69,14 +69,15 @@ class View(containers.Container):
 
     def adapt(self, offers: frozenset[str]) -> None:
         """Hide each pane whose needs are not met, and each column or row that this leaves empty."""
-        self.set_class("requests" in offers, "-served")
-        self.set_class("memory" in offers, "-with-memory")
-        self.set_class("steps" in offers, "-with-steps")
+        self.set_class("requests" in offers, "-served", update=False)
+        self.set_class("memory" in offers, "-with-memory", update=False)
+        self.set_class("steps" in offers, "-with-steps", update=False)
         for pane in self.query(Pane):
-            pane.set_class(not offers.issuperset(pane.NEEDS) or pane.UNLESS in offers, UNPROVIDED)
+            pane.set_class(not offers.issuperset(pane.NEEDS) or pane.UNLESS in offers, UNPROVIDED, update=False)
         self.panes = [pane for pane in self.query(Pane) if not pane.has_class(UNPROVIDED)]
         for box in self.query("Horizontal, Vertical"):
-            box.set_class(all(pane.has_class(UNPROVIDED) for pane in box.query(Pane)), UNPROVIDED)
+            box.set_class(all(pane.has_class(UNPROVIDED) for pane in box.query(Pane)), UNPROVIDED, update=False)
+        self.update_node_styles()  # once, since each update restyles the whole view
 
     def on_request_chosen(self, message: RequestChosen) -> None:
         lanes = self.query_one(Lanes)

@@ -27,6 +27,7 @@ from engine.records.steps import Step
 from engine.settings import Load, Settings
 
 WARMUP_TOKENS = 3
+BRIEF_WARMUP_PROMPT = 4  # tokens, which read every weight of a dense model
 ROOM_FOR_AN_ANSWER = 256  # in a default context, when no number of tokens is asked for
 
 
@@ -102,8 +103,8 @@ class Loop:
             step.surroundings.devices = self.device_meter.sample()
         return step
 
-    def prepare(self) -> Iterator[Step]:
-        """Fill the context to its depth, then warm up."""
+    def prepare(self, *, briefly: bool = False) -> Iterator[Step]:
+        """Fill the context to its depth, then warm up. A brief warm-up takes only the start of the prompt."""
         yield from map(self.metered, self.setup)
         for step in self.stepper.prefill(filler(self.load.depth, self.file.vocabulary_size), "depth"):
             self.progress("Filling the context", self.backend.position, self.load.depth)
@@ -111,12 +112,12 @@ class Loop:
         self.start = self.backend.snapshot()
         for done in range(self.load.warmup):
             self.progress("Warming up", done, self.load.warmup)
-            yield from map(self.metered, self.warm_up())
+            yield from map(self.metered, self.warm_up(self.ids[:BRIEF_WARMUP_PROMPT] if briefly else self.ids))
 
-    def warm_up(self) -> Iterator[Step]:
-        """One batch of the prompt, and a few tokens."""
+    def warm_up(self, ids: list[int]) -> Iterator[Step]:
+        """Run the first batch of a prompt, and a few tokens."""
         self.backend.restore(self.start)
-        yield from islice(self.stepper.prefill(self.ids, "warmup"), 1)
+        yield from islice(self.stepper.prefill(ids, "warmup"), 1)
         for _ in range(min(WARMUP_TOKENS, self.backend.settings.context - self.backend.position)):
             yield self.stepper.decode(self.sampler(), "warmup")
 

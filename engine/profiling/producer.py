@@ -34,18 +34,22 @@ class LoopProducer:
         self.changes: Changes | None = None  # that the next step announces
         self.file_is_intact = True
         self.numbers_are_finite = True
-        self.preparation = self.loop.prepare()
+        self.preparation = self.loop.prepare(briefly=self.is_only_watched and self.loop.asked.engine == "numpy")
         self.steps = self.all_steps()
 
     @property
     def is_waiting(self) -> bool:
         return self.finished or (self.paused and self.tokens_granted == 0)
 
+    @property
+    def is_only_watched(self) -> bool:
+        """Whether this is an endless run on screen, where an early first token counts more than the first figures."""
+        return self.spec.interactive and self.spec.load.runs is None and self.spec.record is None
+
     def first_peaks(self) -> Peaks | None:
         """Give the header's peaks. Measuring takes seconds, so an endless run on screen puts it off."""
         spec = self.spec
-        is_only_watched = spec.interactive and spec.load.runs is None and spec.record is None
-        if is_only_watched and not spec.measure_peaks:
+        if self.is_only_watched and not spec.measure_peaks:
             return known_peaks(self.loop.backend.settings.threads)
         return self.peaks(again=spec.measure_peaks)
 

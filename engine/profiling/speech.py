@@ -109,7 +109,8 @@ class SpeechLoop(Loop):
                 if step.token == controls.end:
                     break
 
-    def warm_up(self) -> Iterator[Step]:
+    def warm_up(self, ids: list[int]) -> Iterator[Step]:
+        """Speech has no prompt to take `ids` from, so the start of its audio serves."""
         for step in islice(self.transcribe(), 3 + WARMUP_TOKENS):
             step.phase, step.audio_s, step.stage_ns, step.prompt = "warmup", None, None, None
             yield step
