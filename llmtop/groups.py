@@ -92,14 +92,16 @@ def run_options(*names: str) -> Decorator:
     return group("run", parse_run_flags, select(*names))
 
 
-def output_options(formats: tuple[str, ...] = COMMON_FORMATS) -> Decorator:
-    """Add --format and -o. The command gets `output: Output`."""
+def output_options(formats: tuple[str, ...] = COMMON_FORMATS, *, has_summary: bool = False) -> Decorator:
+    """Add --format and -o, and --full for a report that has a summary. The command gets `output: Output`."""
     table = {
         "form": Option("--format", choice(*formats), f"[{'|'.join(formats)}]", "Default: text."),
         "path": Option(
             "-o --output", click.Path(path_type=Path), "FILE", "Write to a file; its extension sets the format."
         ),
     }
+    if has_summary:
+        table["full"] = Option("--full", None, "", "Print the whole report, and not only its summary.")
     return group("output", functools.partial(choose_output, formats), table)
 
 
@@ -127,6 +129,6 @@ LOOKS_OPTIONS = {
 
 model_argument = group("model", parse_model, MODEL_OPTIONS)  # gives `model: str`
 optional_model_argument = group("model", parse_optional_model, MODEL_OPTIONS)  # gives `model: str | None`
-report_output_options = output_options((*COMMON_FORMATS, *PROFILE_EXPORTS))  # gives `output: Output`
+report_output_options = output_options((*COMMON_FORMATS, *PROFILE_EXPORTS), has_summary=True)  # gives `output: Output`
 gate_options = group("gates", parse_gates, gate_table())  # gives `gates: Gates`
 looks_options = group("looks", Looks, LOOKS_OPTIONS)  # gives `looks: Looks`

@@ -9,7 +9,7 @@ from engine.analysis.focus import parse_focus
 from engine.settings import CACHE_TYPES, ENGINES, MAX_BATCH, MAX_CONTEXT, MAX_RUNS, MAX_THREADS, MAX_TOP
 from llmtop import values
 from llmtop.prompt_option import PromptOption
-from llmtop.values import Number, Whole
+from llmtop.values import Number, TokenCount, Whole
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -28,18 +28,20 @@ def choice(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 
 
-TOKENS = Whole(0, MAX_CONTEXT)
+TOKENS = TokenCount(0, MAX_CONTEXT)
 OPTIONS = {
     "engine": Option("--engine", choice(*ENGINES), "NAME", "numpy (default, or LLMTOP_ENGINE) or llama.cpp."),
     "threads": Option("-t --threads", Whole(1, MAX_THREADS), "N", "Default: the physical performance cores."),
-    "context": Option("-c --context --ctx-size", Whole(1, MAX_CONTEXT), "N", "Default: 4096, raised to fit."),
+    "context": Option(
+        "-c --context --ctx-size", TokenCount(1, MAX_CONTEXT), "N", "Such as 8k. Default: 4k, raised to fit."
+    ),
     "flash_attention": Option("-fa --flash-attn", values.switch, "on|off", "Tiled or naive attention."),
     "cache_type": Option(
         "--cache-type", choice(*CACHE_TYPES), "TYPE", "Of the KV cache: f16 (default), f32; q8_0, ... in llama.cpp."
     ),
     "batch": Option(
         "-b --batch --batch-size",
-        Whole(1, MAX_BATCH),
+        TokenCount(1, MAX_BATCH),
         "N",
         "Prompt tokens in one step. numpy: 128, or 512 with experts.",
     ),
@@ -62,7 +64,9 @@ OPTIONS = {
         "-f --prompt-file --file", values.prompt_file, "FILE", "The prompt, from a UTF-8 file. CRLF is read as LF."
     ),
     "ids": Option("--ids", values.token_ids, "1,2,3", "The prompt, as token ids."),
-    "prompt_tokens": Option("--prompt-tokens --n-prompt", Whole(1, MAX_CONTEXT), "N", "A fixed prompt of N tokens."),
+    "prompt_tokens": Option(
+        "--prompt-tokens --n-prompt", TokenCount(1, MAX_CONTEXT), "N", "A fixed prompt of N tokens."
+    ),
     "audio": Option("--audio", str, "FILE", "Speech for a Whisper model: WAV, FLAC, MP3 or Ogg."),
     "language": Option("--language", str, "CODE", "Of the speech, such as en. Default: detected."),
     "raw": Option("--raw", None, "", "Use no chat template (logits, tokenize and verify never do)."),

@@ -20,7 +20,8 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
 
     path: Path | None = None
     format: str = "text"
-    is_chosen: bool = False  # whether --format or -o was given
+    is_chosen: bool = False  # whether --format, -o or --full was given
+    full: bool = False  # whether a report shows all of its parts, and not only its summary
 
     @property
     def is_shown(self) -> bool:
@@ -63,10 +64,12 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
             self.write([plain.as_text(document(), to_terminal=self.path is None and sys.stdout.isatty())])
 
 
-def choose_output(formats: tuple[str, ...], form: str | None = None, path: Path | None = None) -> Output:
+def choose_output(
+    formats: tuple[str, ...], form: str | None = None, path: Path | None = None, full: bool = False
+) -> Output:
     """Return what --format and -o ask for. A bad destination is refused now, before the work begins."""
     if path is None or path == Path("-"):
-        return Output(format=form or "text", is_chosen=form is not None or path is not None)
+        return Output(format=form or "text", is_chosen=form is not None or path is not None or full, full=full)
     path = path.expanduser()
     form = form or format_of(path)
     if str(path) in FORMAT_WORDS:
@@ -77,7 +80,7 @@ def choose_output(formats: tuple[str, ...], form: str | None = None, path: Path 
         raise InputError(f"Cannot write {path}: it is a folder, or its folder is missing. Give another name.")
     if is_precious(path):
         raise InputError(f"-o would overwrite {path}, a model or a recording. Give another name.")
-    return Output(path=path, format=form, is_chosen=True)
+    return Output(path=path, format=form, is_chosen=True, full=full)
 
 
 def format_of(path: Path) -> str:

@@ -10,19 +10,22 @@ import msgspec
 from engine.errors import InputError
 from engine.profiling.spec import RunSpec
 from engine.settings import GPU_LAYER_WORDS, Load, Sampling, Settings
+from llmtop.sizes import expand_size
 
 T = TypeVar("T", bound=msgspec.Struct)
 FilePath = str | os.PathLike[str]
 PROMPT_OPTIONS = ("prompt", "ids", "prompt_tokens")
+TOKEN_COUNTS = ("context", "batch", "prompt_tokens", "tokens", "depth")
+LLAMA_CPP_OPTIONS = ("library", "gpu_layers", "rpc")  # Only that engine has them.
 
 
 class Options(TypedDict, total=False):
-    """What to run and how. Each means what the flag of that name does."""
+    """What to run and how. Each means what the flag of that name does. A count of tokens may be a size such as "8k"."""
 
     engine: str
     threads: int
-    context: int
-    batch: int
+    context: int | str
+    batch: int | str
     flash_attention: bool
     cache_type: str
     kernels: str
@@ -34,12 +37,12 @@ class Options(TypedDict, total=False):
     skip_memory_check: bool
     prompt: str
     ids: Sequence[int]
-    prompt_tokens: int
+    prompt_tokens: int | str
     audio: FilePath
     language: str
     raw: bool
-    tokens: int
-    depth: int
+    tokens: int | str
+    depth: int | str
     warmup: int
     runs: int
     top: int
@@ -127,12 +130,23 @@ def make_load(options: Mapping[str, Any]) -> Load:
     return load
 
 
+def chosen_engine(options: Mapping[str, Any]) -> str | None:
+    """Give the engine that was named, or that the other options need. None stands for the default."""
+    if engine := options.get("engine"):
+        return str(engine)
+    if any(options.get(name) for name in LLAMA_CPP_OPTIONS):
+        return "llama.cpp"
+    return os.environ.get("LLMTOP_ENGINE") or None
+
+
 def parse_run_options(keywords: Mapping[str, Any]) -> RunOptions:
     """Check the keywords of `Options`, and sort them into structs. A value of None counts as left out."""
     options = {name: value for name, value in keywords.items() if value is not None}
     if unknown := options.keys() - Options.__optional_keys__:
         raise InputError(f"There is no option {min(unknown)}. Choose from {', '.join(Options.__annotations__)}.")
-    engine = options.get("engine") or os.environ.get("LLMTOP_ENGINE") or None
+    for name in options.keys() & TOKEN_COUNTS:
+        options[name] = expand_size(options[name])
+    engine = chosen_engine(options)
     gpu_layers = gpu_layer_count(options.get("gpu_layers", "auto" if options.get("rpc") else 0))
     return RunOptions(
         settings=checked(Settings, {**options, "engine": engine, "gpu_layers": gpu_layers}),

@@ -10,6 +10,7 @@ from click.shell_completion import CompletionItem
 
 from engine.machine import default_threads, usable_cores
 from engine.settings import GPU_LAYER_WORDS, MAX_PROMPT_BYTES
+from llmtop.sizes import expand_size
 
 SERVER_URL = re.compile(r"https?://(?!(www\.)?(hf|huggingface)\.co/)", re.IGNORECASE)  # the hub's are models
 MAX_LIST = 256
@@ -31,6 +32,15 @@ class Whole(click.IntRange):
 
     def _describe_range(self) -> str:
         return f"{self.min} to {self.max}"
+
+
+class TokenCount(Whole):
+    """A number of tokens, which may be a size such as 8k."""
+
+    name = "number, or a size such as 8k"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(expand_size(value), param, ctx)  # type: ignore[arg-type]
 
 
 class GpuLayers(Whole):

@@ -37,7 +37,7 @@ class NumpyBackend:
         if settings.cache_type not in CACHE_TYPES:
             raise InputError(f"The numpy engine has no {settings.cache_type} cache. Use f16 or f32.")
         if settings.gpu_layers or settings.library or settings.rpc:
-            raise InputError("The numpy engine uses no GPU and no llama.cpp build. Add --engine llama.cpp.")
+            raise InputError("The numpy engine uses no GPU and no llama.cpp build. Use --engine llama.cpp.")
         self.file, self.progress, self.position = file, progress, 0
         default_batch = DEFAULT_EXPERT_BATCH if file.get(".expert_count", int, 0) else DEFAULT_BATCH
         self.settings = replace(

@@ -69,7 +69,7 @@ def attach_to_chosen(pid: str, run: RunOptions, focus: str | None, looks: Looks,
 @run_options(*MEASUREMENT)
 @focus_option
 @looks_options
-@output_options()
+@output_options(has_summary=True)
 def live(model: str | None, run: RunOptions, focus: str | None, looks: Looks, output: Output) -> int:
     """The dashboard; the word `live` may be left out.
 

@@ -105,7 +105,7 @@ def test_info_counts_from_shapes(tiny):
         ("profile MODEL -t 0", "--threads"),
         ("profile MODEL --temperature nan", "finite"),
         ("profile MODEL --focus heads", "no focus 'heads'"),
-        ("profile MODEL -ngl 4", "--engine llama.cpp"),
+        ("profile MODEL --engine numpy -ngl 4", "--engine llama.cpp"),
         ("profile MODEL -o MODEL", "overwrite"),
         ("profile MODEL --record MODEL", "is no recording"),
         ("profile MODEL -p a --ids 1", "Give only one"),

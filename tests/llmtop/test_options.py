@@ -11,9 +11,11 @@ from engine.errors import InputError
 from engine.settings import Load, Sampling, Settings
 from llmtop import cli
 from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options, run_options
-from llmtop.options import MEASUREMENT, record_option
+from llmtop.options import MEASUREMENT, OPTIONS, record_option
 from llmtop.output import Output
 from llmtop.reporting import print_report
+from llmtop.requests import parse_run_options
+from llmtop.values import ListOf
 from tests.helpers import refusal
 from tests.synthetic import recording, save
 
@@ -111,3 +113,22 @@ def test_on_windows_only_file_patterns_are_expanded(tmp_path, monkeypatch, words
     monkeypatch.setattr(cli, "llmtop", echo)
     assert cli.run() == 0
     assert received == [word for word in expected or words if word != "--"]
+
+
+@pytest.mark.parametrize(("given", "tokens"), [("8k", 8192), ("8K", 8192), ("1.5k", 1536), ("1m", 1048576), (300, 300)])
+def test_a_count_of_tokens_may_be_a_size(given, tokens):
+    assert parse_run_options({"context": given}).settings.context == tokens
+    assert ListOf(OPTIONS["depth"].kind).convert(f"0,{given}", None, None) == [0, tokens]
+
+
+@pytest.mark.parametrize(
+    ("options", "engine"),
+    [
+        ({"gpu_layers": "all"}, "llama.cpp"),
+        ({"library": "build/bin"}, "llama.cpp"),
+        ({"gpu_layers": 0}, "numpy"),
+        ({"gpu_layers": 4, "engine": "numpy"}, "numpy"),
+    ],
+)
+def test_options_of_llama_cpp_choose_that_engine(options, engine):
+    assert parse_run_options(options).settings.engine == engine
