@@ -19,7 +19,7 @@ from engine.files import cache_folder, replacing
 from engine.model import convert
 from engine.model.file import shards_of
 from engine.model.file_names import DEFAULT_QUANTS, choose, is_later_shard, models_among
-from engine.progress import Progress
+from engine.progress import ByteCount, Progress
 
 logger = logging.getLogger(__name__)
 
@@ -164,7 +164,7 @@ def progress_bar_class(name: str, progress: Progress) -> Any:
             Reporter.furthest = max(Reporter.furthest, int(self.n))
             if Reporter.file_size:
                 Reporter.furthest = min(Reporter.furthest, Reporter.file_size)
-            progress(f"Downloading {name}", Reporter.furthest, Reporter.file_size)
+            progress(f"Downloading {name}", Reporter.furthest, ByteCount(Reporter.file_size))
 
     return Reporter
 

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 
 from engine.model.header import Tensor
-from engine.progress import Progress
+from engine.progress import ByteCount, Progress
 
 WEIGHTS_AT_A_TIME = 1 << 22
 
@@ -55,8 +55,11 @@ def write(conversion: Conversion, target: Path, name: str, quant: str | None, pr
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for done, (name, tensor) in enumerate(conversion.tensors.items()):
-            progress("Converting", done, len(kinds))
+        total_bytes = ByteCount(sum(tensor.data.nbytes for tensor in conversion.tensors.values()))
+        bytes_read = 0
+        for name, tensor in conversion.tensors.items():
+            progress("Converting", bytes_read, total_bytes)
             writer.write_tensor_data(stored_bytes(tensor, kinds[name], conversion.row_orders.get(name)))
+            bytes_read += tensor.data.nbytes
     finally:
         writer.close()
