@@ -31,9 +31,15 @@ BRIEF_WARMUP_PROMPT = 4  # tokens, which read every weight of a dense model
 ROOM_FOR_AN_ANSWER = 256  # in a default context, when no number of tokens is asked for
 
 
+def ollama_note(engine: str) -> str:
+    """Keep a reader from taking the speed of `ollama:NAME` for Ollama's."""
+    return f"This is llmtop's {engine} engine on Ollama's file. For Ollama's own speed, use llmtop attach."
+
+
 class Loop:
     def __init__(self, path: Path, settings: Settings, load: Load, progress: Progress) -> None:
         origin = perf_counter_ns()
+        self.given_name = ""  # what the user calls the model
         self.load, self.progress = load, progress
         progress("Loading the model", 0, 0)
         self.file = ModelFile(path)
@@ -68,9 +74,13 @@ class Loop:
         return Sampler(sampling, suppressed_tokens(self.file))
 
     def header(self, peaks: Peaks | None) -> Header:
+        """Describe the model, the engine and the machine, for the start of a recording."""
+        engine = self.backend.info
+        if self.given_name.startswith("ollama:"):
+            engine = replace(engine, notes=(ollama_note(engine.name), *engine.notes))
         return Header(
-            model=describe_model(self.file),
-            engine=self.backend.info,
+            model=replace(describe_model(self.file), given_name=self.given_name),
+            engine=engine,
             settings=self.backend.settings,
             machine=this_machine(),
             peaks=peaks,

@@ -4,6 +4,7 @@ from engine.model.sources import resolve
 from engine.profiling.loop import Loop
 from engine.profiling.spec import RunSpec
 from engine.progress import Progress
+from engine.records.names import without_folders
 
 
 def open_loop(request: RunSpec, progress: Progress) -> Loop:
@@ -13,4 +14,8 @@ def open_loop(request: RunSpec, progress: Progress) -> Loop:
 
         next(audio.windows(request.load.audio))  # a bad file is refused before a model is downloaded
         kind = speech.SpeechLoop
-    return kind(resolve(request.model, progress), request.settings, request.load, progress)
+    loop = kind(resolve(request.model, progress), request.settings, request.load, progress)
+    name = without_folders(request.model)
+    if name not in (".", ".."):
+        loop.given_name = name.encode(errors="replace").decode()  # A file's name need not be valid UTF-8.
+    return loop

@@ -4,13 +4,16 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from engine.records.names import file_name
+
 Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
     """A model's name and sizes. What its file does not say is None."""
 
-    name: str
+    name: str  # as the file's metadata has it
+    given_name: str = ""  # what the user typed, without folders
     path: str = ""
     architecture: str = ""
     parameters: int = 0
@@ -24,6 +27,11 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     experts_used: int | None = None
     vocabulary: int | None = None
     trained_context: int | None = None
+
+    @property
+    def short_name(self) -> str:
+        """What the user calls the model: the name that was typed, or else that of its file."""
+        return self.given_name or file_name(self.path) or self.name
 
     @property
     def main_type(self) -> str:

@@ -1,0 +1,23 @@
+"""The closing line of a command, which names the one that is likely to come next."""
+
+import shlex
+
+from llmtop.output import Output
+from tui.text import printable
+
+
+def suggest(output: Output, purpose: str, *words: object) -> None:
+    """Print a line such as `Next, compare them: llmtop diff a.json b.json`. `words` are those after `llmtop`.
+
+    Only text on standard output gets the line. Do not call this after a gate, whose verdict must come last.
+    """
+    if output.path is not None or output.format != "text":
+        return
+    command = shlex.join(["llmtop", *map(str, words)])
+    if printable(command) == command:  # With a control character replaced, the command would name another file.
+        print(f"\nNext, {purpose}: {command}")
+
+
+def as_argument(name: object) -> str:
+    """Write the name of a model or a file so that it is not taken for an option."""
+    return f"./{name}" if str(name).startswith("-") else str(name)
