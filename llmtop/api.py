@@ -13,7 +13,7 @@ from engine.errors import InputError
 from engine.progress import silent
 from engine.records.recording import Recording
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
-from llmtop.recordings import read, recording_of
+from llmtop.recordings import read, recording_of, reopen
 from llmtop.requests import FilePath, Options, parse_run_options
 
 __all__ = ["Diff", "Recording", "Report", "diff", "load", "profile"]
@@ -41,8 +41,7 @@ def profile(
         raise InputError(f"There is no gate '{min(unknown)}'. Choose from {', '.join(GATES)}.")
     run = parse_run_options(options)
     if isinstance(source, Recording):
-        run.refuse_for_recording()
-        recording = source
+        recording = reopen(source, run, warnings.warn)
     else:
         recording = recording_of(source, run, silent, warnings.warn)
     report = build_report(recording, focus, slowest)

@@ -82,6 +82,7 @@ OPTIONS = {
     "seed": Option("-s --seed", Whole(0, 1 << 32), "N", "Default: 0."),
     "top": Option("--top", Whole(1, MAX_TOP), "N", "Candidates kept for each token. Default: 8."),
     "record": Option("--record", values.recording_path, "FILE", "Write every step to a JSON recording."),
+    "redact": Option("--redact", None, "", "Leave prompts, generated text and folders out of recordings and reports."),
     "measure_peaks": Option("--measure-peaks", None, "", "Measure this machine's roofs again."),
     "focus": Option("--focus", parse_focus, "WHAT", "all, attn, mlp, matmul or embedding."),
 }
@@ -93,7 +94,7 @@ PROMPT_TEXT = ("prompt", "prompt_file")
 PROMPT = (*PROMPT_TEXT, "ids", "prompt_tokens")
 MEASUREMENT = (
     *ENGINE, "trace_every", "delay", *PROMPT, "audio", "language", "raw", "tokens", "depth", "warmup", "runs",
-    "temperature", "top_k", "top_p", "seed", "top", "record", "measure_peaks",
+    "temperature", "top_k", "top_p", "seed", "top", "record", "redact", "measure_peaks",
 )  # fmt: skip
 
 
@@ -134,3 +135,4 @@ def declare(table: Mapping[str, Option]) -> Decorator:
 
 focus_option = declare(select("focus"))  # gives `focus: str | None`
 record_option = declare(select("record"))  # gives `record: Path | None`, for a command without `run_options`
+redact_option = declare(select("redact"))  # gives `redact: bool | None`, likewise

@@ -3,12 +3,15 @@
 The reader needs numpy, so it is imported only for a recording. A model's worker then starts without waiting for it.
 """
 
+import os
 from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from engine.errors import InputError
 from engine.progress import Progress
 from engine.settings import DEFAULT_TOKENS
 from llmtop.requests import FilePath, RunOptions
@@ -38,15 +41,45 @@ def read(path: FilePath, warn: Callable[[str], None]) -> "Recording":
     return recording
 
 
+def redacted_if_asked(recording: "Recording", redact: bool | None) -> "Recording":
+    from engine.records.private import redact_recording
+
+    return redact_recording(recording) if redact else recording
+
+
+def write_copy(recording: "Recording", path: Path, warn: Callable[[str], None]) -> None:
+    """Write a recording that is in memory."""
+    from engine.records.writer import Recorder
+
+    with closing(Recorder(path, recording.header)) as recorder:
+        if recorder.earlier:
+            warn(f"{path} existed, and is kept as {recorder.earlier}.")
+        for record in recording.records():
+            recorder.add(record)
+
+
+def reopen(source: "FilePath | Recording", run: RunOptions, warn: Callable[[str], None]) -> "Recording":
+    """Open a recording that was given in place of a model. Redact it and write a copy, if the options ask for that."""
+    run.refuse_for_recording()
+    if isinstance(source, str | os.PathLike):
+        with suppress(OSError):  # One of the two does not exist.
+            if run.record and run.record.samefile(Path(source).expanduser()):
+                raise InputError(f"--record would replace {source}, which is the original. Give the copy another name.")
+        source = read(source, warn)
+    recording = redacted_if_asked(source, run.redact)
+    if run.record:
+        write_copy(recording, run.record, warn)
+    return recording
+
+
 def recording_of(source: FilePath, run: RunOptions, progress: Progress, warn: Callable[[str], None]) -> "Recording":
     """Read a recording, or make one by running a model."""
     if names_a_recording(source):
-        run.refuse_for_recording()
-        return read(source, warn)
+        return reopen(source, run, warn)
     from engine.profiling.launch import measure
 
     # A report needs a load that ends. Speech ends with its audio.
     load = replace(run.load, runs=run.load.runs or 1)
     if load.tokens is None and load.audio is None:
         load = replace(load, tokens=DEFAULT_TOKENS)
-    return measure(run.with_load(load).spec(source), progress, warn)
+    return redacted_if_asked(measure(run.with_load(load).spec(source), progress, warn), run.redact)

@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
     top_p: float
     seed: int
     record: FilePath
+    redact: bool
     measure_peaks: bool
 
 
@@ -62,6 +63,7 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     record: Path | None
     measure_peaks: bool
     flags: tuple[str, ...]  # the long flags of the options that were given, for messages
+    redact: bool = False
 
     def spec(self, model: FilePath, *, interactive: bool = False) -> RunSpec:
         """Return the request to run `model` in this way."""
@@ -72,6 +74,7 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
             record=self.record,
             measure_peaks=self.measure_peaks,
             interactive=interactive,
+            redact=self.redact,
         )
 
     def with_load(self, load: Load) -> "RunOptions":
@@ -79,9 +82,11 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(self, load=load)
 
     def refuse_for_recording(self) -> None:
-        """Refuse every option, for a command that was given a recording in place of a model."""
-        if self.flags:
-            raise InputError(f"{self.flags[0]} cannot change a recording. Leave it out, or give a model.")
+        """Refuse all but a request to redact, for a command that was given a recording in place of a model."""
+        allowed = ("--redact", "--record") if self.redact else ("--redact",)
+        if refused := [flag for flag in self.flags if flag not in allowed]:
+            remedy = "Add --redact for a redacted copy" if refused[0] == "--record" else "Leave it out"
+            raise InputError(f"{refused[0]} cannot change a recording. {remedy}, or give a model.")
 
 
 def flag_of(keyword: str) -> str:
@@ -153,6 +158,7 @@ def parse_run_options(keywords: Mapping[str, Any]) -> RunOptions:
         load=make_load(options),
         record=Path(options["record"]).expanduser() if options.get("record") else None,
         measure_peaks=bool(options.get("measure_peaks")),
+        redact=bool(options.get("redact")),
         flags=tuple(flag_of(name) for name in options),
     )
 

@@ -13,9 +13,9 @@ from engine.errors import EngineError
 from engine.servers import interrupts
 from llmtop.dashboard import open_dashboard, refuse_dashboard_options, wants_dashboard
 from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options
-from llmtop.options import Decorator, focus_option, record_option
+from llmtop.options import Decorator, focus_option, record_option, redact_option
 from llmtop.output import Output
-from llmtop.recordings import read
+from llmtop.recordings import read, redacted_if_asked
 from llmtop.reporting import GATE_FAILED, print_report, refuse_empty_picture, tell_verdicts
 from llmtop.terminal import warn
 from llmtop.values import Number, Whole
@@ -31,6 +31,7 @@ POLL_SECONDS = 0.25
 FORMATS_WITH_NOTES = ("text", "json", "markdown")
 WATCH_OPTIONS: tuple[Decorator, ...] = (
     record_option,
+    redact_option,
     click.option("--duration", type=Number(0, 1e9), metavar="SECONDS", help="Stop after this long."),
     click.option("--no-dashboard", is_flag=True, help="Print the report at the end, even on a terminal."),
     click.option(
@@ -58,6 +59,7 @@ class Watch(NamedTuple):
     looks: Looks
     output: Output
     trace_every: int = 0
+    redact: bool | None = None
 
     @property
     def has_dashboard(self) -> bool:
@@ -186,7 +188,8 @@ def conclude(source: "ServerSource", options: Watch) -> int:
     else:
         tell(source, options.output)
         if source.history.entries or not (failure or source.error):
-            code = print_report(report_on(source), options.output, options.gates, focus=options.focus)
+            recording = redacted_if_asked(report_on(source), options.redact)
+            code = print_report(recording, options.output, options.gates, focus=options.focus)
     if error := failure or source.error:
         raise error
     return code

@@ -32,7 +32,7 @@ def work(link: Link, spec: RunSpec) -> None:
         from engine.stream.worker import Worker
 
         producer = LoopProducer(spec, link.progress)
-    Worker(link, producer, interactive=spec.interactive).work(spec.record)
+    Worker(link, producer, interactive=spec.interactive, redact=spec.redact).work(spec.record)
 
 
 def measure(spec: RunSpec, progress: Progress, warn: Callable[[str], None]) -> "Recording":

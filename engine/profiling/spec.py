@@ -15,3 +15,4 @@ class RunSpec(NamedTuple):
     record: Path | None = None
     measure_peaks: bool = False  # even if they are cached
     interactive: bool = False  # stays for more commands after its last run, and after a refused one
+    redact: bool = False  # leaves prompts, generated text and folders out of each recording

@@ -62,6 +62,7 @@ class Header(Struct, frozen=True, kw_only=True):
     created: str = ""
     source: Source = Source()
     provides: tuple[str, ...] = OWN_FEATURES
+    is_redacted: bool = False  # Prompts, generated text and folders were left out.
 
     @property
     def features(self) -> frozenset[str]:

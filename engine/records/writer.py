@@ -10,6 +10,7 @@ import numpy as np
 from engine.errors import InputError
 from engine.records.header import Header
 from engine.records.layout import END, LIST_KEYS, holds_recording, version_for
+from engine.records.private import Redactor
 from engine.records.recording import Record
 
 encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
@@ -36,8 +37,11 @@ def set_aside(path: Path) -> Path | None:
 class Recorder:
     """Appends records to a file. If the file already holds a recording, that one is renamed to `earlier`."""
 
-    def __init__(self, path: Path, header: Header) -> None:
+    def __init__(self, path: Path, header: Header, *, redact: bool = False) -> None:
         self.path = path
+        self.redactor = Redactor() if redact else None
+        if self.redactor:
+            header = self.redactor.header(header)
         self.end = 0  # the offset of the closing brackets
         self.separator = b""
         try:
@@ -50,6 +54,8 @@ class Recorder:
 
     def add(self, record: Record) -> None:
         """Write one record on a line of its own."""
+        if self.redactor:
+            record = self.redactor.record(record)
         self.append(self.separator + encode(record) + b"\n")
         self.separator = b","
 

@@ -1,6 +1,7 @@
 """Holds SIGINT and SIGTERM back, so that neither can strand a program that llmtop started, or tear its last records."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,10 +10,14 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 held_back: list[int] = []
 
 
+def note(number: int, _frame: object) -> None:
+    held_back.append(number)
+
+
 def hold() -> None:
     """From now on only note these signals. A blocked signal would stay blocked in the program, so they are caught."""
     for number in SIGNALS:
-        signal.signal(number, lambda arrived, _: held_back.append(arrived))
+        signal.signal(number, note)
 
 
 def release() -> None:
@@ -24,7 +29,13 @@ def release() -> None:
 
 @contextmanager
 def allowed() -> Iterator[None]:
-    """Let these signals interrupt a block, and hold them back after it."""
+    """Let these signals interrupt a block, and hold them back after it.
+
+    Where they are not held back, as in the Python API, the handlers are somebody else's and are left alone.
+    """
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not note:
+        yield
+        return
     try:
         release()
         yield

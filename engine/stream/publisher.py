@@ -53,9 +53,9 @@ class Backlog:
             loaded, settings=changed.settings, peaks=changed.peaks, stages=changed.stages, placements=changed.placements
         )
 
-    def write_to(self, path: Path) -> Recorder:
+    def write_to(self, path: Path, *, redact: bool = False) -> Recorder:
         """Begin a recording with these records."""
-        recorder = Recorder(path, self.header)
+        recorder = Recorder(path, self.header, redact=redact)
         for record in chain(self.models.values(), self.start_up, self.latest):
             recorder.add(record)
         return recorder
@@ -64,8 +64,9 @@ class Backlog:
 class Publisher:
     """A record is written before it is sent, so that whatever was on screen is in the recording."""
 
-    def __init__(self, link: Link, header: Header) -> None:
+    def __init__(self, link: Link, header: Header, *, redact: bool = False) -> None:
         self.link = link
+        self.redact = redact  # each recording; what is sent to the app stays whole
         self.backlog = Backlog(header)
         self.recorder: Recorder | None = None
         self.flushed_at = 0.0
@@ -78,7 +79,7 @@ class Publisher:
         self.recorder = None
         try:
             if path:
-                self.recorder = self.backlog.write_to(path)
+                self.recorder = self.backlog.write_to(path, redact=self.redact)
                 if self.recorder.earlier:
                     self.link.send(Notice(f"{path} existed, and is kept as {self.recorder.earlier}."))
         finally:

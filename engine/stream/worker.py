@@ -12,10 +12,10 @@ from engine.stream.publisher import Publisher
 class Worker:
     """Joins a producer to a publisher. An interactive worker stays after the last record, and after an InputError."""
 
-    def __init__(self, link: Link, producer: Producer, *, interactive: bool) -> None:
+    def __init__(self, link: Link, producer: Producer, *, interactive: bool, redact: bool = False) -> None:
         self.link = link
         self.producer = producer
-        self.publisher = Publisher(link, producer.header)
+        self.publisher = Publisher(link, producer.header, redact=redact)
         self.interactive = interactive
 
     def work(self, record: Path | None) -> None:
@@ -58,8 +58,8 @@ class Worker:
         self.link.send(Ready())
 
 
-def serve(link: Link, producer: Producer, record: Path | None) -> None:
+def serve(link: Link, producer: Producer, record: Path | None, *, redact: bool = False) -> None:
     """Work for a producer that watches a server. Even a recording that cannot begin is only a notice then."""
     if record:
         link.inbox.put(RecordTo(record))
-    Worker(link, producer, interactive=True).work(None)
+    Worker(link, producer, interactive=True, redact=redact).work(None)

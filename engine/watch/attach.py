@@ -25,6 +25,7 @@ class AttachSpec(NamedTuple):
     record: Path | None = None
     measure_peaks: bool = False
     step_every: int = 0
+    redact: bool = False
 
 
 class Attached(NamedTuple):
@@ -97,4 +98,4 @@ def work(link: Link, spec: AttachSpec) -> None:
     if spec.measure_peaks:
         measure_peaks_while_idle(subject.contact.server, link.progress)
     link.send(Attached())
-    serve(link, ServerProducer(subject, Numbering(time.monotonic_ns()), link.progress), spec.record)
+    serve(link, ServerProducer(subject, Numbering(time.monotonic_ns()), link.progress), spec.record, redact=spec.redact)

@@ -33,19 +33,31 @@ def preload_list(library: Path) -> str:
 
 
 def start_watched(
-    command: Sequence[str], record: Path | None, progress: Progress, *, has_input: bool, step_every: int = 0
+    command: Sequence[str],
+    record: Path | None,
+    progress: Progress,
+    *,
+    has_input: bool,
+    step_every: int = 0,
+    redact: bool = False,
+    holds_signals: bool = True,
 ) -> Watched:
-    """Prepare all that takes time or can fail, and only then start the program."""
+    """Prepare all that takes time or can fail, and only then start the program.
+
+    With `holds_signals`, SIGINT and SIGTERM are held back from then on, and the caller must release them.
+    """
     obstacle = why_no_probe(find_program(command[0]))
     if record:
         check_destination(record)
-    worker = Child(work, CommandLine.parse(command, os.environ), kind_of(command), obstacle, record, step_every)
+    worker = Child(work, CommandLine.parse(command, os.environ), kind_of(command), obstacle, record, step_every, redact)
     try:
         variables = worker.answer(progress)
-        interrupts.hold()  # until the watch is over
+        if holds_signals:
+            interrupts.hold()  # until the watch is over
         program = Program(command, variables, has_input=has_input)
     except BaseException:
-        interrupts.release()
+        if holds_signals:
+            interrupts.release()
         worker.close()
         raise
     worker.send(program.pid)
@@ -64,7 +76,13 @@ def measure_peaks_beforehand(command: CommandLine, progress: Progress) -> None:
 
 
 def work(
-    link: Link, command: CommandLine, kind: Kind | None, obstacle: str | None, record: Path | None, step_every: int
+    link: Link,
+    command: CommandLine,
+    kind: Kind | None,
+    obstacle: str | None,
+    record: Path | None,
+    step_every: int,
+    redact: bool,
 ) -> None:
     """This runs in the worker. It sends the program's variables, and gets its pid back."""
     from engine.probe.ring import SOCKET_VARIABLE, Doorbell
@@ -87,7 +105,7 @@ def work(
             was_started=True,
             step_every=step_every,
         )
-        serve(link, ServerProducer(subject, numbering, link.progress), record)
+        serve(link, ServerProducer(subject, numbering, link.progress), record, redact=redact)
 
     if obstacle:
         start_and_watch({}, None)

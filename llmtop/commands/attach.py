@@ -25,7 +25,15 @@ def attach_to(target: str | None, options: Watch, key: str | None = None, *, mea
     from engine.watch.attach import AttachSpec, start_attached
 
     options.check()
-    worker = start_attached(AttachSpec(target, api_key_from(key), options.record, measure_peaks, options.trace_every))
+    spec = AttachSpec(
+        target=target,
+        key=api_key_from(key),
+        record=options.record,
+        measure_peaks=measure_peaks,
+        step_every=options.trace_every,
+        redact=bool(options.redact),
+    )
+    worker = start_attached(spec)
     try:
         from tui.server_source import ServerSource
 

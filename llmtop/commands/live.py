@@ -20,7 +20,7 @@ from llmtop.groups import (
 )
 from llmtop.options import MEASUREMENT, focus_option
 from llmtop.output import Output
-from llmtop.recordings import names_a_recording, read, recording_of
+from llmtop.recordings import names_a_recording, read, recording_of, reopen
 from llmtop.reporting import print_report
 from llmtop.requests import RunOptions, parse_run_options
 from llmtop.terminal import progress_bar, warn
@@ -35,8 +35,7 @@ def open_source(name: str, run: RunOptions, speed: float = 1.0) -> "Source":
     if names_a_recording(name):
         from tui.sources import Replay
 
-        run.refuse_for_recording()
-        return Replay(read(name, warn), speed)
+        return Replay(reopen(name, run, warn), speed)
     has_an_end = run.load.tokens is not None or run.load.audio is not None
     if has_an_end and run.load.runs is None:
         run = run.with_load(replace(run.load, runs=1))
@@ -56,10 +55,17 @@ def attach_to_chosen(pid: str, run: RunOptions, focus: str | None, looks: Looks,
     from llmtop.commands.attach import attach_to
     from llmtop.watching import Watch
 
-    if flags := [flag for flag in run.flags if flag != "--record"]:
+    if flags := [flag for flag in run.flags if flag not in ("--record", "--redact")]:
         raise InputError(f"{flags[0]} cannot change a running server. Leave it out, or choose a model.")
     options = Watch(
-        record=run.record, duration=None, no_dashboard=False, focus=focus, gates=Gates({}), looks=looks, output=output
+        record=run.record,
+        duration=None,
+        no_dashboard=False,
+        focus=focus,
+        gates=Gates({}),
+        looks=looks,
+        output=output,
+        redact=run.redact,
     )
     return attach_to(pid, options)
 

@@ -31,6 +31,7 @@ def profile(model: str, run: RunOptions, focus: str | None, slowest: int, gates:
       llmtop profile model.gguf -n 64 --runs 5 --record run.json
       llmtop profile model.gguf --depth 2000 --focus attn
       llmtop profile run.json -o flames.svg
+      llmtop profile run.json --redact --record shared.json
       llmtop profile model.gguf --assert-throughput 20 --format json
     """
     output.refuse_to_overwrite(model, run.record)

@@ -43,7 +43,7 @@ def run(command: tuple[str, ...], print_env: bool, **given: Any) -> int:
     options = Watch(**given)
     if print_env:
         is_watched = options.record or options.gates.limits or options.duration or options.trace_every
-        if command or is_watched or options.output.is_chosen:
+        if command or is_watched or options.redact or options.output.is_chosen:
             raise click.UsageError("--print-env starts nothing. Give it alone.")
         print_variables()
         return 0
@@ -56,6 +56,11 @@ def run(command: tuple[str, ...], print_env: bool, **given: Any) -> int:
 
     with progress_bar() as progress:
         program, worker = start_watched(
-            command, options.record, progress, has_input=not options.has_dashboard, step_every=options.trace_every
+            command,
+            options.record,
+            progress,
+            has_input=not options.has_dashboard,
+            step_every=options.trace_every,
+            redact=bool(options.redact),
         )
     return watch(ServerSource(worker, program, options.duration, for_report=options.needs_report), options)
