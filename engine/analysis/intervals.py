@@ -13,17 +13,21 @@ Verdict = Literal["faster", "slower", "no change", "inconclusive"]
 
 
 @cache
-def student_t(freedom: int) -> float:
-    """The two-sided critical value. With t = √ν tan θ, the density is proportional to cos^(ν-1) θ."""
+def student_t(freedom: int, looks: int = 1) -> float:
+    """The two-sided critical value. With t = √ν tan θ, the density is proportional to cos^(ν-1) θ.
+
+    If growing data is judged several times, those `looks` share the chance of an error equally.
+    """
+    confidence = 1 - (1 - CONFIDENCE) / looks
     edges = np.linspace(0, math.pi / 2, 20_001)
     mass = (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
-    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
+    return math.sqrt(freedom) * math.tan(np.interp(confidence * mass[-1], mass, edges[1:]))
 
 
-def margin_of_mean(samples: Sequence[float]) -> float:
+def margin_of_mean(samples: Sequence[float], looks: int = 1) -> float:
     if len(samples) < 2:
         return math.inf
-    return student_t(min(len(samples) - 1, 1000)) * statistics.stdev(samples) / math.sqrt(len(samples))
+    return student_t(min(len(samples) - 1, 1000), looks) * statistics.stdev(samples) / math.sqrt(len(samples))
 
 
 def margin_of_difference(first: Sequence[float], second: Sequence[float]) -> float:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from engine.bench import paired
 from engine.bench.cells import Cell
+from engine.bench.leaders import leaders
 from engine.bench.matrix import Bench, describe
 from engine.bench.recommendation import recommend
 from engine.bench.results import Benchmark, Gate, Result
+from engine.bench.rounds import add_rounds
 from engine.bench.summary import result_of
 from engine.bench.sweeps import sweeps
 from engine.bench.verdict import Verification
@@ -28,9 +30,10 @@ class Method(NamedTuple):
     runs: int  # of each cell
     timeout: float  # seconds for loading, for one run, or for one turn
     threshold: float | None  # the slowdown that fails the gate, as a fraction; None for no gate
-    seconds: float  # for the whole gate
+    seconds: float  # for the whole gate, or else for the rounds that are added
     quality: Load | None  # the text on which the models' answers are compared; None for no comparison
     reference: str | None  # the model that they are compared with; None for the most precise one
+    may_add_rounds: bool = False  # while noise hides a leader
 
 
 def run_gate(bench: Bench, method: Method, threshold: float) -> Gate | None:
@@ -105,6 +108,8 @@ def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benc
             raise InputError(cells[0].error or "")
         if method.threshold is None:
             bench.run(method.runs)
+            if method.may_add_rounds:
+                add_rounds(bench, method.seconds)
         else:
             outcome.gate = run_gate(bench, method, method.threshold)
         if outcome.gate:
@@ -123,6 +128,8 @@ def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benc
 
     outcome.results = collect_results(cells, quality)
     outcome.sweeps = list(sweeps(cells))
+    if method.threshold is None:  # a gate has its own, finer verdict
+        outcome.leaders = leaders(cells)
     outcome.recommendation = recommend(cells)
     busy_cores = statistics.median(bench.idle_loads) if bench.idle_loads else 0
     if busy_cores > BUSY_CORES:

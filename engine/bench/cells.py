@@ -68,6 +68,8 @@ class Cell:
     same_weights: bool | None = True  # as the model file's; None if they could not be compared
     memory_bytes: int = 0  # while it is loaded
     samples: list[Sample] = field(default_factory=list)
+    looks: int = 1  # how often the samples could have ended the benchmark, which widens their intervals
+    depth_s: float | None = None  # that reading the tokens of the depth took
     error: str | None = None
 
     @property

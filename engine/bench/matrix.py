@@ -66,6 +66,8 @@ class Bench:
         self.loaded: dict[Cell, Runner] = {}
         self.budget = SHARE_OF_MEMORY * free_memory()  # bytes
         self.idle_loads: list[float] = []  # cores kept busy by others, while no cell ran
+        self.finished_rounds = 0
+        self.last_round_s = 0.0
 
     def has_room_for(self, cell: Cell) -> bool:
         """Says whether a cell can be loaded beside those that are loaded now."""
@@ -92,25 +94,32 @@ class Bench:
         percent_by_core = psutil.cpu_percent(SAMPLING_SECONDS, percpu=True)
         self.idle_loads.append(sum(percent_by_core) / 100)
 
-    def run_cell(self, cell: Cell, *, done: int, total: int) -> None:
+    def run_cell(self, cell: Cell, label: str, *, done: int, total: int) -> None:
         """Adds one sample to a cell, or else its error."""
         try:
             runner = self.runner(cell)
-            self.progress("Benchmarking", done, total)
+            self.progress(label, done, total)
             cell.samples.append(runner.run())
         except LlmtopError as error:
             cell.error = str(error)
             if cell in self.loaded:
                 self.loaded.pop(cell).close()
 
-    def run(self, rounds: int) -> None:
-        """Runs every cell once in each round, in a new random order each time."""
+    def run_round(self, label: str, planned_rounds: int) -> None:
+        """Runs every cell once, in a new random order. The arguments are for the progress bar."""
+        start = time.monotonic()
         count = len(self.cells)
-        for finished_rounds in range(rounds):
-            self.sample_system_load()
-            for place, cell in enumerate(random.sample(self.cells, count)):
-                if cell.error is None:
-                    self.run_cell(cell, done=finished_rounds * count + place, total=rounds * count)
+        self.sample_system_load()
+        for place, cell in enumerate(random.sample(self.cells, count)):
+            if cell.error is None:
+                self.run_cell(cell, label, done=self.finished_rounds * count + place, total=planned_rounds * count)
+        self.finished_rounds += 1
+        self.last_round_s = time.monotonic() - start
+
+    def run(self, rounds: int) -> None:
+        """Runs the first rounds of the benchmark."""
+        for _ in range(rounds):
+            self.run_round("Benchmarking", rounds)
 
     def close(self) -> None:
         """Unloads every cell, even if Ctrl-C is pressed again meanwhile."""

@@ -43,9 +43,9 @@ def pin(bench: Bench) -> list[Resident]:
     return residents
 
 
-def from_logarithms(samples: list[float]) -> TimeRatio:
+def from_logarithms(samples: list[float], looks: int = 1) -> TimeRatio:
     """Returns the geometric mean of some ratios, with its margin, from their logarithms."""
-    return TimeRatio(math.exp(statistics.fmean(samples)), margin_of_mean(samples))
+    return TimeRatio(math.exp(statistics.fmean(samples)), margin_of_mean(samples, looks))
 
 
 def time_pair(sides: list[Resident]) -> float:
@@ -87,15 +87,20 @@ def take_turns(bench: Bench, sides: list[Resident], threshold: float, seconds: f
     return from_logarithms(samples), len(pairs)
 
 
-def paired_ratio(above: Iterable[float | None], below: Iterable[float | None]) -> TimeRatio | None:
+def log_ratios(above: Iterable[float | None], below: Iterable[float | None]) -> list[float]:
+    """Returns the logarithm of the ratio of two figures, for each round that has both."""
+    return [math.log(top / bottom) for top, bottom in zip(above, below, strict=False) if top and bottom]
+
+
+def paired_ratio(above: Iterable[float | None], below: Iterable[float | None], looks: int = 1) -> TimeRatio | None:
     """Returns the ratio of two figures that were taken in the same rounds, or None if no round has both."""
-    logarithms = [math.log(top / bottom) for top, bottom in zip(above, below, strict=False) if top and bottom]
-    return from_logarithms(logarithms) if logarithms else None
+    logarithms = log_ratios(above, below)
+    return from_logarithms(logarithms, looks) if logarithms else None
 
 
 def by_rounds(a: Cell, b: Cell) -> TimeRatio | None:
     """Returns B's time ÷ A's with each round as one pair, or None if no round has both."""
-    return paired_ratio((sample.speed for sample in a.samples), (sample.speed for sample in b.samples))
+    return paired_ratio((sample.speed for sample in a.samples), (sample.speed for sample in b.samples), a.looks)
 
 
 def prefill_gate(a: Cell, b: Cell, threshold: float) -> Gate | None:

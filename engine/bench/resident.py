@@ -36,6 +36,7 @@ class Loaded(NamedTuple):
     model: ModelInfo
     settings: Settings  # as they took effect
     version: str  # the engine's title and version
+    depth_s: float | None  # that filling the context took; None without a depth
 
 
 class TurnTime(NamedTuple):
@@ -96,10 +97,10 @@ def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
     # Stepping would slow one run's prefill.
     loop.stepper.traces_prefill = loop.backend.info.tracing_is_free and not loop.stepper.steps_devices
     loop.stepper.stops_if_not_finite = True  # the speed of a broken model must not win a comparison
-    for _ in loop.prepare():
-        pass  # the steps that warm up and fill the depth are not measured
+    depth_ns = sum(step.wall_ns for step in loop.prepare() if step.phase == "depth")
     header = loop.header(None)
-    link.send(Loaded(header.model, header.settings, f"{header.engine.title} {header.engine.version}"))
+    version = f"{header.engine.title} {header.engine.version}"
+    link.send(Loaded(header.model, header.settings, version, depth_s=depth_ns / 1e9 if depth_ns else None))
 
     turns = endless_turns(loop, is_speech=bool(request.load.audio))
     starting_cores = cycle(cores)
@@ -148,6 +149,7 @@ class Resident:
         cell.model = loaded.model
         cell.effective = effective_settings(loaded.settings)
         cell.version = loaded.version
+        cell.depth_s = loaded.depth_s
         cell.includes = "the forward pass and sampling, timed in the process"
 
     @contextmanager

@@ -1,10 +1,14 @@
 """The result of `bench`, which is also its JSON format."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from engine.analysis.intervals import Verdict
 from engine.analysis.results import Latency
 from engine.records.descriptions import Machine
+
+Phase = Literal["decode", "prefill", "transcription"]
 
 
 class Latencies(Struct, kw_only=True):
@@ -66,6 +70,7 @@ class Result(Struct, kw_only=True):
     goodput: float | None = None  # requests a second that met every stated limit
     latency: Latencies | None = None
     server: str | None = None  # A for the first URL, B for the second, and so on
+    depth_s: float | None = None  # that llmtop's engine took to read the tokens of `depth`, once
 
 
 class Gate(Struct):
@@ -78,6 +83,22 @@ class Gate(Struct):
     threshold: float
     method: str
     pairs: int
+
+
+class Leader(Struct, kw_only=True):
+    """The fastest cell in one phase under one load. Cells are given by their index in `results`.
+
+    It leads clearly if no cell is tied with it and none is undecided.
+    """
+
+    phase: Phase
+    fastest: int
+    runner_up: int
+    lead: float  # its speed ÷ the runner-up's, paired by round
+    lead_interval: tuple[float, float] | None
+    tied: list[int]  # the cells that are shown to be within 3% of it
+    undecided: list[int]  # the cells that noise leaves neither slower nor tied
+    rounds_needed: int | None  # an estimate of the rounds that would decide those
 
 
 class Point(Struct):
@@ -97,14 +118,18 @@ class Sweep(Struct):
 
 
 class Benchmark(Struct, kw_only=True):
+    """A whole benchmark, with a row in `results` for each cell."""
+
     results: list[Result]
     machine: Machine
     sweeps: list[Sweep] = []
     recommendation: str | None = None
     gate: Gate | None = None
-    verdict: Verdict | None = None  # the gate's; "slower" if either phase is
+    verdict: Verdict | None = None  # the gate's; "slower" if either phase is, or with `failed_requests`
     quality_reference: str | None = None
     warnings: list[str] = []
     interrupted: bool = False
     capacity: list[str] = []  # how many users each server holds
     prefill_gate: Gate | None = None  # from the runs in the table
+    leaders: list[Leader] = []
+    failed_requests: bool = False  # whether server B failed the gate by failing requests where A failed none

@@ -9,8 +9,9 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from engine.analysis.intervals import TimeRatio
+from engine.bench.leaders import find_leader
 from engine.bench.paired import gate, paired_ratio
-from engine.bench.results import Benchmark, Gate
+from engine.bench.results import Benchmark, Gate, Leader, Phase
 from engine.bench.server_cells import Limits, ServerCell, answered, decode_speed, first_token_speed, output_speed
 from engine.load.endpoint import Endpoint
 from engine.load.prompts import Prompts
@@ -201,6 +202,22 @@ def doubts(cells: Sequence[ServerCell], plan: LoadPlan) -> list[str]:
     return list(dict.fromkeys(warnings))
 
 
+def server_leaders(cells: Sequence[ServerCell]) -> list[Leader]:
+    """Find the server with the best TPOT, and the one with the best TTFT, under each load."""
+    measures: dict[Phase, Callable[[list[Traffic]], float | None]] = {
+        "decode": decode_speed,
+        "prefill": first_token_speed,
+    }
+    found = []
+    for load in dict.fromkeys(cell.load for cell in cells):
+        rounds = {place: cell.whole_rounds for place, cell in enumerate(cells) if cell.load == load}
+        for phase, speed in measures.items():
+            speeds = {place: [speed([traffic]) for traffic in own] for place, own in rounds.items()}
+            if leader := find_leader(phase, speeds):
+                found.append(leader)
+    return found
+
+
 def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
     """Measure every cell. Ctrl-C keeps the requests that had ended."""
     warnings: list[str] = []
@@ -223,6 +240,8 @@ def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
     benchmark.warnings = warnings + doubts(cells, plan)
     if plan.threshold is not None:
         judge(benchmark, by_load, plan.threshold)
+    else:
+        benchmark.leaders = server_leaders(cells)
     return benchmark
 
 
@@ -236,8 +255,6 @@ def judge(benchmark: Benchmark, pairs: list[list[ServerCell]], threshold: float)
     benchmark.prefill_gate = worst_gate(pairs, first_token_speed, threshold)
     if benchmark.gate is None:
         return
-    if any(has_failed(b) and not has_failed(a) for a, b in pairs):
-        benchmark.gate.verdict = "slower"
-        benchmark.warnings.append("B failed requests where A failed none, which fails the gate.")
+    benchmark.failed_requests = any(has_failed(b) and not has_failed(a) for a, b in pairs)
     is_prefill_slower = benchmark.prefill_gate is not None and benchmark.prefill_gate.verdict == "slower"
-    benchmark.verdict = "slower" if is_prefill_slower else benchmark.gate.verdict
+    benchmark.verdict = "slower" if is_prefill_slower or benchmark.failed_requests else benchmark.gate.verdict

@@ -32,6 +32,7 @@ def result_of(cell: Cell, baseline: Cell) -> Result:
         context=effective.context,
         device=effective.device,
         depth=load.depth,
+        depth_s=cell.depth_s,
         prompt_tokens=load.prompt_tokens,
         flash_attn=effective.flash_attention,
         cache_type=effective.cache_type,

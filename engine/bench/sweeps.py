@@ -55,7 +55,7 @@ def explain_scaling(cells: list[Cell], points: list[Point]) -> str:
     stuck = []
     is_unclear = False
     for stage, ms in sorted(many_threads_ms.items(), key=lambda item: item[1], reverse=True):
-        speedup = paired_ratio(stage_ms_by_run(cells[0], stage), stage_ms_by_run(cells[-1], stage))
+        speedup = paired_ratio(stage_ms_by_run(cells[0], stage), stage_ms_by_run(cells[-1], stage), cells[0].looks)
         if ms < large_ms or speedup is None:
             continue
         stage_low, stage_high = bounds(speedup)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 import click
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from engine.bench.axes import AXIS_OPTIONS, Value
 from engine.errors import InputError
-from engine.settings import Load
+from engine.settings import DEFAULT_BENCH_BUDGET, DEFAULT_BENCH_TIMEOUT
 from llmtop.commands.attach import api_key_option
 from llmtop.commands.bench_url import ServerOptions, bench_servers
 from llmtop.groups import group, output_options, run_options
@@ -17,9 +17,6 @@ from llmtop.output import Output
 from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar, warn
 from llmtop.values import PATH, SERVER_URL, ListOf, Number
-
-DEFAULT_RUNS = 5
-DEFAULT_BUDGET = 27  # seconds, so that the whole command ends within 30
 
 
 def axis_table() -> dict[str, Option]:
@@ -52,10 +49,19 @@ def axis_table() -> dict[str, Option]:
 @click.option("--llama-bench", "binaries", type=ListOf(str, unique=False), metavar="PATH,...", help="Binaries to run.")
 @click.option("--ollama-model", "ollama_models", type=ListOf(str), metavar="NAME,...", help="Of a running Ollama.")
 @click.option(
-    "--timeout", type=Number(0.01, 1e6), default=900, metavar="SECONDS", help="For a run or turn. Default: 900."
+    "--timeout",
+    type=Number(0.01, 1e6),
+    default=DEFAULT_BENCH_TIMEOUT,
+    metavar="SECONDS",
+    help=f"For a run or turn. Default: {DEFAULT_BENCH_TIMEOUT}.",
 )
 @click.option("--fail-on-regression", "gate", type=Number(0, 1000), metavar="PERCENT", help="Exit 1 if B is slower.")
-@click.option("--budget", type=Number(0, 1e6), metavar="SECONDS", help=f"For that gate. Default: {DEFAULT_BUDGET}.")
+@click.option(
+    "--budget",
+    type=Number(0, 1e6),
+    metavar="SECONDS",
+    help=f"For added rounds, or for that gate. Default: {DEFAULT_BENCH_BUDGET}.",
+)
 @click.option("--quality", is_flag=True, help="Add KL divergence and top-token agreement.")
 @click.option("--reference", type=PATH, metavar="MODEL", help="For --quality. Default: the most precise file.")
 @traffic_options
@@ -83,21 +89,18 @@ def bench(
 
     Lists take commas, numbers take ranges such as 1-8, and --threads takes `sweep`. By default each cell runs
     5 times, with a prompt of 128 tokens and 64 tokens of decode (16 and 16 in a gate between llmtop's engines).
+    Without --runs, rounds are added within --budget while noise hides the leader.
     -f and -p give the text for --quality. A URL is any OpenAI-compatible server, or Ollama.
 
     \b
     Examples:
       llmtop bench q8.gguf q4.gguf --threads sweep --quality
-      llmtop bench model.gguf --engine numpy,llama.cpp --depth 0,2000 --flash-attn on,off
+      llmtop bench model.gguf --engine numpy,llama.cpp --depth 0,2k --flash-attn on,off
       llmtop bench model.gguf --llama-bench ./llama-bench --ollama-model smollm2
       llmtop bench model.gguf --library old/bin,new/bin --fail-on-regression 5
       llmtop bench http://127.0.0.1:8080 --concurrency 1,2,4,8 --max-ttft 1000
     """
     names = [*models, *named_models]
-    if budget is not None and gate is None:
-        raise InputError("--budget is for --fail-on-regression. Add that, or leave it out.")
-    if run.load.tokens == 0:
-        raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
     if any(SERVER_URL.match(name) for name in names):
         if binaries or ollama_models or quality or reference or not all(SERVER_URL.match(name) for name in names):
             raise InputError("A server is compared only with other servers. Give URLs alone, or no URL.")
@@ -107,34 +110,26 @@ def bench(
         flag = next(iter(traffic.given), "--served-model" if served_models else "--api-key")
         raise InputError(f"{flag} is for a server. Give its URL, or leave that out.")
 
-    from engine.bench.benchmark import Method, run_benchmark
-    from engine.bench.plan import Plan, make_cells
+    from llmtop.benchmarking import Comparison, compare
     from llmtop.exports.bench import document, gate_line
 
     output.refuse_to_overwrite(*names, reference)
-    text = run.load.prompt
-    runs = run.load.runs or DEFAULT_RUNS
     if not names and (binaries or not ollama_models):
         raise click.UsageError("Give at least one model: a GGUF file, or `demo`.", click.get_current_context())
-    if not quality and (text is not None or reference):
-        raise InputError("-f, -p and --reference are for --quality. Add it, or set the load with --prompt-tokens.")
-    plan = Plan(
+    comparison = Comparison(
         models=names,
+        axes=axes,
+        run=run,
         binaries=binaries or [],
         ollama_models=ollama_models or [],
-        settings=run.settings,
-        load=replace(run.load, prompt=None, runs=None),  # those two belong to the method
-        values=axes,
-        is_gate=gate is not None,
+        timeout=timeout,
+        threshold=None if gate is None else gate / 100,
+        budget=budget,
+        quality=quality,
+        reference=reference,
     )
-    cells = make_cells(plan)
-    if gate is not None and len(cells) != 2:
-        raise InputError(f"--fail-on-regression compares two cells, and this matrix has {len(cells)}. Give A and B.")
-    seconds = DEFAULT_BUDGET if budget is None else budget
-    threshold = None if gate is None else gate / 100
-    method = Method(runs, timeout, threshold, seconds, Load(prompt=text) if quality else None, reference)
     with progress_bar() as progress:
-        result = run_benchmark(cells, method, progress)
+        result, cells = compare(comparison, progress)
     output.emit(result, lambda: document(result, cells), lambda: [asdict(row) for row in result.results])
     for warning in result.warnings:
         warn(warning)

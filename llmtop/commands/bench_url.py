@@ -39,6 +39,10 @@ def refuse_what_cannot_apply(
     flags += [flag for flag in run.flags if flag not in LOAD_FLAGS]
     if flags:
         raise InputError(f"{flags[0]} cannot change a running server. Leave it out, or try `llmtop tune`.")
+    if given.budget is not None and given.gate is None:
+        raise InputError("With servers, --budget is for --fail-on-regression. Add that, or leave it out.")
+    if run.load.tokens == 0:
+        raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
     if len(urls) > MOST_SERVERS:
         raise InputError(f"At most {MOST_SERVERS} servers can be compared. Give fewer.")
     if given.gate is not None and len(urls) != 2:

@@ -166,7 +166,10 @@ def gate_line(benchmark: Benchmark, gate: Gate) -> str:
     if benchmark.prefill_gate:
         phases["prefill"] = benchmark.prefill_gate
     slower = [name for name, phase in phases.items() if phase.verdict == "slower"]
-    outcome = f"Gate failed: B is slower in {', '.join(slower)}." if slower else "Gate passed."
+    causes = ["failed requests where A failed none"] if benchmark.failed_requests else []
+    if slower:
+        causes.append(f"is slower in {', '.join(slower)}")
+    outcome = f"Gate failed: B {', and '.join(causes)}." if causes else "Gate passed."
     limits = []
     for name, phase in phases.items():
         change = phase.smallest_detectable_change

@@ -1,0 +1,114 @@
+"""`llmtop.bench`: compares models and settings from Python."""
+
+import math
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from engine.bench.axes import AXIS_OPTIONS, LOAD_AXES, Value
+from engine.bench.results import Benchmark
+from engine.errors import InputError
+from engine.progress import silent
+from engine.settings import DEFAULT_BENCH_TIMEOUT
+from llmtop.benchmarking import Comparison, compare
+from llmtop.requests import FilePath, parse_run_options
+
+__all__ = ["Benchmark", "bench"]
+
+COMMON_OPTIONS = (
+    "context", "kernels", "trace_every", "tokens", "warmup", "runs", "audio", "language", "prompt", "skip_memory_check",
+)  # fmt: skip
+
+
+def listed(name: str, given: Any) -> list[Any]:
+    """Return the values that an option was given, whether as one value or as several."""
+    is_one_delay = name == "delay" and isinstance(given, tuple) and given and isinstance(given[0], str)
+    if is_one_delay or not isinstance(given, list | tuple | range):
+        return [given]
+    return list(given)
+
+
+def checked_value(name: str, given: object) -> Value:
+    """Check one value of an axis as `llmtop.profile` would, and return it as a cell holds it."""
+    run = parse_run_options({name: given})
+    is_load = any(axis.name == name for axis in LOAD_AXES)
+    value: Value = getattr(run.load if is_load else run.settings, name)
+    return value
+
+
+def axes_in(options: Mapping[str, Any]) -> dict[str, list[Value]]:
+    """Return the values of each option in which cells can differ."""
+    axes = {}
+    for name in AXIS_OPTIONS:
+        if options.get(name) is not None:
+            axes[name] = [checked_value(name, value) for value in listed(name, options[name])]
+            if not axes[name]:
+                raise InputError(f"The option {name} has no values. Give at least one.")
+    return axes
+
+
+def check_amounts(**amounts: object) -> None:
+    """Refuse an amount that is given, and is not a number of 0 or more."""
+    for name, amount in amounts.items():
+        if amount is not None and not (isinstance(amount, int | float) and 0 <= amount < math.inf):
+            raise InputError(f"The option {name} cannot be {amount!r}. Give a number of 0 or more.")
+
+
+def bench(
+    *models: FilePath | Sequence[FilePath],
+    quality: bool = False,
+    reference: FilePath | None = None,
+    threshold: float | None = None,
+    budget: float | None = None,
+    timeout: float = DEFAULT_BENCH_TIMEOUT,
+    llama_bench: FilePath | Sequence[FilePath] = (),
+    ollama_model: str | Sequence[str] = (),
+    **options: Any,
+) -> Benchmark:
+    """Compare models and settings in interleaved runs, as `llmtop bench` does.
+
+    >>> result = llmtop.bench("q8.gguf", "q4.gguf", threads=[2, 4], depth="2k")
+    >>> result.results[result.leaders[0].fastest].model
+
+    Args:
+        models: GGUF files, or other names that the command line takes. A list of them works too.
+        quality: Whether to add each model's KL divergence from `reference`, on the text of `prompt`.
+        reference: The model that `quality` compares with. The default is the most precise file.
+        threshold: Makes a gate of two cells, in which 0.05 fails a slowdown of 5%. See `Benchmark.verdict`.
+        budget: The seconds for further rounds while noise hides a leader, or the seconds for a gate.
+        timeout: The seconds that loading a model, or one run, may take.
+        llama_bench: Paths of llama-bench binaries, which run the models too.
+        ollama_model: Names of models in the running Ollama, which are run too.
+        options: `engine`, `library`, `threads`, `depth`, `prompt_tokens`, `flash_attention`, `cache_type`, `batch`,
+            `gpu_layers` and `delay` each take a value or a list, and every combination becomes a cell. `runs`,
+            `tokens`, `warmup`, `context`, `kernels`, `trace_every`, `audio`, `language`, `prompt` and
+            `skip_memory_check` take one value. Each means what the flag of that name does.
+
+    Returns:
+        The fields of `llmtop bench --format json`. A cell that failed has its cause in `error`.
+    """
+    known = (*AXIS_OPTIONS, *COMMON_OPTIONS)
+    if unknown := options.keys() - known:
+        raise InputError(f"There is no option {min(unknown)}. Choose from {', '.join(known)}.")
+    check_amounts(threshold=threshold, budget=budget, timeout=timeout)
+    comparison = Comparison(
+        models=[os.fspath(model) for given in models for model in listed("models", given)],
+        axes=axes_in(options),
+        run=parse_run_options({name: options.get(name) for name in COMMON_OPTIONS}),
+        binaries=[os.fspath(path) for path in listed("llama_bench", llama_bench)],
+        ollama_models=listed("ollama_model", ollama_model),
+        timeout=timeout,
+        threshold=threshold,
+        budget=budget,
+        quality=quality,
+        reference=os.fspath(reference) if reference else None,
+    )
+    if not comparison.models and (comparison.binaries or not comparison.ollama_models):
+        raise InputError('Give at least one model: a GGUF file, or "demo".')
+    result, _ = compare(comparison, silent)
+    if result.interrupted:
+        raise KeyboardInterrupt
+    for warning in result.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return result

@@ -1,0 +1,87 @@
+"""Checks what `bench` was asked to compare, and runs it. The command line and the Python API both come here."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from engine.bench.axes import ENGINE, Value
+from engine.bench.benchmark import Method, run_benchmark
+from engine.bench.cells import Cell
+from engine.bench.plan import Plan, make_cells
+from engine.bench.results import Benchmark
+from engine.bench.rounds import FIRST_ROUNDS
+from engine.errors import InputError
+from engine.progress import Progress
+from engine.settings import DEFAULT_BENCH_BUDGET, Load, Settings
+from llmtop.requests import LLAMA_CPP_OPTIONS, RunOptions, chosen_engine
+
+
+class Comparison(NamedTuple):
+    """What is to be compared, and how. Each field means what the option of `llmtop bench` does."""
+
+    models: Sequence[str]
+    axes: Mapping[str, Sequence[Value]]  # the lists that were given, by the name of the option
+    run: RunOptions  # what all cells have in common
+    binaries: Sequence[str]
+    ollama_models: Sequence[str]
+    timeout: float
+    threshold: float | None  # the slowdown that fails the gate, as a share; None for no gate
+    budget: float | None
+    quality: bool
+    reference: str | None
+
+
+def common_settings(comparison: Comparison) -> Settings:
+    """Return the settings of all cells, with the engine that the listed values need."""
+    settings = comparison.run.settings
+    has_outside_program = bool(comparison.binaries or comparison.ollama_models)
+    if has_outside_program or ENGINE.name in comparison.axes:  # --gpu-layers may be meant for that program
+        return settings
+    is_used = {name: any(comparison.axes.get(name, ())) for name in LLAMA_CPP_OPTIONS}
+    return replace(settings, engine=chosen_engine(is_used) or settings.engine)
+
+
+def cells_of(comparison: Comparison) -> list[Cell]:
+    """Return the cells of the matrix, in the order of the results."""
+    plan = Plan(
+        models=comparison.models,
+        binaries=comparison.binaries,
+        ollama_models=comparison.ollama_models,
+        settings=common_settings(comparison),
+        load=replace(comparison.run.load, prompt=None, runs=None),  # those two belong to the method
+        values=comparison.axes,
+        is_gate=comparison.threshold is not None,
+    )
+    cells = make_cells(plan)
+    if plan.is_gate and len(cells) != 2:
+        raise InputError(f"--fail-on-regression compares two cells, and this matrix has {len(cells)}. Give A and B.")
+    return cells
+
+
+def method_of(comparison: Comparison) -> Method:
+    """Return how the cells are to be measured, and refuse options that contradict each other."""
+    load = comparison.run.load
+    is_gate = comparison.threshold is not None
+    if load.tokens == 0:
+        raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
+    if not comparison.quality and (load.prompt is not None or comparison.reference):
+        raise InputError("-f, -p and --reference are for --quality. Add it, or set the load with --prompt-tokens.")
+    if load.runs and comparison.budget is not None and not is_gate:
+        raise InputError("--runs fixes the number of rounds, so --budget cannot add any. Give only one.")
+    return Method(
+        runs=load.runs or FIRST_ROUNDS,
+        timeout=comparison.timeout,
+        threshold=comparison.threshold,
+        seconds=DEFAULT_BENCH_BUDGET if comparison.budget is None else comparison.budget,
+        quality=Load(prompt=load.prompt) if comparison.quality else None,
+        reference=comparison.reference,
+        may_add_rounds=not load.runs,
+    )
+
+
+def compare(comparison: Comparison, progress: Progress) -> tuple[Benchmark, list[Cell]]:
+    """Run the benchmark. Return its result, and the cell behind each of its rows."""
+    method = method_of(comparison)
+    cells = cells_of(comparison)
+    return run_benchmark(cells, method, progress), cells
