@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from engine.progress import Progress, silent
+from tui.pace import Pace
+from tui.palette import DARK
 from tui.text import printable
 
 SECONDS_BETWEEN_REDRAWS = 0.25  # drawing competes with the model for a core
@@ -17,29 +19,27 @@ def warn(message: str) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
+    """Show the work's progress on one line, which is wiped at the end. Only a terminal gets it."""
     if not sys.stderr.isatty():
         yield silent
         return
-    from rich import progress as bars
     from rich.console import Console
+    from rich.live import Live
 
-    columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TaskProgressColumn()
-    with bars.Progress(
-        *columns, bars.TimeRemainingColumn(), console=Console(stderr=True), transient=True, auto_refresh=False
-    ) as bar:
-        task = bar.add_task("Starting", total=None)
-        shown = ""
-        drawn_at = 0.0
+    from tui.progress_line import progress_line
+
+    console = Console(stderr=True)
+    pace = Pace()
+    drawn_at = 0.0
+    with Live("Starting…", console=console, transient=True, auto_refresh=False) as live:
 
         def report(what: str, done: int, total: int) -> None:
-            nonlocal task, shown, drawn_at
-            if what != shown:
-                bar.remove_task(task)
-                task = bar.add_task(printable(what), total=total or None)
-                shown = what
-                drawn_at = 0.0
-            if time.monotonic() > drawn_at + SECONDS_BETWEEN_REDRAWS:
-                bar.update(task, completed=done, refresh=True)
-                drawn_at = time.monotonic()
+            nonlocal drawn_at
+            now = time.monotonic()
+            is_new = what != pace.what
+            pace.note(what, done, now)
+            if is_new or now > drawn_at + SECONDS_BETWEEN_REDRAWS:
+                live.update(progress_line(what, done, total, pace, console.width, DARK), refresh=True)
+                drawn_at = now
 
         yield report

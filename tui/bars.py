@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from tui.glyphs import fit, gauge, spread, those_that_fit
+from tui.glyphs import fit, spread, those_that_fit
 from tui.history import History
 from tui.moment import Window
 from tui.palette import Palette
+from tui.progress_line import progress_line
 from tui.sources import Source
 from tui.text import counted, printable
 
@@ -81,10 +82,7 @@ def status(source: Source, window: Window | None, width: int, palette: Palette) 
         return Text(fit(printable(str(source.error)), width), f"bold {palette.warm}")
     if source.status:
         what, done, total = source.status
-        return Text.assemble(
-            f"{printable(what)}… ",
-            gauge(done / total, min(30, width - len(what) - 2), palette.accent, palette) if total else "",
-        )
+        return progress_line(what, done, total, source.pace, width, palette)
     if not window or window.is_watched or not window.report.findings:
         return Text()
     finding = window.report.findings[0]

@@ -20,6 +20,7 @@ from engine.records.steps import SETUP_PHASES, Step
 from engine.settings import MAX_THREADS
 from engine.stream import messages
 from tui.history import History
+from tui.pace import Pace
 from tui.text import counted, figure
 
 SLOWEST = 1 / 16
@@ -49,6 +50,7 @@ class Source:
         self.paused = False
         self.finished = False
         self.status: Status | None = Status("Starting", 0, 0)
+        self.pace = Pace()  # of the work that `status` names
         self.error: LlmtopError | None = None
         self.notices: list[str] = []
         self.last_notices: deque[str] = deque(maxlen=NOTICES_KEPT)  # for a user who was away while they showed
@@ -234,6 +236,7 @@ class Live(Source):
                 self.obeys = commands
             case Status():
                 self.status = message if message.what else None
+                self.pace.note(message.what, message.done, time.monotonic())
             case messages.Notice(text):
                 self.notices.append(text)
                 self.last_notices.append(text)

@@ -4,13 +4,17 @@ import click
 from msgspec.structs import asdict, replace
 
 from engine.errors import InputError
+from engine.records.names import without_folders
 from llmtop.exports.document import Lines, Table
 from llmtop.groups import model_argument, output_options, run_options
+from llmtop.next_command import as_argument, suggest
 from llmtop.options import ENGINE, PROMPT, PROMPT_TEXT
 from llmtop.output import Output
 from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar, warn
 from tui.text import number, token_text
+
+MOST_IDS_SUGGESTED = 12  # More would not fit on the line that names the next command.
 
 
 @click.command()
@@ -50,10 +54,15 @@ def logits(model: str, run: RunOptions, output: Output) -> None:
         for place in result.positions
         for rank, entry in enumerate(place.top)
     ]
-    table = Table(f"{result.model} on {result.engine}", ("position", "<after", "id", "<next", "logit", "logprob"), rows)
+    title = f"{without_folders(model)} on {result.engine}"
+    table = Table(title, ("position", "<after", "id", "<next", "logit", "logprob"), rows)
     output.emit(
         result, lambda: [table], lambda: [{"position": p.position} | asdict(e) for p in result.positions for e in p.top]
     )
+    engines = ["--against", "llama.cpp"]
+    if run.settings.engine == "llama.cpp":
+        engines = ["--engine", "llama.cpp", "--against", "numpy"]
+    suggest(output, "compare the two engines' logits", "verify", as_argument(model), *engines)
 
 
 @click.command()
@@ -84,3 +93,9 @@ def tokenize(model: str, run: RunOptions, output: Output) -> None:
         lambda: [Lines("", [f"{token:>7}  {token_text(label)}" for token, label in zip(ids, labels, strict=True)])],
         lambda: [{"id": token, "text": label} for token, label in zip(ids, labels, strict=True)],
     )
+    is_short = 0 < len(ids) <= MOST_IDS_SUGGESTED
+    prompt = ["--ids", ",".join(map(str, ids))] if is_short else ["-p", "TEXT"]
+    engine = [] if run.settings.engine == "numpy" else ["--engine", run.settings.engine]
+    if run.settings.library:
+        engine += ["--library", run.settings.library]
+    suggest(output, "see what the model predicts", "logits", as_argument(model), *prompt, *engine)

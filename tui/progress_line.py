@@ -1,0 +1,30 @@
+"""The line that shows slow work, in the dashboard and on the command line."""
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from tui.glyphs import fit, gauge
+from tui.pace import Pace
+from tui.palette import Palette
+from tui.text import printable
+
+LONGEST_GAUGE = 30
+SHORTEST_GAUGE = 6
+ROOM_FOR_FIGURES = len("99% · 1.20 GB of 4.92 GB · about 9 min 59 s left")  # kept free, so the gauge keeps its length
+
+
+def progress_line(what: str, done: int, total: int, pace: Pace, width: int, palette: Palette) -> Text:
+    """Give the work's name, a gauge and the figures. On a narrow line the gauge goes first, and then the name."""
+    name = f"{printable(what)}…" if what else ""
+    figures = pace.figures(done, total)
+    if not figures:
+        return Text(fit(name, width).rstrip())
+    name = fit(name, max(0, width - len(figures) - 1)).rstrip()
+    line = Text(f"{name} " if name else "")
+    gauge_width = min(LONGEST_GAUGE, width - cell_len(name) - max(len(figures), ROOM_FOR_FIGURES) - 2)
+    if total and gauge_width >= SHORTEST_GAUGE:
+        line += gauge(done / total, gauge_width, palette.accent, palette)
+        line += " "
+    line += figures
+    line.truncate(width)
+    return line
