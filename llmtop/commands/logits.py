@@ -5,6 +5,7 @@ from msgspec.structs import asdict, replace
 
 from engine.errors import InputError
 from engine.records.names import without_folders
+from engine.settings import Settings
 from llmtop.exports.document import Lines, Table
 from llmtop.groups import model_argument, output_options, run_options
 from llmtop.next_command import as_argument, suggest
@@ -15,6 +16,14 @@ from llmtop.terminal import progress_bar, warn
 from tui.text import number, token_text
 
 MOST_IDS_SUGGESTED = 12  # More would not fit on the line that names the next command.
+
+
+def engine_flags(settings: Settings) -> list[str]:
+    """Give the flags with which the next command uses the same engine."""
+    flags = [] if settings.engine == "numpy" else ["--engine", settings.engine]
+    if settings.library:
+        flags += ["--library", settings.library]
+    return flags
 
 
 @click.command()
@@ -59,10 +68,7 @@ def logits(model: str, run: RunOptions, output: Output) -> None:
     output.emit(
         result, lambda: [table], lambda: [{"position": p.position} | asdict(e) for p in result.positions for e in p.top]
     )
-    engines = ["--against", "llama.cpp"]
-    if run.settings.engine == "llama.cpp":
-        engines = ["--engine", "llama.cpp", "--against", "numpy"]
-    suggest(output, "compare the two engines' logits", "verify", as_argument(model), *engines)
+    suggest(output, "check the engine against a reference", "verify", as_argument(model), *engine_flags(run.settings))
 
 
 @click.command()
@@ -95,7 +101,4 @@ def tokenize(model: str, run: RunOptions, output: Output) -> None:
     )
     is_short = 0 < len(ids) <= MOST_IDS_SUGGESTED
     prompt = ["--ids", ",".join(map(str, ids))] if is_short else ["-p", "TEXT"]
-    engine = [] if run.settings.engine == "numpy" else ["--engine", run.settings.engine]
-    if run.settings.library:
-        engine += ["--library", run.settings.library]
-    suggest(output, "see what the model predicts", "logits", as_argument(model), *prompt, *engine)
+    suggest(output, "see what the model predicts", "logits", as_argument(model), *prompt, *engine_flags(run.settings))

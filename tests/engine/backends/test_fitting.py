@@ -20,7 +20,7 @@ from engine.model.footprint import footprint
 from engine.model.windows import sliding_windows
 from engine.records.descriptions import Peaks
 from engine.settings import Settings
-from llmtop.commands.info import document
+from llmtop.exports.info import one_model
 from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, write_model
 from tests.families import FAMILIES, WINDOW
@@ -169,7 +169,7 @@ def test_info_says_when_the_context_is_past_the_trained_one(tiny, extra, is_past
     file = ModelFile(tiny)
     info = describe(file, file.size(".context_length") + extra, "f16", 10**9, None)
     assert info.past_trained_context == is_past
-    assert ("is past that" in str(document(info))) == is_past
+    assert ("is past that" in str(one_model(info))) == is_past
 
 
 def test_the_dashboards_projection_follows_the_engine(family, tmp_path):
