@@ -8,11 +8,11 @@ from engine.analysis.diff import Diff, compare
 from engine.analysis.focus import parse_focus
 from engine.analysis.gates import GATES, apply_gates
 from engine.analysis.report import build_report
-from engine.analysis.results import Report
 from engine.errors import InputError
 from engine.progress import silent
 from engine.records.recording import Recording
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
+from llmtop.api_report import Report
 from llmtop.recordings import read, recording_of, reopen
 from llmtop.requests import FilePath, Options, parse_run_options
 
@@ -46,7 +46,7 @@ def profile(
         recording = recording_of(source, run, silent, warnings.warn)
     report = build_report(recording, focus, slowest)
     apply_gates(report, assertions or {})
-    return report
+    return Report.of(report, recording)
 
 
 def diff(

@@ -27,27 +27,36 @@ def refuse_empty_picture(header: "Header", output: Output) -> None:
         raise InputError(f"There is nothing to draw. {NO_STAGES}")
 
 
+def write_report(report: "Report", recording: "Recording | None", output: Output) -> None:
+    """Write a report in the output's format. Only a flame graph and a trace need the recording."""
+    from llmtop.exports import profile as layout
+    from llmtop.exports.plain import as_csv
+
+    if output.format in PROFILE_EXPORTS:
+        if recording is None:
+            raise InputError(f"This copy of a report has no steps for a {output.format}. Save the original instead.")
+        refuse_empty_picture(recording.header, output)
+        output.write(exporter(output.format)(report, recording))
+    elif output.format == "csv":
+        output.write([as_csv(layout.rows(report), layout.CSV_COLUMNS)])
+        if report.source.kind == "server":
+            warn(f"The CSV has only its header. {NO_STAGES}")
+    elif output.format == "markdown" and report.source.kind != "own":
+        output.emit(report, lambda: layout.bug_report(report, full=output.full))
+    else:
+        output.emit(report, lambda: layout.document(report, full=output.full, fold=output.format == "markdown"))
+
+
 def print_report(
     recording: "Recording", output: Output, gates: Gates | None = None, *, focus: str | None = None, slowest: int = 0
 ) -> int:
     """Write the recording's report to `output` and apply the gates. Return the exit code."""
     from engine.analysis.report import build_report
-    from llmtop.exports import profile as layout
-    from llmtop.exports.plain import as_csv
 
     refuse_empty_picture(recording.header, output)
     report = build_report(recording, focus or "all", slowest)
     apply_gates(report, gates.limits if gates else {})
-    if output.format in PROFILE_EXPORTS:
-        output.write(exporter(output.format)(report, recording))
-    elif output.format == "csv":
-        output.write([as_csv(layout.rows(report), layout.CSV_COLUMNS)])
-        if recording.header.source.kind == "server":
-            warn(f"The CSV has only its header. {NO_STAGES}")
-    elif output.format == "markdown" and report.source.kind != "own":
-        output.emit(report, lambda: layout.bug_report(report))
-    else:
-        output.emit(report, lambda: layout.document(report))
+    write_report(report, recording, output)
     if output.path or output.format not in FORMATS_THAT_SHOW_GATES:
         tell_verdicts(report)
     return 0 if report.passed else GATE_FAILED

@@ -22,6 +22,7 @@ def model_rows(recording: Recording) -> list[ModelRow]:
             id=loaded.id,
             role=loaded.role,
             name=loaded.description.name,
+            short_name=loaded.description.short_name,
             path=loaded.description.path,
             flags=loaded.flags,
             passes=len(times_ns[loaded.id]),

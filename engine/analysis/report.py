@@ -246,7 +246,7 @@ def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> 
         report.slowest = slowest_tokens(header.stages, [step for step in steps if step.generates], slowest)
     report.notes += notes
     if len([row for row in report.models if row.role == "main"]) > 1:
-        report.notes.append(f"Stages and speeds are those of {report.model.name}, which worked most.")
+        report.notes.append(f"Stages and speeds are those of {report.model.short_name}, which worked most.")
     if forgotten := recording.forgotten.passes:
         report.notes.append(f"Speeds and stages leave out the {forgotten:,} oldest passes. --record keeps them all.")
     if recording.forgotten.readings and report.symptoms:

@@ -194,6 +194,7 @@ class ModelRow(Struct, kw_only=True):
     passes: int
     total_ms: float
     stages: list[Hotspot] = []
+    short_name: str = ""  # what the user calls it
 
 
 class Passes(Struct, kw_only=True):

@@ -106,7 +106,8 @@ class OllamaList:
             engine = replace(engine, device=engine.device or "GPU", device_bytes=resident.size_vram)
             engine = replace(engine, loaded_bytes=resident.size)
         settings = replace(loaded.settings or Settings(engine="Ollama"), context=resident.context_length)
-        description = replace(loaded.description, name=resident.name[:LONGEST_NAME])
+        name = resident.name[:LONGEST_NAME]
+        description = replace(loaded.description, name=name, given_name=name)
         return replace(loaded, engine=engine, settings=settings, description=description)
 
     def announce_unseen(self, resident: Resident, model_id: int, at_ns: int) -> ModelLoaded:

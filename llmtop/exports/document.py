@@ -33,7 +33,14 @@ class Plot(NamedTuple):
     series: dict[str, tuple[Sequence[float], Sequence[float]]]
 
 
-Document = list[Facts | Table | Lines | Code | Plot]  # a part with nothing in it is left out
+class Folded(NamedTuple):
+    """Parts that Markdown hides behind their title until the reader opens them."""
+
+    title: str
+    parts: "Document"
+
+
+Document = list[Facts | Table | Lines | Code | Plot | Folded]  # a part with nothing in it is left out
 
 
 def with_text_changed(document: Document, change: Callable[[str], str]) -> Document:
@@ -48,6 +55,8 @@ def with_text_changed(document: Document, change: Callable[[str], str]) -> Docum
                 changed.append(Table(title, part.columns, [[change(cell) for cell in row] for row in part.rows]))
             case Lines() | Code():
                 changed.append(type(part)(title, [change(line) for line in part.lines]))
+            case Folded():
+                changed.append(Folded(title, with_text_changed(part.parts, change)))
             case Plot():
                 changed.append(part._replace(title=title))
     return changed

@@ -1,6 +1,7 @@
 """Text, Markdown, CSV and JSON. In each, foreign text stays text."""
 
 import csv
+import html
 import io
 import json
 import re
@@ -12,7 +13,7 @@ from rich import box, table
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from llmtop.exports.document import Code, Document, Facts, Lines, Plot, Table
+from llmtop.exports.document import Code, Document, Facts, Folded, Lines, Plot, Table
 from tui.palette import DARK
 from tui.text import printable
 
@@ -53,10 +54,19 @@ def renderable(part: Facts | Table | Lines | Plot, width: int) -> RenderableType
     return grid
 
 
+def unfolded(document: Document) -> Iterator[Facts | Table | Lines | Code | Plot]:
+    """Give the parts that have something in them, with the folded ones in their place."""
+    for part in document:
+        if isinstance(part, Folded):
+            yield from unfolded(part.parts)
+        elif part[-1]:
+            yield part
+
+
 def as_text(document: Document, *, to_terminal: bool) -> str:
     console = Console() if to_terminal else Console(width=FILE_WIDTH, color_system=None)
     with console.capture() as captured:
-        for part in (part for part in document if part[-1]):
+        for part in unfolded(document):
             if part.title:
                 console.print(Text(printable(part.title), "bold"))
             if isinstance(part, Code):
@@ -73,6 +83,11 @@ def escape(text: str) -> str:
 
 def as_markdown(document: Document) -> Iterator[str]:
     for part in (part for part in document if part[-1]):
+        if isinstance(part, Folded):
+            if inside := "".join(as_markdown(part.parts)):
+                title = html.escape(printable(part.title))
+                yield f"<details>\n<summary>{title}</summary>\n\n{inside}</details>\n\n"
+            continue
         if part.title:
             yield f"### {escape(part.title)}\n\n"
         match part:

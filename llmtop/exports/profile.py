@@ -9,14 +9,17 @@ from engine.analysis.results import Hotspot, Phase, Report
 from engine.records.descriptions import ModelInfo
 from engine.redaction import shareable
 from llmtop.exports import devices, polled, server, symptoms
-from llmtop.exports.document import Document, Facts, Lines, Table, with_text_changed
+from llmtop.exports.document import Document, Facts, Folded, Lines, Table, with_text_changed
+from llmtop.exports.summary import speed_of, summary
 from tui.text import MISSING, counted, figure, megabytes, number, parameters, percent, size, token_text
 
 COUNTED = (
     "* counted from shapes and types; GB/s and GFLOP/s divide such counts by measured times. All else is measured."
 )
 COUNTED_FROM_OUTSIDE = "* counted from the shapes and types in the model file."
-STAGES_IN_A_BUG_REPORT = 6
+COUNTED_IN_BRIEF = "* counted from shapes and types, as are the bytes behind GB/s and a roof."
+LARGEST_STAGES = 5
+REST = "All stages, layers and settings"
 CSV_COLUMNS = (*Hotspot.__struct_fields__, "phase", "model", "engine", "threads")
 
 
@@ -35,8 +38,9 @@ def setup(report: Report) -> Facts:
     )
     times = {"load": report.load_s, "compile": report.compile_s, "warm-up": report.warmup_s}
     return Facts(
-        report.model.name,
+        "Setup",
         [
+            ("name in file", report.model.name),
             ("model", shape_of(report.model)),
             ("weights", f"{size(report.model.weight_bytes)}: {report.model.mix}"),
             ("engine", f"{report.engine_info.title} {report.engine_info.version}, {counted(report.threads, 'thread')}"),
@@ -83,7 +87,7 @@ def server_setup(report: Report) -> Facts:
         if machine.memory_bytes:
             hardware.append(size(machine.memory_bytes))
         pairs.append(("machine", ", ".join(hardware)))
-    return Facts(model.name, [pair for pair in pairs if pair[1]])
+    return Facts(model.short_name, [pair for pair in pairs if pair[1]])
 
 
 def without_gaps(part: Facts | Table) -> Facts | Table:
@@ -92,18 +96,6 @@ def without_gaps(part: Facts | Table) -> Facts | Table:
         return Facts(part.title, [pair for pair in part.pairs if MISSING not in pair[1]])
     rows = [["" if cell == MISSING else cell for cell in row] for row in part.rows]
     return Table(part.title, part.columns, [row for row in rows if any(row[1:])])
-
-
-def speed_of(phase: Phase) -> str:
-    if phase.tok_s is None:
-        return "n/a"
-    spread = (
-        ""
-        if phase.tok_s_deviation is None
-        else f" (runs: {figure(phase.tok_s_mean)} ± {figure(phase.tok_s_deviation)})"
-    )
-    positions = f"positions {phase.first_position:,} to {phase.last_position:,}"
-    return f"{figure(phase.tok_s, 'tok/s')}{spread}, {counted(phase.tokens, 'token')} at {positions}"
 
 
 def other_phase(report: Report, name: str) -> str:
@@ -242,11 +234,6 @@ def slowest(report: Report) -> Table:
     return Table("Slowest tokens", columns, rows)
 
 
-def findings(report: Report) -> Lines:
-    lines = [f"{n}. [{f.engine}] {f.summary} {f.evidence} {f.advice}" for n, f in enumerate(report.findings, 1)]
-    return Lines("Findings", lines)
-
-
 def assertions(report: Report) -> Table:
     gates = [
         [
@@ -261,10 +248,12 @@ def assertions(report: Report) -> Table:
 
 
 def notes(report: Report) -> Lines:
-    lines = list(report.notes)
+    """Explain the tables. The summary of llmtop's own run holds the report's notes already."""
     if report.source.kind == "own":
-        lines.insert(0, f"Profiling took {percent(report.overhead_share, 2)} of a traced token.")
-    elif report.source.kind == "probe" and report.serving.ttft_ms.samples:
+        lines = [f"Profiling took {percent(report.overhead_share, 2)} of a traced token."]
+    else:
+        lines = list(report.notes)
+    if report.source.kind == "probe" and report.serving.ttft_ms.samples:
         lines.append("TTFT starts at a request's first pass, so it leaves out the time in a queue.")
     if report.source.kind == "own" or report.model.weight_bytes:
         lines.append(COUNTED_FROM_OUTSIDE if report.source.kind == "server" else COUNTED)
@@ -283,6 +272,19 @@ def stage_tables(report: Report) -> list[Table]:
     return [*tables, groups_table(report), layers_table(report.decode)]
 
 
+def largest_stages(report: Report) -> Table:
+    """List the few stages that take most of a token, or of a prompt if no token was generated."""
+    stages = report.stages or report.prefill.stages
+    rows = [
+        [stage.name, figure(stage.ms_per_token), percent(stage.share, 1), figure(stage.gb_s), percent(stage.efficiency)]
+        for stage in stages[:LARGEST_STAGES]
+    ]
+    title = f"Largest stages of {'a token' if report.stages else 'prefill'}"
+    if report.focus != "all":
+        title += f", in the focus '{report.focus}'"
+    return Table(title, ("<stage", "ms/tok", "share", "GB/s", "of its roof"), rows)
+
+
 def server_summary(report: Report) -> Document:
     """Give what every report of a watched program begins with: the answer, the setup and the main figures."""
     if report.source.kind == "server":
@@ -295,61 +297,54 @@ def server_summary(report: Report) -> Document:
         server_setup(report),
         server.models_table(report),
         *figures,
-        symptoms.load(report),
-        symptoms.process(report),
         *devices.parts(report),
-        server.parts_of_a_token(report),
+        without_gaps(largest_stages(report)),
         server.slowest_passes(report),
     ]
 
 
-def server_document(report: Report) -> Document:
-    """Lay out the whole report of a watched program."""
-    details: list[Facts | Table] = [*stage_tables(report)]
+def server_details(report: Report) -> Document:
+    """Give the rest of the report of a watched program."""
+    tables: list[Facts | Table] = [*stage_tables(report)]
     if report.decode.stages and report.roofline.peak_gb_s:
-        details.append(roofline(report))
-    return [*server_summary(report), *map(without_gaps, details), notes(report), assertions(report)]
-
-
-def largest_stages(report: Report) -> Table:
-    """List the few stages that take most of each phase."""
-    rows = [
-        [name, stage.name, figure(stage.ms_per_token), percent(stage.share, 1), figure(stage.gb_s)]
-        for name, phase in reversed(report.measured_phases().items())
-        for stage in phase.stages[:STAGES_IN_A_BUG_REPORT]
-    ]
-    return Table("Largest stages", ("<phase", "<stage", "ms/tok", "share", "GB/s"), rows)
-
-
-def bug_report(report: Report) -> Document:
-    """Lay out a short page on a watched program, with no home folder and no secret, and without the server's URL."""
-    report = replace(report, source=replace(report.source, url=None))
-    remarks = notes(report)
-    page = [
-        *server_summary(report),
-        without_gaps(largest_stages(report)),
-        Lines(remarks.title, [*remarks.lines, f"Written by llmtop {__version__}."]),
-        assertions(report),
-    ]
-    return with_text_changed(page, shareable)
-
-
-def document(report: Report) -> Document:
-    """Lay out a report for text and Markdown."""
-    if report.source.kind != "own":
-        return server_document(report)
+        tables.append(roofline(report))
     return [
-        setup(report),
-        speed(report),
-        *devices.parts(report),
-        *stage_tables(report),
-        roofline(report),
-        memory(report),
-        slowest(report),
-        findings(report),
-        notes(report),
-        assertions(report),
+        symptoms.load(report),
+        symptoms.process(report),
+        server.parts_of_a_token(report),
+        *map(without_gaps, tables),
     ]
+
+
+def own_details(report: Report) -> Document:
+    """Give all that the summary of llmtop's own run leaves out."""
+    return [setup(report), speed(report), *stage_tables(report), roofline(report), memory(report), notes(report)]
+
+
+def document(report: Report, *, full: bool = True, fold: bool = False) -> Document:
+    """Lay out a report, with its answer first and its gates last.
+
+    The details are shown if `full` is set, folded if only `fold` is, and otherwise left out.
+    """
+    if report.source.kind == "own":
+        answer = summary(report, full=full or fold)
+        answer += [largest_stages(report), *devices.parts(report), slowest(report)]
+        details = own_details(report)
+        closing = Lines("", [] if full else [COUNTED_IN_BRIEF])
+    else:
+        answer = server_summary(report)
+        details = server_details(report)
+        closing = notes(report)
+    if not full:
+        details = [Folded(REST, details)] if fold else []
+    return [*answer, *details, closing, assertions(report)]
+
+
+def bug_report(report: Report, *, full: bool = False) -> Document:
+    """Lay out a page on a watched program, with no home folder and no secret, and without the server's URL."""
+    report = replace(report, source=replace(report.source, url=None))
+    *page, gates = document(report, full=full, fold=True)
+    return with_text_changed([*page, Lines("", [f"Written by llmtop {__version__}."]), gates], shareable)
 
 
 def rows(report: Report) -> list[dict[str, Any]]:

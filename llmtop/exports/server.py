@@ -149,11 +149,11 @@ def parts_of_a_token(report: Report) -> Table:
 
 def models_table(report: Report) -> Table:
     """List the models, if there are several."""
-    rows = [[row.name, row.role, f"{row.passes:,}", figure(row.total_ms), row.path] for row in report.models]
+    rows = [[row.short_name, row.role, f"{row.passes:,}", figure(row.total_ms)] for row in report.models]
     title = "Models"
     if any(row.role == "draft" for row in report.models):
         title += " (a main model's time includes its draft's)"
-    return Table(title, ("<model", "<role", "passes", "total ms", "<file"), rows if len(rows) > 1 else [])
+    return Table(title, ("<model", "<role", "passes", "total ms"), rows if len(rows) > 1 else [])
 
 
 def slowest_passes(report: Report) -> Table:

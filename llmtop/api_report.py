@@ -1,0 +1,45 @@
+"""The report that the Python API returns: the analysis's figures, which can also print and save themselves."""
+
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from engine.analysis import results
+from engine.errors import InputError
+from engine.records.recording import Recording
+from llmtop.output import ENDINGS, choose_output
+from llmtop.reporting import write_report
+from llmtop.requests import FilePath
+
+FORMATS = ("text", *ENDINGS)
+
+
+class Report(results.Report, kw_only=True, dict=True):
+    """The figures of a profile, under the keys of its JSON. `print` gives the summary, and `save` writes a file.
+
+    The recording lies in the instance's `__dict__`. It is no field, so it is neither encoded nor compared.
+    """
+
+    @classmethod
+    def of(cls, report: results.Report, recording: Recording) -> "Report":
+        """Wrap a finished report, with the recording that it was built from."""
+        wrapped = cls(**asdict(report))
+        vars(wrapped)["recording"] = recording
+        return wrapped
+
+    def __str__(self) -> str:
+        from llmtop.exports.plain import as_text
+        from llmtop.exports.profile import document
+
+        return as_text(document(self, full=False), to_terminal=False).rstrip("\n")
+
+    def save(self, path: FilePath, *, format: str | None = None, full: bool = False) -> None:
+        """Write the report as `llmtop profile -o` does.
+
+        The file's ending chooses the format, unless `format` names one: text, markdown, json, csv, flamegraph or
+        trace. `full` adds every table to text, and unfolds them in Markdown.
+        """
+        if format is not None and format not in FORMATS:
+            raise InputError(f"There is no format '{format}'. Choose from {', '.join(FORMATS)}.")
+        output = choose_output(FORMATS, format, Path(path), full)
+        write_report(self, vars(self).get("recording"), output)
