@@ -1,12 +1,17 @@
 """Prints the report of a recording, for every command that ends in one."""
 
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from engine.analysis.gates import apply_gates
 from engine.errors import InputError
 from llmtop.exports import PROFILE_EXPORTS, exporter
 from llmtop.groups import Gates
+from llmtop.next_command import as_argument, suggest
 from llmtop.output import Output
+from llmtop.recordings import names_a_recording
+from llmtop.requests import FilePath, RunOptions
 from llmtop.terminal import warn
 
 if TYPE_CHECKING:
@@ -68,3 +73,30 @@ def tell_verdicts(report: "Report") -> None:
         actual = "n/a" if gate.actual is None else f"{gate.actual:.4g}"
         verdict = "pass" if gate.passed else "FAIL"
         warn(f"{gate.name}: expected {gate.comparison} {gate.expected:g} {gate.unit}, actual {actual}: {verdict}")
+
+
+def suggest_after_report(recording: "Recording", output: Output, *, saved: FilePath | None, model: str = "") -> None:
+    """Name the command that is likely to follow a report. `saved` is where its recording lies, if anywhere."""
+    source = recording.header.source
+    model_file = recording.header_of(recording.main_model()).model.path
+    if saved and Path(saved).expanduser().is_file():
+        path = as_argument(Path(saved).expanduser())
+        if output.full:
+            suggest(output, "step through it", "replay", path)
+        else:
+            suggest(output, "see every table", "profile", path, "--full")
+    elif model.startswith("ollama:"):
+        suggest(output, "measure Ollama itself while it answers", "attach")
+    elif model:
+        suggest(output, "see what a longer context costs", "info", as_argument(model))
+    elif source.kind == "server" and source.program == "llama-server" and source.url:
+        suggest(output, "see how many users it holds", "bench", source.url, "--concurrency", "1,2,4")
+    elif source.pid and os.path.isfile(model_file):
+        suggest(output, "see what a longer context costs", "info", as_argument(model_file))
+
+
+def suggest_after_profile(recording: "Recording", output: Output, source: str, run: RunOptions) -> None:
+    """Name what follows the report on a model or a recording. A redacted report names no path."""
+    if not run.redact:
+        saved = source if names_a_recording(source) else run.record
+        suggest_after_report(recording, output, saved=saved, model=source)

@@ -16,7 +16,7 @@ from llmtop.groups import Gates, Looks, gate_options, looks_options, report_outp
 from llmtop.options import Decorator, focus_option, record_option, redact_option
 from llmtop.output import Output
 from llmtop.recordings import read, redacted_if_asked
-from llmtop.reporting import GATE_FAILED, print_report, refuse_empty_picture, tell_verdicts
+from llmtop.reporting import GATE_FAILED, print_report, refuse_empty_picture, suggest_after_report, tell_verdicts
 from llmtop.terminal import warn
 from llmtop.values import Number, Whole
 from tui.text import printable
@@ -190,6 +190,8 @@ def conclude(source: "ServerSource", options: Watch) -> int:
         if source.history.entries or not (failure or source.error):
             recording = redacted_if_asked(report_on(source), options.redact)
             code = print_report(recording, options.output, options.gates, focus=options.focus)
+            if not (options.gates.limits or options.redact or failure or source.error):
+                suggest_after_report(recording, options.output, saved=options.record)
     if error := failure or source.error:
         raise error
     return code

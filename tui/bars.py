@@ -46,7 +46,7 @@ def title(source: Source, window: Window | None, width: int, palette: Palette) -
         facts = filter(None, (model_place(source.history), engine, threads, address))
         details = printable(f" {header.model.main_type}".rstrip() + "".join(f" · {fact}" for fact in facts))
         room = width - left.cell_len - right.cell_len - 1
-        name = fit(printable(header.model.name), max(0, room - len(details))).rstrip()
+        name = fit(printable(header.model.short_name), max(0, room - len(details))).rstrip()
         left = Text.assemble(left, (name, "bold"), (fit(details, room - Text(name).cell_len).rstrip(), palette.dim))
     return spread(left, right, width)
 

@@ -142,6 +142,7 @@ class Diff(Struct, kw_only=True):
     not_finite: list[str]  # the sides, A or B, whose logits were NaN or infinite
     phase_changes: list[PhaseChange] = []  # the total, and then each other phase
     notes: list[str] = []  # what limits the comparison
+    models: tuple[str, str] = ("", "")  # what the user calls each side's model
 
 
 def analyse(recording: Recording) -> Analysis:
@@ -515,6 +516,7 @@ def compare(first: Recording, second: Recording, threshold: float, drift: float)
         threshold=threshold,
         drift=drift,
         engines=(a.report.engine, b.report.engine),
+        models=(a.report.model.short_name, b.report.model.short_name),
         differences=differences(a.report, b.report),
         figures=[figure for figure in figures if figure.a or figure.b],
         stages=stages,

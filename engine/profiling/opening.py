@@ -1,5 +1,7 @@
 """From a request to the loop that serves it."""
 
+from pathlib import Path
+
 from engine.model.sources import resolve
 from engine.profiling.loop import Loop
 from engine.profiling.spec import RunSpec
@@ -14,8 +16,10 @@ def open_loop(request: RunSpec, progress: Progress) -> Loop:
 
         next(audio.windows(request.load.audio))  # a bad file is refused before a model is downloaded
         kind = speech.SpeechLoop
-    loop = kind(resolve(request.model, progress), request.settings, request.load, progress)
+    path = resolve(request.model, progress)
+    loop = kind(path, request.settings, request.load, progress)
     name = without_folders(request.model)
-    if name not in (".", ".."):
+    is_only_its_folder = name in (".", "..") or path.parent == Path(request.model).expanduser()
+    if not is_only_its_folder:
         loop.given_name = name.encode(errors="replace").decode()  # A file's name need not be valid UTF-8.
     return loop

@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from engine.errors import InputError
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
 from llmtop.groups import output_options
+from llmtop.next_command import as_argument, suggest
 from llmtop.output import Output
 from llmtop.recordings import read
 from llmtop.terminal import warn
@@ -53,6 +54,7 @@ def diff(a: str, b: str, threshold: float | None, drift: float, gate: float | No
 
     output.emit(result, lambda: document(result, is_gate=gate is not None), rows)
     if gate is None:
+        suggest(output, "see them side by side", "replay", as_argument(b), "--baseline", as_argument(a))
         return 0
     if not output.is_shown:
         click.echo(last_line(result, is_gate=True), err=True)

@@ -21,7 +21,7 @@ from llmtop.groups import (
 from llmtop.options import MEASUREMENT, focus_option
 from llmtop.output import Output
 from llmtop.recordings import names_a_recording, read, recording_of, reopen
-from llmtop.reporting import print_report
+from llmtop.reporting import print_report, suggest_after_profile, suggest_after_report
 from llmtop.requests import RunOptions, parse_run_options
 from llmtop.terminal import progress_bar, warn
 from llmtop.values import PATH, Number
@@ -101,7 +101,9 @@ def live(model: str | None, run: RunOptions, focus: str | None, looks: Looks, ou
     output.refuse_to_overwrite(model, run.record)
     with progress_bar() as progress:
         recording = recording_of(model, run, progress, warn)
-    return print_report(recording, output, focus=focus)
+    code = print_report(recording, output, focus=focus)
+    suggest_after_profile(recording, output, model, run)
+    return code
 
 
 @click.command()
@@ -128,4 +130,7 @@ def replay(file: str, focus: str | None, speed: float | None, looks: Looks) -> i
         return show_dashboard(source, looks, focus=focus)
 
     refuse_dashboard_options(looks, speed)
-    return print_report(read(file, warn), output, focus=focus)
+    recording = read(file, warn)
+    code = print_report(recording, output, focus=focus)
+    suggest_after_report(recording, output, saved=file)
+    return code

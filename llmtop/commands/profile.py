@@ -6,7 +6,7 @@ from llmtop.groups import Gates, gate_options, model_argument, report_output_opt
 from llmtop.options import MEASUREMENT, focus_option
 from llmtop.output import Output
 from llmtop.recordings import recording_of
-from llmtop.reporting import print_report
+from llmtop.reporting import print_report, suggest_after_profile
 from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar, warn
 from llmtop.values import Whole
@@ -37,4 +37,7 @@ def profile(model: str, run: RunOptions, focus: str | None, slowest: int, gates:
     output.refuse_to_overwrite(model, run.record)
     with progress_bar() as progress:
         recording = recording_of(model, run, progress, warn)
-    return print_report(recording, output, gates, focus=focus, slowest=slowest)
+    code = print_report(recording, output, gates, focus=focus, slowest=slowest)
+    if not gates.limits:
+        suggest_after_profile(recording, output, model, run)
+    return code

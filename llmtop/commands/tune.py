@@ -5,6 +5,7 @@ import click
 from engine.errors import InputError
 from llmtop.groups import output_options, run_options
 from llmtop.load_options import TrafficOptions, traffic_options
+from llmtop.next_command import suggest
 from llmtop.options import choice
 from llmtop.output import Output
 from llmtop.requests import RunOptions
@@ -95,4 +96,5 @@ def tune(
     output.emit(result, lambda: document(result), lambda: csv_rows(result))
     if result.interrupted:
         raise KeyboardInterrupt
+    suggest(output, "watch that command at work", "run", "--", *result.best.command)
     return 0

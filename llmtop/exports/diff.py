@@ -1,10 +1,16 @@
 """A diff as people read it."""
 
-from engine.analysis.diff import Diff, StageChange
+import re
+
+from engine.analysis.diff import Diff, Difference, StageChange
+from engine.records.names import short_names
 from llmtop.exports.document import Document, Lines, Table
 from tui.text import figure, number, percent
 
 MAX_BLAMED = 3  # names on the last line
+WORDS = {"None": "not set", "True": "on", "False": "off"}
+DELAY = re.compile(r"\('(?P<stage>.*)', (?P<ms>[\d.e+-]+)\)")  # as the JSON has it: ('ffn_up', 2.0)
+PATH_START = ("/", "~", "./", "../")
 
 
 def interval(ends: tuple[float, float] | None, scale: float = 1, form: str = ".2f") -> str:
@@ -15,6 +21,33 @@ def interval(ends: tuple[float, float] | None, scale: float = 1, form: str = ".2
 def stage_name(stage: StageChange) -> str:
     """Returns a stage's name, with its phase unless that is decode."""
     return stage.name if stage.phase == "decode" else f"{stage.name} ({stage.phase})"
+
+
+def in_words(value: str) -> str:
+    """Returns a setting's value as a user would write it."""
+    if delay := DELAY.fullmatch(value):
+        return f"{delay['stage']}={float(delay['ms']):g}"
+    return WORDS.get(value, value)
+
+
+def difference_row(row: Difference) -> list[str]:
+    """Returns a setting and its two values. Paths keep only what tells them apart."""
+    values = [row.a, row.b]
+    shown = [
+        short if value.startswith(PATH_START) else in_words(value)
+        for value, short in zip(values, short_names(values), strict=True)
+    ]
+    return [row.name, *shown]
+
+
+def differences_table(diff: Diff) -> Table:
+    """Returns what differs in the setup. The names inside the files matter only if the models are called alike."""
+    if diff.models[0] == diff.models[1]:
+        rows = [difference_row(row) for row in diff.differences]
+    else:
+        rows = [["model", *diff.models]]
+        rows += [difference_row(row) for row in diff.differences if row.name != "model.name"]
+    return Table("What differs", ("<setting", "<A", "<B"), rows)
 
 
 def stages_table(diff: Diff) -> Table:
@@ -70,12 +103,11 @@ def last_line(diff: Diff, *, is_gate: bool) -> str:
 
 def document(diff: Diff, *, is_gate: bool = False) -> Document:
     """Returns the whole report of a diff."""
-    differences = [[row.name, row.a, row.b] for row in diff.differences]
     figures = []
     for row in diff.figures:
         figures.append([row.name, figure(row.a), figure(row.b), number(row.b / row.a if row.a and row.b else None, 2)])
     return [
-        Table("What differs", ("<setting", "<A", "<B"), differences),
+        differences_table(diff),
         Table(f"Totals: A on {diff.engines[0]}, B on {diff.engines[1]}", ("<figure", "A", "B", "B ÷ A"), figures),
         stages_table(diff),
         phases_table(diff),

@@ -52,8 +52,8 @@ def test_shares_are_the_recorded_stage_times_over_the_wall_time(tiny, tmp_path):
 
 
 def test_with_no_terminal_a_model_gets_the_table(tiny):
-    text = run(tiny, "-n", 3, "--focus", "FFN").stdout
-    assert "ffn_down" in text and "attn_output" not in text.partition("Findings")[0]
+    table = run(tiny, "-n", 3, "--focus", "FFN").stdout.partition("Largest stages")[2]
+    assert "ffn_down" in table and "attn_output" not in table
 
 
 def test_gates_set_the_exit_code(tmp_path):

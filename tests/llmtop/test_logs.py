@@ -63,7 +63,7 @@ def test_every_command_has_the_option():
 def test_verbose_may_stand_anywhere_and_leaves_the_result_alone(line):
     result = run(*(RECORDING if word == "FILE" else word for word in line.split()))
     assert re.search(r"Running `llmtop (profile|live)` with llmtop \d", result.stderr)
-    assert "Stages of decode" in result.stdout and "Running" not in result.stdout
+    assert "Largest stages" in result.stdout and "Running" not in result.stdout
 
 
 def test_verbose_tells_what_the_worker_did_but_not_the_prompt(tiny):

@@ -102,7 +102,7 @@ def test_a_signal_restores_the_terminal(arguments, shown, name):
 
 def test_a_dumb_terminal_gets_the_table(tiny):
     output = start(tiny, "-n", 2, term="dumb").read()
-    assert b"Stages of decode" in output and b"\x1b" not in output
+    assert b"Largest stages" in output and b"\x1b" not in output
 
 
 def test_a_model_that_is_overwritten_in_use_is_reported_and_one_that_is_cut_ends_the_run(tiny, tmp_path):
