@@ -156,7 +156,7 @@ class Source:
             f"{counted(tokens, 'token')} at {figure(tokens / ns * 1e9, 'tok/s')} on {counted(threads, 'thread')}"
             for threads, (tokens, ns) in self.history.totals.items()
         ]
-        name = f"{header.model.name} {header.model.main_type}".rstrip()
+        name = f"{header.model.short_name} {header.model.main_type}".rstrip()
         first = f"{name}, {header.engine.title}: {'; '.join(speeds) or 'no tokens'}"
         program = header.source.program or header.engine.name
         if not self.history.has_steps and self.history.counted_tokens:  # Polls miss some tokens, and counters none.

@@ -62,7 +62,11 @@ def boxes(name: str, frame: Frame, x: float, depth: int, total_ns: float) -> Ite
 
 def export(report: Report, recording: Recording) -> Iterator[str]:
     root, height = frames(report, recording), TOP + 5 * ROW + MARGIN
-    names = [f"{report.model.name} {report.model.main_type}".strip(), report.source.program, report.engine_info.title]
+    names = [
+        f"{report.model.short_name} {report.model.main_type}".strip(),
+        report.source.program,
+        report.engine_info.title,
+    ]
     if report.threads:
         names.append(counted(report.threads, "thread"))
     title = " · ".join(dict.fromkeys(filter(None, names)))

@@ -79,7 +79,7 @@ class Tracks:
 
 def events_of(step: Step, header: Header, role: str, focus: str, tracks: Tracks) -> Iterator[Event]:
     """Give a step's interval, its marker and its stages."""
-    model_name = header.model.name if role == "main" else f"{header.model.name} ({role})"
+    model_name = header.model.short_name if role == "main" else f"{header.model.name} ({role})"
     step_track = tracks.number(step.model, model_name)
     yield interval(step.phase, "step", step_track, step.start_ns, step.at_ns) | {"args": {}}
     yield marker(step, tracks.number(step.model, f"{model_name}: tokens"))
@@ -123,7 +123,7 @@ def export(report: Report, recording: Recording) -> Iterator[str]:
     headers = {0: recording.header} | {loaded.id: recording.header_of(loaded.id) for loaded in recording.models}
     roles = {loaded.id: loaded.role for loaded in recording.models}
     tracks = Tracks()
-    name = f"{report.model.name} on {report.engine_info.title}"
+    name = f"{report.model.short_name} on {report.engine_info.title}"
     process = {"name": "process_name", "ph": "M", "pid": PROCESS, "tid": 1, "args": {"name": name}}
     yield '{"displayTimeUnit":"ms","traceEvents":[\n' + msgspec.json.encode(process).decode()
     for step in recording.steps:
