@@ -85,6 +85,7 @@ class Axis:
 MODEL = Axis(name="model", place="cell")
 ENGINE = Axis(name="engine", flag="--engine", place="cell", engines=OUR_ENGINES)
 PROGRAM = Axis(name="program", place="cell", engines=PEERS)
+LIBRARY = Axis(name="library", flag="--library", engines=frozenset({"llama.cpp"}))
 THREADS = Axis(
     name="threads",
     flag="--threads",
@@ -106,7 +107,7 @@ AXES = (
     MODEL,
     ENGINE,
     PROGRAM,
-    Axis(name="library", flag="--library", engines=frozenset({"llama.cpp"})),
+    LIBRARY,
     THREADS,
     Axis(name="flash_attention", flag="--flash-attn", spellings={LLAMA_BENCH: ("-fa",)}, show=show_switch),
     Axis(name="cache_type", flag="--cache-type", spellings={LLAMA_BENCH: ("-ctk", "-ctv")}),

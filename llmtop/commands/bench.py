@@ -12,6 +12,7 @@ from llmtop.commands.attach import api_key_option
 from llmtop.commands.bench_url import ServerOptions, bench_servers
 from llmtop.groups import group, output_options, run_options
 from llmtop.load_options import TrafficOptions, traffic_options
+from llmtop.next_command import suggest
 from llmtop.options import PROMPT_TEXT, Option, select
 from llmtop.output import Output
 from llmtop.requests import RunOptions
@@ -112,6 +113,7 @@ def bench(
 
     from llmtop.benchmarking import Comparison, compare
     from llmtop.exports.bench import document, gate_line
+    from llmtop.exports.bench_answer import profile_arguments
 
     output.refuse_to_overwrite(*names, reference)
     if not names and (binaries or not ollama_models):
@@ -140,4 +142,6 @@ def bench(
     if not any(row.runs for row in result.results) or (gate is not None and result.gate is None):
         warn(next((row.error for row in result.results if row.error), "Nothing was measured."))
         return 3
+    if gate is None and (arguments := profile_arguments(cells)):
+        suggest(output, "see where the time goes", "profile", *arguments)
     return 1 if result.verdict == "slower" else 0

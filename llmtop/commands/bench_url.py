@@ -9,6 +9,7 @@ from engine.bench.axes import Value
 from engine.errors import InputError
 from llmtop.commands.attach import api_key_from
 from llmtop.load_options import TrafficOptions
+from llmtop.next_command import suggest
 from llmtop.output import Output
 from llmtop.requests import RunOptions, flag_of
 from llmtop.terminal import progress_bar, warn
@@ -114,4 +115,6 @@ def bench_servers(
     if given.gate is not None and result.gate is None:
         warn(f"The gate has nothing to compare, because one server failed every request: {cause.rstrip('.')}.")
         return 3
+    if given.gate is None:
+        suggest(output, "watch the server while it works", "attach", plan.endpoints[0].url)
     return 1 if result.verdict == "slower" else 0

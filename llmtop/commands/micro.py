@@ -6,9 +6,11 @@ import click
 from msgspec.structs import asdict
 
 from engine.machine import default_threads
+from engine.records.names import short_names
 from engine.settings import MAX_RUNS
 from llmtop.exports.document import Document, Lines, Table
 from llmtop.groups import model_argument, output_options, run_options
+from llmtop.next_command import as_argument, suggest
 from llmtop.output import Output
 from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar
@@ -50,7 +52,8 @@ def matmul(model: str, run: RunOptions, runs: int, output: Output) -> None:
         ]
         for row in result.results
     ]
-    title = f"{result.model} on {result.engine}, {counted(result.threads, 'thread')}, {result.processor}"
+    (name,) = short_names([model])
+    title = f"{name} on {result.engine}, {counted(result.threads, 'thread')}, {result.processor}"
     notes = [
         f"Each time is the median of {runs} calls. 'in' repeats a call; 'out' sweeps the cache before each.",
         "* counted from shapes and types. † larger than the cache, so repeating cannot keep it there.",
@@ -58,8 +61,11 @@ def matmul(model: str, run: RunOptions, runs: int, output: Output) -> None:
     if result.not_finite:
         notes.append(result.not_finite.message)
     columns = "<part", "<cache", "MB*", "MMACs*", "ms", "MMAC/s", "GB/s", "tok/s"
-    document: Document = [Table(title, columns, rows), Lines("", notes)]
+    whole = next(row for row in result.results if row.tok_s and row.cache == "out")
+    answer = f"From memory, a forward pass reads {figure(whole.gb_s)} GB/s, which allows {figure(whole.tok_s)} tok/s."
+    document: Document = [Lines("", [answer]), Table(title, columns, rows), Lines("", notes)]
     output.emit(result, lambda: document, lambda: [asdict(row) for row in result.results])
+    suggest(output, "time every stage of a real run", "profile", as_argument(model))
 
 
 @micro.command()
@@ -104,5 +110,11 @@ def attention(run: RunOptions, runs: int, sweeps: bool, output: Output) -> None:
         "A shape is batch × heads/KV heads, then queries × keys × head size. Pairs are naive / tiled.",
         "GFLOP/s counts no masked work, on either side. * counted from shapes.",
     ]
-    document: Document = [table("Causal", causal=True), table("Sweeps, not causal", causal=False), Lines("", notes)]
+    speedups = [row.speedup for row in result.results]
+    wins = sum(speedup > 1 for speedup in speedups)
+    extent = f"{min(speedups):.2f}× to {max(speedups):.2f}×"
+    answer = f"The tiled kernel was ahead in {wins} of {len(speedups)} cases, at {extent} the naive speed."
+    tables = [table("Causal", causal=True), table("Sweeps, not causal", causal=False)]
+    document: Document = [Lines("", [answer]), *tables, Lines("", notes)]
     output.emit(result, lambda: document, lambda: [asdict(row) for row in result.results])
+    suggest(output, "compare them in a model", "bench", "demo", "--flash-attn", "on,off", "--depth", "2k")

@@ -1,13 +1,15 @@
 """A benchmark as people read it."""
 
 from collections.abc import Sequence
-from pathlib import PurePath
 
-from engine.bench.axes import ENGINE, SWEPT_AXES, THREADS, Axis, show_switch
+from engine.bench.axes import ENGINE, MODEL, SWEPT_AXES, THREADS, Axis, show_gpu_layers, show_switch
 from engine.bench.cells import Cell, axes_of, varying
-from engine.bench.results import Benchmark, Gate, Result
+from engine.bench.results import Benchmark, Gate, Phase, Result
+from engine.records.names import short_names
+from llmtop.exports.bench_answer import kl_in_words, kl_scale, leader_line
+from llmtop.exports.bench_names import rival_names, short_labels, short_values
 from llmtop.exports.diff import interval
-from llmtop.exports.document import Document, Facts, Lines, Plot, Table
+from llmtop.exports.document import Code, Document, Facts, Lines, Plot, Table
 from tui.text import counted, figure, megabytes, number, percent, size
 
 SAME_WEIGHTS = {True: "", False: "; NOT the same weights", None: "; its weights could not be compared"}
@@ -26,13 +28,6 @@ def speed_ratio(result: Result) -> str:
         return "failed"
     ratio = number(result.ratio, 2)
     return f"{ratio} ({interval(result.ratio_interval)})" if result.ratio_interval else ratio
-
-
-def model_names(results: list[Result]) -> list[str]:
-    """Returns the models' file names, or their whole paths if two different files have the same name."""
-    paths = [result.model for result in results]
-    names = [PurePath(path).name for path in paths]
-    return names if len(set(names)) == len(set(paths)) else paths
 
 
 def is_speech(results: list[Result]) -> bool:
@@ -59,10 +54,12 @@ def results_table(results: list[Result], cells: list[Cell]) -> Table:
         columns.append("RTF")
     columns += ["TTFT ms", "peak RSS", "<speed ÷ first (99%)"]
 
+    names = short_values(cells, MODEL)
+    values = [short_values(cells, axis) for axis in axes]
     rows = []
-    for place, (name, result, cell) in enumerate(zip(model_names(results), results, cells, strict=True), start=1):
-        row = [str(place), name, result.engine, str(result.threads or "auto")]
-        row += [cell.shown(axis) for axis in axes]
+    for index, result in enumerate(results):
+        row = [str(index + 1), names[index], result.engine, str(result.threads or "auto")]
+        row += [column[index] for column in values]
         row.append(spread(result.decode_tok_s, result.decode_deviation))
         row.append(spread(result.prefill_tok_s, result.prefill_deviation))
         if has_rtf:
@@ -77,18 +74,32 @@ def failures(results: list[Result]) -> Lines:
     return Lines("Failures", [f"#{place}: {row.error}" for place, row in enumerate(results, start=1) if row.error])
 
 
-def quality_table(benchmark: Benchmark) -> Table:
-    """Returns one row for each model whose answers were compared with the reference's."""
+def quality_parts(benchmark: Benchmark) -> Document:
+    """Returns one row for each model whose answers were compared with the reference's, and the scale of its words."""
+    compared = [result for result in benchmark.results if result.top1_agreement is not None]
+    if not compared:
+        return []
+    reference, *names = short_names([benchmark.quality_reference, *(result.model for result in compared)])
     rows = {}
-    for name, result in zip(model_names(benchmark.results), benchmark.results, strict=True):
-        if result.top1_agreement is not None:
-            agreement = percent(result.top1_agreement, 1)
-            rows[name] = [name, size(result.weight_bytes), number(result.kl_mean, 4), agreement, result.types or ""]
-    columns = ["<model", "size", "mean KL", "same top token", "<types"]
-    return Table(f"Quality against {benchmark.quality_reference}", columns, list(rows.values()))
+    for name, result in zip(names, compared, strict=True):
+        change = "the reference" if name == reference else kl_in_words(result.kl_mean)
+        figures = [size(result.weight_bytes), number(result.kl_mean, 4), change, percent(result.top1_agreement, 1)]
+        rows[name] = [name, *figures, result.types or ""]
+    columns = ["<model", "size", "mean KL", "<change", "same top token", "<types"]
+    return [Table(f"Quality against {reference}", columns, list(rows.values())), Lines("", [kl_scale()])]
 
 
-def sweep_parts(benchmark: Benchmark, axis: Axis) -> Document:
+def depth_lines(results: list[Result]) -> Lines:
+    """Says how long each of llmtop's cells took to read the tokens of its depth."""
+    lines = []
+    for place, row in enumerate(results, start=1):
+        if row.depth_s:
+            speed = figure(row.depth / row.depth_s)
+            lines.append(f"#{place} read {counted(row.depth, 'token')} in {figure(row.depth_s)} s ({speed} tok/s).")
+    return Lines("Reading the depth, which is in no figure above", lines)
+
+
+def sweep_parts(benchmark: Benchmark, cells: list[Cell], axis: Axis) -> Document:
     """Returns the plot, the table and the explanations of the sweeps along one axis."""
     measure = "Real-time factor" if is_speech(benchmark.results) else "Decode tok/s"
     has_efficiency = axis.sweep == "scaling"
@@ -96,25 +107,30 @@ def sweep_parts(benchmark: Benchmark, axis: Axis) -> Document:
     if has_efficiency:
         columns.append("parallel efficiency")
 
+    measured = [cell for cell in cells if cell.speed]
+    others = [other for other in varying(measured) if other != axis]
+    labels = dict(zip((cell.label(others) for cell in cells), short_labels(cells, others), strict=True))
+
     series: dict[str, tuple[Sequence[float], Sequence[float]]] = {}
     rows = []
     explanations = []
     for sweep in benchmark.sweeps:
         if sweep.axis != axis.title:
             continue
+        label = labels[sweep.label]
         values = [point.value for point in sweep.points]
         figures = [point.rtf or point.decode_tok_s for point in sweep.points]
-        series[sweep.label or measure] = (values, figures)
+        series[label or measure] = (values, figures)
         for point in sweep.points:
-            row = [sweep.label, str(point.value), f"{point.speedup:.2f}×"]
+            row = [label, str(point.value), f"{point.speedup:.2f}×"]
             if has_efficiency:
                 row.append(percent(point.efficiency))
             rows.append(row)
-        explanations.append(f"{sweep.label}: {sweep.explanation}" if sweep.label else sweep.explanation)
+        explanations.append(f"{label}: {sweep.explanation}" if label else sweep.explanation)
     return [Plot(f"{measure} by {axis.title}", axis.title, series), Table("", columns, rows), Lines("", explanations)]
 
 
-def method_lines(benchmark: Benchmark) -> Lines:
+def method_lines(benchmark: Benchmark, looks: int) -> Lines:
     """Returns how the figures were taken, with one line for each engine or program."""
     machine = benchmark.machine
     runs = counted(max(result.runs for result in benchmark.results), "interleaved run")
@@ -124,6 +140,8 @@ def method_lines(benchmark: Benchmark) -> Lines:
         line = f"{source}: {result.includes}{SAME_WEIGHTS[result.same_weights]}."
         if result.runs and line not in lines:
             lines.append(line)
+    if looks > 1:
+        lines.append(f"The intervals are widened, because any of {looks} looks at the figures could end the rounds.")
     return Lines("What the figures include", lines)
 
 
@@ -133,7 +151,8 @@ def settings_table(results: list[Result], cells: list[Cell]) -> Table:
     if any(cell.is_peer for cell in cells):
         for place, row in enumerate(results, start=1):
             flash = None if row.flash_attn is None else show_switch(row.flash_attn)
-            values = (row.threads, row.context, row.batch, flash, row.cache_type, row.gpu_layers)
+            layers = None if row.gpu_layers is None else show_gpu_layers(row.gpu_layers)
+            values = (row.threads, row.context, row.batch, flash, row.cache_type, layers)
             shown = ["?" if value is None else str(value) for value in values]
             rows.append([str(place), row.engine, *shown, row.device or ""])
     columns = ["#", "<engine", "threads", "context", "batch", "flash-attn", "cache-type", "gpu-layers", "<device"]
@@ -189,20 +208,77 @@ def gate_facts(title: str, gate: Gate) -> Facts:
     )
 
 
+def gate_answer(gate: Gate) -> str:
+    """Says in one sentence how B compares with A."""
+    ends = interval(gate.interval, form=".3f")
+    return f"B takes {gate.ratio:.3f}× the time of A (99% interval {ends}): {gate.verdict}."
+
+
+def gate_summary(benchmark: Benchmark, gate: Gate) -> Facts:
+    """Returns what the report of a gate begins with."""
+    pairs = [("requests", "B failed some where A failed none.")] if benchmark.failed_requests else []
+    pairs.append(("transcription" if is_speech(benchmark.results) else "decode", gate_answer(gate)))
+    if benchmark.prefill_gate:
+        pairs.append(("prefill", gate_answer(benchmark.prefill_gate)))
+    return Facts("", pairs)
+
+
+def speed_in(phase: Phase, result: Result) -> str:
+    """Returns a cell's figure for one phase, with its unit."""
+    if phase == "transcription":
+        return f"a real-time factor of {figure(result.rtf)}"
+    return f"{figure(result.decode_tok_s if phase == 'decode' else result.prefill_tok_s)} tok/s"
+
+
+def leader_facts(benchmark: Benchmark, cells: list[Cell]) -> Facts:
+    """Returns the leader of each phase under each load. Cells without a rival get their speeds instead."""
+    loads = short_labels(cells, [axis for axis in varying(cells) if axis.place == "load"])
+    names = rival_names(cells)
+    pairs = []
+    for leader in benchmark.leaders:
+        speed = speed_in(leader.phase, benchmark.results[leader.fastest])
+        pairs.append((f"{leader.phase} {loads[leader.fastest]}".strip(), leader_line(leader, names, speed)))
+    if not pairs:
+        phases: list[Phase] = ["transcription"] if is_speech(benchmark.results) else ["decode", "prefill"]
+        for name, load, result in zip(short_values(cells, MODEL), loads, benchmark.results, strict=True):
+            if result.runs:
+                speeds = ", ".join(f"{phase} at {speed_in(phase, result)}" for phase in phases)
+                pairs.append((f"{name} {load}".strip(), speeds))
+    return Facts("", pairs)
+
+
+def caveats(benchmark: Benchmark) -> Lines:
+    """Warns against carrying a ranking of files over to another engine, whose kernels suit other types."""
+    measured = [result for result in benchmark.results if result.runs]
+    engines = {result.engine for result in measured}
+    if len(engines) != 1 or len({result.model for result in measured}) < 2:
+        return Lines("", [])
+    (engine,) = engines
+    line = f"These are the speeds of {engine}. Another engine may rank the files differently"
+    return Lines("", [f"{line}: try --engine numpy,llama.cpp." if engine == "numpy" else f"{line}."])
+
+
 def document(benchmark: Benchmark, cells: list[Cell]) -> Document:
-    """Returns the whole report of a benchmark. The cells are in the order of its results."""
-    parts: Document = [results_table(benchmark.results, cells), failures(benchmark.results), quality_table(benchmark)]
+    """Returns the whole report of a benchmark, answer first. The cells are in the order of its results."""
+    results = benchmark.results
+    gate = benchmark.gate
+    parts: Document = []
+    if gate:
+        parts.append(gate_summary(benchmark, gate))
+    else:
+        parts += [leader_facts(benchmark, cells), caveats(benchmark)]
+        if benchmark.recommendation:
+            parts.append(Code("Fastest", [benchmark.recommendation]))
+    parts += [results_table(results, cells), failures(results)]
+    if not gate:
+        parts.append(Lines("Speed" if is_speech(results) else "Decode speed", against_the_first(results)))
+    parts += [depth_lines(results), *quality_parts(benchmark)]
     for axis in SWEPT_AXES:
-        parts += sweep_parts(benchmark, axis)
-    parts += [settings_table(benchmark.results, cells), method_lines(benchmark)]
-    if gate := benchmark.gate:
+        parts += sweep_parts(benchmark, cells, axis)
+    parts += [settings_table(results, cells), method_lines(benchmark, cells[0].looks)]
+    if gate:
         parts.append(gate_facts("Gate", gate))
         if benchmark.prefill_gate:
             parts.append(gate_facts("Gate on prefill", benchmark.prefill_gate))
         parts.append(Lines("", [gate_line(benchmark, gate)]))
-        return parts
-    measure = "Speed" if is_speech(benchmark.results) else "Decode speed"
-    parts.append(Lines(measure, against_the_first(benchmark.results)))
-    if benchmark.recommendation:
-        parts.append(Lines("Fastest", [benchmark.recommendation]))
     return parts

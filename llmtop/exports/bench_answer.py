@@ -1,6 +1,5 @@
 """Puts the conclusions of a benchmark into words: who leads, how far the answers moved, and what to run next."""
 
-import shlex
 from collections.abc import Sequence
 
 from engine.bench.axes import AXES, ENGINE
@@ -9,6 +8,7 @@ from engine.bench.leaders import ROUND_COUNTS
 from engine.bench.recommendation import LEAST_GAIN, arguments, load_of
 from engine.bench.results import Leader
 from llmtop.exports.diff import interval
+from llmtop.next_command import as_argument
 
 # The largest mean KL divergence, in nats, that each word stands for. These are the tolerances of `verify` for
 # 16-bit floats, for 8 bits, for 5 or 6 bits, and for 4 bits.
@@ -54,19 +54,19 @@ def leader_line(leader: Leader, names: Sequence[str], speed: str) -> str:
     return f"{fastest} is fastest, with {lead} the speed of {names[leader.runner_up]}."
 
 
-def next_command(cells: Sequence[Cell]) -> str | None:
-    """Returns the command that profiles llmtop's fastest cell under the heaviest load, or None if none ran."""
+def profile_arguments(cells: Sequence[Cell]) -> list[str]:
+    """Returns the arguments that profile llmtop's fastest cell under the heaviest load, if any of its cells ran."""
     own = [cell for cell in cells if cell.speed and not cell.is_peer and not cell.error]
     if not own:
-        return None
+        return []
     best = max(own, key=lambda cell: (load_of(cell), cell.speed))
     axes = [axis for axis in AXES if axis.place == "settings" and best.was_given(axis)]
     if best.engine != "numpy" or any(cell.engine != "numpy" for cell in own):
         axes.insert(0, ENGINE)
-    words = ["llmtop", "profile", best.request.model, *arguments(best, axes)]
+    words = [as_argument(best.request.model), *arguments(best, axes)]
     load = best.request.load
     if load.depth:
         words += ["--depth", str(load.depth)]
     if load.audio:
         words += ["--audio", load.audio]
-    return shlex.join(words)
+    return words

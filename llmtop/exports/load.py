@@ -7,9 +7,11 @@ from msgspec.structs import asdict
 
 from engine.analysis.results import Latency
 from engine.bench.results import Benchmark, Result
-from llmtop.exports.bench import gate_facts, gate_line
+from engine.records.names import short_names
+from llmtop.exports.bench import gate_facts, gate_line, gate_summary
+from llmtop.exports.bench_answer import leader_line
 from llmtop.exports.diff import interval
-from llmtop.exports.document import Document, Lines, Plot, Table
+from llmtop.exports.document import Document, Facts, Lines, Plot, Table
 from tui.text import counted, figure, number
 
 RANKS = ("p50", "p95", "p99")
@@ -98,14 +100,32 @@ def failures(rows: list[Result]) -> Lines:
     return Lines("Failures", lines)
 
 
+def leader_facts(benchmark: Benchmark) -> Facts:
+    """Name the server that leads each phase, under each load."""
+    rows = benchmark.results
+    names = [f"server {row.server}" for row in rows]
+    has_several_sizes = len(rows) > len({(row.server, load_of(row)) for row in rows})
+    pairs = []
+    for leader in benchmark.leaders:
+        row = rows[leader.fastest]
+        load = counted(row.concurrency, "client") if row.concurrency else load_of(row)
+        if has_several_sizes:
+            load += f", prompt {number(row.prompt_tokens, 0)}"
+        speed = f"{figure(row.decode_tok_s)} tok/s" if leader.phase == "decode" else f"{figure(row.ttft_ms)} ms TTFT"
+        pairs.append((f"{leader.phase}, {load}", leader_line(leader, names, speed)))
+    return Facts("", pairs)
+
+
 def document(benchmark: Benchmark) -> Document:
     """Give the whole report, which leads with how many users each server holds."""
     rows = benchmark.results
     servers = {}
-    for row in rows:
+    for row, model in zip(rows, short_names(row.model for row in rows), strict=True):
         program = f"{row.engine} {row.version}".strip()
-        servers[row.server] = f"{row.server}: {row.program}, {program}, {row.model}"
-    parts: Document = [Lines("", benchmark.capacity), Lines("Servers", list(servers.values()))]
+        servers[row.server] = f"{row.server}: {row.program}, {program}, {model}"
+    parts: Document = [Lines("", benchmark.capacity)]
+    parts.append(gate_summary(benchmark, benchmark.gate) if benchmark.gate else leader_facts(benchmark))
+    parts.append(Lines("Servers", list(servers.values())))
     parts += [*tables(rows), failures(rows), plot(rows), Lines("Method", FORMULAS)]
     if benchmark.gate:
         parts.append(gate_facts("Gate on decode (TPOT), at the load that is worst for B", benchmark.gate))
