@@ -1,6 +1,5 @@
 """Prints the report of a recording, for every command that ends in one."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -91,7 +90,7 @@ def suggest_after_report(recording: "Recording", output: Output, *, saved: FileP
         suggest(output, "see what a longer context costs", "info", as_argument(model))
     elif source.kind == "server" and source.program == "llama-server" and source.url:
         suggest(output, "see how many users it holds", "bench", source.url, "--concurrency", "1,2,4")
-    elif source.pid and os.path.isfile(model_file):
+    elif source.pid and Path(model_file).is_file():
         suggest(output, "see what a longer context costs", "info", as_argument(model_file))
 
 
