@@ -10,7 +10,7 @@ from engine.errors import InputError
 from engine.model.file_names import choose
 from engine.model.hub import fetch, progress_bar_class
 from engine.model.sources import resolve
-from engine.progress import silent
+from engine.progress import ByteCount, silent
 from tests.helpers import refusal, run_json, serving
 
 COMMIT = "a" * 40
@@ -164,3 +164,12 @@ def test_the_two_bars_of_a_xet_download_show_as_one_that_only_advances():
             reporter.reconstruction_bar.refresh()
     assert shown == sorted(shown)
     assert set(shown) == {(0, 1000), (300, 1000), (600, 1000), (1000, 1000)}
+
+
+def test_a_download_reports_its_bytes(hub, tiny):
+    reports = []
+    resolve("me/tiny:Q8_0", lambda *report: reports.append(report))
+    what, done, total = reports[-1]
+    assert what == "Downloading tiny-Q8_0.gguf"
+    assert done == total == tiny.stat().st_size
+    assert isinstance(total, ByteCount)
