@@ -70,7 +70,7 @@ def test_added_rounds_do_not_find_more_false_leaders_than_one_in_a_hundred():
         add_rounds(simulated, 99)
         (leader,) = leaders(simulated.cells)
         false_leaders += not (leader.undecided or leader.tied)
-    assert false_leaders <= 15  # Ten are allowed on average. Without the correction, about 35 are found.
+    assert false_leaders <= 15  # Ten are allowed on average.
 
 
 def test_the_rounds_that_are_asked_for_would_decide():
