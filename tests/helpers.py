@@ -56,16 +56,6 @@ def refusal(*arguments, code=2, **options):
     return line
 
 
-def write_safetensors(path, tensors):
-    ends = np.cumsum([0, *(values.nbytes for values in tensors.values())]).tolist()
-    index = {
-        name: {"dtype": "F32", "shape": values.shape, "data_offsets": ends[number : number + 2]}
-        for number, (name, values) in enumerate(tensors.items())
-    }
-    text = json.dumps(index).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + b"".join(v.tobytes() for v in tensors.values()))
-
-
 @contextmanager
 def serving(answer):
     """A server on loopback. `answer(path, body)` gives the status, the content and the headers."""

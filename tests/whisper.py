@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tests.helpers import write_safetensors
+from scripts.random_checkpoints import write_safetensors
 
 WIDTH, HEADS, BINS, CONTEXT = 64, 2, 80, 24
 CONTROLS = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "notimestamps"]

@@ -10,8 +10,9 @@ from filelock import FileLock
 
 from engine.errors import InputError
 from engine.files import cache_folder, replacing
-from engine.model.convert import llama, whisper
+from engine.model.convert import gemma3, granite, lfm2, llama, phi3, qwen, whisper
 from engine.model.convert.checkpoint import Checkpoint, read_json
+from engine.model.convert.refusals import check_config
 from engine.model.convert.writing import Conversion, write
 from engine.model.file import ModelFile
 from engine.progress import Progress
@@ -19,21 +20,31 @@ from engine.progress import Progress
 logger = logging.getLogger(__name__)
 
 CONVERTERS: dict[str, Callable[[Checkpoint], Conversion]] = {
+    "gemma3": gemma3.plan,
+    "gemma3_text": gemma3.plan,
+    "granite": granite.plan,
+    "granitemoehybrid": granite.plan,
+    "lfm2": lfm2.plan,
     "llama": llama.plan,
     "mistral": llama.plan,
+    "phi3": phi3.plan,
+    "qwen2": qwen.plan,
+    "qwen3": qwen.plan,
     "whisper": whisper.plan,
 }
 TYPES = ("Q8_0", "F32", "F16", "BF16")
-REVISION = 2  # raised when a converter's output changes, so that cached files are made again
+REVISION = 3  # raised when a converter's output changes, so that cached files are made again
 
 
 def converter_for(folder: Path, quant: str | None) -> Callable[[Checkpoint], Conversion]:
     if quant and quant.upper() not in TYPES:
         raise InputError(f"llmtop converts to {', '.join(TYPES)}, not to {quant}. Use one of those, or llama-quantize.")
-    family = str(read_json(folder / "config.json").get("model_type"))
+    config = read_json(folder / "config.json")
+    family = str(config.get("model_type"))
     if family not in CONVERTERS:
         cure = "Convert it with llama.cpp's convert_hf_to_gguf.py, or find a GGUF of it"
-        raise InputError(f"{folder} holds a '{family}' model, and llmtop converts {', '.join(CONVERTERS)}. {cure}.")
+        raise InputError(f"{folder} holds a {family!r} model, and llmtop converts {', '.join(CONVERTERS)}. {cure}.")
+    check_config(folder, config)
     return CONVERTERS[family]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from gguf import TokenType
 
 from engine.model.convert.checkpoint import Checkpoint
-from engine.model.tokenizer import BYTE_TOKENS
+from engine.model.tokenizer import BYTE_TOKENS, SPACE
 
 # A pre-tokenizer's name, by what its description in tokenizer.json holds. The first match counts.
 MARKS = {
@@ -16,13 +16,26 @@ MARKS = {
     "llama-bpe": (r"\\p{L}+|\\p{N}{1,3}|",),
     "qwen2": (r"\\p{L}+|\\p{N}|",),
 }
+ROLES = {"bos": "bos", "unk": "unknown", "pad": "padding"}  # Hugging Face's names for special tokens, and GGUF's
 
 
-def pretokenizer_name(description: Any) -> str:
+def pretokenizer_name(tokenizer: dict[str, Any]) -> str:
     """An unknown one leaves a model that takes --ids."""
+    description = tokenizer.get("pre_tokenizer") or {}
     text = json.dumps(description)
-    plain = "gpt-2" if (description or {}).get("type") == "ByteLevel" else "unknown"
-    return next((name for name, marks in MARKS.items() if all(mark in text for mark in marks)), plain)
+    plain = "gpt-2" if description.get("type") == "ByteLevel" else "unknown"
+    name = next((name for name, marks in MARKS.items() if all(mark in text for mark in marks)), plain)
+    if name == "llama-bpe" and not tokenizer["model"].get("ignore_merges"):
+        return "dbrx"  # the same words, but each is merged from its bytes even if it is a token, as in Granite 4
+    return name
+
+
+def adds_space_prefix(tokenizer: dict[str, Any]) -> bool:
+    """Tell whether a SentencePiece tokenizer puts a space before the text. Llama's does, and Gemma's does not."""
+    steps = json.dumps([tokenizer.get("normalizer"), tokenizer.get("pre_tokenizer")])
+    if '"Metaspace"' in steps:
+        return '"prepend_scheme": "never"' not in steps and '"add_prefix_space": false' not in steps
+    return '"Prepend"' in steps
 
 
 def listed_ids(config: dict[str, Any], role: str) -> list[int]:
@@ -34,7 +47,7 @@ def listed_ids(config: dict[str, Any], role: str) -> list[int]:
 
 
 def ids_for(role: str, checkpoint: Checkpoint, tokens: list[str]) -> list[int]:
-    """Return every token that the checkpoint names as "bos" or "eos", with the tokenizer's own first."""
+    """Return every token that the checkpoint names as "bos", "eos" or the like, with the tokenizer's own first."""
     text = checkpoint.optional_json("tokenizer_config.json").get(f"{role}_token")
     if isinstance(text, dict):
         text = text.get("content")
@@ -57,8 +70,9 @@ def end_token_keys(ids: list[int]) -> dict[str, Any]:
 def special_keys(checkpoint: Checkpoint, tokenizer: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
     config = checkpoint.optional_json("tokenizer_config.json")
     keys = end_token_keys(ids_for("eos", checkpoint, tokens))
-    if bos_ids := ids_for("bos", checkpoint, tokens):
-        keys["tokenizer.ggml.bos_token_id"] = bos_ids[0]
+    for role, gguf_role in ROLES.items():
+        if ids := ids_for(role, checkpoint, tokens):
+            keys[f"tokenizer.ggml.{gguf_role}_token_id"] = ids[0]
     begins_with_special = '"single": [{"SpecialToken"' in json.dumps(tokenizer.get("post_processor"))
     keys["tokenizer.ggml.add_bos_token"] = bool(begins_with_special or config.get("add_bos_token"))
     template = config.get("chat_template")
@@ -80,6 +94,8 @@ def vocabulary_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
         tokens[index] = text
         types[index] = TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in (added for added in tokenizer.get("added_tokens", ()) if added["id"] < size):
+        if not added["special"] and not added["content"].strip(SPACE) and added["content"] in model["vocab"]:
+            continue  # Gemma lists its runs of spaces here too, but merges make them and they must show as spaces
         tokens[added["id"]] = added["content"]
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
@@ -87,8 +103,11 @@ def vocabulary_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     if model.get("byte_fallback"):  # SentencePiece: a token scores by the first merge that makes it
         ranks = {pair.replace(" ", ""): rank for rank, pair in reversed(list(enumerate(merges)))}
         keys |= {"model": "llama", "scores": [-float(ranks.get(token, len(merges))) for token in tokens]}
+        keys["add_space_prefix"] = adds_space_prefix(tokenizer)
     else:
-        keys |= {"model": "gpt2", "pre": pretokenizer_name(tokenizer.get("pre_tokenizer"))} | (
-            {"merges": merges} if merges else {}
-        )
+        keys |= {"model": "gpt2", "pre": pretokenizer_name(tokenizer)}
+        if merges:
+            keys["merges"] = merges
+        if '"NFC"' in json.dumps(tokenizer.get("normalizer")):
+            keys["normalizer.nfc"] = True
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | special_keys(checkpoint, tokenizer, tokens)

@@ -3,11 +3,9 @@
 import re
 from typing import Any
 
-import gguf
-
 from engine.model.convert.checkpoint import Checkpoint
 from engine.model.convert.vocabulary import vocabulary_keys
-from engine.model.convert.writing import Conversion, float_tensor
+from engine.model.convert.writing import Conversion, float_tensor, float_values
 from engine.model.header import Tensor
 
 PROJECTIONS = {"q_proj": "q", "k_proj": "k", "v_proj": "v", "out_proj": "output"}
@@ -23,7 +21,7 @@ TENSOR = re.compile(r"(?:model\.)?(?:(encoder)\.|decoder\.)?(?:layers\.(\d+)\.)?
 
 def flattened(tensor: Tensor) -> Tensor:
     """From [output][input][tap] to [output][tap × input], so that a convolution is a product with a few whole rows."""
-    values = gguf.dequantize(tensor.data, gguf.GGMLQuantizationType[tensor.type]).reshape(tensor.shape)
+    values = float_values(tensor)
     return float_tensor(tensor.name, values.swapaxes(1, 2).reshape(len(values), -1))
 
 

@@ -27,6 +27,10 @@ def float_tensor(name: str, values: np.ndarray) -> Tensor:
     return Tensor(name, values.shape, "F32", values.astype(np.float32).reshape(-1, values.shape[-1]).view(np.uint8))
 
 
+def float_values(tensor: Tensor) -> np.ndarray:
+    return np.asarray(gguf.dequantize(tensor.data, GGMLQuantizationType[tensor.type])).reshape(tensor.shape)
+
+
 def stored_type(name: str, tensor: Tensor, quant: str | None) -> GGMLQuantizationType:
     if len(tensor.shape) == 1 or "position_embd" in name:
         return GGMLQuantizationType.F32

@@ -11,8 +11,9 @@ from engine.model.file import ModelFile
 from engine.model.sources import resolve
 from engine.model.tokenizer import Tokenizer
 from engine.progress import silent
+from scripts.random_checkpoints import write_safetensors
 from scripts.random_models import Spec, weights, write_model
-from tests.helpers import our_logits, write_safetensors
+from tests.helpers import our_logits
 
 SPEC = Spec(keys={".rope.freq_base": 5000.0})
 CONFIG = {
@@ -68,7 +69,7 @@ def test_an_interrupted_conversion_leaves_no_half_file(folder, tmp_path):
 
 
 def test_another_family_is_told_how_to_convert(folder):
-    (folder / "config.json").write_text('{"model_type": "qwen3"}')
+    (folder / "config.json").write_text('{"model_type": "mamba"}')
     with pytest.raises(InputError, match="convert_hf_to_gguf"):
         resolve(str(folder), silent)
 
