@@ -60,7 +60,7 @@ def test_conversion_to_q8_0_happens_once(folder):
 
 def test_an_interrupted_conversion_leaves_no_half_file(folder, tmp_path):
     def interrupt(_what, done, _total):
-        if done == 5:
+        if done > 0:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
