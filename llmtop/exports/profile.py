@@ -19,7 +19,7 @@ COUNTED = (
 COUNTED_FROM_OUTSIDE = "* counted from the shapes and types in the model file."
 COUNTED_IN_BRIEF = "* counted from shapes and types, as are the bytes behind GB/s and a roof."
 LARGEST_STAGES = 5
-REST = "All stages, layers and settings"
+REST = "Full report"
 CSV_COLUMNS = (*Hotspot.__struct_fields__, "phase", "model", "engine", "threads")
 
 

@@ -1,4 +1,6 @@
+import json
 import shlex
+import shutil
 
 import pytest
 from msgspec.structs import replace
@@ -66,3 +68,18 @@ def test_a_diff_shows_short_names_and_plain_values():
     b = recording(model=replace(HEADER.model, given_name="demo"), settings=delayed)
     rows = diff.differences_table(compare(a, b, 0.05, 0.1)).rows
     assert rows == [["model", "a.gguf", "demo"], ["settings.delay", "not set", "ffn_up=2"]]
+
+
+def test_a_model_is_called_what_was_typed(tiny, tmp_path, monkeypatch):
+    digest = "a" * 64
+    manifest = tmp_path / "manifests/registry.ollama.ai/library/tiny/latest"
+    manifest.parent.mkdir(parents=True)
+    layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
+    manifest.write_text(json.dumps({"layers": [layer]}))
+    (tmp_path / "blobs").mkdir()
+    shutil.copy(tiny, tmp_path / f"blobs/sha256-{digest}")
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    text = run("profile", "ollama:tiny", "-n", 2).stdout
+    assert text.startswith("ollama:tiny\n")
+    assert "llmtop's numpy engine on Ollama's file" in text
+    assert text.endswith(": llmtop attach\n")
