@@ -17,17 +17,33 @@ from engine.errors import EngineError, InputError, LlmtopError  # noqa: E402
 
 if TYPE_CHECKING:
     from llmtop.api import Diff, Recording, Report, diff, load, profile
+    from llmtop.api_bench import Benchmark, bench
+    from llmtop.api_info import Info, info
+    from llmtop.api_tune import Tuning, tune
+    from llmtop.api_verify import Verification, verify
+    from llmtop.api_watch import attach, run
 
 __all__ = [
-    "Diff", "EngineError", "InputError", "LlmtopError", "Recording", "Report", "__version__", "diff", "load", "profile",
+    "Benchmark", "Diff", "EngineError", "Info", "InputError", "LlmtopError", "Recording", "Report", "Tuning",
+    "Verification", "__version__", "attach", "bench", "diff", "info", "load", "profile", "run", "tune", "verify",
 ]  # fmt: skip
+
+NAMES_BY_MODULE = {
+    "llmtop.api": ("Diff", "Recording", "Report", "diff", "load", "profile"),
+    "llmtop.api_bench": ("Benchmark", "bench"),
+    "llmtop.api_info": ("Info", "info"),
+    "llmtop.api_tune": ("Tuning", "tune"),
+    "llmtop.api_verify": ("Verification", "verify"),
+    "llmtop.api_watch": ("attach", "run"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """The API is imported on first use, so that the command line starts quickly."""
-    if name not in __all__:
-        raise AttributeError(f"module 'llmtop' has no attribute '{name}'")
-    return getattr(importlib.import_module("llmtop.api"), name)
+    for module, names in NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'llmtop' has no attribute '{name}'")
 
 
 def __dir__() -> list[str]:

@@ -6,12 +6,13 @@ from typing import Unpack
 
 from engine.analysis.diff import Diff, compare
 from engine.analysis.focus import parse_focus
-from engine.analysis.gates import GATES, apply_gates
+from engine.analysis.gates import apply_gates
 from engine.analysis.report import build_report
 from engine.errors import InputError
 from engine.progress import silent
 from engine.records.recording import Recording
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
+from llmtop.api_arguments import check_assertions
 from llmtop.api_report import Report
 from llmtop.recordings import read, recording_of, reopen
 from llmtop.requests import FilePath, Options, parse_run_options
@@ -37,8 +38,7 @@ def profile(
     `assertions` maps the names of gates, such as "throughput" or "p99", to their limits; see `Report.passed`.
     """
     focus = parse_focus(focus)
-    if unknown := (assertions or {}).keys() - GATES.keys():
-        raise InputError(f"There is no gate '{min(unknown)}'. Choose from {', '.join(GATES)}.")
+    check_assertions(assertions)
     run = parse_run_options(options)
     if isinstance(source, Recording):
         recording = reopen(source, run, warnings.warn)

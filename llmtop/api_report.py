@@ -33,13 +33,14 @@ class Report(results.Report, kw_only=True, dict=True):
 
         return as_text(document(self, full=False), to_terminal=False).rstrip("\n")
 
-    def save(self, path: FilePath, *, format: str | None = None, full: bool = False) -> None:
+    def save(self, path: FilePath, *, format: str | None = None, full: bool = False, steps: str | None = None) -> None:
         """Write the report as `llmtop profile -o` does.
 
         The file's ending chooses the format, unless `format` names one: text, markdown, json, csv, flamegraph or
-        trace. `full` adds every table to text, and unfolds them in Markdown.
+        trace. `full` adds every table to text, and unfolds them in Markdown. `steps`, such as "101-200", limits a
+        trace, a flame graph or a CSV to those steps.
         """
         if format is not None and format not in FORMATS:
             raise InputError(f"There is no format '{format}'. Choose from {', '.join(FORMATS)}.")
-        output = choose_output(FORMATS, format, Path(path), full)
+        output = choose_output(FORMATS, format, Path(path), full).with_steps(steps)
         write_report(self, vars(self).get("recording"), output)

@@ -3,11 +3,13 @@
 import gc
 import os
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from engine.errors import InputError
 from engine.garbage import collecting_rarely
 from llmtop.groups import Looks
+from llmtop.next_command import as_argument, suggest
 from llmtop.output import Output
 from llmtop.recordings import read
 from llmtop.terminal import warn
@@ -71,8 +73,16 @@ def open_dashboard(source: "Source", looks: Looks, focus: str | None) -> int:
     return app.return_code or 0
 
 
-def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None) -> int:
-    """Show the dashboard, close the source and print its summary. Return the exit code."""
+def suggest_report(source: "Source", otherwise: Sequence[str]) -> None:
+    """Name the command for a report: on the latest recording, or else the one whose words after `llmtop` are given."""
+    if source.recorded:
+        suggest(Output(), "read its report", "profile", as_argument(source.recorded[-1]))
+    elif otherwise:
+        suggest(Output(), "get a report", *otherwise)
+
+
+def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None, next_words: Sequence[str] = ()) -> int:
+    """Show the dashboard, close the source, and print its summary and the next command. Return the exit code."""
     try:
         code = open_dashboard(source, looks, focus)
     finally:
@@ -81,4 +91,5 @@ def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None) 
         print(printable(line))
     if source.error:
         raise source.error
+    suggest_report(source, next_words)
     return code

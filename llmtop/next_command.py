@@ -2,6 +2,7 @@
 
 import shlex
 
+from engine.settings import Settings
 from llmtop.output import Output
 from tui.text import printable
 
@@ -16,6 +17,14 @@ def suggest(output: Output, purpose: str, *words: object) -> None:
     command = shlex.join(["llmtop", *map(str, words)])
     if printable(command) == command:  # With a control character replaced, the command would name another file.
         print(f"\nNext, {purpose}: {command}")
+
+
+def engine_flags(settings: Settings) -> list[str]:
+    """Give the flags with which the next command uses the same engine."""
+    flags = [] if settings.engine == "numpy" else ["--engine", settings.engine]
+    if settings.library:
+        flags += ["--library", settings.library]
+    return flags
 
 
 def as_argument(name: object) -> str:

@@ -10,6 +10,7 @@ import msgspec
 from engine.errors import InputError
 from llmtop.exports import PROFILE_EXPORTS
 from llmtop.exports.document import Document
+from llmtop.step_range import StepRange, parse_step_range
 
 ENDINGS = PROFILE_EXPORTS | {"json": (".json",), "csv": (".csv",), "markdown": (".md", ".markdown")}
 FORMAT_WORDS = ("text", "jsonl", "md", "sql", *ENDINGS)
@@ -22,11 +23,16 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
     format: str = "text"
     is_chosen: bool = False  # whether --format, -o or --full was given
     full: bool = False  # whether a report shows all of its parts, and not only its summary
+    steps: StepRange | None = None  # that an export covers; None is for all
 
     @property
     def is_shown(self) -> bool:
         """Whether the result goes to standard output in a form for people to read."""
         return self.path is None and self.format in ("text", "markdown")
+
+    def with_steps(self, steps: str | None) -> "Output":
+        """Return this output for a range of steps, such as "101-200". None stands for all of them."""
+        return self if steps is None else msgspec.structs.replace(self, steps=parse_step_range(steps, self.format))
 
     def refuse_to_overwrite(self, *used: str | Path | None) -> None:
         """Refuse a destination that is one of the files that the command reads or records to."""

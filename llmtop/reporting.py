@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from engine.analysis.gates import apply_gates
 from engine.errors import InputError
+from llmtop.export_size import narrowed, trace_warning
 from llmtop.exports import PROFILE_EXPORTS, exporter
 from llmtop.groups import Gates
 from llmtop.next_command import as_argument, suggest
@@ -32,14 +33,20 @@ def refuse_empty_picture(header: "Header", output: Output) -> None:
 
 
 def write_report(report: "Report", recording: "Recording | None", output: Output) -> None:
-    """Write a report in the output's format. Only a flame graph and a trace need the recording."""
+    """Write a report in the output's format. Only a picture and a range of steps need the recording."""
     from llmtop.exports import profile as layout
     from llmtop.exports.plain import as_csv
 
+    if output.steps:
+        if recording is None:
+            raise InputError("This copy of a report has no steps to choose from. Save the original instead.")
+        report, recording = narrowed(recording, output.steps, report.focus)
     if output.format in PROFILE_EXPORTS:
         if recording is None:
             raise InputError(f"This copy of a report has no steps for a {output.format}. Save the original instead.")
         refuse_empty_picture(recording.header, output)
+        if output.format == "trace" and (warning := trace_warning(recording, report.focus)):
+            warn(warning)
         output.write(exporter(output.format)(report, recording))
     elif output.format == "csv":
         output.write([as_csv(layout.rows(report), layout.CSV_COLUMNS)])

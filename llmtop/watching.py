@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from engine.errors import EngineError
+from engine.redaction import redacted
 from engine.servers import interrupts
-from llmtop.dashboard import open_dashboard, refuse_dashboard_options, wants_dashboard
+from llmtop.dashboard import open_dashboard, refuse_dashboard_options, suggest_report, wants_dashboard
 from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options
 from llmtop.options import Decorator, focus_option, record_option, redact_option
 from llmtop.output import Output
@@ -173,6 +174,18 @@ def watch(source: "ServerSource", options: Watch) -> int:
     return conclude(source, options)
 
 
+def report_words(source: "ServerSource", options: Watch) -> list[str]:
+    """Give the command that watches the same server for a report. One that would repeat a key gives no words."""
+    flags = ["--redact"] if options.redact else []
+    if source.program:
+        command = " ".join(source.program.command)
+        return ["run", "--no-dashboard", *flags, "--", *source.program.command] if redacted(command) == command else []
+    header = source.history.header
+    if header is None or not (target := header.source.pid or header.source.url):
+        return []
+    return ["attach", str(target), "--no-dashboard", *flags]
+
+
 def conclude(source: "ServerSource", options: Watch) -> int:
     """Print the summary or the report. A program that failed has what it measured reported first."""
     failure = source.program.failure() if source.program else None
@@ -185,6 +198,8 @@ def conclude(source: "ServerSource", options: Watch) -> int:
                 print(printable(line), file=sys.stderr)
         elif options.gates.limits:
             code = gate_after_dashboard(source, options.gates)
+        elif not source.error:
+            suggest_report(source, report_words(source, options))
     else:
         tell(source, options.output)
         if source.history.entries or not (failure or source.error):

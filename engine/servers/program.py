@@ -81,6 +81,7 @@ class Program:
     """
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str], *, has_input: bool) -> None:
+        self.command = tuple(command)
         self.name = Path(command[0]).name
         self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (open for as long as llmtop runs)
         if sys.platform != "win32":  # TemporaryFile ignores the "a", and the program would write wherever llmtop reads.

@@ -1,23 +1,14 @@
 """llmtop attach"""
 
-import os
 from typing import Any
 
 import click
 
-from engine.redaction import hide
+from engine.servers.keys import KEY_VARIABLE, api_key_from
 from llmtop.terminal import progress_bar
 from llmtop.watching import Watch, watch, watch_options
 
-KEY_VARIABLE = "LLMTOP_API_KEY"
 api_key_option = click.option("--api-key", metavar="KEY", help=f"The server's key. {KEY_VARIABLE} hides it from ps.")
-
-
-def api_key_from(given: str | None) -> str | None:
-    """Give the key from the option or the environment, and keep it out of the log."""
-    key = (given or os.environ.get(KEY_VARIABLE, "")).strip()
-    hide(key)
-    return key or None
 
 
 def attach_to(target: str | None, options: Watch, key: str | None = None, *, measure_peaks: bool = False) -> int:

@@ -7,7 +7,7 @@ import click
 
 from engine.bench.axes import Value
 from engine.errors import InputError
-from llmtop.commands.attach import api_key_from
+from engine.servers.keys import api_key_from
 from llmtop.load_options import TrafficOptions
 from llmtop.next_command import suggest
 from llmtop.output import Output

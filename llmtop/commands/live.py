@@ -18,6 +18,7 @@ from llmtop.groups import (
     require_model,
     run_options,
 )
+from llmtop.next_command import as_argument, engine_flags
 from llmtop.options import MEASUREMENT, focus_option
 from llmtop.output import Output
 from llmtop.recordings import names_a_recording, read, recording_of, reopen
@@ -48,6 +49,14 @@ def open_source(name: str, run: RunOptions, speed: float = 1.0) -> "Source":
         from tui.sources import Live
 
     return Live.of_own_loop(spec, worker)
+
+
+def profile_words(name: str, run: RunOptions) -> list[str]:
+    """Give the command that reports on what the dashboard showed."""
+    words = ["profile", as_argument(name)]
+    if not names_a_recording(name):
+        words += engine_flags(run.settings)
+    return [*words, "--redact"] if run.redact else words
 
 
 def attach_to_chosen(pid: str, run: RunOptions, focus: str | None, looks: Looks, output: Output) -> int:
@@ -94,7 +103,7 @@ def live(model: str | None, run: RunOptions, focus: str | None, looks: Looks, ou
             return 0
         if not isinstance(choice, str):
             return attach_to_chosen(str(choice.pid), run, focus, looks, output)
-        return show_dashboard(open_source(choice, run), looks, focus=focus)
+        return show_dashboard(open_source(choice, run), looks, focus=focus, next_words=profile_words(choice, run))
 
     model = require_model(model)
     refuse_dashboard_options(looks)
@@ -127,7 +136,7 @@ def replay(file: str, focus: str | None, speed: float | None, looks: Looks) -> i
     output = Output()
     if wants_dashboard(output):
         source = open_source(file, parse_run_options({}), speed or 1.0)
-        return show_dashboard(source, looks, focus=focus)
+        return show_dashboard(source, looks, focus=focus, next_words=["profile", as_argument(file)])
 
     refuse_dashboard_options(looks, speed)
     recording = read(file, warn)

@@ -5,10 +5,9 @@ from msgspec.structs import asdict, replace
 
 from engine.errors import InputError
 from engine.records.names import without_folders
-from engine.settings import Settings
 from llmtop.exports.document import Lines, Table
 from llmtop.groups import model_argument, output_options, run_options
-from llmtop.next_command import as_argument, suggest
+from llmtop.next_command import as_argument, engine_flags, suggest
 from llmtop.options import ENGINE, PROMPT, PROMPT_TEXT
 from llmtop.output import Output
 from llmtop.requests import RunOptions
@@ -16,14 +15,6 @@ from llmtop.terminal import progress_bar, warn
 from tui.text import number, token_text
 
 MOST_IDS_SUGGESTED = 12  # More would not fit on the line that names the next command.
-
-
-def engine_flags(settings: Settings) -> list[str]:
-    """Give the flags with which the next command uses the same engine."""
-    flags = [] if settings.engine == "numpy" else ["--engine", settings.engine]
-    if settings.library:
-        flags += ["--library", settings.library]
-    return flags
 
 
 @click.command()

@@ -19,9 +19,12 @@ from llmtop.values import Whole
 @click.option(
     "--slowest", type=Whole(0, 10_000), default=0, metavar="N", help="List the N slowest tokens, and why they were."
 )
+@click.option("--steps", metavar="A-B", help="Export only these steps, counted from 1, to a trace, flame graph or CSV.")
 @gate_options
 @report_output_options
-def profile(model: str, run: RunOptions, focus: str | None, slowest: int, gates: Gates, output: Output) -> int:
+def profile(
+    model: str, run: RunOptions, focus: str | None, slowest: int, steps: str | None, gates: Gates, output: Output
+) -> int:
     """Report on a model or a recording, with exports and gates for CI.
 
     By default it decodes 128 tokens once. A failed gate exits with 1.
@@ -31,9 +34,11 @@ def profile(model: str, run: RunOptions, focus: str | None, slowest: int, gates:
       llmtop profile model.gguf -n 64 --runs 5 --record run.json
       llmtop profile model.gguf --depth 2000 --focus attn
       llmtop profile run.json -o flames.svg
+      llmtop profile run.json --steps 101-200 -o part.trace.json
       llmtop profile run.json --redact --record shared.json
       llmtop profile model.gguf --assert-throughput 20 --format json
     """
+    output = output.with_steps(steps)
     output.refuse_to_overwrite(model, run.record)
     with progress_bar() as progress:
         recording = recording_of(model, run, progress, warn)

@@ -10,11 +10,8 @@ from llmtop.options import choice
 from llmtop.output import Output
 from llmtop.requests import RunOptions
 from llmtop.terminal import progress_bar
+from llmtop.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
 from llmtop.values import Number
-
-DEFAULT_BUDGET = 300
-# For each objective: the clients, the tokens of a prompt, and those of an answer.
-DEFAULT_LOADS = {"decode": (1, 64, 64), "prefill": (1, 512, 2), "throughput": (4, 64, 32)}
 
 
 def parse_axes(tried: tuple[str, ...]) -> dict[str, list[str]]:
@@ -58,39 +55,14 @@ def tune(
       llmtop tune --for throughput --concurrency 8 --max-tpot 100 -- llama-server -m model.gguf -c 8192
       llmtop tune --for prefill --try=-ctk=q8_0 --keep=-t -- llama-server -m model.gguf -t 6
     """
-    from engine.load.own_prompts import read_jobs
-    from engine.load.traffic import Level
-    from engine.tune.measuring import Goal
-    from engine.tune.results import Objective
     from engine.tune.search import Plan
     from engine.tune.search import tune as search
     from llmtop.exports.tune import csv_rows, document
 
     if not command:
         raise click.UsageError("Give your server's command after --, as in: llmtop tune -- llama-server -m model.gguf.")
-    clients, prompt_tokens, output_tokens = DEFAULT_LOADS[objective]
-    levels = traffic.levels(clients)
-    if len(levels) > 1:
-        raise InputError("tune searches for one load. Give one --concurrency or --rate.")
-    if traffic.prompts and (run.load.prompt_tokens or run.load.depth or traffic.requests):
-        raise InputError("--prompts gives the requests, so --prompt-tokens, --depth and --requests cannot.")
-    if run.load.tokens is not None and run.load.tokens < (2 if objective == "decode" else 1):
-        raise InputError("That is too few tokens to time. Give -n 2 or more.")
     output.refuse_to_overwrite(traffic.prompts)
-    level = Level(*levels[0])
-    tokens = run.load.tokens or output_tokens
-    objectives: dict[str, Objective] = {"decode": "decode", "prefill": "prefill", "throughput": "throughput"}
-    goal = Goal(
-        objective=objectives[objective],
-        level=level,
-        requests=traffic.requests or level.concurrency or 8,
-        prompt_tokens=run.load.prompt_tokens or prompt_tokens,
-        output_tokens=tokens,
-        depth=run.load.depth,
-        jobs=read_jobs(traffic.prompts, tokens) if traffic.prompts else (),
-        max_ttft_ms=traffic.max_ttft,
-        max_tpot_ms=traffic.max_tpot,
-    )
+    goal = make_goal(objective, traffic, run.load)
     with progress_bar() as progress:
         result = search(Plan(command, goal, budget, parse_axes(tried), kept), progress)
     output.emit(result, lambda: document(result), lambda: csv_rows(result))

@@ -5,6 +5,7 @@ step's stages are laid end to end in the order of their first use. Events on one
 run at the same time has a track of its own. So has each device, once a model uses more than the processor.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import msgspec
@@ -21,6 +22,7 @@ from engine.records.steps import Step
 
 Event = dict[str, object]
 PROCESS = 1
+SAMPLED_STEPS = 40  # of each kind, for the estimate of a trace's size
 TICKS_PER_MICROSECOND = 4096
 BEFORE_THE_GRAPH = {"server": 0, "draft": 1, "graph_setup": 2}  # in the order in which a server's step has them
 
@@ -79,7 +81,7 @@ class Tracks:
 
 def events_of(step: Step, header: Header, role: str, focus: str, tracks: Tracks) -> Iterator[Event]:
     """Give a step's interval, its marker and its stages."""
-    model_name = header.model.short_name if role == "main" else f"{header.model.name} ({role})"
+    model_name = header.model.short_name if role == "main" else f"{header.model.short_name} ({role})"
     step_track = tracks.number(step.model, model_name)
     yield interval(step.phase, "step", step_track, step.start_ns, step.at_ns) | {"args": {}}
     yield marker(step, tracks.number(step.model, f"{model_name}: tokens"))
@@ -116,6 +118,21 @@ def request_events(requests: list[Request], tracks: Tracks) -> Iterator[Event]:
         track = tracks.number(0, f"requests {lane + 1}")
         event = interval(f"request {request.id}", "request", track, request.arrived_ns, request.at_ns)
         yield event | {"args": asdict(request)}
+
+
+def estimate_bytes(recording: Recording, focus: str) -> int:
+    """Estimate a trace's size from a sample of its steps. Traced ones are far larger, so they are sampled apart."""
+    headers = {0: recording.header} | {loaded.id: recording.header_of(loaded.id) for loaded in recording.models}
+    kinds: dict[tuple[int, bool], list[Step]] = defaultdict(list)  # by model, and by whether they were traced
+    for step in recording.steps:
+        headers[step.model] = headers[step.model].after(step)
+        kinds[step.model, step.stage_ns is not None].append(step)
+    total = 0.0
+    for steps in kinds.values():
+        sample = steps[:: max(1, len(steps) // SAMPLED_STEPS)]
+        events = [event for step in sample for event in events_of(step, headers[step.model], "main", focus, Tracks())]
+        total += len(msgspec.json.encode(events)) * len(steps) / len(sample)
+    return round(total)
 
 
 def export(report: Report, recording: Recording) -> Iterator[str]:

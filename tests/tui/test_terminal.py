@@ -62,7 +62,9 @@ def test_every_ending_leaves_a_recording_and_no_worker(tiny, tmp_path, ending):
     processes = [psutil.Process(terminal.pid), *psutil.Process(terminal.pid).children()]
     if ending in ("q", "ctrl-c"):
         terminal.send("q" if ending == "q" else "\x03")
-        assert b"Recorded to" in terminal.read().partition(LEAVES_THE_SCREEN)[2]
+        summary = terminal.read().partition(LEAVES_THE_SCREEN)[2]
+        assert b"Recorded to" in summary
+        assert summary.rstrip().endswith(b"Next, read its report: llmtop profile " + bytes(tmp_path / "run.json"))
         assert terminal.wait() == (0 if ending == "q" else 130)
     elif ending == "kill -9":
         terminal.kill(signal.SIGKILL)

@@ -1,0 +1,43 @@
+"""Checks the arguments of the Python API, as click checks those of the command line."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from engine.analysis.gates import GATES
+from engine.errors import InputError
+from llmtop.requests import FilePath
+
+Command = Sequence[FilePath | int | float]
+
+
+def check_number(name: str, value: object, least: float = 0, most: float = math.inf, *, whole: bool = False) -> None:
+    """Refuse a value that is no finite number in a range. None counts as left out."""
+    if value is None:
+        return
+    is_of_the_kind = not isinstance(value, bool) and (isinstance(value, int) or not whole)
+    if isinstance(value, int | float) and is_of_the_kind and math.isfinite(value) and least <= value <= most:
+        return
+    kind = "a whole number" if whole else "a number"
+    limits = f"of {least:,} or more" if most == math.inf else f"from {least:,} to {most:,}"
+    raise InputError(f"The option {name} cannot be {value!r}. Give {kind} {limits}.")
+
+
+def check_assertions(assertions: Mapping[str, float] | None) -> None:
+    for name, limit in (assertions or {}).items():
+        if name not in GATES:
+            raise InputError(f"There is no gate '{name}'. Choose from {', '.join(GATES)}.")
+        check_number(f"assertions['{name}']", limit)
+
+
+def check_names(options: Iterable[str], known: Sequence[str]) -> None:
+    """Refuse the options that a function would ignore."""
+    if unknown := set(options) - set(known):
+        raise InputError(f"There is no option {min(unknown)} here. Choose from {', '.join(known)}.")
+
+
+def words_of(command: Command) -> tuple[str, ...]:
+    """Give a program's command line as strings."""
+    if isinstance(command, str | bytes | os.PathLike) or not command:
+        raise InputError("Give the command as a list of words, as in ['llama-server', '-m', 'model.gguf'].")
+    return tuple(os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command)

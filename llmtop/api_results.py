@@ -1,0 +1,40 @@
+"""What `llmtop.verify` and `llmtop.tune` return: results that print and save themselves, as a report does."""
+
+from pathlib import Path
+
+from engine.bench import verdict
+from engine.errors import InputError
+from engine.tune import results
+from llmtop.exports import tune, verify
+from llmtop.exports.plain import as_text
+from llmtop.groups import COMMON_FORMATS
+from llmtop.output import Output, choose_output
+from llmtop.requests import FilePath
+
+
+def output_to(path: FilePath, form: str | None) -> Output:
+    if form is not None and form not in COMMON_FORMATS:
+        raise InputError(f"There is no format '{form}'. Choose from {', '.join(COMMON_FORMATS)}.")
+    return choose_output(COMMON_FORMATS, form, Path(path))
+
+
+class Verification(verdict.Verification, kw_only=True):
+    """How far two engines or files agree, under the keys of the JSON of `llmtop verify`."""
+
+    def __str__(self) -> str:
+        return as_text(verify.document(self), to_terminal=False).rstrip("\n")
+
+    def save(self, path: FilePath, *, format: str | None = None) -> None:
+        """Write text, markdown, json or csv. The file's ending chooses, unless `format` does."""
+        output_to(path, format).emit(self, lambda: verify.document(self), lambda: verify.csv_rows(self))
+
+
+class Tuning(results.Tuning, kw_only=True):
+    """The trials of a search and its best command, under the keys of the JSON of `llmtop tune`."""
+
+    def __str__(self) -> str:
+        return as_text(tune.document(self), to_terminal=False).rstrip("\n")
+
+    def save(self, path: FilePath, *, format: str | None = None) -> None:
+        """Write text, markdown, json or csv. The file's ending chooses, unless `format` does."""
+        output_to(path, format).emit(self, lambda: tune.document(self), lambda: tune.csv_rows(self))

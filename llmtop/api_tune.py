@@ -1,0 +1,85 @@
+"""`llmtop.tune`"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from engine.errors import InputError
+from engine.progress import silent
+from engine.tune.search import Plan
+from engine.tune.search import tune as search
+from llmtop.api_arguments import Command, check_number, words_of
+from llmtop.api_results import Tuning
+from llmtop.load_options import MOST_CLIENTS, MOST_REQUESTS, TrafficOptions
+from llmtop.requests import FilePath, parse_run_options
+from llmtop.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
+
+__all__ = ["Tuning", "tune"]
+
+
+def tune(
+    command: Command,
+    *,
+    objective: str = "decode",
+    budget: float = DEFAULT_BUDGET,
+    tries: Mapping[str, Sequence[str | int]] | None = None,
+    keep: Sequence[str] = (),
+    concurrency: int | None = None,
+    rate: float | None = None,
+    requests: int | None = None,
+    prompts: FilePath | None = None,
+    max_ttft: float | None = None,
+    max_tpot: float | None = None,
+    prompt_tokens: int | str | None = None,
+    tokens: int | str | None = None,
+    depth: int | str | None = None,
+) -> Tuning:
+    """Search a llama-server's flags for a faster command. Each trial starts a server on a free loopback port.
+
+    Args:
+        command: The server's words, such as `["llama-server", "-m", "model.gguf"]`.
+        objective: What to make faster: "decode", "prefill" or "throughput". It is the flag `--for`.
+        budget: The seconds that the search may take.
+        tries: More values to search, by flag, such as `{"-ctk": ["q8_0", "f16"]}`. It is the flag `--try`.
+        keep: The flags to leave as they are, such as `["-t"]`.
+        concurrency: The number of clients that each wait for their answer.
+        rate: Requests a second, in place of `concurrency`.
+        requests: The number of requests in each round.
+        prompts: A JSON Lines file of your own prompts.
+        max_ttft: The longest time to the first token that is good, in milliseconds.
+        max_tpot: The longest time per output token that is good, in milliseconds.
+        prompt_tokens: The length of each prompt. The default depends on the objective.
+        tokens: The length of each answer. The default depends on the objective.
+        depth: The tokens in the context before each prompt.
+
+    Returns:
+        A `Tuning`. Its `best.command` is the command to use, and `verdict` says whether that is faster. After a
+        KeyboardInterrupt it holds the trials so far, and `interrupted` is set.
+
+    Raises:
+        InputError: The command is no llama-server's, or an argument cannot be used.
+    """
+    words = words_of(command)
+    if objective not in DEFAULT_LOADS:
+        raise InputError(f"There is no objective {objective!r}. Choose from {', '.join(DEFAULT_LOADS)}.")
+    if isinstance(keep, str) or any(isinstance(values, str | int) or not values for values in (tries or {}).values()):
+        raise InputError("keep and each value of tries are lists, as in keep=['-t'] and tries={'-ctk': ['q8_0']}.")
+    check_number("budget", budget, 1, 1_000_000)
+    check_number("concurrency", concurrency, 1, MOST_CLIENTS, whole=True)
+    check_number("rate", rate, 0.001, 10_000)
+    check_number("requests", requests, 1, MOST_REQUESTS, whole=True)
+    check_number("max_ttft", max_ttft, 0.001)
+    check_number("max_tpot", max_tpot, 0.001)
+    traffic = TrafficOptions(
+        concurrency=None if concurrency is None else [concurrency],
+        rate=None if rate is None else [rate],
+        requests=requests,
+        prompts=None if prompts is None else Path(prompts).expanduser(),
+        max_ttft=max_ttft,
+        max_tpot=max_tpot,
+    )
+    load = parse_run_options({"prompt_tokens": prompt_tokens, "tokens": tokens, "depth": depth}).load
+    axes = {flag: [str(value) for value in values] for flag, values in (tries or {}).items()}
+    result = search(Plan(words, make_goal(objective, traffic, load), budget, axes, tuple(keep)), silent)
+    return Tuning(**asdict(result))

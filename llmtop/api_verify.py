@@ -1,0 +1,50 @@
+"""`llmtop.verify`"""
+
+import os
+from typing import Unpack
+
+from msgspec.structs import asdict
+
+from engine.progress import silent
+from llmtop.api_arguments import check_names, check_number
+from llmtop.api_results import Verification
+from llmtop.options import ENGINE
+from llmtop.requests import PROMPT_OPTIONS, FilePath, Options, parse_run_options
+from llmtop.verifying import compare_outputs
+
+__all__ = ["Verification", "verify"]
+
+
+def verify(
+    model: FilePath,
+    against: FilePath = "reference",
+    *,
+    max_kl: float | None = None,
+    tie: float | None = None,
+    max_error: float | None = None,
+    **options: Unpack[Options],
+) -> Verification:
+    """Compare a model's logits with those of another engine or file, and find where they diverge.
+
+    Args:
+        model: A GGUF file, a Hugging Face repository or folder, "ollama:NAME" or "demo".
+        against: "reference" for the plain numpy kernels, "llama.cpp", another model, or a JSON file of logits.
+        max_kl: The mean KL divergence that passes, in nats. The default depends on the weight types.
+        tie: How close two top logits must be for their tokens to swap without a failure.
+        max_error: The relative error of a stage that still counts as noise, as a share.
+        **options: The engine's options, such as `engine` and `threads`, and one of `prompt`, `ids` and `prompt_tokens`.
+
+    Returns:
+        A `Verification`. A disagreement raises nothing: read `passed`, `kl_mean` and `first_divergence`.
+
+    Raises:
+        InputError: A file cannot be opened, or an argument cannot be used.
+        EngineError: An engine failed.
+    """
+    check_names(options, (*ENGINE, *PROMPT_OPTIONS, "raw"))
+    check_number("max_kl", max_kl)
+    check_number("tie", tie)
+    check_number("max_error", max_error)
+    tolerances = {"kl": max_kl, "tie": tie, "activation": max_error}
+    result = compare_outputs(model, os.fspath(against), parse_run_options(options), tolerances, silent)
+    return Verification(**asdict(result))

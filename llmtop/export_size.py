@@ -1,0 +1,37 @@
+"""Keeps exports small: it cuts out the steps that were asked for, and warns of a huge trace."""
+
+from typing import TYPE_CHECKING
+
+from llmtop.step_range import StepRange
+from tui.text import size
+
+if TYPE_CHECKING:
+    from engine.analysis.results import Report
+    from engine.records.recording import Recording
+
+HUGE_TRACE_BYTES = 100_000_000
+
+
+def narrowed(recording: "Recording", steps: StepRange, focus: str) -> tuple["Report", "Recording"]:
+    """Give the report and the recording of a range of steps."""
+    from engine.analysis.report import build_report
+    from engine.records.excerpt import excerpt
+
+    part = excerpt(recording, steps.first, steps.last)
+    return build_report(part, focus), part
+
+
+def trace_warning(recording: "Recording", focus: str) -> str | None:
+    """Say how large a trace will be, if it is huge, and how many steps make one that is not."""
+    from llmtop.exports.trace import estimate_bytes
+
+    estimate = estimate_bytes(recording, focus)
+    if estimate <= HUGE_TRACE_BYTES:
+        return None
+    steps = len(recording.steps)
+    fitting = max(1, steps * HUGE_TRACE_BYTES // estimate)
+    rounded = round(fitting // 2, 1 - len(str(fitting // 2))) or 1  # well within the limit, with one leading digit
+    return (
+        f"This trace of {steps:,} steps will take about {size(estimate)}, which a viewer may not open. "
+        f"For a part of a recording, use llmtop profile FILE --steps 1-{rounded}."
+    )
