@@ -35,7 +35,13 @@ def profile(
 ) -> Report:
     """Report on a model, which is run in a process of its own, or on a recording.
 
-    `assertions` maps the names of gates, such as "throughput" or "p99", to their limits; see `Report.passed`.
+    Args:
+        source: A GGUF file, another name that the command line takes, a recording's path, or a `Recording`.
+        focus: The stages to report: "all", "attn", "mlp", "matmul" or "embedding".
+        slowest: How many of the slowest tokens to list.
+        assertions: The limits of gates by name, such as `{"throughput": 20}`. `Report.passed` gives the outcome.
+        **options: The long flags of `llmtop profile`, such as `tokens`, `threads` and `record`. A recording takes
+            only `redact`, and with it `record`, which writes a redacted copy.
     """
     focus = parse_focus(focus)
     check_assertions(assertions)

@@ -1,5 +1,6 @@
 """Keeps exports small: it cuts out the steps that were asked for, and warns of a huge trace."""
 
+import math
 from typing import TYPE_CHECKING
 
 from llmtop.step_range import StepRange
@@ -30,7 +31,7 @@ def trace_warning(recording: "Recording", focus: str) -> str | None:
         return None
     steps = len(recording.steps)
     fitting = max(1, steps * HUGE_TRACE_BYTES // estimate)
-    rounded = round(fitting // 2, 1 - len(str(fitting // 2))) or 1  # well within the limit, with one leading digit
+    rounded = 10 ** int(math.log10(fitting))  # down to a power of ten
     return (
         f"This trace of {steps:,} steps will take about {size(estimate)}, which a viewer may not open. "
         f"For a part of a recording, use llmtop profile FILE --steps 1-{rounded}."

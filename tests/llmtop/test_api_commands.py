@@ -14,6 +14,7 @@ import llmtop
 from llmtop import api_watch
 from tests.attaching import complete
 from tests.helpers import run
+from tests.llmtop.test_tune import server  # noqa: F401 (a fixture)
 from tests.programs import find_llama_cpp, llama_server
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
@@ -55,8 +56,9 @@ def test_verify_gives_what_the_command_does(tiny, tmp_path):
 def test_run_ends_with_the_program(tiny, tmp_path):
     command = [find_llama_cpp("llama-bench"), "-m", tiny, "-t", 1, "-p", 0, "-n", 8, "-r", 1]
     report = in_a_thread(llmtop.run, command, record=tmp_path / "run.json", redact=True)
+    by_command = json.loads(run("run", "--format", "json", "--", *command).stdout)
     assert isinstance(report, llmtop.Report)
-    assert report.passes.total >= 8
+    assert report.passes.total == by_command["passes"]["total"] > 0
     assert report.model.path == "tiny.gguf"
     assert llmtop.profile(tmp_path / "run.json").passes == report.passes
 
@@ -82,21 +84,21 @@ def test_a_program_that_fails_raises(capsys):
 
 
 def test_attach_sees_requests_and_leaves_the_server_running(tiny, tmp_path):
-    with llama_server(tiny, "--metrics") as server, ThreadPoolExecutor(1) as pool:
+    with llama_server(tiny, "--metrics") as llama, ThreadPoolExecutor(1) as pool:
         record = tmp_path / "attach.json"
-        watch = pool.submit(llmtop.attach, server.process.pid, duration=3, record=record, redact=True)
+        watch = pool.submit(llmtop.attach, llama.process.pid, duration=3, record=record, redact=True)
         while not watch.done():
-            complete(server, 8)
+            complete(llama, 8)
             time.sleep(0.1)
         assert watch.result().serving.generated_tokens >= 8
-        assert server.process.poll() is None
+        assert llama.process.poll() is None
     assert b"tiny.gguf" in record.read_bytes()
     assert bytes(tiny.parent) not in record.read_bytes()
 
 
-def test_tune_measures_the_given_command(tiny):
-    command = [find_llama_cpp("llama-server"), "-m", tiny, "-t", 1]
-    result = in_a_thread(llmtop.tune, command, budget=8, tokens=4, prompt_tokens=16, keep=["-t"])
+def test_tune_measures_the_given_command(server):  # noqa: F811 (a fixture)
+    result = in_a_thread(llmtop.tune, server, tokens=4, prompt_tokens=8, keep=["-t", "-fa"], tries={"-ctk": ["bad"]})
+    assert [trial.error is None for trial in result.trials] == [True, False]
     assert result.baseline.value > 0
     assert result.output_tokens == 4
     assert "tok/s" in str(result)
