@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 # Ollama's store and Hugging Face's cache name a file by its hash, which tells a reader nothing.
 HASH = re.compile(r"(?:sha256[-:])?[0-9a-f]{64}")
 FILE_ENDING = re.compile(r"(?:-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+LONGEST_FILE_NAME = 255  # No file system takes more, but a server can claim any path.
 
 
 def path_parts(source: str) -> tuple[str, ...]:
@@ -21,7 +22,7 @@ def without_folders(source: str) -> str:
 
 def file_name(path: str) -> str:
     """Return the name of the file at a path, or nothing if that is only a hash."""
-    name = path_parts(path)[-1]
+    name = path_parts(path)[-1][:LONGEST_FILE_NAME]
     return "" if HASH.fullmatch(name) else name
 
 
