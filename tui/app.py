@@ -14,17 +14,21 @@ from textual.screen import Screen
 from engine.records.recording import Recording
 from tui import bars
 from tui.banner import banner
-from tui.dialogs import Help, PromptBox
+from tui.dialogs import PromptBox
+from tui.help import Help
 from tui.keyboard import INPUT_HAS_ARRIVED
 from tui.keys import KEYS, Key, all_keys
 from tui.moment import Baseline, Moment, Window
 from tui.painting import lay_out_now, paint_now
 from tui.panes.base import Lines, Pane
+from tui.panes.findings import Findings
 from tui.panes.heatmap import CellChosen
 from tui.panes.log import Log
 from tui.panes.output import TokenPicked
 from tui.panes.requests import PassPicked
+from tui.panes.spike import Spike
 from tui.raising import RaisingApp
+from tui.slowest import SlowestTokens
 from tui.sources import Live, Replay, Source
 from tui.text import printable
 from tui.themes import PALETTES, THEMES
@@ -70,6 +74,8 @@ class Dashboard(RaisingApp[None]):
         self.banner.id = "banner"
         self.bottom = Lines()
         self.bottom.id = "bottom"
+        self.help = Help()
+        self.slowest = SlowestTokens(source.history)
         self.drawn: object = None
         self.drawn_at = time.monotonic()
         self.work_then = time.thread_time()
@@ -85,7 +91,7 @@ class Dashboard(RaisingApp[None]):
         return self.screen_stack[0]
 
     def compose(self) -> ComposeResult:
-        yield from (self.top, self.banner, *self.all_views, self.bottom)
+        yield from (self.top, self.banner, *self.all_views, self.bottom, self.help)
 
     def on_mount(self) -> None:
         self.adapt()
@@ -105,6 +111,8 @@ class Dashboard(RaisingApp[None]):
                 self.notify(printable(notice), markup=False)
         if source.is_over:
             self.exit()
+        if self.help.display:
+            return
         state = (source.status, source.error, source.finished, source.recording, self.size, self.moment_key())
         has_stopped = source.paused or source.finished or source.error is not None
         awaits_first_token = not source.history.readings and not (self.window and self.window.token)
@@ -175,6 +183,11 @@ class Dashboard(RaisingApp[None]):
     def answer(self) -> None:
         """Show what a key or a click did: the bars and the pane that it acted on at once, and then the others."""
         INPUT_HAS_ARRIVED.clear()
+        if self.help.display:
+            lay_out_now(self.main_screen)
+            self.help.redraw()
+            paint_now(self.main_screen, [self.help])
+            return
         self.adapt()
         if not self.can_keep_window():
             self.update_window()
@@ -230,9 +243,8 @@ class Dashboard(RaisingApp[None]):
                 can_step="step devices" in source.offers,
                 is_stepping=source.is_stepping,
             )
-        status = bars.status(source, window, width, palette)
-        if self.hand_to_panes(moment) and source.status and not source.status.total:
-            status = Text()
+        self.hand_to_panes(moment)
+        status = self.status_line(width)
         keys = [(self.key_names(key).split()[0], key.footer) for key in self.usable_keys() if key.footer]
         titles = [view.title for view in self.views]
         tabs = bars.tabs(titles, self.views.index(self.view), self.focus, window, width, palette)
@@ -247,15 +259,31 @@ class Dashboard(RaisingApp[None]):
             self.banner.set_class(len(lines) > 2, "-long")
             self.banner.set_lines(lines)
 
-    def hand_to_panes(self, moment: Moment | None) -> bool:
-        """A server may wait for long, so one pane alone says what for. Tell whether one does."""
+    def hand_to_panes(self, moment: Moment | None) -> None:
+        """Only the main pane says what llmtop waits for, and only if the status line has no progress to show."""
         status = self.source.status
-        waiting = f"{status.what}…" if status else "Waiting for the first step…"
-        is_served = not self.source.offers.isdisjoint({"requests", "log", "server"})
-        main = self.view.main
+        waiting = "Waiting for the first step…"
+        if status:
+            waiting = "" if status.total else f"{status.what}…"
         for pane in self.view.panes:
-            pane.take(moment, waiting if pane is main or not is_served else "")
-        return is_served and main is not None and main.moment is None and not isinstance(main, Log)
+            pane.take(moment, waiting if pane is self.view.main else "")
+
+    def status_line(self, width: int) -> Text:
+        """Give the line above the keys. It never repeats what a pane says."""
+        source = self.source
+        palette = PALETTES[self.theme]
+        main = self.view.main
+        main_is_waiting = main is not None and main.moment is None and not isinstance(main, Log)
+        if source.status and not source.status.total and main_is_waiting:
+            return Text()
+        if not source.error and not source.status:
+            if self.slowest.is_shown:
+                return Text(self.slowest.caption, palette.accent)
+            if source.holds_an_answer:
+                return Text("The answer has ended. space runs it again, and p takes a new prompt.", palette.accent)
+            if any(isinstance(pane, Findings) for pane in self.view.shown_panes):
+                return Text()
+        return bars.status(source, self.window, width, palette)
 
     def shown_phase(self) -> str:
         """Give the chosen phase, or for a server that has not run it lately, the one that it ran last."""
@@ -278,6 +306,10 @@ class Dashboard(RaisingApp[None]):
         """No pane takes keys itself, so a key need not travel to the focused one and back up through its parents."""
         if isinstance(event, events.Key) and not event.is_forwarded:
             is_for_the_panes = self.app_focus and self.main_screen.is_active
+            if is_for_the_panes and self.help.display and event.key not in ("ctrl+c", "ctrl+z"):
+                self.help.press(event.key)
+                self.answer()
+                return
             if is_for_the_panes and await self._check_bindings(event.key):
                 return
         await super().on_event(event)
@@ -389,6 +421,13 @@ class Dashboard(RaisingApp[None]):
         else:
             self.source.history.move(tokens)
 
+    def action_slowest(self, ranks: int) -> None:
+        """Jump to a slow token, in a view that shows which of its stages grew."""
+        self.slowest.jump(ranks)
+        explaining = [view for view in self.views if any(isinstance(pane, Spike) for pane in view.panes)]
+        if self.slowest.is_shown and explaining and self.view not in explaining:
+            self.action_view(self.views.index(explaining[0]))
+
     def action_to_end(self) -> None:
         if isinstance(log := self.view.main, Log):
             log.lines_back = 0
@@ -418,4 +457,7 @@ class Dashboard(RaisingApp[None]):
         self.theme = "light" if self.theme == "dark" else "dark"
 
     def action_help(self) -> None:
-        self.push_screen(Help([(self.key_names(key), key.meaning) for key in self.usable_keys()]))
+        panes = self.view.shown_panes
+        first = panes.index(self.pane) if self.pane in panes else 0
+        keys = [(self.key_names(key), key.meaning) for key in self.usable_keys()]
+        self.help.open(panes[first:] + panes[:first], keys)

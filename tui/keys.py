@@ -64,6 +64,8 @@ SOURCE_KEYS = [
     Key("right_square_bracket", "select(1)", "Later token", "later"),
     Key("left_curly_bracket,pageup", f"select(-{PLACES_A_PAGE})", "100 tokens earlier"),
     Key("right_curly_bracket,pagedown", f"select({PLACES_A_PAGE})", "100 tokens later"),
+    Key("w", "slowest(1)", "Slowest token, then the next", "slowest", "steps"),
+    Key("W", "slowest(-1)", "Back to a slower token", needs="steps"),
     Key("home", "select(-1000000000)", "First token"),
     Key("end", "to_end", "Back to live; replay's end", "live"),
     Key("p", "prompt", "New prompt", "prompt", "prompt"),

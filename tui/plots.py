@@ -1,4 +1,4 @@
-"""Plots by plotext, as lines of text. One takes several milliseconds, so only visible panes ask for them."""
+"""Plots by plotext, as lines of text for reports. It is slow to import, so the dashboard does not use it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ def round_ticks(low: float, high: float, most: int) -> list[float]:
 
 
 class Canvas:
-    """On logarithmic axes, every coordinate is given as its logarithm to the base 10."""
+    """A figure of plotext, with round numbers on its axes."""
 
     def __init__(self, width: int, height: int, palette: Palette) -> None:
         self.width = max(width, LEAST_WIDTH)
@@ -44,12 +44,11 @@ class Canvas:
         self.figure.plot_size(self.width, self.height)
         self.figure.axes(False)
 
-    def axis(self, name: str, low: float, high: float, *, logarithmic: bool = False, whole: bool = False) -> None:
+    def axis(self, name: str, low: float, high: float, *, whole: bool = False) -> None:
         high = high if high > low else low + 1
         ticks = round_ticks(low, high, self.width // 12 if name == "x" else max(2, self.height // 3))
-        ticks = [*range(math.ceil(low), math.floor(high) + 1)] if logarithmic else ticks
         ticks = [tick for tick in ticks if not whole or tick == round(tick)] or [low]
-        labels = [f"{10.0**tick if logarithmic else tick:g}" for tick in ticks]
+        labels = [f"{tick:g}" for tick in ticks]
         ruler = self.figure.ruler(name)
         ruler.lim(low, high)
         ruler.ticks(ticks, labels if name == "x" else [f"{label:>5} " for label in labels])
@@ -60,12 +59,6 @@ class Canvas:
 
     def points(self, xs: Sequence[float], ys: Sequence[float], colour: str, marker: str = "braille") -> None:
         self.figure.draw(self.figure.signal(list(xs), list(ys), marker=plotext.marker(marker, pixel(colour))))
-
-    def columns(self, xs: Sequence[float], ys: Sequence[float], colour: str) -> None:
-        self.figure.draw(self.figure.signal(list(xs), list(ys), marker=plotext.marker("█", pixel(colour))).fillx())
-
-    def label(self, x: float, y: float, text: str, colour: str) -> None:
-        self.figure.draw(self.figure.text(x, y, plotext.colorize(printable(text), pixel(colour)), alignment="left"))
 
     def lines(self) -> list[Text]:
         return [Text.from_ansi(line) for line in self.figure.build().string().splitlines()]

@@ -49,6 +49,7 @@ class Source:
         self.expected_features: frozenset[str] = frozenset()  # until the header says
         self.paused = False
         self.finished = False
+        self.is_endless = False  # whether llmtop's own loop was given no number of runs
         self.status: Status | None = Status("Starting", 0, 0)
         self.pace = Pace()  # of the work that `status` names
         self.error: LlmtopError | None = None
@@ -65,6 +66,11 @@ class Source:
     def is_over(self) -> bool:
         """Whether the dashboard should close by itself."""
         return self.error is not None and not self.history.length
+
+    @property
+    def holds_an_answer(self) -> bool:
+        """Whether a run without end has stopped, so that a short answer can be read."""
+        return self.is_endless and self.finished
 
     @property
     def abilities(self) -> set[str]:
@@ -194,6 +200,7 @@ class Live(Source):
         live = cls(worker or start_worker(spec))
         live.expected_features = frozenset(OWN_FEATURES) - {"experts"}
         live.obeys = frozenset({messages.Pause, *ABILITY_BY_COMMAND})
+        live.is_endless = spec.load.runs is None
         live.wants_recording = spec.record is not None
         return live
 
@@ -260,7 +267,11 @@ class Live(Source):
 
     def toggle_pause(self) -> None:
         """A server is never paused. Its screen is held at the present moment instead."""
-        if messages.Pause in self.obeys:
+        if self.holds_an_answer:
+            self.paused = False
+            self.history.selected = None
+            self.worker.send(messages.Pause(self.paused))
+        elif messages.Pause in self.obeys:
             super().toggle_pause()
             self.worker.send(messages.Pause(self.paused))
         elif self.history.selected is None and self.history.arrived:

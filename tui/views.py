@@ -67,6 +67,11 @@ class View(containers.Container):
         """The pane that has the keys when the view opens: that of the class `main`, or else the first."""
         return max(self.panes, key=lambda pane: pane.has_class("main"), default=None)
 
+    @property
+    def shown_panes(self) -> list[Pane]:
+        """The panes that the terminal has room for."""
+        return [pane for pane in self.panes if all(node.display for node in pane.ancestors_with_self)]
+
     def adapt(self, offers: frozenset[str]) -> None:
         """Hide each pane whose needs are not met, and each column or row that this leaves empty."""
         self.set_class("requests" in offers, "-served", update=False)
@@ -115,7 +120,7 @@ def make_views(log: Sequence[str]) -> list[View]:
         View("Requests", "requests", Lanes("unless-short"), columns([Requests("main")], [Spike()])),
         View("Layers", "stages", Heatmap("main"), Experts(), Detail()),
         View("Tokens", "text", tokens),
-        View("Roofline", "stages", columns([Roofline()], [Findings("main")])),
+        View("Roofline", "stages", columns([Roofline("main")], [Findings()])),
         View("Memory", "memory", Memory("main"), Projection(), columns([Faults()], [Cores()], "unless-short")),
         View("Log", "log", Log(log)),
         View("Findings", "server", Findings("main whole"), Horizontal(Unseen(), Flags())),

@@ -94,20 +94,24 @@ def hotspots(totals: Totals, members: dict[str, list[int]], peaks: Peaks | None)
     return sorted((hotspot(totals, name, some, peaks) for name, some in members.items()), key=lambda row: -row.share)
 
 
-def typical_ns(totals: Totals) -> np.ndarray:
-    """For each stage, the median time of that stage over the layers in which it has the same types and cost."""
-    typical = totals.ns.copy()
+def typical_ns(totals: Totals, ns: np.ndarray) -> np.ndarray:
+    """For each stage, the median of its times `ns` over the layers in which it has the same types and cost."""
+    typical = ns.copy()
     for members in gather(totals, lambda s: (s.label, s.cost, s.device), lambda s: s.layer is not None).values():
-        typical[members] = statistics.median(totals.ns[members].tolist())
+        typical[members] = statistics.median(ns[members].tolist())
     return typical
 
 
 def layer_rows(totals: Totals, focus: str) -> list[Layer]:
-    rows, typical = [], typical_ns(totals)
+    """Sum the stages of each layer. An outlier must deviate in its median token too, and not by one stall alone."""
+    rows = []
+    typical = typical_ns(totals, totals.ns)
+    typical_medians = typical_ns(totals, totals.median_ns)
     layers = gather(totals, lambda s: (s.stack, s.layer or 0), lambda s: s.layer is not None and in_focus(s, focus))
     for (stack, layer), members in sorted(layers.items()):
         ns = float(totals.ns[members].sum())
         deviation = ns / float(typical[members].sum()) - 1
+        median_deviation = float(totals.median_ns[members].sum() / typical_medians[members].sum()) - 1
         rows.append(
             Layer(
                 stack=stack,
@@ -116,7 +120,7 @@ def layer_rows(totals: Totals, focus: str) -> list[Layer]:
                 share=ns / totals.wall_ns,
                 gb_s=ratio(totals.bytes[members].sum(), ns),
                 deviation=deviation,
-                outlier=abs(deviation) > OUTLIER_DEVIATION,
+                outlier=min(abs(deviation), abs(median_deviation)) > OUTLIER_DEVIATION,
             )
         )
     return rows

@@ -1,6 +1,7 @@
 """Sums traced steps into time, bytes and FLOPs for each stage."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -113,6 +114,25 @@ class Totals:
         self.most_ns = np.maximum(self.most_ns, matrix.max(0))
         self.least_ns = np.minimum(self.least_ns, shortest_calls_ns(matrix))
         self.unattributed_ns -= float(attributed_ns(matrix, steps, self.stages).sum())
+
+    @cached_property
+    def median_ns(self) -> np.ndarray:
+        """What `ns` would be if each stage had always taken its median time for a token, which one stall cannot move.
+
+        A stage that is known only from stepped passes keeps its time, since that rests on medians already.
+        """
+        if not self.steps:
+            return self.ns
+        sample = self.steps[:: len(self.steps) // STEPS_AT_A_TIME + 1]
+        tokens = np.array([[max(1, step.tokens)] for step in sample])
+        per_token = stage_matrix(sample, len(self.stages)) / tokens  # [step][stage]
+        ran = per_token > 0
+        calls = ran.sum(0)
+        # The steps in which a stage did not run sort to the front, as zeros. Of two middle times, the lower counts.
+        middle = len(sample) - calls + (calls - 1) // 2
+        medians = np.sort(per_token, axis=0)[middle, np.arange(len(self.stages))]
+        tokens_run = (ran * tokens).sum(0) * max(1, self.tokens) / tokens.sum()
+        return np.where(calls > 0, medians * tokens_run, self.ns)
 
     @property
     def own_share(self) -> float:

@@ -12,6 +12,7 @@ from engine.records.steps import Changes, Step
 from engine.stream.messages import Command, NewPrompt, Notice, OneStep, Pause, SetThreads
 
 LONGEST_DECODE_WITHOUT_PEAKS_NS = 3_000_000_000
+SHORT_ANSWER_TOKENS = 256
 
 
 class LoopProducer:
@@ -21,6 +22,7 @@ class LoopProducer:
         self.spec = spec
         self.progress = progress
         self.loop = open_loop(spec, progress)
+        self.has_typed_prompt = self.is_only_watched and spec.load.prompt is not None
         peaks = self.first_peaks()
         self.owes_peaks = peaks is None
         self.header = self.loop.header(peaks)
@@ -66,20 +68,31 @@ class LoopProducer:
             self.owes_peaks = False
 
     def all_steps(self) -> Iterator[Step]:
-        """Give what is left of the preparation, and then every run."""
+        """Give what is left of the preparation, and then every run. A short answer to a typed prompt ends an endless run."""
         # `yield from` would close the preparation when a new prompt replaces this generator.
         while (step := next(self.preparation, None)) is not None:
             yield step
         runs = self.spec.load.runs
         for _ in count() if runs is None else range(runs):
             decode_ns = 0
+            tokens = 0
             for step in self.loop.run():
                 yield step
                 if step.phase == "decode":
                     decode_ns += step.wall_ns
+                    tokens += 1
                 if decode_ns > LONGEST_DECODE_WITHOUT_PEAKS_NS:
                     self.announce_owed_peaks()
             self.announce_owed_peaks()
+            is_to_be_read = runs is None and self.has_typed_prompt and tokens < SHORT_ANSWER_TOKENS
+            if is_to_be_read and self.changes is None:  # New peaks need one more run, whose first step brings them.
+                return
+
+    def run_again(self) -> None:
+        """Go on with an endless run that stopped after a short answer."""
+        if self.finished and self.spec.load.runs is None:
+            self.steps = self.all_steps()
+            self.finished = False
 
     def produce(self) -> Iterator[Step | Notice]:
         step = next(self.steps, None)
@@ -105,14 +118,19 @@ class LoopProducer:
             case Pause(paused):
                 self.paused = paused
                 self.tokens_granted = 0
+                if not paused:
+                    self.run_again()
             case OneStep():
                 self.paused = True
                 self.tokens_granted += 1
+                self.run_again()
             case NewPrompt(prompt):
                 self.loop.set_prompt(prompt)
+                self.has_typed_prompt = True
                 self.steps = self.all_steps()
                 self.finished = False
             case SetThreads(threads) if threads != self.loop.backend.settings.threads:
                 self.loop.backend.set_threads(threads)
                 self.changes = Changes(settings=self.loop.backend.settings, peaks=self.peaks())
                 self.owes_peaks = False
+                self.run_again()

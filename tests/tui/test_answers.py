@@ -9,7 +9,7 @@ from rich.text import Text
 from tests.helpers import DATA
 from tests.synthetic import recording
 from tests.tui.test_dashboard import at_its_end, driving, screen
-from tui.dialogs import in_columns
+from tui.help import in_columns
 from tui.keyboard import INPUT_HAS_ARRIVED
 from tui.sources import Replay
 

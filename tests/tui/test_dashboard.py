@@ -77,7 +77,7 @@ async def test_focus_drill_sort_and_phase():
         assert "Stages › " not in await press("escape", "escape")
         assert "by GB/s" in await press("s")
         assert "prefill · last" in await press("d")
-        assert "Focus on matmuls" in await press("question_mark")
+        assert "Focus on matmuls" in await press("question_mark", "k")
 
 
 async def test_earlier_tokens_and_the_mouse():

@@ -1,15 +1,31 @@
 """One stage of one layer: what it is, and how its times are spread."""
 
-from itertools import zip_longest
-
 import numpy as np
 from rich.text import Text
 
 from engine.analysis.hotspots import hotspot
-from tui.glyphs import fit, labelled, those_that_fit
+from tui.glyphs import buckets, fit, graph, labelled, those_that_fit
 from tui.moment import Moment
+from tui.palette import Palette
 from tui.panes.base import Pane
 from tui.text import figure, percent, printable, scaled, size
+
+AXIS_WIDTH = 7
+
+
+def column_chart(
+    values: list[float], top: str, ends: tuple[str, str], height: int, colour: str, palette: Palette
+) -> list[Text]:
+    """Draw a column for each value, from zero. `top` names the largest value, and `ends` the first and last column."""
+    rows = graph(values, len(values), height - 1)
+    labels = [top, *[""] * (len(rows) - 2), "0"]
+    lines = [
+        Text.assemble((f"{label} ".rjust(AXIS_WIDTH), palette.dim), (row, colour))
+        for label, row in zip(labels, rows, strict=True)
+    ]
+    first, last = ends
+    ruler = fit(first + last.rjust(len(values) - len(first)), len(values))
+    return [*lines, Text(" " * AXIS_WIDTH + ruler, palette.dim)]
 
 
 class Detail(Pane):
@@ -50,8 +66,7 @@ class Detail(Pane):
         )
 
     def plots(self, moment: Moment, number: int, width: int, height: int) -> list[Text]:
-        from tui.plots import Canvas  # plotext is slow to import
-
+        """Draw a histogram of the stage's calls, and their times in order."""
         palette, half = moment.palette, width // 2 - 1
         colour = palette.group(moment.totals.stages[number].group)
         ran = [
@@ -62,16 +77,14 @@ class Detail(Pane):
         positions, times = np.array(ran).T
         low = times.min()
         high = min(times.max(), 3 * float(np.median(times)))
-        counts, edges = np.histogram(np.minimum(times, high), max(1, half - 8), (low, max(high, low + 0.01)))
-        canvas = Canvas(half, height, palette)
-        canvas.axis("x", edges[0], edges[-1])
-        canvas.axis("y", 0, int(counts.max()), whole=True)
-        canvas.columns(edges[:-1][counts > 0].tolist(), counts[counts > 0].tolist(), colour)
-        left = canvas.lines()
-        canvas = Canvas(half, height, palette)
-        canvas.axis("x", positions.min(), positions.max(), whole=True)
-        canvas.axis("y", 0, times.max())
-        canvas.points(positions.tolist(), times.tolist(), colour)
+        columns = half - AXIS_WIDTH
+        counts, edges = np.histogram(np.minimum(times, high), columns, (low, max(high, low + 0.01)))
+        ends = (figure(edges[0]), figure(edges[-1], "µs"))
+        left = column_chart(counts.tolist(), f"{counts.max():,}", ends, height, colour, palette)
+        calls = np.repeat(times, -(-columns // len(times)))  # Each of a few calls takes several columns.
+        longest = [float(calls[part].max()) for part in buckets(len(calls), columns)]
+        ends = (f"{positions[0]:,.0f}", f"{positions[-1]:,.0f}")
+        right = column_chart(longest, figure(max(longest)), ends, height, colour, palette)
         caption = "calls by µs" + (", slower ones in the last bar" if times.max() > high else "")
-        captions = Text(f"{fit(caption, half)}  {fit('µs by position', half)}", palette.dim)
-        return [captions, *(Text.assemble(a, "  ", b) for a, b in zip_longest(left, canvas.lines(), fillvalue=Text()))]
+        captions = Text(f"{fit(caption, half)}  {fit('µs of each call, by position', half)}", palette.dim)
+        return [captions, *(Text.assemble(a, "  ", b) for a, b in zip(left, right, strict=True))]

@@ -70,5 +70,8 @@ class Findings(Pane):
             paragraphs += [(sentence, palette.dim) for sentence in observations(report.symptoms)]
         if window.past:
             notes = (window.report.roofline.note, *window.report.notes)
-            paragraphs += [(note, palette.dim) for note in notes if note and note not in window.header.engine.notes]
+            unseen = list(window.header.engine.notes)  # which have a pane of their own
+            if unseen and not has_banner:
+                unseen.append(report.roofline.note or "")
+            paragraphs += [(note, palette.dim) for note in notes if note and note not in unseen]
         return paragraphs

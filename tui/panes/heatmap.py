@@ -16,7 +16,9 @@ from tui.text import figure, percent, printable
 
 MEASURES = ("time", "GB/s", "deviation")
 FULL_DEVIATION = 0.3
-SHADES = "·░▒▓█"
+HEIGHTS = "▁▂▃▄▅▆▇"  # A full block would run into the row above.
+DEVIATION_MARKS = "▼-·+▲"
+LEAST_WIDTH_FOR_DIGITS = 4
 ONCE = -1  # the column of stages that belong to no layer
 
 
@@ -40,10 +42,21 @@ class Heatmap(Pane):
 
     def values(self, moment: Moment) -> np.ndarray:
         totals = moment.totals
-        ns = np.maximum(totals.ns, 1)
+        ns = np.maximum(totals.median_ns, 1)
         if self.measure == "time":
             return np.asarray(ns / max(1, totals.tokens) / 1e3)
-        return np.asarray(totals.bytes / ns if self.measure == "GB/s" else ns / np.maximum(typical_ns(totals), 1) - 1)
+        if self.measure == "GB/s":
+            return np.asarray(totals.bytes / ns)
+        return np.asarray(ns / typical_ns(totals, ns) - 1)
+
+    def legend(self, top: float) -> str:
+        """Give the scale in the marks that the cells have, or in colours where they have numbers."""
+        has_marks = self.cell_width < LEAST_WIDTH_FOR_DIGITS
+        if self.measure != "deviation":
+            return f"{HEIGHTS} 0 to {self.reading(top)}" if has_marks else f"brightest: {self.reading(top)}"
+        if has_marks:
+            return f"−{FULL_DEVIATION:.0%} {DEVIATION_MARKS} +{FULL_DEVIATION:.0%}"
+        return f"blue −{FULL_DEVIATION:.0%} to orange +{FULL_DEVIATION:.0%}"
 
     def reading(self, value: float) -> str:
         if self.measure == "deviation":
@@ -58,7 +71,7 @@ class Heatmap(Pane):
 
         members = gather(totals, lambda stage: stage.label, has_a_cell)
         self.heading = f"Layers by {self.measure}"
-        self.footnote = moment.scope
+        self.footnote = f"medians · {moment.scope}"
         self.grid = []
         if moment.how_to_step:
             self.heading += ", on the processor only"
@@ -78,7 +91,7 @@ class Heatmap(Pane):
         across = max(1, (width - self.name_width) // self.cell_width)
         down = max(1, height - 2)
         if self.announced is None:  # begin on the layers' slowest stage
-            self.y = max(range(len(cells)), key=lambda y: totals.ns[cells[y].get(0, [])].sum())
+            self.y = max(range(len(cells)), key=lambda y: totals.median_ns[cells[y].get(0, [])].sum())
         self.settle()
         self.first_x = scrolled_to(self.first_x, self.x, len(layers), across)
         self.first_y = scrolled_to(self.first_y, self.y, len(cells), down)
@@ -109,36 +122,42 @@ class Heatmap(Pane):
         chosen = self.grid[self.y][self.x] or 0
         stage = totals.stages[chosen]
         where = "" if stage.layer is None else f", layer {stage.layer}"
-        scale = (
-            f"blue −{FULL_DEVIATION:.0%} to orange +{FULL_DEVIATION:.0%}"
-            if self.measure == "deviation"
-            else f"brightest: {self.reading(top)}"
-        )
         self.announce(None)
         return [
             *lines,
             spread(
                 Text(f"▸ {printable(stage.label)}{where}: {self.reading(values[chosen])}"),
-                Text(scale, palette.dim),
+                Text(self.legend(top), palette.dim),
                 width,
             ),
         ]
 
     def cell(self, moment: Moment, value: float, top: float, group: str, chosen: bool) -> tuple[str, str]:
-        palette, room = moment.palette, self.cell_width
-        colour, strength = palette.group(group), min(1.0, value / top)
+        """Give a cell's text and style. The text alone tells the value: as a number if it fits, or else as a mark."""
+        palette = moment.palette
+        room = self.cell_width
         if self.measure == "deviation":
             colour = palette.warm if value > 0 else palette.group("attn")
             strength = min(1.0, abs(value) / FULL_DEVIATION)
             digits = f"{100 * value:+z.0f}"
+            middle = len(DEVIATION_MARKS) // 2
+            steps = round(strength * middle)
+            mark = DEVIATION_MARKS[middle + steps if value > 0 else middle - steps]
         else:
+            colour = palette.group(group)
+            strength = min(1.0, value / top)
             digits = f"{value:.0f}" if value >= 9.95 else f"{value:.1f}"
-        digits = f"{value / 1000:.0f}k" if len(digits) >= room and value >= 999.5 else digits
-        text = f"{digits} ".rjust(room) if len(digits) < room > 3 else " " * room
+            mark = HEIGHTS[round(strength * (len(HEIGHTS) - 1))]
+        if len(digits) >= room and value >= 999.5:
+            digits = f"{value / 1000:.0f}k"
+        has_digits = room >= LEAST_WIDTH_FOR_DIGITS and len(digits) < room
+        text = f"{digits} ".rjust(room) if has_digits else mark * room
         if chosen:
-            return text if text.strip() else "◆".ljust(room), "reverse bold"
+            return text if has_digits else "◆".ljust(room), "reverse bold"
         if self.app.no_color:
-            return text if text.strip() else SHADES[round(strength * 4)] * room, ""
+            return text, ""
+        if not has_digits:
+            return text, f"{palette.shade(colour, 0.45 + 0.55 * strength)} on {palette.shade(colour, 0.2 * strength)}"
         foreground = palette.background if strength > 0.55 else palette.text
         return text, f"{foreground} on {palette.shade(colour, 0.08 + 0.92 * strength)}"
 

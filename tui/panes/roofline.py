@@ -1,88 +1,126 @@
 """Each stage's speed against its arithmetic intensity, under the measured roofs."""
 
+from collections import defaultdict
+from functools import partial
 from math import log10
+from typing import NamedTuple
 
 from rich.text import Text
 
 from engine.analysis.focus import in_focus
 from engine.analysis.results import Hotspot
-from tui.glyphs import those_that_fit
+from engine.records.descriptions import Peaks
+from tui.glyphs import spread
 from tui.moment import Moment
+from tui.palette import Palette
 from tui.panes.base import Pane
-from tui.text import figure, percent
+from tui.scatter import Cell, Range, Scatter
+from tui.text import figure, percent, printable
 
 LEAST_SHARE = 0.005
 MARKERS = {"decode": "●", "prefill": "▲"}
-AXIS = 6
+OTHER_MARKER = "■"
+LEAST_WIDTH = 30
+LEAST_HEIGHT = 7
+CAPTION_ROWS = 2
+
+
+class Point(NamedTuple):
+    """A stage in one phase. Its coordinates are the logarithms of its FLOP/byte and of its GFLOP/s."""
+
+    x: float
+    y: float
+    stage: Hotspot
+    phase: str
 
 
 def is_shown(row: Hotspot, focus: str) -> bool:
     return in_focus(row, focus) and row.device == "cpu" and (row.share >= LEAST_SHARE or focus != "all")
 
 
+def points_of(moment: Moment) -> list[Point]:
+    """List the stages to plot, the largest first."""
+    points = [
+        Point(log10(row.intensity), log10(row.gflop_s), row, phase)
+        for phase, figures in moment.window.report.measured_phases().items()
+        for row in figures.stages
+        if row.intensity and row.gflop_s and is_shown(row, moment.focus)
+    ]
+    return sorted(points, key=lambda point: -point.stage.share)
+
+
+def plot_roofs(points: list[Point], peaks: Peaks, width: int, height: int, palette: Palette) -> Scatter:
+    """Begin a plot that holds the points and both roofs, with a margin for labels."""
+    bandwidth = log10(peaks.gb_s)
+    roofs = {"integer": log10(peaks.integer_gop_s), "float": log10(peaks.gflop_s)}
+    xs = [point.x for point in points]
+    ys = [point.y for point in points]
+    ridge = max(roofs.values()) - bandwidth
+    x_range = Range(min(*xs, 0) - 0.4, max(*xs, ridge) + 0.9)
+    y_range = Range(min(*ys, bandwidth) - 0.2, max(*ys, *roofs.values()) + 0.15)
+    plot = Scatter(x_range, y_range, width, height)
+
+    def roof_at(peak: float, x: float) -> float:
+        return min(peak, x + bandwidth)
+
+    for roof in roofs.values():
+        plot.curve(partial(roof_at, roof), palette.dim)
+    return plot
+
+
+def plot_stages(plot: Scatter, points: list[Point], palette: Palette) -> None:
+    """Draw and label the dots. Stages in one cell share the dot of the largest, whose label counts the others."""
+    by_cell: dict[Cell, list[Point]] = defaultdict(list)
+    for point in points:
+        by_cell[plot.cell(point.x, point.y)].append(point)
+    for cell, (largest, *_) in by_cell.items():
+        plot.dot(cell, MARKERS.get(largest.phase, OTHER_MARKER), palette.group(largest.stage.group))
+    for cell, (largest, *others) in by_cell.items():
+        name = printable(largest.stage.name)
+        if others:
+            name += f" +{len(others)}"
+        plot.label(cell, name, palette.group(largest.stage.group))
+
+
+def name_roofs(plot: Scatter, peaks: Peaks, palette: Palette) -> None:
+    """Write each peak at the right end of its roof, or just above that if a stage is in the way."""
+    for name, peak in (("integer", peaks.integer_gop_s), ("float", peaks.gflop_s)):
+        text = f" {name} {figure(peak)}"
+        row = plot.cell(plot.x.high, log10(peak)).row
+        column = plot.columns - len(text)
+        if not plot.write(Cell(column, row), text, palette.dim):
+            plot.write(Cell(column, row - 1), text, palette.dim)
+
+
 class Roofline(Pane):
+    """Shows how far each stage is from the roof above it."""
+
     TITLE = "Roofline"
     NEEDS = ("steps", "stages")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        from tui.plots import Canvas  # plotext is slow to import
-
         peaks = moment.window.header.peaks
-        report = moment.window.report
         palette = moment.palette
-        points = [
-            (log10(row.intensity), log10(row.gflop_s), row, phase)
-            for phase, figures in report.measured_phases().items()
-            for row in figures.stages
-            if row.intensity and row.gflop_s and is_shown(row, moment.focus)
+        points = points_of(moment)
+        self.footnote = ""
+        if peaks is None:
+            return self.say("There are no roofs to draw yet.")
+        if not points:
+            return self.say("No traced stage in this focus does arithmetic on the processor.")
+        if height < LEAST_HEIGHT or width < LEAST_WIDTH:
+            return self.say("The plot needs a larger terminal.")
+
+        plot = plot_roofs(points, peaks, width, height - CAPTION_ROWS, palette)
+        plot_stages(plot, points, palette)
+        name_roofs(plot, peaks, palette)
+
+        phases = sorted({point.phase for point in points})
+        legend = Text("  ".join(f"{MARKERS.get(phase, OTHER_MARKER)} {phase}" for phase in phases), palette.dim)
+        slope = Text(f"slope {figure(peaks.gb_s, 'GB/s')}", palette.dim)
+        roofline = moment.window.report.roofline
+        self.footnote = f"decode at {percent(roofline.efficiency)} of its roof, grade {roofline.grade or 'n/a'}"
+        return [
+            spread(Text("↑ GFLOP/s"), legend, width),
+            *plot.lines(palette.dim),
+            spread(Text("→ FLOP/byte (counted)"), slope, width),
         ]
-        if peaks is None or not points or height < 6 or width < 30:
-            return self.say(
-                report.roofline.note or "No traced stage in this focus does arithmetic, or there is no room."
-            )
-        slope = log10(peaks.gb_s)
-        roofs = {"float": log10(peaks.gflop_s), "integer": log10(peaks.integer_gop_s)}
-        xs = [point[0] for point in points]
-        ys = [point[1] for point in points]
-        left = min(*xs, 0) - 0.2
-        right = max(*xs, max(roofs.values()) - slope) + 0.9
-        bottom = min(*ys, left + slope) - 0.2
-        top = max(*ys, *roofs.values()) + 0.25
-        canvas = Canvas(width, height - 1, palette)
-        columns = width - AXIS - 1
-        rows = height - 3
-        canvas.axis("x", left, right, logarithmic=True)
-        canvas.axis("y", bottom, top, logarithmic=True)
-        for roof in roofs.values():
-            canvas.line([left, max(left, roof - slope), right], [min(roof, left + slope), roof, roof], palette.dim)
-
-        def cell(x: float, y: float) -> tuple[int, int]:
-            return round((x - left) / (right - left) * columns), round((y - bottom) / (top - bottom) * rows)
-
-        taken = {cell(x, y) for x, y, *_ in points}
-
-        def write(column: int, row: int, text: str, colour: str) -> bool:
-            cells = {(column + offset, row) for offset in range(len(text) + 1)}
-            if not cells.isdisjoint(taken) or not (0 <= row <= rows and 0 <= column <= columns - len(text)):
-                return False
-            taken.update(cells)
-            canvas.label(left + column / columns * (right - left), bottom + row / rows * (top - bottom), text, colour)
-            return True
-
-        for name, roof in roofs.items():
-            text = f"{name} {figure(10**roof)}"
-            write(columns - len(text), cell(right, roof)[1], text, palette.dim)
-        for x, y, row, _ in sorted(points, key=lambda point: -point[2].share):
-            column, line = cell(x, y)
-            places = (
-                (column + 2 + shift, line - down) for down in (0, 1, 2, -1, 3) for shift in (0, 1, -len(row.name) - 3)
-            )
-            any(write(*place, row.name, palette.group(row.group)) for place in places)
-        for x, y, row, phase in points:
-            canvas.points([x], [y], palette.group(row.group), MARKERS.get(phase, "■"))
-        legend = [f"{MARKERS.get(phase, '■')} {phase}" for phase in dict.fromkeys(point[3] for point in points)]
-        legend += ["GFLOP/s against FLOP/byte*", f"slope {figure(peaks.gb_s, 'GB/s')}"]
-        efficiency = percent(report.roofline.efficiency)
-        grade = report.roofline.grade or "n/a"
-        self.footnote = f"decode at {efficiency} of its roof, grade {grade} · *counted"
-        return [those_that_fit([Text(words, palette.dim) for words in legend], width), *canvas.lines()]

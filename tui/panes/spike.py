@@ -1,6 +1,7 @@
 """The selected token's stages against the median token's."""
 
 import statistics
+from itertools import islice
 
 from rich.text import Text
 
@@ -16,6 +17,7 @@ from tui.panes.stage_rows import colour_group
 from tui.text import counted, figure, number, printable, token_text
 
 MOST_SPANS = 6
+LEAST_FOR_A_MEDIAN = 32
 SLOW_TIMES_MEDIAN = 1.5
 
 
@@ -62,7 +64,12 @@ class Spike(Pane):
     def usual_steps(self, moment: Moment, step: Step) -> list[Step]:
         """A token that shared its pass with a prompt is held against the tokens that did not."""
         by_phase = moment.window.analysis.steps
-        return by_phase["decode"] if step.generates and by_phase["decode"] else by_phase[step.phase]
+        usual = by_phase["decode"] if step.generates and by_phase["decode"] else by_phase[step.phase]
+        # An early token has too few before it to give a median, so later ones make up the number.
+        settings = moment.window.header.settings
+        later = (entry.step for entry in moment.ahead if entry.header.settings is settings)
+        alike = (each for each in later if each.model == step.model and each.phase == usual[0].phase)
+        return [*usual, *islice(alike, max(0, LEAST_FOR_A_MEDIAN - len(usual)))]
 
     def describe_token(self, moment: Moment, step: Step, width: int) -> list[Text]:
         """Give the time and the counters of a token of llmtop's own loop."""

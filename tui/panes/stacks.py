@@ -97,15 +97,15 @@ class TimeByLayer(Pane):
         )
         self.heading = self.TITLE
         if not members and moment.how_to_step:
-            return self.say(moment.how_to_step)
+            return self.say("A device's layers are timed as a whole.")
         if not members:
             return self.say("No layer has a stage in this focus." if totals.steps else moment.nothing_traced)
         layers = range(1 + max(layer for _, layer in members))
         scale = 1e6 * max(1, totals.tokens)
         ms = {
-            group: np.array([totals.ns[members.get((group, n), [])].sum() / scale for n in layers]) for group in ORDER
+            group: np.array([totals.median_ns[members.get((group, n), [])].sum() / scale for n in layers]) for group in ORDER
         }
-        self.footnote = moment.scope
+        self.footnote = f"medians · {moment.scope}"
         if moment.how_to_step:
             self.heading += ", on the processor only"
         ms = {group: times for group, times in ms.items() if times.any()}

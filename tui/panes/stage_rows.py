@@ -4,13 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from engine.analysis.focus import in_focus
 from engine.analysis.hotspots import gather, hotspot
 from engine.analysis.results import Hotspot
+from engine.analysis.totals import Totals, ratio
 from engine.records.stages import DEVICE_GRAPH, HOST, Stage
 from tui.moment import Moment
 
 Path = tuple[str, ...]  # a group, then a stage's label, then a layer
+STAGE_DEPTH = 2  # the length of a stage's path
 OUTSIDE_THE_GRAPH = ("server", "graph_setup", "draft")
 
 
@@ -66,11 +70,30 @@ def rows_under(moment: Moment, by_path: dict[Path, list[int]], parent: Path, dep
     return [Row(path, hotspot(totals, path[-1], sorted(some), peaks), sorted(some)) for path, some in members.items()]
 
 
+def by_its_median(row: Row, totals: Totals) -> Row:
+    """Give a layer the figures of its median token, so that one stall does not decide its rank."""
+    figures = row.figures
+    median_ns = float(totals.median_ns[row.members].sum())
+    slowdown = median_ns / float(totals.ns[row.members].sum())
+    figures = replace(
+        figures,
+        ms_per_token=ratio(median_ns, totals.tokens, 1e-6),
+        share=median_ns / totals.wall_ns,
+        gb_s=ratio(figures.gb_s, slowdown),
+        gflop_s=ratio(figures.gflop_s, slowdown),
+        efficiency=ratio(figures.efficiency, slowdown),
+    )
+    return row._replace(figures=figures)
+
+
 def table_rows(moment: Moment, parent: Path, order: str, room: int) -> list[Row]:
     """At the top, each group with as many of the largest stages as there is room for. A focus skips the groups."""
     by_path = stages_by_path(moment)
+    if len(parent) == STAGE_DEPTH:
+        layers = [by_its_median(row, moment.totals) for row in rows_under(moment, by_path, parent, STAGE_DEPTH + 1)]
+        return sorted(layers, key=ORDERS[order])
     if parent or moment.focus != "all":
-        return sorted(rows_under(moment, by_path, parent, max(2, len(parent) + 1)), key=ORDERS[order])
+        return sorted(rows_under(moment, by_path, parent, STAGE_DEPTH), key=ORDERS[order])
     groups = rows_under(moment, by_path, (), 1)
     stages = rows_under(moment, by_path, (), 2)
     sizes = {group.path: len(group.members) for group in groups}

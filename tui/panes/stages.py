@@ -11,7 +11,7 @@ from engine.records.stages import HOST
 from tui.glyphs import bar, buckets, fit, graph
 from tui.moment import Moment
 from tui.panes.base import Pane, scrolled_to
-from tui.panes.stage_rows import ORDERS, Path, Row, colour_group, table_rows
+from tui.panes.stage_rows import ORDERS, STAGE_DEPTH, Path, Row, colour_group, table_rows
 from tui.text import figure, percent, printable, size
 
 # heading: width, the least width of a pane that has it, and its text
@@ -84,7 +84,8 @@ class Stages(Pane):
         spare = width - name_width - 14 - change_width - sum(cells for cells, _ in columns.values())
         history_width = max(7, spare // 2 - 1) if spare >= 12 else 0
         bar_width = max(0, spare - 1 - history_width - bool(history_width))
-        heading = f"{' stage':<{name_width}} ms/tok  share {'':<{bar_width}}" + (" change" if change_width else "")
+        subject = " median of" if len(self.parent_path) == STAGE_DEPTH else " stage"
+        heading = f"{subject:<{name_width}} ms/tok  share {'':<{bar_width}}" + (" change" if change_width else "")
         heading += "".join(name.rjust(cells) for name, (cells, _) in columns.items())
         if history_width:
             heading += " history"

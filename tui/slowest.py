@@ -1,0 +1,55 @@
+"""Goes through the tokens that a history holds, from the slowest on."""
+
+import statistics
+
+from engine.analysis.phases import undisturbed
+from engine.records.steps import Step
+from tui.history import History
+from tui.text import figure
+
+
+def places_by_time(history: History) -> list[int]:
+    """Rank the shown model's tokens, the slowest first. Those that llmtop's own tracing slowed are left out."""
+    header = history.shown_header
+    if header is None:
+        return []
+    model = history.model
+    steps = [entry.step for entry in history.entries[: history.arrived]]
+    tokens = undisturbed(header, [step for step in steps if step.model == model and step.generates])
+    counted = {id(step) for step in tokens}
+    places = [place for place, step in enumerate(steps) if id(step) in counted]
+    return sorted(places, key=lambda place: -steps[place].wall_ns)
+
+
+class SlowestTokens:
+    """Remembers the token that the last jump reached, so that the next one goes on from there."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.reached: Step | None = None
+        self.caption = ""
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether the user is still at the token that the last jump reached."""
+        history = self.history
+        if self.reached is None or history.selected is None:
+            return False
+        return history.entries[history.selected].step is self.reached
+
+    def jump(self, ranks: int) -> None:
+        """Select the slowest token. If a jump led to the present one, go that many ranks on instead."""
+        history = self.history
+        places = places_by_time(history)
+        if not places:
+            return
+        rank = 0
+        if self.is_shown and history.selected in places:
+            rank = min(max(places.index(history.selected) + ranks, 0), len(places) - 1)
+        history.selected = places[rank]
+        self.reached = history.entries[places[rank]].step
+        median_ns = statistics.median(history.entries[place].step.wall_ns for place in places)
+        self.caption = (
+            f"Slowest {rank + 1:,} of {len(places):,}: {figure(self.reached.wall_ns / 1e6, 'ms')}, "
+            f"{self.reached.wall_ns / max(1, median_ns):.1f}× the median. w goes on, end returns."
+        )
