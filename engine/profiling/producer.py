@@ -68,7 +68,7 @@ class LoopProducer:
             self.owes_peaks = False
 
     def all_steps(self) -> Iterator[Step]:
-        """Give what is left of the preparation, and then every run. A short answer to a typed prompt ends an endless run."""
+        """Give what is left of the preparation, and then every run. An endless one stops at a short answer."""
         # `yield from` would close the preparation when a new prompt replaces this generator.
         while (step := next(self.preparation, None)) is not None:
             yield step

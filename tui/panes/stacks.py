@@ -101,10 +101,8 @@ class TimeByLayer(Pane):
         if not members:
             return self.say("No layer has a stage in this focus." if totals.steps else moment.nothing_traced)
         layers = range(1 + max(layer for _, layer in members))
-        scale = 1e6 * max(1, totals.tokens)
-        ms = {
-            group: np.array([totals.median_ns[members.get((group, n), [])].sum() / scale for n in layers]) for group in ORDER
-        }
+        stage_ms = totals.median_ns / 1e6 / max(1, totals.tokens)
+        ms = {group: np.array([stage_ms[members.get((group, n), [])].sum() for n in layers]) for group in ORDER}
         self.footnote = f"medians · {moment.scope}"
         if moment.how_to_step:
             self.heading += ", on the processor only"
