@@ -103,15 +103,13 @@ def typical_ns(totals: Totals, ns: np.ndarray) -> np.ndarray:
 
 
 def layer_rows(totals: Totals, focus: str) -> list[Layer]:
-    """Sum the stages of each layer. An outlier must deviate in its median token too, and not by one stall alone."""
+    """Sum the stages of each layer, and hold each sum against the same stages in other layers."""
     rows = []
     typical = typical_ns(totals, totals.ns)
-    typical_medians = typical_ns(totals, totals.median_ns)
     layers = gather(totals, lambda s: (s.stack, s.layer or 0), lambda s: s.layer is not None and in_focus(s, focus))
     for (stack, layer), members in sorted(layers.items()):
         ns = float(totals.ns[members].sum())
         deviation = ns / float(typical[members].sum()) - 1
-        median_deviation = float(totals.median_ns[members].sum() / typical_medians[members].sum()) - 1
         rows.append(
             Layer(
                 stack=stack,
@@ -120,7 +118,7 @@ def layer_rows(totals: Totals, focus: str) -> list[Layer]:
                 share=ns / totals.wall_ns,
                 gb_s=ratio(totals.bytes[members].sum(), ns),
                 deviation=deviation,
-                outlier=min(abs(deviation), abs(median_deviation)) > OUTLIER_DEVIATION,
+                outlier=abs(deviation) > OUTLIER_DEVIATION,
             )
         )
     return rows

@@ -3,7 +3,6 @@
 import pytest
 
 import llmtop
-from engine.analysis.report import build_report
 from engine.child import Status
 from llmtop.requests import make_run_spec
 from scripts import glossary
@@ -80,10 +79,6 @@ async def test_one_stall_does_not_rank_a_layer():
         rows = [line.split()[1:4] for line in (await press("enter", "enter")).splitlines() if "layer " in line]
         assert rows == [["▸layer", "1", "2.60"], ["layer", "0", "2.50"]]
         assert "ffn_up, layer 0: 2,500 µs/tok" in await press("2")
-
-
-def test_one_stall_makes_no_outlier_in_a_report():
-    assert [layer.outlier for layer in build_report(with_one_stall()).decode.layers] == [False, False]
 
 
 async def test_a_narrow_heat_map_tells_its_values_in_marks():
