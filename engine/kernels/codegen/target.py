@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 
 from llvmlite import binding, ir
 
 from engine.errors import InputError
-from engine.kernels.codegen.arm import has_dot_products
+from engine.instructions import ARM_TRIPLES, host_features
 from engine.kernels.codegen.maths import minimum
 from engine.kernels.codegen.values import (
     F16,
@@ -29,7 +29,6 @@ from engine.kernels.codegen.values import (
     where,
 )
 
-ARM_TRIPLES = ("aarch64", "arm64")
 ARM_YIELD_HINT = 1  # `yield` is another name for `hint #1`
 
 
@@ -74,17 +73,6 @@ LEVELS: dict[str, tuple[tuple[str, ...], int, int, str]] = {
 }
 TARGET: ContextVar[Target] = ContextVar("target")
 target = TARGET.get
-
-
-@cache
-def host_features() -> frozenset[str]:
-    try:
-        features = {name for name, present in binding.get_host_cpu_features().items() if present}
-    except RuntimeError:  # LLVM cannot list them on every system
-        features = set()
-    if binding.get_process_triple().startswith(ARM_TRIPLES) and has_dot_products():
-        features |= {"neon", "dotprod"}
-    return frozenset(features)
 
 
 def available_levels() -> list[str]:

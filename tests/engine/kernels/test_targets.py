@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from llvmlite import binding
 
+from engine import arm
 from engine.backends import open_backend
-from engine.kernels.codegen import arm, target
+from engine.kernels.codegen import target
 from engine.kernels.codegen.compiler import optimized, target_machine
 from engine.kernels.pool import serve
 from engine.model.file import ModelFile
