@@ -122,7 +122,9 @@ def speed_ratio(
     above: ServerCell, below: ServerCell, speed: Callable[[list[Traffic]], float | None]
 ) -> TimeRatio | None:
     """Give one cell's speed ÷ another's, with each round as a pair."""
-    return paired_ratio(*([speed([traffic]) for traffic in cell.whole_rounds] for cell in (above, below)))
+    speeds_above = [speed([traffic]) for traffic in above.whole_rounds]
+    speeds_below = [speed([traffic]) for traffic in below.whole_rounds]
+    return paired_ratio(speeds_above, speeds_below)
 
 
 def worst_gate(

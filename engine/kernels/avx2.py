@@ -50,7 +50,7 @@ def dots_of_four_runs(top: int, quants: Sequence[Value], inputs: Sequence[Value]
         intrinsic("llvm.x86.avx2.pmadd.ub.sw", shaped(I16, 16), run, values)
         for run, values in zip(quants, inputs, strict=True)
     ]
-    fours = [merged(*pairs[:2], I32), merged(*pairs[2:], I32)]  # Each lane now holds four products.
+    fours = [merged(pairs[0], pairs[1], I32), merged(pairs[2], pairs[3], I32)]  # A lane holds four products.
     if room(top) >= 8:
         return widened(merged(fours[0], fours[1], I64))
     return merged(widened(fours[0]), widened(fours[1]), I64)
