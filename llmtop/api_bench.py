@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from engine.bench.axes import AXIS_OPTIONS, LOAD_AXES, Value
 from engine.bench.results import Benchmark
@@ -19,6 +19,31 @@ __all__ = ["Benchmark", "bench"]
 COMMON_OPTIONS = (
     "context", "kernels", "trace_every", "tokens", "warmup", "runs", "audio", "language", "prompt", "skip_memory_check",
 )  # fmt: skip
+
+
+class BenchOptions(TypedDict, total=False):
+    """What to run and how. An option that takes a list makes a cell of each value."""
+
+    engine: str | Sequence[str]
+    library: FilePath | Sequence[FilePath]
+    threads: int | Sequence[int]
+    depth: int | str | Sequence[int | str]
+    prompt_tokens: int | str | Sequence[int | str]
+    flash_attention: bool | Sequence[bool]
+    cache_type: str | Sequence[str]
+    batch: int | str | Sequence[int | str]
+    gpu_layers: int | str | Sequence[int | str]
+    delay: tuple[str, float] | Sequence[tuple[str, float] | None]
+    context: int | str
+    kernels: str
+    trace_every: int
+    tokens: int | str
+    warmup: int
+    runs: int
+    audio: FilePath
+    language: str
+    prompt: str
+    skip_memory_check: bool
 
 
 def listed(name: str, given: Any) -> list[Any]:
@@ -64,7 +89,7 @@ def bench(
     timeout: float = DEFAULT_BENCH_TIMEOUT,
     llama_bench: FilePath | Sequence[FilePath] = (),
     ollama_model: str | Sequence[str] = (),
-    **options: Any,
+    **options: Unpack[BenchOptions],
 ) -> Benchmark:
     """Compare models and settings in interleaved runs, as `llmtop bench` does.
 

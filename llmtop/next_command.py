@@ -4,7 +4,10 @@ import shlex
 
 from engine.settings import Settings
 from llmtop.output import Output
+from llmtop.shell_words import as_argument
 from tui.text import printable
+
+__all__ = ["as_argument", "engine_flags", "suggest"]
 
 
 def suggest(output: Output, purpose: str, *words: object) -> None:
@@ -25,8 +28,3 @@ def engine_flags(settings: Settings) -> list[str]:
     if settings.library:
         flags += ["--library", settings.library]
     return flags
-
-
-def as_argument(name: object) -> str:
-    """Write the name of a model or a file so that it is not taken for an option."""
-    return f"./{name}" if str(name).startswith("-") else str(name)

@@ -8,7 +8,7 @@ from engine.bench.leaders import ROUND_COUNTS
 from engine.bench.recommendation import LEAST_GAIN, arguments, load_of
 from engine.bench.results import Leader
 from llmtop.exports.diff import interval
-from llmtop.next_command import as_argument
+from llmtop.shell_words import as_argument
 
 # The largest mean KL divergence, in nats, that each word stands for. These are the tolerances of `verify` for
 # 16-bit floats, for 8 bits, for 5 or 6 bits, and for 4 bits.
