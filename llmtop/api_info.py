@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from engine.analysis.context_cost import lengths_to_show
 from engine.analysis.info import Info, describe
-from engine.backends.fitting import choose_context
+from engine.inference.backends.fitting import choose_context
+from engine.inference.profiling.peaks import known_peaks
 from engine.machine import default_threads, free_memory
 from engine.meters.devices import list_gpus
 from engine.model.file import ModelFile
 from engine.model.sources import resolve
 from engine.model.summary import describe_model
-from engine.profiling.peaks import known_peaks
 from engine.progress import Progress, silent
 from engine.records.names import short_names, without_folders
 from engine.settings import Settings

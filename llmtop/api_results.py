@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from engine.bench import verdict
+from engine.bench.tune import results
 from engine.errors import InputError
-from engine.tune import results
 from llmtop.exports import tune, verify
 from llmtop.exports.plain import as_text
 from llmtop.groups import COMMON_FORMATS

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
+from engine.bench.tune.search import Plan
+from engine.bench.tune.search import tune as search
 from engine.errors import InputError
 from engine.progress import silent
-from engine.tune.search import Plan
-from engine.tune.search import tune as search
 from llmtop.api_arguments import Command, check_number, words_of
 from llmtop.api_results import Tuning
 from llmtop.load_options import MOST_CLIENTS, MOST_REQUESTS, TrafficOptions

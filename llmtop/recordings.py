@@ -76,7 +76,7 @@ def recording_of(source: FilePath, run: RunOptions, progress: Progress, warn: Ca
     """Read a recording, or make one by running a model."""
     if names_a_recording(source):
         return reopen(source, run, warn)
-    from engine.profiling.launch import measure
+    from engine.inference.profiling.launch import measure
 
     # A report needs a load that ends. Speech ends with its audio.
     load = replace(run.load, runs=run.load.runs or 1)

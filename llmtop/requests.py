@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 import msgspec
 
 from engine.errors import InputError
-from engine.profiling.spec import RunSpec
+from engine.inference.profiling.spec import RunSpec
 from engine.settings import GPU_LAYER_WORDS, Load, Sampling, Settings
 from llmtop.sizes import expand_size
 

@@ -7,7 +7,7 @@ from engine.settings import Load
 from llmtop.load_options import TrafficOptions
 
 if TYPE_CHECKING:
-    from engine.tune.measuring import Goal
+    from engine.bench.tune.measuring import Goal
 
 DEFAULT_BUDGET = 300
 # For each objective: the clients, the tokens of a prompt, and those of an answer.
@@ -16,10 +16,10 @@ DEFAULT_LOADS = {"decode": (1, 64, 64), "prefill": (1, 512, 2), "throughput": (4
 
 def make_goal(objective: str, traffic: TrafficOptions, load: Load) -> "Goal":
     """Check the options against each other, and fill in the objective's defaults."""
-    from engine.load.own_prompts import read_jobs
-    from engine.load.traffic import Level
-    from engine.tune.measuring import Goal
-    from engine.tune.results import Objective
+    from engine.bench.load.own_prompts import read_jobs
+    from engine.bench.load.traffic import Level
+    from engine.bench.tune.measuring import Goal
+    from engine.bench.tune.results import Objective
 
     clients, prompt_tokens, output_tokens = DEFAULT_LOADS[objective]
     levels = traffic.levels(clients)

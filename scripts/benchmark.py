@@ -13,10 +13,10 @@ import click
 
 from engine.bench.benchmark import Method, run_benchmark
 from engine.bench.cells import Cell
+from engine.inference.profiling.peaks import peaks_for
 from engine.model.file import ModelFile
 from engine.model.footprint import footprint
 from engine.model.sources import DEMO, resolve
-from engine.profiling.peaks import peaks_for
 from engine.progress import silent
 from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, quantize, write_model

@@ -16,8 +16,8 @@ from typing import Any
 import click
 import numpy as np
 
-from engine.backends import open_backend
 from engine.bench.text import SAMPLE_TEXT
+from engine.inference.backends import open_backend
 from engine.model.chat import encode_chat
 from engine.model.file import ModelFile
 from engine.model.sources import resolve

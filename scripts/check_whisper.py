@@ -20,9 +20,9 @@ import soundfile
 import soxr
 
 from engine.bench.text import SAMPLE_TEXT
-from engine.profiling.loop import Loop
-from engine.profiling.opening import open_loop
-from engine.profiling.speech import hear_first_window
+from engine.inference.profiling.loop import Loop
+from engine.inference.profiling.opening import open_loop
+from engine.inference.profiling.speech import hear_first_window
 from engine.progress import silent
 from llmtop.requests import make_run_spec
 

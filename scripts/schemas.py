@@ -9,10 +9,10 @@ import msgspec
 from engine.analysis.diff import Diff
 from engine.analysis.results import Report
 from engine.bench.results import Benchmark
+from engine.bench.tune.results import Tuning
 from engine.bench.verdict import Verification
-from engine.profiling.logits_format import Logits
+from engine.inference.profiling.logits_format import Logits
 from engine.records.layout import Document, Stream
-from engine.tune.results import Tuning
 
 FOLDER = Path(__file__).parent.parent / "docs/schemas"
 FORMATS = {

@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from time import perf_counter_ns
 
-from engine.backends import open_backend
-from engine.backends.interface import Backend
+from engine.inference.backends import open_backend
+from engine.inference.backends.interface import Backend
 from engine.model.file import ModelFile
 from engine.settings import Settings
 

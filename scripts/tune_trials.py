@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from engine.load.traffic import Level
+from engine.bench.load.traffic import Level
+from engine.bench.tune.axes import Axis, Changes, Facts, micro_batch, slot_changes, thread_counts
+from engine.bench.tune.measuring import Goal, Meter
+from engine.bench.tune.results import Tuning, described
+from engine.bench.tune.server import TrialFailed, trial_server
+from engine.bench.tune.usage import Command, Usage
 from engine.machine import default_threads
-from engine.tune.axes import Axis, Changes, Facts, micro_batch, slot_changes, thread_counts
-from engine.tune.measuring import Goal, Meter
-from engine.tune.results import Tuning, described
-from engine.tune.server import TrialFailed, trial_server
-from engine.tune.usage import Command, Usage
 
 BUDGET_SECONDS = 60
 SECONDS_FOR_A_CELL = 15

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.backends import open_backend
+from engine.inference.backends import open_backend
 from engine.model.file import ModelFile
 from engine.settings import Settings
 

@@ -9,8 +9,8 @@ from typing import Self
 
 from engine.child import Child, Status
 from engine.errors import InputError, LlmtopError
-from engine.profiling.launch import start_worker
-from engine.profiling.spec import RunSpec
+from engine.inference.profiling.launch import start_worker
+from engine.inference.profiling.spec import RunSpec
 from engine.records.header import OWN_FEATURES, Header, ModelLoaded
 from engine.records.readings import Reading
 from engine.records.recording import Recording

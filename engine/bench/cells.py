@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from engine.bench.axes import AXES, MODEL, PEERS, Axis, Value, flag_axis
-from engine.profiling.spec import RunSpec
+from engine.inference.profiling.spec import RunSpec
 from engine.progress import Progress
 from engine.records.descriptions import ModelInfo
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from engine.analysis.agreement import Identity, StageError, first_jump, relative_error
-from engine.backends.interface import Backend
 from engine.bench.verdict import Divergence
-from engine.profiling.finite import is_finite
+from engine.inference.backends.interface import Backend
+from engine.inference.profiling.finite import is_finite
 from engine.progress import Progress
 from engine.records.stages import Stage
 

@@ -9,13 +9,13 @@ from msgspec import Struct
 from threadpoolctl import threadpool_limits
 
 from engine.child import Link
-from engine.kernels.attention import TILE, attention, naive_attention
-from engine.kernels.codegen.compiler import compiler_for
-from engine.kernels.codegen.target import host_target
-from engine.kernels.kv_cache import kv_store
-from engine.kernels.pool import Pool
-from engine.kernels.program import Program
-from engine.kernels.tape import Plan, Tape
+from engine.inference.kernels.attention import TILE, attention, naive_attention
+from engine.inference.kernels.codegen.compiler import compiler_for
+from engine.inference.kernels.codegen.target import host_target
+from engine.inference.kernels.kv_cache import kv_store
+from engine.inference.kernels.pool import Pool
+from engine.inference.kernels.program import Program
+from engine.inference.kernels.tape import Plan, Tape
 from engine.machine import this_machine
 
 SETTLE_SECONDS = 0.02  # for the other side's idle threads to stop spinning

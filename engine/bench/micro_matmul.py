@@ -9,18 +9,18 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.backends import open_backend
-from engine.backends.numpy_backend import NumpyBackend
 from engine.child import Link
-from engine.kernels import probes
-from engine.kernels.program import Program
-from engine.kernels.tape import Operation, Tape
+from engine.inference.backends import open_backend
+from engine.inference.backends.numpy_backend import NumpyBackend
+from engine.inference.kernels import probes
+from engine.inference.kernels.program import Program
+from engine.inference.kernels.tape import Operation, Tape
+from engine.inference.profiling.finite import are_usable, locate
+from engine.inference.profiling.peaks import best_ns, sweep_bytes
+from engine.inference.profiling.spec import RunSpec
 from engine.machine import this_machine
 from engine.model.file import ModelFile
 from engine.model.sources import resolve
-from engine.profiling.finite import are_usable, locate
-from engine.profiling.peaks import best_ns, sweep_bytes
-from engine.profiling.spec import RunSpec
 from engine.records.steps import NotFinite
 
 

@@ -22,8 +22,8 @@ from engine.bench.axes import (
 )
 from engine.bench.cells import Cell
 from engine.errors import InputError
+from engine.inference.profiling.spec import RunSpec
 from engine.machine import default_threads
-from engine.profiling.spec import RunSpec
 from engine.settings import Load, Settings
 
 DEFAULT_LOAD = Load(prompt_tokens=128, tokens=64)

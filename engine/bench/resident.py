@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from engine.bench.cells import Cell, Effective, Sample
 from engine.child import Child, Link
 from engine.errors import EngineError, LlmtopError
-from engine.profiling.spec import RunSpec
+from engine.inference.profiling.spec import RunSpec
 from engine.progress import Progress
 from engine.records.descriptions import ModelInfo
 from engine.settings import Settings
 
 if TYPE_CHECKING:
-    from engine.profiling.loop import Loop
+    from engine.inference.profiling.loop import Loop
 
 
 class Run(NamedTuple):
@@ -91,7 +91,7 @@ def measure_run(loop: "Loop") -> Sample:
 def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
     """Loads the model in the child process, and answers commands until the parent closes the link."""
     run_on(cores)  # before the imports, which start threads
-    from engine.profiling.opening import open_loop
+    from engine.inference.profiling.opening import open_loop
 
     loop = open_loop(request, link.progress)
     # Stepping would slow one run's prefill.

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from engine.analysis.phases import latency
 from engine.analysis.totals import ratio
+from engine.bench.load.endpoint import Endpoint
+from engine.bench.load.streaming import Exchange, Job
+from engine.bench.load.traffic import Level, Traffic
 from engine.bench.results import Latencies, Result
-from engine.load.endpoint import Endpoint
-from engine.load.streaming import Exchange, Job
-from engine.load.traffic import Level, Traffic
 
 MOST_CAUSES = 10
 

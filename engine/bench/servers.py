@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from engine.analysis.intervals import TimeRatio
 from engine.bench.leaders import find_leader
+from engine.bench.load.endpoint import Endpoint
+from engine.bench.load.prompts import Prompts
+from engine.bench.load.streaming import Job
+from engine.bench.load.traffic import Level, Traffic, calibrate, send_traffic
 from engine.bench.paired import gate, paired_ratio
 from engine.bench.results import Benchmark, Gate, Leader, Phase
 from engine.bench.server_cells import Limits, ServerCell, answered, decode_speed, first_token_speed, output_speed
-from engine.load.endpoint import Endpoint
-from engine.load.prompts import Prompts
-from engine.load.streaming import Job
-from engine.load.traffic import Level, Traffic, calibrate, send_traffic
 from engine.machine import this_machine
 from engine.progress import Progress
 

@@ -9,19 +9,19 @@ import numpy as np
 from msgspec.structs import replace
 
 from engine.analysis.agreement import Agreement, Tolerance, agreement, tolerance_for
-from engine.backends import open_backend, open_tokenizer
 from engine.bench.divergence import find_divergence
 from engine.bench.text import SAMPLE_TEXT
 from engine.bench.verdict import Divergence, Verification
 from engine.child import Link
 from engine.errors import InputError
+from engine.inference.backends import open_backend, open_tokenizer
+from engine.inference.profiling.logits import logits_of
+from engine.inference.profiling.logits_format import Logits, Position
+from engine.inference.profiling.prompts import filler, prompt_ids
+from engine.inference.profiling.spec import RunSpec
 from engine.model.file import ModelFile
 from engine.model.sources import resolve
 from engine.model.tokenizer import Tokenizer, load_tokenizer
-from engine.profiling.logits import logits_of
-from engine.profiling.logits_format import Logits, Position
-from engine.profiling.prompts import filler, prompt_ids
-from engine.profiling.spec import RunSpec
 from engine.records.layout import is_recording
 from engine.settings import ENGINES, Load, Settings
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from engine.errors import InputError
 from engine.ggml.placement import PROCESSOR, Inventory
+from engine.inference.profiling.peaks import known_peaks
 from engine.instructions import best_instructions, unused_instructions
 from engine.model.file import ModelFile
 from engine.model.summary import describe_model
@@ -17,7 +18,6 @@ from engine.model.windows import sliding_windows
 from engine.probe.graphs import KnownGraph
 from engine.probe.records import Build, Context, DeviceDescribed
 from engine.probe.timing import Timing
-from engine.profiling.peaks import known_peaks
 from engine.records.descriptions import EngineInfo, ModelInfo, Placement
 from engine.records.header import ModelLoaded
 from engine.records.steps import Changes

@@ -4,12 +4,12 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from engine.errors import InputError
+from engine.inference.profiling.peaks import known_peaks
 from engine.instructions import best_instructions, unused_instructions
 from engine.machine import default_threads
 from engine.model.file import ModelFile
 from engine.model.footprint import cache_reads, footprint
 from engine.model.summary import describe_model
-from engine.profiling.peaks import known_peaks
 from engine.records.descriptions import EngineInfo, ModelInfo
 from engine.records.header import ModelLoaded
 from engine.servers.builds import built_features, spellings_of, uses_a_gpu

@@ -43,8 +43,8 @@ def measure_peaks_while_idle(server: "Server", progress: Progress) -> None:
     """Measuring takes all cores for some seconds, so it is refused unless the server is seen to rest."""
     import psutil
 
+    from engine.inference.profiling.peaks import peaks_for
     from engine.machine import default_threads
-    from engine.profiling.peaks import peaks_for
     from engine.servers.meters import FamilyClock
 
     if server.pid is None:

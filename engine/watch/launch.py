@@ -66,8 +66,8 @@ def start_watched(
 
 def measure_peaks_beforehand(command: CommandLine, progress: Progress) -> None:
     """Measure the peaks for the threads that the program will likely use. This is never done once it runs."""
+    from engine.inference.profiling.peaks import peaks_for
     from engine.machine import default_threads
-    from engine.profiling.peaks import peaks_for
 
     asked = (command.value(*THREAD_FLAGS) or "").split(",")
     counts = {int(word) for word in asked if word.isdecimal() and 0 < int(word) <= (os.cpu_count() or 1)}

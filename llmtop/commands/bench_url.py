@@ -63,11 +63,11 @@ def bench_servers(
     output: Output,
 ) -> int:
     """Send the loads, print the result, and return the exit code."""
+    from engine.bench.load.endpoint import find_endpoint
+    from engine.bench.load.own_prompts import read_jobs
+    from engine.bench.load.traffic import Level
     from engine.bench.server_cells import Limits
     from engine.bench.servers import LoadPlan, run_load_test
-    from engine.load.endpoint import find_endpoint
-    from engine.load.own_prompts import read_jobs
-    from engine.load.traffic import Level
     from llmtop.exports.bench import gate_line
     from llmtop.exports.load import csv_rows, document
 

@@ -40,7 +40,7 @@ def open_source(name: str, run: RunOptions, speed: float = 1.0) -> "Source":
     has_an_end = run.load.tokens is not None or run.load.audio is not None
     if has_an_end and run.load.runs is None:
         run = run.with_load(replace(run.load, runs=1))
-    from engine.profiling.launch import start_worker
+    from engine.inference.profiling.launch import start_worker
 
     # The worker starts now, and loads the model while numpy and Textual are imported.
     spec = run.spec(name, interactive=True)

@@ -33,7 +33,7 @@ def logits(model: str, run: RunOptions, output: Output) -> None:
       llmtop logits model.gguf --ids 1,2,3 -o logits.json
     """
     from engine.child import isolated
-    from engine.profiling.logits import top_logits
+    from engine.inference.profiling.logits import top_logits
 
     output.refuse_to_overwrite(model)
     if run.load.prompt is None and run.load.ids is None and run.load.prompt_tokens is None:
@@ -73,7 +73,7 @@ def tokenize(model: str, run: RunOptions, output: Output) -> None:
     Example:
       llmtop tokenize model.gguf -p "Hello, world" --format json
     """
-    from engine.backends import open_tokenizer
+    from engine.inference.backends import open_tokenizer
     from engine.model.file import ModelFile
     from engine.model.sources import resolve
 

@@ -55,8 +55,8 @@ def tune(
       llmtop tune --for throughput --concurrency 8 --max-tpot 100 -- llama-server -m model.gguf -c 8192
       llmtop tune --for prefill --try=-ctk=q8_0 --keep=-t -- llama-server -m model.gguf -t 6
     """
-    from engine.tune.search import Plan
-    from engine.tune.search import tune as search
+    from engine.bench.tune.search import Plan
+    from engine.bench.tune.search import tune as search
     from llmtop.exports.tune import csv_rows, document
 
     if not command:

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from engine.bench.tune.results import Trial, Tuning, described
 from engine.redaction import MASK
-from engine.tune.results import Trial, Tuning, described
 from llmtop.exports.diff import interval
 from llmtop.exports.document import Code, Document, Facts, Lines, Table
 from tui.text import counted, figure, percent

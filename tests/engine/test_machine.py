@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from engine import machine
 from engine.analysis.findings.machine import too_many_threads
 from engine.analysis.report import build_report
-from engine.tune.axes import thread_counts
+from engine.bench.tune.axes import thread_counts
 from llmtop.values import ListOf
 from tests.synthetic import recording
 

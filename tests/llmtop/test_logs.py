@@ -135,7 +135,7 @@ def test_a_verbose_dashboard_logs_to_the_file(tiny):
 
 
 def test_a_failed_worker_names_a_log_with_its_traceback():
-    from engine.profiling.launch import work
+    from engine.inference.profiling.launch import work
 
     with pytest.raises(EngineError, match="The engine failed with AttributeError") as failure:
         isolated(work, None)

@@ -11,9 +11,9 @@ from engine.bench import paired, recommendation, resident, sweeps
 from engine.bench.cells import Cell, Sample
 from engine.bench.micro_attention import SCENARIOS, time_scenario
 from engine.bench.ollama import address
-from engine.kernels.codegen.compiler import compiler_for
-from engine.kernels.codegen.target import host_target
-from engine.kernels.pool import Pool
+from engine.inference.kernels.codegen.compiler import compiler_for
+from engine.inference.kernels.codegen.target import host_target
+from engine.inference.kernels.pool import Pool
 from engine.progress import silent
 from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, write_model

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from engine.analysis.info import describe
-from engine.backends import open_backend
 from engine.errors import InputError
+from engine.inference.backends import open_backend
 from engine.model.file import ModelFile
 from engine.model.tokenizer import load_tokenizer
 from engine.settings import Settings

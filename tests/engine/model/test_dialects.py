@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pytest
 
-from engine.backends import open_tokenizer
 from engine.errors import InputError
+from engine.inference.backends import open_tokenizer
 from engine.model.chat import encode_chat
 from engine.model.file import ModelFile
 from engine.model.tokenizer import load_tokenizer

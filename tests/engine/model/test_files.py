@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 import pytest
 
-from engine.backends import fitting, open_backend
 from engine.errors import InputError
+from engine.inference.backends import fitting, open_backend
 from engine.model.file import ModelFile
 from engine.settings import Settings
 from scripts.random_models import Spec, write_model

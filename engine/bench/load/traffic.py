@@ -1,0 +1,188 @@
+"""Sends many requests: in a closed loop of clients, or in an open loop at a rate."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+import aiohttp
+
+from engine.bench.load.endpoint import Endpoint
+from engine.bench.load.prompts import Prompts, chronicle
+from engine.bench.load.streaming import Exchange, Job, open_session, send
+from engine.errors import EngineError
+
+MOST_STREAMS = 4096
+DEFAULT_TIMEOUT_SECONDS = 900.0
+HEARTBEAT_SECONDS = 0.05
+LATE_SECONDS = 0.02  # by which the client may wake late before its own delays show in the figures
+LATE_SHARE = 0.1  # of its wake-ups
+BUSY_CLIENT_SHARE = 0.85  # of a core
+CALIBRATION_ATTEMPTS = 4  # A server that fails only some requests is measured all the same.
+CALIBRATION_WORDS = (8, 104)
+
+
+class Level(NamedTuple):
+    """How hard a server is driven: by so many clients that each wait for their answer, or by requests a second."""
+
+    concurrency: int | None = None
+    rate: float | None = None
+
+
+@dataclass
+class Traffic:
+    """One round of requests."""
+
+    exchanges: list[Exchange] = field(default_factory=list)  # those that ended, well or badly
+    seconds: float = 0.0
+    client_cpu_s: float = 0.0
+    wake_ups: int = 0
+    late_wake_ups: int = 0
+    was_interrupted: bool = False
+    was_cut_short: bool = False  # by its deadline
+
+    @property
+    def client_was_the_limit(self) -> bool:
+        """Whether llmtop was too busy, or got too little of a core, to take each chunk as it came."""
+        is_late = self.late_wake_ups > max(2, LATE_SHARE * self.wake_ups)
+        return is_late or self.client_cpu_s > BUSY_CLIENT_SHARE * max(self.seconds, 1)
+
+
+def arrival_times(requests: int, rate: float) -> list[float]:
+    """Give the seconds at which requests arrive, the first at 0.
+
+    The gaps are exponential. They are scaled so that their mean is exactly 1 ÷ rate, which a few draws would miss.
+    """
+    draws = random.Random(0)  # Each server that is compared gets the same times.
+    gaps = [draws.expovariate(rate) for _ in range(requests - 1)]
+    scale = len(gaps) / rate / sum(gaps) if gaps else 0
+    return [scale * offset for offset in accumulate(gaps, initial=0.0)]
+
+
+class Driver:
+    """Sends one round. Exchanges are kept as they end, so an interrupt loses only those under way."""
+
+    def __init__(
+        self, endpoint: Endpoint, jobs: Iterator[Job], timeout: float, on_exchange: Callable[[Exchange], None]
+    ) -> None:
+        self.endpoint = endpoint
+        self.jobs = jobs
+        self.timeout = timeout
+        self.on_exchange = on_exchange
+        self.traffic = Traffic()
+        self.unsent = 0
+
+    async def send_one(self, session: aiohttp.ClientSession, planned: float | None = None) -> None:
+        self.keep(await send(session, self.endpoint, next(self.jobs), self.timeout, planned))
+
+    def keep(self, exchange: Exchange) -> None:
+        self.traffic.exchanges.append(exchange)
+        self.on_exchange(exchange)
+
+    async def client(self, session: aiohttp.ClientSession) -> None:
+        while self.unsent > 0:
+            self.unsent -= 1
+            await self.send_one(session)
+
+    async def arrivals(self, session: aiohttp.ClientSession, rate: float, tasks: asyncio.TaskGroup) -> None:
+        """Requests arrive as a Poisson process, however slow the server is. Latency counts from the planned time."""
+        began = time.perf_counter()
+        for sent, offset in enumerate(arrival_times(self.unsent, rate)):
+            planned = began + offset
+            await asyncio.sleep(planned - time.perf_counter())
+            if sent - len(self.traffic.exchanges) >= MOST_STREAMS:
+                self.keep(Exchange(planned, planned, failure=f"not sent, since {MOST_STREAMS:,} were still open"))
+            else:
+                tasks.create_task(self.send_one(session, planned))
+
+    async def watch_own_delay(self) -> None:
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self.traffic.wake_ups += 1
+            if time.perf_counter() - before > HEARTBEAT_SECONDS + LATE_SECONDS:
+                self.traffic.late_wake_ups += 1
+
+    async def drive(self, level: Level, requests: int, seconds: float | None) -> None:
+        self.unsent = requests
+        heartbeat = asyncio.create_task(self.watch_own_delay())
+        try:
+            async with asyncio.timeout(seconds), open_session(self.endpoint) as session, asyncio.TaskGroup() as tasks:
+                if level.rate:
+                    await self.arrivals(session, level.rate, tasks)
+                for _ in range(level.concurrency or 0):
+                    tasks.create_task(self.client(session))
+                    await asyncio.sleep(0)  # Or the first request's TTFT would include the setting up of all others.
+        except TimeoutError:
+            self.traffic.was_cut_short = True
+        finally:
+            heartbeat.cancel()
+
+
+def send_traffic(
+    endpoint: Endpoint,
+    jobs: Iterator[Job],
+    level: Level,
+    requests: int,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    on_exchange: Callable[[Exchange], None] = lambda _: None,
+    deadline: float | None = None,
+) -> Traffic:
+    """Send a round of requests, each within `timeout` seconds.
+
+    Ctrl-C ends the round and keeps what was measured, and so does `deadline`, a time on the monotonic clock.
+    """
+    driver = Driver(endpoint, jobs, timeout, on_exchange)
+    traffic = driver.traffic
+    began = time.perf_counter()
+    cpu_before = time.process_time()
+    try:
+        asyncio.run(driver.drive(level, requests, None if deadline is None else deadline - time.monotonic()))
+    except KeyboardInterrupt:
+        traffic.was_interrupted = True
+    traffic.client_cpu_s = time.process_time() - cpu_before
+    first = min((exchange.sent for exchange in traffic.exchanges), default=began)
+    traffic.seconds = max((exchange.ended for exchange in traffic.exchanges), default=first) - first
+    return traffic
+
+
+def count_prompt_tokens(endpoint: Endpoint, words: int, timeout: float) -> int:
+    """Have the server count a prompt of so many words, with its chat template."""
+    for _ in range(CALIBRATION_ATTEMPTS):
+        # Each server counts the same text. With other texts, two like servers would get prompts of unlike length.
+        prompts = Prompts(1, words, draws=random.Random(0))
+        traffic = send_traffic(endpoint, prompts, Level(concurrency=1), 1, timeout)
+        if traffic.was_interrupted:
+            raise KeyboardInterrupt
+        (exchange,) = traffic.exchanges
+        if exchange.prompt_tokens and not exchange.failure:
+            return exchange.prompt_tokens
+        if traffic.seconds >= timeout:
+            break
+    cause = exchange.failure or "the server gave no count of tokens"
+    raise EngineError(f"The first requests to {endpoint.url} failed ({cause}). Check --served-model and its log.")
+
+
+class Ruler(NamedTuple):
+    """How many tokens a server makes of the chronicle's words."""
+
+    tokens_of_none: float  # the chat template, the number and the invitation
+    tokens_per_word: float
+
+    def prompts(self, prompt_tokens: int, output_tokens: int, depth: int = 0) -> Prompts:
+        """Make prompts of about so many tokens, after a shared prefix of about `depth`."""
+        words = max(0, round((prompt_tokens - self.tokens_of_none) / self.tokens_per_word))
+        prefix = chronicle(random.Random(), round(depth / self.tokens_per_word))
+        return Prompts(output_tokens, words, prefix)
+
+
+def calibrate(endpoint: Endpoint, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Ruler:
+    """Measure the server's tokenizer with two short requests, which also load the model and warm it up."""
+    few, many = CALIBRATION_WORDS
+    short = count_prompt_tokens(endpoint, few, timeout)
+    long = count_prompt_tokens(endpoint, many, timeout)
+    per_word = max(0.5, (long - short) / (many - few))
+    return Ruler(short - few * per_word, per_word)

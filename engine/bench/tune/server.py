@@ -1,0 +1,119 @@
+"""Starts a server for one trial, on a free loopback port. It never outlives llmtop."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import IO, NamedTuple
+
+from engine.bench.tune.usage import Command, Usage
+from engine.errors import InputError, LlmtopError
+from engine.redaction import redacted
+from engine.servers.http import Client
+from engine.servers.llama_server import Props
+
+LOOPBACK = "127.0.0.1"
+PR_SET_PDEATHSIG = 1
+# A trial must not listen where the real server does, write to its files, or need its key.
+OWN_TO_THE_REAL_SERVER = (
+    "--host", "--port", "--api-key", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file",
+    "--log-file", "--log-prompts-dir", "--slot-save-path", "--lookup-cache-dynamic", "--sleep-idle-seconds",
+)  # fmt: skip
+OWN_VARIABLES = ("LLAMA_API_KEY", "LLAMA_LOG_FILE", "LLAMA_ARG_API_", "LLAMA_ARG_SSL_", "LLAMA_ARG_LOG_FILE")
+# It waits for its input to close, which happens however llmtop ends, and then kills the trial's process group.
+GUARD = "import os, sys; sys.stdin.read(); getattr(os, 'killpg', os.kill)(int(sys.argv[1]), 9)"
+
+
+class TrialFailed(LlmtopError):
+    """A trial's server crashed, refused its flags, or was too slow. That is a result, and the search goes on."""
+
+
+class TooSlow(TrialFailed):
+    """A trial's server had loaded, but did not finish the load in its time."""
+
+    def __init__(self) -> None:
+        super().__init__("it was too slow to finish in its share of the budget")
+
+
+class Started(NamedTuple):
+    """A trial's server, once it has loaded its model."""
+
+    process: subprocess.Popen[bytes]
+    url: str
+    props: Props
+    log: IO[bytes]
+
+
+def free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        port: int = listener.getsockname()[1]
+        return port
+
+
+def die_with_parent() -> None:
+    """This runs in the server's process, before it starts. It covers a kill that takes the guard too."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def cause_of_death(process: subprocess.Popen[bytes], log: IO[bytes]) -> str:
+    """Say why a server has ended, by its signal or its last error."""
+    code = process.wait()
+    if sys.platform != "win32" and code == -signal.SIGKILL:
+        return "it was killed, most likely because memory ran out"
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
+    lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+    telling = [line for line in lines if any(word in line.lower() for word in ("error", "failed", "assert"))]
+    how = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit code {code}"
+    said = (telling[:1] or lines[-1:] or ["nothing"])[0]
+    return f"it ended with {how}: {redacted(said)[:160]}"
+
+
+def wait_until_loaded(process: subprocess.Popen[bytes], url: str, log: IO[bytes], deadline: float) -> Props:
+    client = Client(url)
+    while time.monotonic() < deadline:
+        if process.poll() is not None:
+            raise TrialFailed(cause_of_death(process, log))
+        with suppress(InputError):
+            if props := client.get("/props", 1.0).json(Props):
+                return props
+        time.sleep(0.05)
+    raise TrialFailed("it had not loaded when its time was up")
+
+
+@contextmanager
+def trial_server(
+    usage: Usage, command: Command, deadline: float, variables: Mapping[str, str] | None = None
+) -> Iterator[Started]:
+    """Run a command until the `with` block ends. It must have loaded by `deadline`, on the monotonic clock."""
+    port = free_port()
+    words = [*usage.without(command, *OWN_TO_THE_REAL_SERVER), "--host", LOOPBACK, "--port", str(port)]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(OWN_VARIABLES)}
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env={**environment, **(variables or {})},
+            start_new_session=True,
+            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+        )
+        guard = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", GUARD, str(process.pid)],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            url = f"http://{LOOPBACK}:{port}"
+            yield Started(process, url, wait_until_loaded(process, url, log, deadline), log)
+        finally:
+            guard.communicate()
+            process.kill()
+            process.wait()

@@ -1,0 +1,92 @@
+"""Gemma 4: Gemma 3 with larger heads in the full layers, last layers that read earlier layers' caches, an embedding
+for each layer, and perhaps experts beside the MLP.
+"""
+
+from engine.inference.architectures.layers import expert_mlp, gated_mlp, head_counts
+from engine.inference.architectures.network import Network
+from engine.inference.architectures.positions import head_size, plain_rope, read_rope, windows
+from engine.inference.kernels.arrays import Floats
+from engine.inference.kernels.attention import attention
+from engine.inference.kernels.elementwise import add, add_scaled, apply, geglu, times
+from engine.inference.kernels.kv_cache import KVCache, kv_store
+from engine.inference.kernels.matmul import embed
+from engine.inference.kernels.norm import rms_norm
+from engine.inference.kernels.rope import Rope, rotate
+
+
+def layer_embeddings(net: Network, x: Floats, size: int) -> Floats:
+    """[token][layer × size]"""
+    width = size * net.file.layers
+    gain, tensor = net.floats("per_layer_proj_norm.weight", size)
+    projected = net.linear("per_layer_model_proj", x, width)
+    projected = rms_norm(net.tape, "per_layer_proj_norm", projected, gain * 0.5**0.5, net.epsilon * net.width, [tensor])
+    table = net.tensor("per_layer_token_embd.weight", net.file.vocabulary_size, width)
+    looked_up = embed(net.tape, "per_layer_token_embd", table)
+    return apply(net.tape, "per_layer_input", add_scaled, projected, looked_up, (size / 2) ** 0.5)
+
+
+def project(net: Network, x: Floats, size: int, *, has_own_cache: bool) -> list[Floats]:
+    """Return the queries, and then the keys and values if the layer has a cache of its own."""
+    heads, kv_heads = head_counts(net)
+    rows = {"attn_q": heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * size}
+    if net.has("attn_qkv.weight"):  # llama.cpp multiplies by the whole matrix, even where only the queries are used
+        projected = net.linears(x, rows, fused="attn_qkv")
+        return projected if has_own_cache else projected[:1]
+    q = net.linear("attn_q", x, rows["attn_q"])
+    if not has_own_cache:
+        return [q]
+    k = net.linear("attn_k", x, rows["attn_k"])
+    v = net.linear("attn_v", x, rows["attn_v"]) if net.has("attn_v.weight") else k
+    return [q, k, v]
+
+
+def store(net: Network, k: Floats, v: Floats, rope: Rope, size: int) -> KVCache:
+    kv_heads = head_counts(net)[1]
+    v = rms_norm(net.tape, "attn_v_norm", v, net.ones(size), net.epsilon)
+    return kv_store(net.tape, rotate(net.tape, net.norm("attn_k_norm", k, size), kv_heads, rope), v, kv_heads)
+
+
+def mlp(net: Network, x: Floats) -> Floats:
+    dense = gated_mlp(net, net.norm("ffn_norm", x), geglu)
+    if not net.has("ffn_gate_inp.weight"):
+        return dense
+    gain, tensor = net.floats("ffn_gate_inp.scale", net.width)
+    for_router = rms_norm(net.tape, "ffn_gate_inp_norm", x, gain * net.width**-0.5, net.epsilon, [tensor])
+    routed = expert_mlp(net, net.norm("pre_ffw_norm_2", x), geglu, router_input=for_router)
+    return apply(net.tape, "ffn_combine", add, net.norm("post_ffw_norm_1", dense), net.norm("post_ffw_norm_2", routed))
+
+
+def forward(net: Network) -> Floats:
+    file, window_of = net.file, windows(net, period=6)
+    near_size = file.size(".attention.key_length_swa", most=4096)
+    near_turning = file.size(".rope.dimension_count_swa", near_size, most=near_size)
+    far_rope = read_rope(net)
+    near_rope = plain_rope(net, file.get(".rope.freq_base_swa", float, 10000.0), near_turning)
+    own_caches = file.layers - file.size(".attention.shared_kv_layers", 0, least=0, most=max(0, file.layers - 2))
+    extra = file.size(".embedding_length_per_layer_input", 0, least=0)
+    x, caches = net.embed(scale=net.width**0.5), list[KVCache]()
+    embeddings = layer_embeddings(net, x, extra) if extra else x
+    for layer in net.layers():
+        window, heads = window_of[layer], head_counts(net)[0]
+        rope, size = (near_rope, near_size) if window else (far_rope, head_size(net))
+        q, *keys_and_values = project(net, net.norm("attn_norm", x), size, has_own_cache=layer < own_caches)
+        q = rotate(net.tape, net.norm("attn_q_norm", q, size), heads, rope)
+        if keys_and_values:
+            k, v = keys_and_values
+            cache = store(net, k, v, rope, size)
+            caches.append(cache)
+        else:
+            cache = caches[-2 if window else -1]
+            net.require(cache.key_size == size and heads % cache.heads == 0, f"layer {layer} cannot share a cache")
+            net.pass_over("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
+        mixed = net.linear("attn_output", attention(net.tape, q, cache, 1.0, window=window), net.width)
+        x = net.residual(x, net.norm("post_attention_norm", mixed))
+        x = net.residual(x, net.norm("post_ffw_norm", mlp(net, x)))
+        if extra:
+            own = embeddings[:, layer * extra : (layer + 1) * extra]
+            gated = apply(net.tape, "per_layer_input", geglu, net.linear("inp_gate", x, extra), own)
+            x = net.residual(x, net.norm("post_norm", net.linear("proj", gated, net.width)))
+        if net.has("layer_output_scale.weight"):
+            scale, tensor = net.floats("layer_output_scale.weight", 1)
+            x = apply(net.tape, "layer_output_scale", times, x, float(scale[0]), tensors=[tensor])
+    return net.capped(net.head(x))

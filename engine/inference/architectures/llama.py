@@ -1,0 +1,15 @@
+"""Llama, and the families that share its tensors: Mistral, Mixtral, SmolLM, TinyLlama."""
+
+from engine.inference.architectures.layers import feed_forward, self_attention
+from engine.inference.architectures.network import Network
+from engine.inference.architectures.positions import read_rope
+from engine.inference.kernels.arrays import Floats
+
+
+def forward(net: Network) -> Floats:
+    rope = read_rope(net, interleaved=True)
+    x = net.embed()
+    for _ in net.layers():
+        x = net.residual(x, self_attention(net, net.norm("attn_norm", x), rope))
+        x = net.residual(x, feed_forward(net, net.norm("ffn_norm", x)))
+    return net.head(x)

@@ -1,0 +1,121 @@
+"""Ties a model file to a tape: operations by GGUF's tensor names, with every shape checked before a kernel sees it."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.inference.kernels import elementwise
+from engine.inference.kernels.arrays import Floats
+from engine.inference.kernels.matmul import dequantize, embed, matmul
+from engine.inference.kernels.norm import layer_norm, rms_norm
+from engine.inference.kernels.tape import Tape
+from engine.model.file import MAX_LAYERS, ModelFile
+from engine.model.header import Tensor
+
+
+class Network:
+    """Inside `for layer in net.layers()`, names such as `attn_q` mean that layer's tensors."""
+
+    def __init__(self, file: ModelFile, tape: Tape, *, all_logits: bool = False) -> None:
+        self.file, self.tape, self.all_logits = file, tape, all_logits
+        self.width = file.size(".embedding_length")
+        self.used: set[str] = set()
+
+    @property
+    def epsilon(self) -> float:
+        return self.file.get(".attention.layer_norm_rms_epsilon", float)
+
+    def layers(self, count_key: str = "") -> Iterator[int]:
+        for layer in range(self.file.size(count_key, most=MAX_LAYERS) if count_key else self.file.layers):
+            self.tape.layer = layer
+            yield layer
+        self.tape.layer = None
+
+    def this_layer(self, key: str, default: int | None = None) -> int:
+        return self.file.per_layer(key, default)[self.tape.layer or 0]
+
+    def full_name(self, name: str) -> str:
+        prefix = "enc." if self.tape.stack == "encoder" else ""
+        return prefix + (name if self.tape.layer is None else f"blk.{self.tape.layer}.{name}")
+
+    def has(self, name: str) -> bool:
+        return self.full_name(name) in self.file.tensors
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """None stands for a length that the file may choose."""
+        tensor = self.file.tensor(self.full_name(name))
+        self.used.add(tensor.name)
+        fits = len(shape) == len(tensor.shape) and all(a in (None, b) for a, b in zip(shape, tensor.shape, strict=True))
+        expected = " × ".join("any" if length is None else str(length) for length in shape)
+        self.require(fits, f"{tensor.name} has the shape {tensor.shape} where {expected} is needed")
+        return tensor
+
+    def require(self, holds: bool, problem: str) -> None:
+        if not holds:
+            raise InputError(f"{self.file.path} is inconsistent: {problem}. Download or convert the model again.")
+
+    def floats(self, name: str, *shape: int | None) -> tuple[Floats, Tensor]:
+        """A small tensor as float32."""
+        tensor = self.tensor(name, *shape)
+        return dequantize(tensor).reshape(tensor.shape), tensor
+
+    def ones(self, count: int) -> Floats:
+        return np.ones(count, np.float32)
+
+    def pass_over(self, *names: str) -> None:
+        """Tensors that a file may hold and the family has no use for."""
+        self.used.update(map(self.full_name, names))
+
+    def embed(self, scale: float = 1.0) -> Floats:
+        return embed(self.tape, "token_embd", self.tensor("token_embd.weight", None, self.width), scale)
+
+    def linear(self, name: str, x: Floats, rows: int | None = None, parts: tuple[str, ...] = ()) -> Floats:
+        is_vector = rows == 1 and len(self.file.tensor(self.full_name(f"{name}.weight")).shape) == 1
+        weight = self.tensor(f"{name}.weight", *([] if is_vector else [rows]), x.shape[1])
+        return self.biased(name, matmul(self.tape, name, weight, x, parts))
+
+    def linears(self, x: Floats, rows: dict[str, int], fused: str) -> list[Floats]:
+        """Several products with one input, from their own matrices or from the `fused` one that stacks them."""
+        if not self.has(f"{fused}.weight"):
+            return [self.linear(name, x, count) for name, count in rows.items()]
+        out = self.linear(fused, x, sum(rows.values()), tuple(rows))
+        return [out[:, start:stop] for start, stop in pairwise([0, *accumulate(rows.values())])]
+
+    def biased(self, name: str, out: Floats) -> Floats:
+        if not self.has(f"{name}.bias"):
+            return out
+        bias, tensor = self.floats(f"{name}.bias", out.shape[1])
+        return elementwise.add_bias(self.tape, name, out, bias, tensor)
+
+    def norm(self, name: str, x: Floats, size: int | None = None) -> Floats:
+        gain, tensor = self.floats(f"{name}.weight", size or x.shape[1])
+        return rms_norm(self.tape, name, x, gain, self.epsilon, [tensor])
+
+    def layer_norm(self, name: str, x: Floats) -> Floats:
+        (gain, gains), (bias, biases) = (self.floats(f"{name}.{part}", x.shape[1]) for part in ("weight", "bias"))
+        epsilon = self.file.get(".attention.layer_norm_epsilon", float)
+        return layer_norm(self.tape, name, x, gain, bias, epsilon, [gains, biases])
+
+    def residual(self, x: Floats, update: Floats, scale: float = 0.0) -> Floats:
+        if scale:
+            return elementwise.apply(self.tape, "residual", elementwise.add_scaled, x, update, scale)
+        return elementwise.apply(self.tape, "residual", elementwise.add, x, update)
+
+    def last_token(self, name: str, x: Floats) -> Floats:
+        self.tape.last_token_only = True
+        return x if self.all_logits else elementwise.last_row(self.tape, name, x)
+
+    def unembed(self, x: Floats) -> Floats:
+        name = "output.weight" if self.has("output.weight") else "token_embd.weight"
+        return self.biased(
+            "output", matmul(self.tape, "output", self.tensor(name, self.file.vocabulary_size, self.width), x)
+        )
+
+    def head(self, x: Floats, norm: str = "output_norm") -> Floats:
+        return self.unembed(self.norm(norm, self.last_token(norm, x)))
+
+    def capped(self, logits: Floats) -> Floats:
+        cap = self.file.get(".final_logit_softcapping", float, 0.0)
+        return elementwise.apply(self.tape, "output_scale", elementwise.softcap, logits, cap) if cap else logits

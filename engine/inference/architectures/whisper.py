@@ -1,0 +1,79 @@
+"""Whisper: an encoder turns 30 s of sound into keys and values, which each layer of the decoder attends to."""
+
+from numpy.lib.stride_tricks import sliding_window_view
+
+from engine.inference.architectures.network import Network
+from engine.inference.kernels.arrays import Floats, aligned
+from engine.inference.kernels.attention import attention
+from engine.inference.kernels.elementwise import add_positions, apply, exact_gelu
+from engine.inference.kernels.kv_cache import KVCache, fixed_cache, kv_store, store
+from engine.inference.kernels.mel import FRAMES, log_mel
+
+POSITIONS = FRAMES // 2  # of the encoder
+
+
+def heads_of(net: Network, key: str) -> tuple[int, int]:
+    heads = net.file.size(key, most=net.width)
+    net.require(net.width % heads == 0, f"{heads} heads cannot share a width of {net.width}")
+    return heads, net.width // heads
+
+
+def project(net: Network, x: Floats, *names: str) -> list[Floats]:
+    return [net.linear(name, x, net.width) for name in names]
+
+
+def mlp(net: Network, x: Floats) -> Floats:
+    hidden = net.linear("ffn_up", net.layer_norm("ffn_norm", x))
+    return net.residual(x, net.linear("ffn_down", apply(net.tape, "ffn_act", exact_gelu, hidden), net.width))
+
+
+def convolve(net: Network, name: str, padded: Floats, stride: int, out: Floats) -> Floats:
+    """`padded` has a row of zeros at each end. Three of its rows lie side by side, so a view serves as the input."""
+    threes = sliding_window_view(padded.reshape(-1), 3 * padded.shape[1])[:: stride * padded.shape[1]]
+    return apply(net.tape, "conv_act", exact_gelu, net.linear(name, threes, net.width), out=out)
+
+
+def heard(net: Network) -> KVCache:
+    """What `encode` leaves for this layer of the decoder."""
+    return fixed_cache(net.tape, *heads_of(net, ".attention.head_count"), POSITIONS, kept=True)
+
+
+def spectrogram(net: Network, samples: Floats) -> Floats:
+    net.tape.stack = "encoder"
+    padded = aligned((FRAMES + 2, net.file.size(".encoder.mel_bins", most=512)))
+    log_mel(net.tape, samples, padded[1:-1])
+    return padded
+
+
+def encode(net: Network, mel: Floats) -> None:
+    tape = net.tape
+    heads, size = heads_of(net, ".encoder.attention.head_count")
+    tape.stack = "encoder"
+    between = tape.buffer("conv1 padded", (FRAMES + 2, net.width))
+    convolve(net, "conv1", mel, 1, between[1:-1])
+    x = convolve(net, "conv2", between, 2, tape.buffer("x", (POSITIONS, net.width)))
+    x = add_positions(tape, x, *net.floats("position_embd.weight", POSITIONS, net.width))
+    for _ in net.layers(".encoder.block_count"):
+        q, k, v = project(net, net.layer_norm("attn_norm", x), "attn_q", "attn_k", "attn_v")
+        cache = store(tape, "kv_store", k, v, fixed_cache(tape, heads, size, POSITIONS, kept=False))
+        mixed = attention(tape, q, cache, size**-0.5, length=POSITIONS)
+        x = mlp(net, net.residual(x, net.linear("attn_output", mixed, net.width)))
+    x, tape.stack = net.layer_norm("output_norm", x), "decoder"
+    for _ in net.layers():
+        k, v = project(net, x, "cross_k", "cross_v")
+        store(tape, "cross_store", k, v, heard(net))
+
+
+def forward(net: Network) -> Floats:
+    tape = net.tape
+    heads, size = heads_of(net, ".attention.head_count")
+    net.pass_over(*net.file.encoder_tensors())
+    x = add_positions(tape, net.embed(), *net.floats("position_embd.weight", None, net.width))
+    for _ in net.layers():
+        q, k, v = project(net, net.layer_norm("attn_norm", x), "attn_q", "attn_k", "attn_v")
+        mixed = attention(tape, q, kv_store(tape, k, v, heads), size**-0.5)
+        x = net.residual(x, net.linear("attn_output", mixed, net.width))
+        q = net.linear("cross_q", net.layer_norm("cross_norm", x), net.width)
+        mixed = attention(tape, q, heard(net), size**-0.5, name="cross_core", length=POSITIONS)
+        x = mlp(net, net.residual(x, net.linear("cross_output", mixed, net.width)))
+    return net.unembed(net.layer_norm("output_norm", net.last_token("output_norm", x)))

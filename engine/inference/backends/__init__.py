@@ -1,0 +1,54 @@
+"""What runs a model."""
+
+import logging
+import pkgutil
+
+from msgspec.structs import replace
+
+from engine.errors import InputError
+from engine.inference.backends.fitting import check_fit, choose_context, choose_gpu_layers
+from engine.inference.backends.interface import Backend
+from engine.machine import default_threads
+from engine.model.file import ModelFile
+from engine.model.tokenizer import Tokenizer, load_tokenizer
+from engine.progress import Progress, silent
+from engine.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+BACKENDS = {
+    "numpy": "engine.inference.backends.numpy_backend:NumpyBackend",
+    "llama.cpp": "engine.inference.backends.llamacpp.backend:LlamaCppBackend",
+}
+LISTENERS = {"numpy": "engine.inference.backends.speech_backend:SpeechBackend"}
+
+
+def open_tokenizer(file: ModelFile, settings: Settings) -> Tokenizer:
+    """Give the tokenizer that belongs to the chosen engine."""
+    if settings.engine != "llama.cpp" or file.hears:
+        return load_tokenizer(file)
+    from engine.inference.backends.llamacpp import (
+        tokenizer,  # Like the engine itself, it is imported only when it is chosen.
+    )
+
+    return tokenizer.load_tokenizer(file, settings.library)
+
+
+def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progress: Progress = silent) -> Backend:
+    """`positions` is how many tokens the context must hold."""
+    if settings.engine not in BACKENDS:
+        raise InputError(
+            f"There is no engine '{settings.engine}'. Set --engine or LLMTOP_ENGINE to {' or '.join(BACKENDS)}."
+        )
+    backends = LISTENERS if file.hears else BACKENDS
+    if settings.engine not in backends:
+        raise InputError(f"{settings.engine} cannot run a speech model. Use --engine {' or '.join(backends)}.")
+    context = choose_context(file, settings.context, positions)
+    settings = replace(settings, threads=settings.threads or default_threads(), context=context)
+    settings = replace(settings, gpu_layers=choose_gpu_layers(file, settings))
+    warning = check_fit(file, settings)
+    logger.info("Opening %s on the engine %s", file.name, settings.engine)
+    backend: Backend = pkgutil.resolve_name(backends[settings.engine])(file, settings, progress)
+    backend.info = replace(backend.info, notes=(*backend.info.notes, *filter(None, [warning])))
+    logger.info("The engine is %s, with %s", backend.info, backend.settings)
+    return backend

@@ -1,0 +1,69 @@
+"""What every engine offers. Nothing above this package knows which one it has."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.inference.kernels.arrays import Floats
+from engine.inference.kernels.program import Tap
+from engine.records.descriptions import EngineInfo, Placement
+from engine.records.stages import Stage
+from engine.settings import Settings
+
+
+class Trace(NamedTuple):
+    stage_ns: NDArray[np.int64]  # in the order of `Backend.stages`
+    stage_bytes: dict[int, int]  # of the stages whose traffic depends on routing
+    experts: dict[int, list[int]]  # by layer, those that ran
+
+
+class Memory(NamedTuple):
+    state: int | None  # KV cache in use, and recurrent state
+    scratch: int | None
+
+
+class Backend(Protocol):
+    info: EngineInfo
+    settings: Settings  # as they took effect
+    stages: list[Stage]  # may grow
+    placements: list[Placement]  # once it is compiled; empty if no device is in use
+    position: int
+
+    def compile(self, batches: bool) -> None:
+        """Do now what would otherwise slow the first step."""
+
+    def forward(self, ids: list[int], *, traced: bool = False) -> Floats:
+        """Take in up to `settings.batch` tokens and give the last one's logits, valid until the next call."""
+
+    def trace(self) -> Trace:
+        """Give the times of the last pass, which was traced. On a device all are, and `traced` asks for stepping."""
+
+    def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
+        """As `forward`, with logits for every token."""
+
+    def snapshot(self) -> object: ...
+
+    def restore(self, snapshot: object) -> None:
+        """Go back to a snapshot whose tokens are still the first ones in the context."""
+
+    def clear(self) -> None:
+        """Empty the context, so that not even a NaN of its tokens reaches later ones."""
+
+    def set_threads(self, threads: int) -> None: ...
+
+    def rest(self) -> None:
+        """Return once no thread of the engine spins, so that another process can be timed."""
+
+    def memory(self) -> Memory: ...
+
+    def close(self) -> None: ...
+
+
+class Listener(Backend, Protocol):
+    """The backend of a model that hears. Each step gives the number of rows that it made."""
+
+    def spectrogram(self, samples: Floats, *, traced: bool = False) -> int: ...
+
+    def encode(self, *, traced: bool = False) -> int:
+        """Of the last spectrogram. Tokens attend to the result from now on."""

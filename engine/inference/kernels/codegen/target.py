@@ -1,0 +1,232 @@
+"""Instruction sets, and the few operations that differ between them."""
+
+import os
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import reduce
+
+from llvmlite import binding, ir
+
+from engine.errors import InputError
+from engine.inference.kernels.codegen.maths import minimum
+from engine.inference.kernels.codegen.values import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    VOID,
+    Pointer,
+    Value,
+    constant,
+    emit,
+    intrinsic,
+    join,
+    shaped,
+    vector,
+    where,
+)
+from engine.instructions import ARM_TRIPLES, host_features
+
+ARM_YIELD_HINT = 1  # `yield` is another name for `hint #1`
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    lanes: int  # floats in the widest vector that kernels use
+    registers: int  # of that width
+    dot: str  # how bytes are multiplied: vnni, pairs (AVX2), sdot (Arm) or plain
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(ARM_TRIPLES)
+
+    @property
+    def is_avx2(self) -> bool:
+        """Whether the vectors are x86's of 256 bits, with or without VNNI."""
+        return self.name.startswith("avx2")
+
+    @property
+    def converts_halves(self) -> bool:
+        return self.dot != "plain" or self.is_arm
+
+
+AVX2 = ("avx2", "fma", "f16c")
+AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512vl", "avx512dq")
+# name: the features that it needs, lanes, registers, dot. Best first.
+LEVELS: dict[str, tuple[tuple[str, ...], int, int, str]] = {
+    "avx512-vnni": ((*AVX512, "avx512vnni"), 16, 32, "vnni"),
+    "avx512": (AVX512, 16, 32, "pairs"),
+    "avx2-vnni": ((*AVX2, "avxvnni"), 8, 16, "vnni"),
+    "avx2": (AVX2, 8, 16, "pairs"),
+    "neon-dotprod": (("neon", "dotprod"), 8, 16, "sdot"),
+    "portable": ((), 8, 8, "plain"),
+}
+TARGET: ContextVar[Target] = ContextVar("target")
+target = TARGET.get
+
+
+def available_levels() -> list[str]:
+    return [name for name, (needs, *_) in LEVELS.items() if host_features().issuperset(needs)]
+
+
+def level_target(name: str, triple: str, cpu: str = "generic") -> Target:
+    needs, lanes, registers, dot = LEVELS[name]
+    return Target(name, triple, cpu, ",".join(f"+{feature}" for feature in needs), lanes, registers, dot)
+
+
+def host_target() -> Target:
+    """The best instruction set of this processor, or the lower one that LLMTOP_ISA names."""
+    levels = available_levels()
+    name = os.environ.get("LLMTOP_ISA", "").lower() or levels[0]
+    if name not in levels:
+        raise InputError(f"LLMTOP_ISA is '{name}', which this processor lacks. Choose from {', '.join(levels)}.")
+    # Only the listed features are switched on: a hypervisor may hide some that the processor's name implies.
+    return level_target(name, binding.get_process_triple())
+
+
+def portable_kernel_notes(chosen: Target) -> tuple[str, ...]:
+    """Give a sentence for the user if the portable kernels run although LLMTOP_ISA did not ask for them."""
+    if chosen.name != "portable" or os.environ.get("LLMTOP_ISA"):
+        return ()
+    lacking = "llmtop has no vector kernels for this processor"
+    if chosen.is_x86:
+        lacking = "The system reports no AVX2 with FMA and F16C"
+    elif chosen.is_arm:
+        lacking = "The system reports no Arm dot products"
+    return (f"{lacking}, so the slow, portable kernels run. Try --engine llama.cpp.",)
+
+
+def from_half(bits: Value) -> Value:
+    if target().converts_halves:
+        return bits.view(F16).to(F32)
+    wide = bits.unsigned(I32)
+    magnitude = (wide & 0x7FFF) << 13
+    finite = (magnitude.view(F32) * 2.0**112).view(I32)  # moves the exponent's bias, subnormals included
+    return (where(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | (wide & 0x8000) << 16).view(F32)
+
+
+def to_half(x: Value) -> Value:
+    if target().converts_halves:
+        return x.to(F16).view(I16)
+    magnitude = ((x.view(I32) & 0x7FFFFFFF).view(F32) * 2.0**-112).view(I32)
+    rounded = minimum((magnitude + 0xFFF + (magnitude >> 13 & 1)) >> 13, 0x7C00)
+    return (where(x.equals(x), rounded, 0x7E00) | x.view(I32) >> 16 & 0x8000).to(I16)
+
+
+def load_floats(source: Pointer, lanes: int) -> Value:
+    """Arrays of float16 reach a kernel as 16-bit integers."""
+    return from_half(source.load(lanes)) if source.element == I16 else source.load(lanes)
+
+
+def stored_as(destination: Pointer, x: Value) -> Value:
+    return to_half(x) if destination.element == I16 else x
+
+
+def look_up(table: Sequence[int], indexes: Value) -> Value:
+    """32 or 64 bytes out of a table of 16."""
+    if target().is_x86 and target().dot != "plain":
+        name = "llvm.x86.avx2.pshuf.b" if len(indexes) == 32 else "llvm.x86.avx512.pshuf.b.512"
+        return intrinsic(name, indexes.ir.type, constant([*table] * (len(indexes) // 16), I8), indexes)
+    entries = constant(table, I8)
+    if target().dot == "sdot":
+        return join(*(intrinsic("llvm.aarch64.neon.tbl1.v16i8", entries.ir.type, entries, h) for h in halves(indexes)))
+    return vector([entries.lane(indexes.lane(lane)) for lane in range(32)])
+
+
+def halves(x: Value) -> tuple[Value, Value]:
+    return x.pick(range(len(x) // 2)), x.pick(range(len(x) // 2, len(x)))
+
+
+def relax() -> None:
+    """Tell the core that this is a spin loop."""
+    if target().is_x86:
+        intrinsic("llvm.x86.sse2.pause", VOID)
+    elif target().is_arm:
+        intrinsic("llvm.aarch64.hint", VOID, constant(ARM_YIELD_HINT, I32))
+
+
+def settled(x: Value) -> Value:
+    """Give `x` back, and make the compiler finish it here.
+
+    Left alone, LLVM reorders a tile's integer sums until they no longer fit in AVX2's sixteen registers. It cannot move
+    work across an empty piece of assembly that claims to change the value.
+    """
+    signature = ir.FunctionType(x.ir.type, [x.ir.type])
+    return Value(emit().asm(signature, "", "=v,0", [x.ir], side_effect=True))
+
+
+class ByteDot:
+    """Sums products of weight bytes and activation bytes; lane i of the total covers bytes 4i to 4i+3 of each `add`.
+
+    Weights run from 0 to `top`, activations from -127 to 127. Only VNNI can multiply weights above 127; elsewhere
+    `centred` is true and the caller passes them less 128.
+    """
+
+    def __init__(self, top: int, lanes: int) -> None:
+        self.top, self.sums = top, constant(0, I32, lanes)
+        self.pending: Value | None = None  # AVX2's 16-bit sums, widened only when one more could overflow
+        self.room = 0
+
+    @staticmethod
+    def centred(top: int) -> bool:
+        return top > 127 and target().dot != "vnni"
+
+    def add(self, weights: Value, activations: Value) -> None:
+        kind, bits = target().dot, len(weights) * 8
+        if kind == "vnni":
+            self.sums = intrinsic(
+                f"llvm.x86.avx512.vpdpbusd.{bits}", self.sums.ir.type, self.sums, weights, activations
+            )
+        elif kind == "pairs":
+            self.add_pairs(weights, activations)
+        elif kind == "sdot":
+            parts = zip(halves(self.sums), halves(weights), halves(activations), strict=True)
+            self.sums = join(*(intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", shaped(I32, 4), *p) for p in parts))
+        else:
+            products = (weights.to(I16) * activations.to(I16)).to(I32)
+            self.sums = reduce(Value.__add__, (products.pick(range(i, len(products), 4)) for i in range(4)), self.sums)
+
+    def add_pairs(self, weights: Value, activations: Value) -> None:
+        wide = len(weights) == 64
+        if self.centred(self.top):  # the instruction wants one side unsigned, so the signs move to the activations
+            if wide:
+                activations = where(weights < 0, -activations, activations)
+            else:
+                activations = intrinsic("llvm.x86.avx2.psign.b", weights.ir.type, activations, weights)
+            weights = where(weights < 0, -weights, weights)
+        name = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
+        pairs = intrinsic(name, shaped(I16, len(weights) // 2), weights, activations)
+        if self.pending is None:
+            self.pending = pairs
+            self.room = 32767 // (2 * min(self.top, 128) * 127)
+        else:
+            self.pending += pairs
+        self.room -= 1
+        if not self.room:
+            self.total()
+
+    def settle(self) -> None:
+        """Keep the products so far in their order, which a kernel with many sums needs."""
+        if target().dot != "pairs":
+            return
+        if self.pending is None:
+            self.sums = settled(self.sums)
+        else:
+            self.pending = settled(self.pending)
+
+    def total(self) -> Value:
+        if self.pending is not None:
+            name = "llvm.x86.avx512.pmaddw.d.512" if len(self.pending) == 32 else "llvm.x86.avx2.pmadd.wd"
+            self.sums += intrinsic(name, self.sums.ir.type, self.pending, self.pending.like(1))
+            self.pending = None
+        return self.sums

@@ -1,0 +1,209 @@
+"""Operations on each element alone. A formula is written once and runs on numpy arrays or on a kernel's vectors."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.inference.kernels.arrays import Floats
+from engine.inference.kernels.codegen import maths
+from engine.inference.kernels.codegen.flow import loop, strides
+from engine.inference.kernels.codegen.kernel import Work, kernel
+from engine.inference.kernels.codegen.target import target
+from engine.inference.kernels.codegen.values import Pointer, Value
+from engine.inference.kernels.tape import Tape, streaming
+from engine.model.header import Tensor
+from engine.records.stages import Cost
+
+
+@dataclass(frozen=True)
+class Formula:
+    compute: Callable[..., Any]
+    flops: int
+
+    def __repr__(self) -> str:  # names the compiled kernel
+        return self.compute.__name__
+
+
+def formula(flops: int) -> Callable[[Callable[..., Any]], Formula]:
+    return lambda compute: Formula(compute, flops)
+
+
+def library_of(x: Any) -> Any:
+    return maths if isinstance(x, Value) else np
+
+
+def sigmoid(x: Any) -> Any:
+    return maths.sigmoid(x) if isinstance(x, Value) else 1 / (1 + np.exp(-x))
+
+
+def gelu(x: Any) -> Any:
+    """The tanh approximation, through tanh(y) = 2 sigmoid(2y) - 1."""
+    return x * sigmoid((x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi)))
+
+
+@formula(flops=1)
+def add(x: Any, y: Any) -> Any:
+    return x + y
+
+
+@formula(flops=1)
+def times(x: Any, y: Any) -> Any:
+    return x * y
+
+
+@formula(flops=5)
+def swiglu(gate: Any, up: Any) -> Any:
+    return gate * sigmoid(gate) * up
+
+
+@formula(flops=10)
+def geglu(gate: Any, up: Any) -> Any:
+    return gelu(gate) * up
+
+
+@formula(flops=18)
+def exact_gelu(x: Any) -> Any:
+    """x Φ(x). The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 1e-7."""
+    size = library_of(x).maximum(x, -x)
+    t = 1 / (size * 0.2316419 + 1)
+    tail = library_of(x).exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+    series = t * 1.330274429
+    for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
+        series = (series + coefficient) * t
+    return library_of(x).maximum(x, 0.0) - size * tail * series
+
+
+@formula(flops=2)
+def add_scaled(x: Any, y: Any, scale: Any) -> Any:
+    return x + y * scale
+
+
+@formula(flops=4)
+def sigmoid_gate(x: Any, gate: Any) -> Any:
+    return x * sigmoid(gate)
+
+
+@formula(flops=9)
+def clamped_swiglu(gate: Any, up: Any) -> Any:
+    """gpt-oss's."""
+    least, most = library_of(gate).minimum, library_of(gate).maximum
+    gate = least(gate, 7.0)
+    return gate * sigmoid(gate * 1.702) * (most(least(up, 7.0), -7.0) + 1)
+
+
+@formula(flops=7)
+def softcap(x: Any, cap: Any) -> Any:
+    return (sigmoid(x / cap * 2) * 2 - 1) * cap
+
+
+@kernel
+def map_elements(work: Work, out: Pointer, *operands: Pointer | Value, rule: Formula, widths: tuple[int, ...]) -> None:
+    def read(operand: Pointer | Value, width: int, token: Value, start: Value, lanes: int) -> Value:
+        if isinstance(operand, Value):
+            return operand
+        row = operand.row(token)
+        return (row + start).load(lanes) if width > 1 else row[0].splat(lanes)
+
+    for token in work.my_tokens():
+        for start, lanes in strides(widths[0], target().lanes):
+            values = [read(*pair, token, start, lanes) for pair in zip(operands, widths, strict=True)]
+            (out.row(token) + start).store(rule.compute(*values))
+
+
+def apply(
+    tape: Tape,
+    name: str,
+    rule: Formula,
+    x: Floats,
+    *others: Floats | float,
+    tensors: Sequence[Tensor] = (),
+    out: Floats | None = None,
+    cost: Cost | None = None,
+) -> Floats:
+    """rule(x, *others), by default over `x`. An array with one axis serves every token, one column every element."""
+    out = x[...] if out is None else out
+    operands = [x, *(o if isinstance(o, float) else np.broadcast_to(o, x.shape) for o in others)]
+
+    def reference(_position: int, tokens: int) -> None:
+        out[:tokens] = rule.compute(*(o if isinstance(o, float) else o[:tokens] for o in operands))
+
+    widths = tuple(1 if isinstance(o, float) else o.shape[-1] for o in (x, *others))
+    job = tape.by_rows(map_elements(out, *operands, rule=rule, widths=widths), x)
+    arrays = 2 + sum(np.ndim(other) == 2 for other in others)
+    cost = cost or streaming(x.shape[1], arrays, rule.flops, sum(tensor.data.nbytes for tensor in tensors))
+    tape.add(name, out, reference, [job], cost, tensors)
+    return out
+
+
+def add_bias(tape: Tape, name: str, x: Floats, bias: Floats, tensor: Tensor) -> Floats:
+    """Part of a matmul's stage, whose cost stays that of its matrix."""
+    return apply(tape, name, add, x, bias, tensors=[tensor], cost=Cost())
+
+
+@kernel
+def add_position_rows(work: Work, x: Pointer, table: Pointer, *, width: int) -> None:
+    for token in work.my_tokens():
+        for start, lanes in strides(width, target().lanes):
+            place = x.row(token) + start
+            place.store(place.load(lanes) + (table.row(work.position + token) + start).load(lanes))
+
+
+def add_positions(tape: Tape, x: Floats, table: Floats, tensor: Tensor) -> Floats:
+    """Learned positions, of which there are no more than the table has rows."""
+    if tape.plan.context > len(table) and not tape.always_full:
+        raise InputError(f"This model knows {len(table):,} positions. Use a context (-c) of that many or fewer.")
+
+    def reference(position: int, tokens: int) -> None:
+        x[:tokens] += table[position : position + tokens]
+
+    job = tape.by_rows(add_position_rows(x, table, width=x.shape[1]), x)
+    tape.add("position_embd", x, reference, [job], streaming(x.shape[1], 3, 1), [tensor])
+    return x[...]
+
+
+@kernel
+def copy_stretches(work: Work, x: Pointer, out: Pointer, count: Value, *, size: int, stride: int) -> None:
+    for token in work.my_tokens():
+        for number in loop(0, count):
+            for start, lanes in strides(size, target().lanes):
+                (out.row(token) + number * size + start).store((x.row(token) + number * stride + start).load(lanes))
+
+
+def unzip(tape: Tape, name: str, x: Floats, size: int) -> tuple[Floats, Floats]:
+    """Rows hold stretches of `size` that belong to two arrays by turns. Part of the stage that made them."""
+    count = x.shape[1] // (2 * size)
+    first, second = (tape.buffer(f"{name} {side}", (len(x), count * size)) for side in range(2))
+
+    def reference(_position: int, tokens: int) -> None:
+        for side, out in enumerate((first, second)):
+            out[:tokens] = x[:tokens].reshape(tokens, count, 2, size)[:, :, side].reshape(tokens, -1)
+
+    jobs = [
+        copy_stretches(source, out, count, size=size, stride=2 * size)
+        for source, out in ((x, first), (x[:, size:], second))
+    ]
+    tape.add(name, x, reference, [tape.by_rows(job, x) for job in jobs], Cost())
+    return first, second
+
+
+@kernel
+def copy_last_row(work: Work, x: Pointer, out: Pointer, *, width: int) -> None:
+    for start, lanes in strides(width, target().lanes):
+        (out + start).store((x.row(work.tokens - 1) + start).load(lanes))
+
+
+def last_row(tape: Tape, name: str, x: Floats) -> Floats:
+    """The step's last token, which is the only one whose logits are sampled."""
+    if len(x) == 1:
+        return x
+    out = tape.buffer("last row", (1, x.shape[1]))
+
+    def reference(_position: int, tokens: int) -> None:
+        out[0] = x[tokens - 1]
+
+    tape.add(name, x, reference, [copy_last_row(x, out, width=x.shape[1])], streaming(0, 0, 0))
+    return out

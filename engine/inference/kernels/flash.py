@@ -1,0 +1,194 @@
+"""Tiled attention with an online softmax.
+
+A piece of work is a few query rows that share one KV head, and one split of their keys. It leaves a partial result
+(weighted values, the largest score, the sum of weights); `merge_splits` joins those. Splitting the keys is what lets
+all threads work on a single token.
+"""
+
+from dataclasses import dataclass
+
+from engine.inference.kernels.arrays import CACHE_LINE
+from engine.inference.kernels.codegen.flow import Variable, loop, strides, when
+from engine.inference.kernels.codegen.kernel import Work, kernel
+from engine.inference.kernels.codegen.maths import ceil_div, exp, fma, fold, maximum, minimum
+from engine.inference.kernels.codegen.target import load_floats, target
+from engine.inference.kernels.codegen.values import BITS, F32, I32, Pointer, Value, constant, index, where
+from engine.inference.kernels.kv_cache import KEY_BLOCK
+
+NO_SCORE = -1e30  # finite, so that subtracting it from itself gives no NaN
+PARTIAL_EXTRA = 16  # floats after the values: the largest score, the sum, and padding to a cache line
+
+
+@dataclass(frozen=True)
+class Shape:
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    rows: int  # query rows in a piece of work
+    tile: int  # keys in a tile
+    causal: bool
+    prefetch: bool
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def partial_size(self) -> int:
+        return self.value_size + PARTIAL_EXTRA
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 4 * self.rows * (self.tile + self.key_size + self.partial_size)
+
+    def vectors(self) -> int:
+        """How many vectors of sums each row may keep in registers."""
+        return min(8, 1 << max(1, target().registers * 3 // 4 // self.rows).bit_length() - 1)
+
+
+def score_tile(shape: Shape, queries: Pointer, keys: Pointer, scores: Pointer) -> None:
+    lanes = target().lanes
+    step = min(shape.vectors() * lanes, shape.tile)
+    key_bytes = BITS[keys.element] // 8
+    for first in loop(0, shape.tile, step):
+        sums = {(r, key): Variable(constant(0, F32, lanes)) for r in range(shape.rows) for key in range(0, step, lanes)}
+        for element in loop(0, shape.key_size):
+            columns = {}
+            for key in range(0, step, lanes):
+                number = first + key
+                source = keys + (number // KEY_BLOCK * shape.key_size + element) * KEY_BLOCK + number % KEY_BLOCK
+                columns[key] = load_floats(source, lanes)
+                if shape.prefetch and key % KEY_BLOCK == 0:
+                    source.prefetch(shape.tile * shape.key_size * key_bytes)
+            for row in range(shape.rows):
+                query = queries[element + row * shape.key_size]
+                for key, column in columns.items():
+                    sums[row, key].value = fma(column, query, sums[row, key].value)
+        for (row, key), total in sums.items():
+            (scores + first + row * shape.tile + key).store(total.value)
+
+
+def soften(shape: Shape, scores: Pointer, partial: Pointer, first: Value, end: Value) -> None:
+    """Turn one row's scores into weights, for keys `first` to `end` of the tile, and rescale what it has so far."""
+    lanes = target().lanes
+    largest = Variable(constant(NO_SCORE, F32, lanes))
+    for start in loop(0, shape.tile, lanes):
+        keys = constant(list(range(lanes)), I32) + start.to(I32)
+        masked = where((keys >= first.to(I32)) & (keys < end.to(I32)), (scores + start).load(lanes), 2 * NO_SCORE)
+        (scores + start).store(masked)
+        largest.value = maximum(largest.value, masked)
+    before = partial[shape.value_size]
+    now = maximum(fold(largest.value, maximum), before)
+    total = Variable(constant(0, F32, lanes))
+    with when(now > before):
+        shrink = exp(before - now)
+        partial[shape.value_size] = now
+        partial[shape.value_size + 1] *= shrink
+        for start, count in strides(shape.value_size, lanes):
+            (partial + start).store((partial + start).load(count) * shrink)
+    for start in loop(0, shape.tile, lanes):
+        weights = exp((scores + start).load(lanes) - now)
+        (scores + start).store(weights)
+        total.value += weights
+    partial[shape.value_size + 1] += fold(total.value)
+
+
+def weigh_values(shape: Shape, weights: Pointer, values: Pointer, partials: Pointer, first: Value, end: Value) -> None:
+    value_bytes = BITS[values.element] // 8
+    for start, count in strides(shape.value_size, shape.vectors() * target().lanes):
+        places = [partials + row * shape.partial_size + start for row in range(shape.rows)]
+        sums = [Variable(place.load(count)) for place in places]
+        for key in loop(first, end):
+            source = values + key * shape.value_size + start
+            for line in range(0, count * value_bytes * shape.prefetch, CACHE_LINE):
+                source.prefetch(shape.tile * shape.value_size * value_bytes + line)
+            value = load_floats(source, count)
+            for row, total in enumerate(sums):
+                total.value = fma(value, weights[key + row * shape.tile], total.value)
+        for place, total in zip(places, sums, strict=True):
+            place.store(total.value)
+
+
+@kernel
+def attend_tiles(
+    work: Work,
+    q: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    out: Pointer,
+    scale: Value,
+    reach: Value,
+    splits: Value,
+    *,
+    shape: Shape,
+) -> None:
+    """`reach` is how many keys a query sees: those that end with its own if causal, else the first ones."""
+    scores = work.scratch.view(F32)
+    queries = scores + shape.rows * shape.tile
+    partials = queries + shape.rows * shape.key_size
+    all_rows = work.tokens * shape.group  # of one KV head: token by token, the heads of its group
+    bundles = ceil_div(all_rows, shape.rows)
+
+    for piece in loop(work.chunk, bundles * splits * shape.kv_heads, work.chunks):
+        split = piece % splits
+        bundle = piece // splits % bundles
+        kv_head = piece // splits // bundles
+
+        def locate(row: Value | int) -> tuple[Value, Value]:
+            number = minimum(bundle * shape.rows + row, all_rows - 1)  # noqa: B023 (the loop is emitted once)
+            return number // shape.group, kv_head * shape.group + number % shape.group  # noqa: B023
+
+        def visible(row: Value | int) -> tuple[Value, Value]:
+            end = work.position + locate(row)[0] + 1 if shape.causal else reach
+            return maximum(end - reach, 0), end
+
+        for row in loop(0, shape.rows):
+            token, head = locate(row)
+            for start, lanes in strides(shape.key_size, target().lanes):
+                query = (q.row(token) + head * shape.key_size + start).load(lanes)
+                (queries + row * shape.key_size + start).store(query * scale)
+            for start, lanes in strides(shape.partial_size, target().lanes):
+                (partials + row * shape.partial_size + start).store(constant(0, F32, lanes))
+            partials[row * shape.partial_size + shape.value_size] = NO_SCORE
+
+        lowest, highest = visible(0)[0], visible(shape.rows - 1)[1]
+        first_tile = lowest // shape.tile
+        tiles = ceil_div(highest, shape.tile) - first_tile
+        for tile in loop(first_tile + tiles * split // splits, first_tile + tiles * (split + 1) // splits):
+            base = tile * shape.tile
+            score_tile(shape, queries, keys.row(kv_head) + base * shape.key_size, scores)
+            for row in loop(0, shape.rows):
+                first, end = visible(row)
+                soften(shape, scores + row * shape.tile, partials + row * shape.partial_size, first - base, end - base)
+            used = maximum(lowest - base, 0), minimum(highest - base, shape.tile)
+            weigh_values(shape, scores, values.row(kv_head) + base * shape.value_size, partials, *used)
+
+        for row in loop(0, shape.rows):
+            token, head = locate(row)
+            destination = out.row(token) + (head * splits + split) * shape.partial_size
+            for start, lanes in strides(shape.partial_size, target().lanes):
+                (destination + start).store((partials + row * shape.partial_size + start).load(lanes))
+
+
+@kernel
+def merge_splits(
+    work: Work, partials: Pointer, sinks: Pointer, out: Pointer, heads: Value, splits: Value, *, size: int
+) -> None:
+    """A head's sink is one more score, whose weight goes to no value."""
+    stride = size + PARTIAL_EXTRA
+    for token in work.my_tokens():
+        for head in loop(0, heads):
+            first = partials.row(token) + head * splits * stride
+            end, largest = splits * stride, Variable(sinks[head])
+            for part in loop(0, end, stride):
+                largest.value = maximum(largest.value, first[part + size])
+            total = Variable(exp(sinks[head] - largest.value))
+            for part in loop(0, end, stride):
+                first[part + size] = exp(first[part + size] - largest.value)
+                total.value += first[part + size] * first[part + size + 1]
+            for start, lanes in strides(size, 4 * target().lanes):
+                merged = Variable(constant(0, F32, lanes))
+                for part in loop(index(0), end, stride):
+                    merged.value = fma((first + part + start).load(lanes), first[part + size], merged.value)
+                (out.row(token) + head * size + start).store(merged.value * (1 / total.value))

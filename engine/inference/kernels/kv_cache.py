@@ -1,0 +1,99 @@
+"""The KV cache. Keys lie in blocks of 16 positions, transposed, so that one vector holds one element of many keys."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.inference.kernels.arrays import Floats, round_up
+from engine.inference.kernels.codegen.flow import loop, strides
+from engine.inference.kernels.codegen.kernel import Work, kernel
+from engine.inference.kernels.codegen.target import stored_as, target
+from engine.inference.kernels.codegen.values import Pointer, Value
+from engine.inference.kernels.tape import Tape
+from engine.records.stages import Amount, Cost
+
+KEY_BLOCK = 16
+MAX_TILE = 256  # attention reads whole tiles, so the cache is a multiple of this long
+
+
+@dataclass(frozen=True)
+class KVCache:
+    keys: NDArray[Any]  # [head][position / 16][key size][position % 16]
+    values: NDArray[Any]  # [head][position][value size]
+
+    @property
+    def heads(self) -> int:
+        return len(self.keys)
+
+    @property
+    def key_size(self) -> int:
+        return int(self.keys.shape[2])
+
+    @property
+    def value_size(self) -> int:
+        return int(self.values.shape[2])
+
+    @property
+    def bytes_per_position(self) -> int:
+        return self.heads * (self.key_size + self.value_size) * self.keys.itemsize
+
+    def read(self, start: int, stop: int) -> tuple[Floats, Floats]:
+        """Keys as [head][key size][position] and values as [head][position][value size]."""
+        blocks = self.keys[:, start // KEY_BLOCK : -(-stop // KEY_BLOCK)].transpose(0, 2, 1, 3)
+        keys = blocks.astype(np.float32, order="C").reshape(self.heads, self.key_size, -1)
+        return keys[..., start % KEY_BLOCK :][..., : stop - start], self.values[:, start:stop].astype(
+            np.float32, copy=False
+        )
+
+
+@kernel
+def store_positions(
+    work: Work, k: Pointer, v: Pointer, keys: Pointer, values: Pointer, heads: Value, *, key_size: int, value_size: int
+) -> None:
+    for token in work.my_tokens():
+        position = work.position + token
+        for head in loop(0, heads):
+            column = keys.row(head) + position // KEY_BLOCK * (key_size * KEY_BLOCK) + position % KEY_BLOCK
+            for start, lanes in strides(key_size, target().lanes):
+                key = stored_as(keys, (k.row(token) + head * key_size + start).load(lanes))
+                for lane in range(lanes):
+                    column[(start + lane) * KEY_BLOCK] = key.lane(lane)
+            for start, lanes in strides(value_size, target().lanes):
+                value = stored_as(values, (v.row(token) + head * value_size + start).load(lanes))
+                (values.row(head) + position * value_size + start).store(value)
+
+
+def shapes(heads: int, key_size: int, value_size: int, positions: int) -> dict[str, tuple[int, ...]]:
+    length = round_up(positions, MAX_TILE)
+    return {"keys": (heads, length // KEY_BLOCK, key_size, KEY_BLOCK), "values": (heads, length, value_size)}
+
+
+def fixed_cache(tape: Tape, heads: int, size: int, positions: int, *, kept: bool) -> KVCache:
+    """One that a single step fills. Unless it is `kept` for later steps, every layer reuses it."""
+    make = partial(tape.kept, tape.state.heard) if kept else tape.buffer
+    return KVCache(*(make(*named, tape.plan.cache_type) for named in shapes(heads, size, size, positions).items()))
+
+
+def store(tape: Tape, name: str, k: Floats, v: Floats, cache: KVCache) -> KVCache:
+    heads = cache.heads
+    sizes = {"key_size": cache.key_size, "value_size": cache.value_size}
+
+    def reference(position: int, tokens: int) -> None:
+        blocks, columns = np.divmod(np.arange(position, position + tokens), KEY_BLOCK)
+        cache.keys[:, blocks, :, columns] = k[:tokens].reshape(tokens, heads, -1)
+        cache.values[:, position : position + tokens] = v[:tokens].reshape(tokens, heads, -1).swapaxes(0, 1)
+
+    job = tape.by_rows(store_positions(k, v, cache.keys, cache.values, heads, **sizes), k)
+    tape.add(name, k, reference, [job], Cost(Amount(per_token=cache.bytes_per_position)))
+    return cache
+
+
+def kv_store(tape: Tape, k: Floats, v: Floats, heads: int) -> KVCache:
+    """Add the step's keys and values to this layer's cache."""
+    named = shapes(heads, k.shape[1] // heads, v.shape[1] // heads, tape.plan.context)
+    cache = KVCache(*(tape.kept(tape.state.caches, name, shape, tape.plan.cache_type) for name, shape in named.items()))
+    tape.state.position_bytes[tape.stack, tape.layer] = cache.bytes_per_position
+    return store(tape, "kv_store", k, v, cache)

@@ -1,0 +1,81 @@
+"""RMS and layer normalization, of whole rows or of each head."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from engine.inference.kernels.arrays import Floats
+from engine.inference.kernels.codegen.flow import Variable, loop, strides
+from engine.inference.kernels.codegen.kernel import Work, kernel
+from engine.inference.kernels.codegen.maths import fma, fold, padded, sqrt
+from engine.inference.kernels.codegen.target import target
+from engine.inference.kernels.codegen.values import F32, Pointer, Value, constant
+from engine.inference.kernels.tape import Tape, streaming
+from engine.model.header import Tensor
+
+
+def sum_of_squares(x: Pointer, size: int) -> Value:
+    step = 4 * target().lanes
+    total = Variable(constant(0, F32, step))
+    for start, lanes in strides(size, step):
+        values = padded((x + start).load(lanes), step)
+        total.value = fma(values, values, total.value)
+    return fold(total.value)
+
+
+@kernel
+def normalize(work: Work, x: Pointer, gain: Pointer, epsilon: Value, out: Pointer, heads: Value, *, size: int) -> None:
+    for token in work.my_tokens():
+        for head in loop(0, heads):
+            source = x.row(token) + head * size
+            destination = out.row(token) + head * size
+            factor = 1 / sqrt(sum_of_squares(source, size) / size + epsilon)
+            for start, lanes in strides(size, 4 * target().lanes):
+                (destination + start).store((source + start).load(lanes) * factor * (gain + start).load(lanes))
+
+
+def rms_norm(tape: Tape, name: str, x: Floats, gain: Floats, epsilon: float, tensors: Sequence[Tensor] = ()) -> Floats:
+    """Normalizes each stretch of a row that is as long as `gain`."""
+    out, size = tape.buffer(name, x.shape), len(gain)
+
+    def reference(_position: int, tokens: int) -> None:
+        heads = x[:tokens].reshape(tokens, -1, size)
+        out[:tokens] = (heads / np.sqrt(np.mean(heads**2, -1, keepdims=True) + epsilon) * gain).reshape(tokens, -1)
+
+    job = tape.by_rows(normalize(x, gain, epsilon, out, x.shape[1] // size, size=size), x)
+    tape.add(name, out, reference, [job], streaming(x.shape[1], 2, 4, gain.nbytes), tensors)
+    return out
+
+
+@kernel
+def standardize(
+    work: Work, x: Pointer, gain: Pointer, bias: Pointer, epsilon: Value, out: Pointer, *, size: int
+) -> None:
+    step = 4 * target().lanes
+    for token in work.my_tokens():
+        source = x.row(token)
+        destination = out.row(token)
+        total = Variable(constant(0, F32, step))
+        for start, lanes in strides(size, step):
+            total.value += padded((source + start).load(lanes), step)
+        mean = fold(total.value) / size
+        for start, lanes in strides(size, step):
+            (destination + start).store((source + start).load(lanes) - mean)
+        factor = 1 / sqrt(sum_of_squares(destination, size) / size + epsilon)
+        for start, lanes in strides(size, step):
+            scaled = (destination + start).load(lanes) * factor
+            (destination + start).store(fma(scaled, (gain + start).load(lanes), (bias + start).load(lanes)))
+
+
+def layer_norm(
+    tape: Tape, name: str, x: Floats, gain: Floats, bias: Floats, epsilon: float, tensors: Sequence[Tensor]
+) -> Floats:
+    out = tape.buffer(name, x.shape)
+
+    def reference(_position: int, tokens: int) -> None:
+        centred = x[:tokens] - x[:tokens].mean(-1, keepdims=True)
+        out[:tokens] = centred / np.sqrt(np.mean(centred**2, -1, keepdims=True) + epsilon) * gain + bias
+
+    job = tape.by_rows(standardize(x, gain, bias, epsilon, out, size=len(gain)), x)
+    tape.add(name, out, reference, [job], streaming(len(gain), 2, 7, 2 * gain.nbytes), tensors)
+    return out

@@ -1,0 +1,109 @@
+"""Runs a tape and times its stages."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.inference.kernels.codegen.flow import repeat, when
+from engine.inference.kernels.codegen.kernel import Work, kernel
+from engine.inference.kernels.codegen.values import Value
+from engine.inference.kernels.pool import Pool, clock_address, read_clock
+from engine.inference.kernels.tape import Operation, Tape
+from engine.records.stages import Stage
+
+Tap = Callable[[Stage, NDArray[Any]], None]  # sees each operation's output, a row for each token
+Segment = Callable[[bool], None]
+
+
+class Program:
+    """Neighbouring vector operations become one native call. `times[slots[identity]]` gains each stage's time."""
+
+    def __init__(
+        self, operations: list[Operation], pool: Pool, slots: Mapping[Any, int], times: NDArray[np.int64]
+    ) -> None:
+        self.operations = operations
+        self.pool = pool
+        self.slots = slots
+        self.times = times
+        self.cursor = np.zeros(2, np.int64)
+        self.position = self.tokens = 0
+        self.clock_reads = 0  # in one timed run
+        self.in_numpy = [operation for operation in operations if not operation.jobs]
+        self.segments: list[Segment] = []
+        for is_native, neighbours in groupby(operations, lambda operation: bool(operation.jobs)):
+            if is_native:
+                self.segments.append(self.native([*neighbours]))
+            else:
+                self.segments += [partial(self.interpret, operation) for operation in neighbours]
+        self.clock_reads += 2 * len(self.in_numpy)
+        self.singles: list[Segment] = []
+
+    def native(self, operations: list[Operation]) -> Segment:
+        rows = []
+        for operation, following in zip(operations, [*operations[1:], None], strict=True):
+            identity = operation.stage.identity
+            ends_stage = following is None or following.stage.identity != identity
+            for job in operation.jobs:
+                slot = self.slots[identity] if ends_stage and job is operation.jobs[-1] else -1
+                rows.append(job.words(self.pool.compiler.address(job.code), self.cursor, len(operation.output), slot))
+                self.clock_reads += slot >= 0
+                self.pool.reserve_scratch(job.scratch_bytes)
+        return partial(self.pool.run, self.pool.bind(np.array(rows), self.times))
+
+    def interpret(self, operation: Operation, timed: bool) -> None:
+        start = perf_counter_ns()
+        with np.errstate(all="ignore"):  # NaN and infinity pass through, as they do in the vector kernels
+            operation.reference(self.position, min(self.tokens, len(operation.output)))
+        if timed:
+            self.times[self.slots[operation.stage.identity]] += perf_counter_ns() - start
+
+    def run(self, position: int, tokens: int, *, timed: bool = False, tap: Tap | None = None) -> None:
+        self.cursor[0] = self.position = position
+        self.cursor[1] = self.tokens = tokens
+        if tap is None:
+            for segment in self.segments:
+                segment(timed)
+            return
+        operations = self.operations
+        self.singles = self.singles or [self.native([o]) if o.jobs else partial(self.interpret, o) for o in operations]
+        for operation, segment in zip(operations, self.singles, strict=True):
+            segment(timed)
+            tap(operation.stage, operation.output[:tokens])
+
+
+@kernel
+def spin(work: Work, clock: Value, nanoseconds: Value) -> None:
+    with when(nanoseconds > 0):
+        end = read_clock(clock) + nanoseconds
+        with repeat(lambda: read_clock(clock) < end):
+            pass
+
+
+def plant_delay(tape: Tape, label: str, milliseconds: float) -> None:
+    """Waste time in one stage, spread over its layers, so that users can see their gates fail."""
+    places = [
+        place for place, operation in enumerate(tape.operations) if operation.stage.label == label and operation.jobs
+    ]
+    for place in places:
+        job = spin(clock_address(), round(milliseconds * 1e6 / len(places)))
+        tape.operations[place] = replace(tape.operations[place], jobs=[*tape.operations[place].jobs, job])
+
+
+def clock_cost_ns(pool: Pool, stages: int = 500, trials: int = 9) -> float:
+    """What timing one stage costs: a table of empty stages, run with the clock and without."""
+    job, cursor = spin(0, 0), np.zeros(2, np.int64)
+    words = job.words(pool.compiler.address(job.code), cursor, 1, stage=0)
+    table = pool.bind(np.array([words] * stages), np.zeros(1, np.int64))
+
+    def duration(timed: bool) -> int:
+        start = perf_counter_ns()
+        table(timed)
+        return perf_counter_ns() - start
+
+    return max(0.0, float(np.median([duration(True) - duration(False) for _ in range(trials)])) / stages)

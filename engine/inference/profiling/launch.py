@@ -1,0 +1,61 @@
+"""Starts llmtop's own loop in a worker, from a process that need not load the engine itself.
+
+The worker should start as early as it can, so nothing that needs numpy is imported before it has.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from engine.child import Child, Link, Status
+from engine.garbage import collecting_rarely
+from engine.inference.profiling.spec import RunSpec
+from engine.progress import Progress
+from engine.stream.messages import Notice
+
+if TYPE_CHECKING:
+    from engine.records.recording import Recording
+
+
+def start_worker(spec: RunSpec) -> Child:
+    """Start the worker. It loads the model while the caller goes on."""
+    if spec.record:
+        from engine.records.writer import check_destination
+
+        check_destination(spec.record)
+    return Child(work, spec)
+
+
+def work(link: Link, spec: RunSpec) -> None:
+    """This runs in the worker, which alone imports the engine."""
+    with collecting_rarely():
+        from engine.inference.profiling.producer import LoopProducer
+        from engine.stream.worker import Worker
+
+        producer = LoopProducer(spec, link.progress)
+    Worker(link, producer, interactive=spec.interactive, redact=spec.redact).work(spec.record)
+
+
+def measure(spec: RunSpec, progress: Progress, warn: Callable[[str], None]) -> "Recording":
+    """Run a model to the end of its load."""
+    decoded = 0
+    total = (spec.load.tokens or 0) * (spec.load.runs or 0)
+    with start_worker(spec) as worker:
+        from engine.records.header import Header
+        from engine.records.recording import Recording
+        from engine.records.steps import Step
+
+        steps: list[Step] = []
+        for message in worker.messages():
+            match message:
+                case Step():
+                    steps.append(message)
+                    if message.phase == "decode":
+                        decoded += 1
+                    progress("Measuring", decoded, total)
+                case Header():
+                    header = message
+                case Status():
+                    progress(*message)
+                case Notice(text):
+                    warn(text)
+    return Recording(header, steps)

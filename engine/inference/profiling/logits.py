@@ -1,0 +1,53 @@
+"""The likeliest tokens after each position of a prompt. `verify` reads the same format from other engines."""
+
+from collections.abc import Iterator
+
+from engine.child import Link
+from engine.inference.backends import open_backend, open_tokenizer
+from engine.inference.backends.interface import Backend
+from engine.inference.kernels.arrays import Floats
+from engine.inference.kernels.codegen.compiler import compiler_for
+from engine.inference.kernels.codegen.target import host_target
+from engine.inference.kernels.ranking import Ranker
+from engine.inference.profiling.finite import are_usable, locate
+from engine.inference.profiling.logits_format import Entry, Logits, Position
+from engine.inference.profiling.prompts import check_audio, prompt_ids
+from engine.inference.profiling.spec import RunSpec
+from engine.model.file import ModelFile
+from engine.model.sources import resolve
+
+
+def logits_of(backend: Backend, ids: list[int]) -> Iterator[Floats]:
+    """For each position, valid until the next is asked for."""
+    for first in range(0, len(ids), backend.settings.batch):
+        yield from backend.all_logits(ids[first : first + backend.settings.batch])
+
+
+def top_logits(link: Link, request: RunSpec) -> Logits:
+    file = ModelFile(resolve(request.model, link.progress))
+    check_audio(file, request.load)
+    tokenizer = open_tokenizer(file, request.settings)
+    ids = prompt_ids(tokenizer, request.load)
+    backend = open_backend(file, request.settings, len(ids), link.progress)
+    if request.load.audio:
+        from engine.inference.profiling.speech import hear_first_window  # text models need not load the sound libraries
+
+        hear_first_window(backend, request.load.audio)
+    rank = Ranker(compiler_for(host_target()), file.vocabulary_size, request.load.top)
+    first_unusable = None
+    positions = []
+    for position, logits in enumerate(logits_of(backend, ids)):
+        link.progress("Running the prompt", position, len(ids))
+        if first_unusable is None and not are_usable(logits):
+            first_unusable = position
+        ranking = rank(logits)
+        top = [
+            Entry(id=token, text=tokenizer.label(token), logit=logit, logprob=logit - ranking.log_sum_exp)
+            for token, logit in zip(ranking.ids, ranking.logits, strict=True)
+        ]
+        positions.append(Position(position=position, text=tokenizer.label(ids[position]), top=top))
+    result = Logits(model=file.name, engine=backend.info.name, ids=ids, positions=positions)
+    if first_unusable is not None:
+        # A NaN can spoil the earlier tokens of its batch too, so the search goes on past the first bad position.
+        result.not_finite = locate(backend, ids, first_unusable)
+    return result
