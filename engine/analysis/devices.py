@@ -13,6 +13,8 @@ from engine.records.readings import DeviceCounters
 from engine.records.stages import HOST
 
 COPY_STAGE = re.compile(r"copy (.+)→(.+)")
+NOT_LOCAL_GPUS = ("CPU", "RPC", "BLAS")  # how ggml's names of all other devices begin
+LEAST_THROTTLED_SAMPLES = 2
 
 
 class Sample(NamedTuple):
@@ -48,7 +50,7 @@ def copy_shares(totals: Totals) -> dict[str, float]:
 
 def match_sensors(samples: dict[str, list[Sample]], placements: Sequence[Placement]) -> None:
     """Put the samples of a GPU that its sensor could only number under ggml's name, where just one GPU can be meant."""
-    local = [each for each in placements if not each.device.startswith(("CPU", "RPC", "BLAS"))]
+    local = [each for each in placements if not each.device.startswith(NOT_LOCAL_GPUS)]
     unsensed = [each for each in local if each.device not in samples]
     for placement in unsensed:
         numbered = {name: some[-1].counters for name, some in samples.items() if name.startswith("GPU")}
@@ -85,11 +87,12 @@ def device_rows(
 
 
 def sensed_row(name: str, samples: Sequence[Sample], generated_tokens: int) -> Device:
-    """Memory is the latest that is known. Power, clocks and energy are those of the time of work."""
+    """Sum up a device's sensors. Memory is the latest known, and power and clocks are those of the time of work."""
     newest_first = [sample.counters for sample in reversed(samples)]
     busy = [sample.counters for sample in samples if sample.is_busy]
     joules = sum(counters.joules or 0 for counters in busy)
     reasons = Counter(reason for counters in busy for reason in counters.throttle_reasons)
+    lasting = max(LEAST_THROTTLED_SAMPLES, len(busy) / 2)  # A passing reason says nothing of the whole time.
     return Device(
         name=name,
         description=newest_first[0].description if samples else "",
@@ -106,11 +109,12 @@ def sensed_row(name: str, samples: Sequence[Sample], generated_tokens: int) -> D
         busy_share=mean(each.busy_share for each in busy),
         clock_mhz=mean(each.clock_mhz for each in busy),
         max_clock_mhz=next((each.max_clock_mhz for each in newest_first if each.max_clock_mhz), None),
-        throttle_reasons=sorted(reason for reason, count in reasons.items() if count >= max(2, len(busy) / 2)),
+        throttle_reasons=sorted(reason for reason, count in reasons.items() if count >= lasting),
     )
 
 
 def add_placement(row: Device, placement: Placement) -> None:
+    """Fill in what of the model lies on a device. ggml's sizes take the place of a sensor's."""
     row.description = placement.description or row.description
     row.layers = list(placement.layers)
     row.expert_layers = list(placement.expert_layers)
@@ -124,15 +128,18 @@ def add_placement(row: Device, placement: Placement) -> None:
 
 
 def mean(values: Iterable[float | None]) -> float | None:
+    """Average the values that are known, or give None if none is."""
     known = [value for value in values if value is not None]
     return statistics.fmean(known) if known else None
 
 
 def first_megabytes(counts: Iterable[int | None]) -> float | None:
+    """Give the first known count of bytes, in MB."""
     return megabytes(next((count for count in counts if count is not None), None))
 
 
 def most_megabytes(counts: Iterable[int | None]) -> float | None:
+    """Give the largest known count of bytes, in MB."""
     return megabytes(max((count for count in counts if count is not None), default=None))
 
 

@@ -1,4 +1,4 @@
-"""From records to a report."""
+"""Turns records into a report. `build_report` covers a whole recording, and `Analysis` any stretch of one model."""
 
 import statistics
 from bisect import bisect
@@ -22,8 +22,9 @@ from engine.analysis.stepping import describe_stepping, stepping_notes
 from engine.analysis.symptoms import is_busy, measure_symptoms
 from engine.analysis.totals import Totals, ratio
 from engine.analysis.verdict import verdict_on
+from engine.analysis.wording import counted
 from engine.records.header import Header
-from engine.records.readings import Reading
+from engine.records.readings import Reading, SystemLoad
 from engine.records.recording import Recording
 from engine.records.steps import SETUP_PHASES, Step, not_finite_places, of_phase
 
@@ -76,10 +77,14 @@ def speed_notes(header: Header, steps: dict[str, list[Step]], report: Report) ->
         )
     if not header.engine.tracing_is_free:
         slowed = [name for name, some in steps.items() if some and undisturbed(header, some)[0].stage_ns is not None]
-        notes.append(f"Stages come from {report.decode.traced_tokens:,} traced tokens, speeds from the others.")
+        notes.append(
+            f"Stages come from {counted(report.decode.traced_tokens, 'traced token')}, speeds from the others."
+        )
         notes += [f"Every {name} step was traced, so its speed includes the cost of tracing." for name in slowed]
     if report.passes.dropped:
-        notes.append(f"{report.passes.dropped:,} of {report.passes.total:,} passes were dropped, and are in no figure.")
+        outcome = "was dropped, and is" if report.passes.dropped == 1 else "were dropped, and are"
+        passes = counted(report.passes.total, "pass", "passes")
+        notes.append(f"{report.passes.dropped:,} of {passes} {outcome} in no figure.")
     return notes
 
 
@@ -104,9 +109,8 @@ class Analysis:
         self.is_polled = "steps" not in header.provides
         self.polls: list[Reading] = []  # the readings of this model, if it was polled
         if self.is_polled:
-            readings = [reading for reading in self.stream.readings if self.describes_this_model(reading)]
-            self.polls = readings
-            self.phases = {"prefill": polled_prefill(readings), "decode": polled_decode(readings)}
+            self.polls = [reading for reading in self.stream.readings if self.describes_this_model(reading)]
+            self.phases = {"prefill": polled_prefill(self.polls), "decode": polled_decode(self.polls)}
         self.report = self.describe(steps, focus)
         self.report.notes = speed_notes(header, self.steps, self.report) + polled_notes(header, self.polls)
         if header.source.kind != "own":
@@ -123,30 +127,36 @@ class Analysis:
         return "mixed" if "mixed" in self.steps and not self.steps["decode"] else "decode"
 
     def describes_this_model(self, reading: Reading) -> bool:
-        """A model that was loaded again is the same model."""
+        """Tell whether a reading is of this model. One that was loaded again from the same file is the same model."""
         if reading.model in (None, self.model_id):
             return True
         return self.stream.header_of(reading.model or 0).model.path == self.header.model.path != ""
 
     def describe(self, steps: Sequence[Step], focus: str) -> Report:
+        """Put the report's figures together. Its notes and findings are drawn from them afterwards."""
         header = self.header
         readings = self.stream.readings
         runs = by_run(self.measured)
         setup = [step for step in steps if step.phase in SETUP_PHASES]
         main = self.phases[self.main_phase]
-        samples = [step.surroundings for step in self.measured] + [reading.system for reading in readings]
-        loads = [sample for sample in samples if sample and sample.others_load is not None]
+        loads = self.system_loads()
         served = serving(self.stream.requests, readings, self.measured)
         generated_tokens = sum(phase.generated_tokens for phase in self.phases.values())
         not_finite = not_finite_places(self.stream.steps)
         loaded = next((each for each in self.stream.models if each.id == self.model_id), None)
         if self.is_polled:
             correct_by_counters(served, readings)
+            roof = polled_roofline(header, main)
+        else:
+            roof = roofline(header, self.phases["decode"], self.totals["decode"])
         source = header.source
-        run_count = len(runs)
-        if source.kind != "own":
+        if source.kind == "own":
+            run_count = len(runs)
+            ttft_ms = time_to_first_token(header, runs)
+        else:
             source = replace(source, version=source.version or header.engine.version or None)
             run_count = count_runs(self.measured)
+            ttft_ms = served.ttft_ms.mean
         return Report(
             source=source,
             engine=header.engine.name,
@@ -160,7 +170,7 @@ class Analysis:
             load_s=seconds(of_phase(setup, "load")),
             compile_s=seconds(of_phase(setup, "compile")),
             warmup_s=seconds(of_phase(setup, "warmup")),
-            ttft_ms=served.ttft_ms.mean if header.source.kind != "own" else time_to_first_token(header, runs),
+            ttft_ms=ttft_ms,
             prefill=self.phases["prefill"],
             decode=self.phases["decode"],
             other_phases={name: phase for name, phase in self.phases.items() if name not in ("prefill", "decode")},
@@ -171,9 +181,7 @@ class Analysis:
             others_load=statistics.median(load.others_load or 0 for load in loads) if loads else None,
             logical_cores=len(loads[-1].core_load) if loads else None,
             memory=memory_use(header, steps, readings),
-            roofline=polled_roofline(header, main)
-            if self.is_polled
-            else roofline(header, self.phases["decode"], self.totals["decode"]),
+            roofline=roof,
             text="".join(step.text for step in runs[-1]) if runs else "",
             audio_s=ratio(sum(step.audio_s or 0 for step in self.measured), len(runs)),
             rtf=real_time_factor(self.measured),
@@ -188,6 +196,12 @@ class Analysis:
             not_finite=not_finite[0] if not_finite else None,
             not_finite_steps=len(not_finite),
         )
+
+    def system_loads(self) -> list[SystemLoad]:
+        """Gather the samples that tell how busy other processes kept the machine."""
+        samples = [step.surroundings for step in self.measured]
+        samples += [reading.system for reading in self.stream.readings]
+        return [sample for sample in samples if sample and sample.others_load is not None]
 
     def sensed(self) -> list[Sample]:
         """Gather what the devices' sensors said, in this model's steps and in the readings of its process."""
@@ -222,17 +236,23 @@ class Stretch(NamedTuple):
     notes: list[str]
 
 
+def generating_passes(stretch: Stretch) -> int:
+    return len([step for step in stretch.steps if step.generates])
+
+
 def main_stretch(recording: Recording, model: int | None = None) -> Stretch:
     """Figures from different settings are never mixed: the stretch with the most tokens stands for a model."""
     stretches = list(recording.stretches(model))
     if len(stretches) == 1:
         return Stretch(*stretches[0], notes=[])
-    header, steps = max(reversed(stretches), key=lambda stretch: len([step for step in stretch[1] if step.generates]))
+    candidates = [Stretch(header, steps, notes=[]) for header, steps in reversed(stretches)]  # The latest wins a tie.
+    header, steps, _ = max(candidates, key=generating_passes)
     _, first_steps = stretches[0]
     if steps is not first_steps:
         steps = [step for step in first_steps if step.phase in SETUP_PHASES] + steps
     left_out = sum(len(some) for _, some in stretches) - len(steps)
-    note = f"The settings changed while recording. {left_out:,} steps with others are left out."
+    others = counted(left_out, "step with others is", "steps with others are")
+    note = f"The settings changed while recording. {others} left out."
     return Stretch(header, steps, [note])
 
 
@@ -248,11 +268,12 @@ def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> 
     if len([row for row in report.models if row.role == "main"]) > 1:
         report.notes.append(f"Stages and speeds are those of {report.model.short_name}, which worked most.")
     if forgotten := recording.forgotten.passes:
-        report.notes.append(f"Speeds and stages leave out the {forgotten:,} oldest passes. --record keeps them all.")
+        oldest = counted(forgotten, "oldest pass", "oldest passes")
+        report.notes.append(f"Speeds and stages leave out the {oldest}. --record keeps them all.")
     if recording.forgotten.readings and report.symptoms:
         covered = "This report covers" if analysis.is_polled else "The figures of the load and the process cover"
-        minutes = report.symptoms.watched_s / 60
-        report.notes.append(f"{covered} only the last {minutes:.0f} minutes. --record keeps everything.")
+        minutes = counted(round(report.symptoms.watched_s / 60), "minute")
+        report.notes.append(f"{covered} only the last {minutes}. --record keeps everything.")
     for row in report.models:
         if row.id == main_model:
             row.stages = report.stages

@@ -1,5 +1,6 @@
 """The sentence that leads a server's report and dashboard."""
 
+from engine.analysis.findings.model import DEEP_ATTENTION_SHARE
 from engine.analysis.results import Report, Symptoms
 
 STATES = {
@@ -8,11 +9,11 @@ STATES = {
     "gone": "The server is gone. llmtop waits for it to come back.",
     "unanswering": "The server is too busy to answer.",
 }
-DEEP_ATTENTION_SHARE = 0.25
-LOW_EFFICIENCY = 0.2
+LOW_EFFICIENCY = 0.2  # Below it, a server whose stages were not seen may have a fault that llmtop cannot see.
 
 
 def nearness_to_the_limit(report: Report) -> str:
+    """Say how fast the server decodes, and how near its limit that is. The text begins with a space, or is empty."""
     speed = report.decode.tok_s or report.mixed.generated_tok_s
     roof = report.roofline
     if not speed:

@@ -1,7 +1,5 @@
 """Cuts a range of steps out of a recording."""
 
-from msgspec.structs import replace
-
 from engine.errors import InputError
 from engine.records.recording import Recording
 from engine.records.steps import SETUP_PHASES
@@ -15,7 +13,8 @@ def excerpt(recording: Recording, first: int, last: int | None) -> Recording:
     measured = [index for index, step in enumerate(recording.steps) if step.phase not in SETUP_PHASES]
     if first > len(measured):
         remedy = "Start the range earlier" if measured else "Leave the range out"
-        raise InputError(f"There is no step {first:,}, as only {len(measured):,} were measured. {remedy}.")
+        verb = "was" if len(measured) == 1 else "were"
+        raise InputError(f"There is no step {first:,}, as only {len(measured):,} {verb} measured. {remedy}.")
     chosen = measured[first - 1 : last]
     steps = recording.steps[chosen[0] : chosen[-1] + 1]
 
@@ -23,22 +22,11 @@ def excerpt(recording: Recording, first: int, last: int | None) -> Recording:
     headers = {0: recording.header} | {loaded.id: recording.header_of(loaded.id) for loaded in recording.models}
     for step in recording.steps[: chosen[0]]:
         headers[step.model] = headers[step.model].after(step)
-    models = []
-    for loaded in recording.models:
-        now = headers[loaded.id]
-        models.append(
-            replace(loaded, settings=now.settings, peaks=now.peaks, stages=now.stages, placements=now.placements)
-        )
+    models = [loaded.as_in(headers[loaded.id]) for loaded in recording.models]
 
     start_ns = min(step.start_ns for step in steps)
     end_ns = max(step.at_ns for step in steps)
     latest = {request.id: request for request in recording.requests}.values()
-    return Recording(
-        headers[0],
-        steps,
-        models=models,
-        requests=[
-            request for request in latest if request.arrived_ns < end_ns and (request.ended_ns or end_ns) > start_ns
-        ],
-        readings=[reading for reading in recording.readings if start_ns <= reading.at_ns <= end_ns],
-    )
+    requests = [each for each in latest if each.arrived_ns < end_ns and (each.ended_ns or end_ns) > start_ns]
+    readings = [reading for reading in recording.readings if start_ns <= reading.at_ns <= end_ns]
+    return Recording(headers[0], steps, models=models, requests=requests, readings=readings)

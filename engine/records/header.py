@@ -43,6 +43,12 @@ class ModelLoaded(Struct, tag_field="kind", tag="model", frozen=True, kw_only=Tr
     is_restart: bool = False  # the server itself was started again
     spellings: tuple[str, ...] = ()  # those flags that advice may name and that this build's --help lists
 
+    def as_in(self, header: "Header") -> "ModelLoaded":
+        """Give a copy with all that steps have since changed in this model's header."""
+        return replace(
+            self, settings=header.settings, peaks=header.peaks, stages=header.stages, placements=header.placements
+        )
+
 
 class Header(Struct, frozen=True, kw_only=True):
     """All that is needed to read one model's steps.
@@ -76,12 +82,13 @@ class Header(Struct, frozen=True, kw_only=True):
 
     def of_model(self, loaded: ModelLoaded) -> "Header":
         """Make the header for the steps of a model that was loaded later."""
+        engine = self.engine
+        if loaded.engine:
+            engine = replace(loaded.engine, notes=self.engine.notes + loaded.engine.notes)
         return replace(
             self,
             model=loaded.description,
-            engine=replace(loaded.engine, notes=self.engine.notes + loaded.engine.notes)
-            if loaded.engine
-            else self.engine,
+            engine=engine,
             settings=loaded.settings or self.settings,
             peaks=loaded.peaks or self.peaks,
             stages=loaded.stages,

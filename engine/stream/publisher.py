@@ -49,9 +49,7 @@ class Backlog:
             return
         loaded = self.models[record.model]
         changed = self.header.of_model(loaded).after(record)
-        self.models[loaded.id] = replace(
-            loaded, settings=changed.settings, peaks=changed.peaks, stages=changed.stages, placements=changed.placements
-        )
+        self.models[loaded.id] = loaded.as_in(changed)
 
     def write_to(self, path: Path, *, redact: bool = False) -> Recorder:
         """Begin a recording with these records."""
@@ -98,13 +96,15 @@ class Publisher:
             self.send(record)
 
     def send(self, record: Record) -> None:
-        """Most records wait in the pipe's buffer a while. The steps that begin or end a run carry a system load."""
+        """Send a record to the app. Unless it is urgent, it waits a while in the pipe's buffer."""
         now = time.monotonic()
-        is_due = now > self.flushed_at + SECONDS_BETWEEN_FLUSHES
-        flush = is_due or (isinstance(record, Step) and record.surroundings is not None)
-        if isinstance(record, Step) and record.phase == "decode" and not self.has_sent_a_token:
-            self.has_sent_a_token = True
-            flush = True  # the user is waiting for it
+        flush = now > self.flushed_at + SECONDS_BETWEEN_FLUSHES
+        if isinstance(record, Step):
+            if record.surroundings is not None:  # The steps that begin or end a run carry a system load.
+                flush = True
+            if record.phase == "decode" and not self.has_sent_a_token:  # The user is waiting for the first token.
+                self.has_sent_a_token = True
+                flush = True
         self.link.send(record, flush=flush)
         if flush:
             self.flushed_at = now

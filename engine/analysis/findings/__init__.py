@@ -1,4 +1,14 @@
-"""What holds decode back, and what to try. Each rule reads a report and gives a finding or None."""
+"""What holds decode back, and what to try. Each rule reads a report, and gives a finding or None.
+
+To add a finding, write its rule and list it in one of these:
+
+    RULES            for llmtop's own loop; a rule takes the report
+    SERVER_RULES     for a watched server; a rule takes the report and the `Symptoms` that symptoms.py measures
+    offload.RULES    for both, about work that is split between devices
+    gpus.RULES       for both, about what a GPU's sensors say
+
+A finding's `gain` is a rough share of the time that its remedy could save. It orders the findings.
+"""
 
 from engine.analysis.findings import engine, machine, model, offload, server_machine, server_traffic
 from engine.analysis.findings.gpus import find_gpu_faults

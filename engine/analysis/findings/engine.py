@@ -7,13 +7,18 @@ ADVICE_BY_KERNEL = {
     "general": "Its weight type has no vector kernel: try another quantization.",
     "numpy": "It runs in plain numpy: try --kernels vector and --flash-attn on.",
 }
+LARGE_STAGE_SHARE = 0.1  # of a token; a smaller stage is not worth a finding
+LOW_EFFICIENCY = 0.3  # of a stage's roof
+GAIN_OF_AVX2 = 0.7  # Without it, quantized products are several times slower.
+GAIN_OF_OTHER_INSTRUCTIONS = 0.15
 
 
 def far_under_the_roof(report: Report) -> Finding | None:
-    slow = [row for row in report.stages if row.share >= 0.1 and row.efficiency and row.efficiency < 0.3]
-    if not slow:
+    """Find the largest stage that is far slower than memory and arithmetic allow."""
+    large = [row for row in report.stages if row.share >= LARGE_STAGE_SHARE]
+    row = next((row for row in large if row.efficiency and row.efficiency < LOW_EFFICIENCY), None)
+    if row is None:
         return None
-    row = slow[0]
     advice = (text for kernel, text in ADVICE_BY_KERNEL.items() if kernel in row.kernel)
     return Finding(
         name="under_the_roof",
@@ -26,13 +31,14 @@ def far_under_the_roof(report: Report) -> Finding | None:
 
 
 def slow_build(report: Report) -> Finding | None:
+    """Find a build that was compiled without some of this processor's vector instructions."""
     missing = report.engine_info.missing_instructions
     if not missing or not processor_matters(report):
         return None
     return Finding(
         name="slow_build",
         engine=report.engine,
-        gain=0.7 if "AVX2" in missing else 0.15,
+        gain=GAIN_OF_AVX2 if "AVX2" in missing else GAIN_OF_OTHER_INSTRUCTIONS,
         summary=f"This build of {report.engine} leaves the processor's vector instructions unused.",
         evidence=f"The processor has {', '.join(missing)}; the build does not.",
         advice="Build it on this machine, with GGML_NATIVE=ON.",

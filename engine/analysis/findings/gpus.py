@@ -2,7 +2,8 @@
 
 import re
 
-from engine.analysis.findings.remedies import for_server
+from engine.analysis.devices import NOT_LOCAL_GPUS
+from engine.analysis.findings.remedies import for_program
 from engine.analysis.results import Device, Finding, Report
 
 ENGINES = ("llama.cpp", "Ollama")  # The numpy engine has no GPU code, and other servers work in unseen processes.
@@ -11,14 +12,14 @@ WEAK_GPUS = re.compile(
     r"llvmpipe|lavapipe|swiftshader|basic render|\bU?HD Graphics|Iris|Radeon(\(TM\))? Graphics", re.I
 )
 SMALLEST_USEFUL_MB = 2000
-FULL_SHARE = 0.9
+FULL_SHARE = 0.9  # of a GPU's memory
 LEAST_SPILL_MB = 500  # Staging buffers lie in system memory by design.
-LOW_CLOCK_SHARE = 0.75
-WORKING_SHARE = 0.3
+LOW_CLOCK_SHARE = 0.75  # of the highest clock
+WORKING_SHARE = 0.3  # of the time; a card that works less lowers its clock by design
 
 
 def is_local_gpu(device: Device) -> bool:
-    return not device.name.startswith(("CPU", "RPC", "BLAS"))
+    return not device.name.startswith(NOT_LOCAL_GPUS)
 
 
 def title(device: Device) -> str:
@@ -29,16 +30,14 @@ def gpus_in_use(report: Report) -> list[Device]:
     return [device for device in report.devices if is_local_gpu(device) and (device.weights_mb or device.process_mb)]
 
 
-def advice_for(report: Report, *, own: str, llama: str, ollama: str) -> str:
-    return own if report.source.kind == "own" else for_server(report, llama=llama, ollama=ollama, other=llama)
-
-
 def is_worth_using(device: Device) -> bool:
+    """Tell whether a device is a GPU that is likely to beat the processor."""
     is_small = device.total_mb is not None and device.total_mb < SMALLEST_USEFUL_MB
     return is_local_gpu(device) and not (is_small or device.is_integrated or WEAK_GPUS.search(device.description))
 
 
 def gpu_unused(report: Report) -> Finding | None:
+    """Find a capable GPU that holds none of the model."""
     others = [device for device in report.devices if not device.name.startswith(("CPU", "BLAS"))]
     if any(device.weights_mb or device.layers for device in others):
         return None
@@ -51,7 +50,7 @@ def gpu_unused(report: Report) -> Finding | None:
     gpu = max(filter(is_worth_using, others), key=lambda device: device.total_mb or 0, default=None)
     if gpu is None:
         return None
-    advice = advice_for(
+    advice = for_program(
         report,
         own="Pass --gpu-layers all. That needs a llama-cpp-python that was built for this GPU.",
         llama="Start it with -ngl 99. If --list-devices does not show the GPU, use a GPU build or reload the driver.",
@@ -72,6 +71,7 @@ def gpu_unused(report: Report) -> Finding | None:
 
 
 def vram_spill(report: Report) -> Finding | None:
+    """Find a full GPU whose driver keeps the excess in system memory, which it reads over the bus."""
     for gpu in gpus_in_use(report):
         spilled = gpu.spilled_mb or 0
         is_full = gpu.total_mb and (gpu.used_mb or 0) >= FULL_SHARE * gpu.total_mb
@@ -87,7 +87,7 @@ def vram_spill(report: Report) -> Finding | None:
             summary=f"{title(gpu)} is full, and its driver uses system memory in its place.",
             evidence=f"{gpu.used_mb:,.0f} of its {gpu.total_mb:,.0f} MB are taken, and the process has "
             f"{spilled:,.0f} MB of system memory mapped to it.",
-            advice=advice_for(
+            advice=for_program(
                 report,
                 own="Use a smaller --context, --cache-type q8_0 or fewer --gpu-layers.",
                 llama="Start it with a smaller -c or -ub, with -ctk q8_0 -ctv q8_0, or with a lower -ngl.",
@@ -98,7 +98,7 @@ def vram_spill(report: Report) -> Finding | None:
 
 
 def throttled(report: Report) -> Finding | None:
-    """A card at full load is meant to run into its power cap, so that reason alone is no fault."""
+    """Find a working GPU with a low clock. A card at full load is meant to reach its power cap, so that is no fault."""
     for gpu in gpus_in_use(report):
         reasons = [reason for reason in gpu.throttle_reasons if reason != "power cap"]
         is_idle = gpu.busy_share is not None and gpu.busy_share < WORKING_SHARE
@@ -119,9 +119,12 @@ def throttled(report: Report) -> Finding | None:
     return None
 
 
+RULES = (gpu_unused, vram_spill, throttled)
+
+
 def find_gpu_faults(report: Report) -> list[Finding | None]:
     """Apply these rules, once a model of llama.cpp's has worked."""
     has_worked = report.decode.tokens or (report.symptoms and report.symptoms.busy_readings)
     if report.engine not in ENGINES or not has_worked:
         return []
-    return [gpu_unused(report), vram_spill(report), throttled(report)]
+    return [rule(report) for rule in RULES]

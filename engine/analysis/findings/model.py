@@ -1,12 +1,20 @@
-"""Findings that another model file or a shorter context would cure."""
+"""Findings that another model file or a shorter context would remedy."""
 
 from engine.analysis.results import Finding, Report
 from engine.records.steps import NOT_FINITE_ADVICE
 
 SMALL_TYPES = ("Q2", "Q3", "Q4", "IQ", "TQ", "MXFP4", "NVFP4", "Q1")
+# These are shares of a token's time.
+DOMINANT_MATMUL_SHARE = 0.5
+LARGE_HEAD_SHARE = 0.25
+DEEP_ATTENTION_SHARE = 0.25
+# These are shares of the measured bandwidth.
+LEAST_BANDWIDTH_SHARE = 0.3  # Below it the kernels are at fault, which `far_under_the_roof` reports.
+SATURATED_BANDWIDTH_SHARE = 0.55
 
 
 def not_finite(report: Report) -> Finding | None:
+    """Report logits that were NaN or infinite, which matters more than any speed."""
     if report.not_finite is None:
         return None
     return Finding(
@@ -20,6 +28,7 @@ def not_finite(report: Report) -> Finding | None:
 
 
 def bound_by_bandwidth(report: Report) -> Finding | None:
+    """Find matmuls that take most of a token, and say whether they use the bandwidth of memory well."""
     matmuls = [row for row in report.stages if row.matmul]
     roof = report.roofline
     share = sum(row.share for row in matmuls)
@@ -27,10 +36,10 @@ def bound_by_bandwidth(report: Report) -> Finding | None:
     if not ms or not roof.peak_gb_s or roof.bound != "memory" or roof.fits_in_cache:
         return None
     gb_s = sum(row.bytes_per_token or 0 for row in matmuls) / ms / 1e6
-    if share < 0.5 or gb_s < 0.3 * roof.peak_gb_s:
+    if share < DOMINANT_MATMUL_SHARE or gb_s < LEAST_BANDWIDTH_SHARE * roof.peak_gb_s:
         return None
     evidence = f"They read {gb_s:.1f} GB/s; the measured peak is {roof.peak_gb_s:.1f} GB/s."
-    if gb_s < 0.55 * roof.peak_gb_s:
+    if gb_s < SATURATED_BANDWIDTH_SHARE * roof.peak_gb_s:
         return Finding(
             name="below_bandwidth",
             engine=report.engine,
@@ -53,8 +62,9 @@ def bound_by_bandwidth(report: Report) -> Finding | None:
 
 
 def large_head(report: Report) -> Finding | None:
+    """Find an output head that takes much of a token, as in a small model with a large vocabulary."""
     head = next((row for row in report.stages if row.group == "head" and row.matmul), None)
-    if head is None or head.share < 0.25:
+    if head is None or head.share < LARGE_HEAD_SHARE:
         return None
     return Finding(
         name="large_head",
@@ -67,9 +77,10 @@ def large_head(report: Report) -> Finding | None:
 
 
 def attention_overtakes(report: Report) -> Finding | None:
+    """Find a context so deep that attention rivals the weights."""
     attention = sum(row.share for row in report.stages if row.name == "attn_core")
     weights = sum(row.share for row in report.stages if row.matmul)
-    if attention < 0.25 or attention < weights / 2:
+    if attention < DEEP_ATTENTION_SHARE or attention < weights / 2:
         return None
     verb = "has overtaken" if attention > weights else "is catching up with"
     other = "off" if report.settings.flash_attention else "on"

@@ -1,13 +1,15 @@
 """Findings about work that is split between the processor and other devices."""
 
-from engine.analysis.findings.remedies import spelled
+from engine.analysis.findings.remedies import for_program, spelled
 from engine.analysis.results import Device, Finding, Hotspot, Phase, Report
+from engine.analysis.wording import counted
 from engine.records.stages import HOST
 
 PROCESSOR = "CPU"
 # These stages run on the processor however much is offloaded.
 ALWAYS_ON_THE_PROCESSOR = ("sample", "server", "graph_setup", "draft")
 LEAST_HOST_WEIGHT_SHARE = 0.005  # A few small tensors may stay behind at full offload.
+# From these shares of a phase's time, a cause is worth a finding.
 TELLING_FALLBACK_SHARE = 0.1
 TELLING_COPY_SHARE = 0.2
 TELLING_PROCESSOR_SHARE = 0.3
@@ -18,13 +20,6 @@ EXPERT_FLAGS = (
     "LLAMA_ARG_CPU_MOE", "LLAMA_ARG_N_CPU_MOE",
 )  # fmt: skip
 HOST_CACHE_FLAGS = ("--no-kv-offload", "-nkvo", "LLAMA_ARG_NO_KV_OFFLOAD")
-
-
-def in_its_spelling(report: Report, *, own: str, llama: str, ollama: str) -> str:
-    """Choose the advice for llmtop's own options, for llama-server's flags or for Ollama's settings."""
-    if report.source.kind == "own":
-        return own
-    return ollama if report.engine == "Ollama" else llama
 
 
 def processor_of(report: Report) -> Device | None:
@@ -56,6 +51,7 @@ def processor_share(phase: Phase) -> float | None:
 
 
 def generating_phase(report: Report) -> Phase:
+    """Give decode, or the mixed passes if no pass only decoded."""
     return report.decode if report.decode.passes else report.mixed
 
 
@@ -87,7 +83,7 @@ def make_room(report: Report) -> str:
     llama = f"Start it with -ngl 999. If that does not fit, use a smaller -c, -ctk q8_0 -ctv q8_0, {smaller}."
     if report.model.experts and (keep_experts := spelled(report, "--n-cpu-moe")):
         llama += f" Or keep only the experts of N layers on the processor, with -ngl 999 {keep_experts} N."
-    return in_its_spelling(
+    return for_program(
         report,
         own=f"Pass --gpu-layers all. If that does not fit, use a smaller --context, --cache-type q8_0, {smaller}.",
         llama=llama,
@@ -105,6 +101,7 @@ def ollama_host_share(report: Report) -> float:
 
 
 def partial_offload_by_ollama(report: Report) -> Finding | None:
+    """Find a partial offload from the sizes that Ollama reports, where the placement of the weights is not known."""
     share = ollama_host_share(report)
     if share < LEAST_HOST_WEIGHT_SHARE:
         return None
@@ -123,17 +120,19 @@ def partial_offload_by_ollama(report: Report) -> Finding | None:
 def left_behind(report: Report, processor: Device) -> tuple[str, bool]:
     """Name what the processor holds, and tell whether that name is a plural."""
     total = report.model.layers or sum(len(device.layers) for device in report.devices)
+    layers = counted(total, "layer")
     if count := len(processor.layers):
         head = " and the head" if processor.has_head else ""
-        return f"{count} of {total} layers{head}", count > 1 or processor.has_head
+        return f"{count} of {layers}{head}", count > 1 or processor.has_head
     if count := len(processor.expert_layers):
-        return f"The experts of {count} of {total} layers", True
+        return f"The experts of {count} of {layers}", True
     if processor.has_head:
         return "The output head", False
     return "Some tensors", True
 
 
 def partial_offload(report: Report) -> Finding | None:
+    """Find layers, experts or the head that stayed on the processor while a device holds the rest."""
     weight_share = host_weight_share(report)
     processor = processor_of(report)
     if weight_share is None or processor is None:
@@ -156,7 +155,7 @@ def partial_offload(report: Report) -> Finding | None:
         if asked_by := next((flag for flag in EXPERT_FLAGS if flag in report.flags), None):
             place += f", as {asked_by} asks"
         fewer = "That is the best split for a model that does not fit. If the device has memory to spare,"
-        advice = in_its_spelling(
+        advice = for_program(
             report,
             own=f"{fewer} pass --gpu-layers all.",
             llama=f"{fewer} keep fewer experts on the processor: lower N in {spelled(report, '--n-cpu-moe') or '-ot'}.",
@@ -173,6 +172,7 @@ def partial_offload(report: Report) -> Finding | None:
 
 
 def cpu_fallback(report: Report) -> Finding | None:
+    """Find operations that run on the processor although all layers are offloaded."""
     weight_share = host_weight_share(report)
     processor = processor_of(report)
     if weight_share is None or weight_share >= LEAST_HOST_WEIGHT_SHARE or processor is None or processor.layers:
@@ -188,7 +188,7 @@ def cpu_fallback(report: Report) -> Finding | None:
         return None
     operations = "; ".join(f"{row.name} ({row.kernel})" if row.kernel else row.name for row in fallen)
     another = "another backend or a newer build"
-    advice = in_its_spelling(
+    advice = for_program(
         report,
         own=f"Try --cache-type f16, the other setting of --flash-attn, another quantization, {another}.",
         llama=f"Give -ctk and -ctv the same type, or try the other setting of -fa, another quantization, {another}.",
@@ -215,11 +215,9 @@ def fewer_copies(report: Report, phase_name: str, largest: Hotspot) -> str:
     if "RPC" in largest.name:
         return "Use a faster link to that machine, or fewer machines in --rpc."
     if phase_name == "prefill" and (host_weight_share(report) or 0) >= LEAST_HOST_WEIGHT_SHARE:
-        larger = in_its_spelling(
-            report, own="a larger --batch", llama="a larger -ub and -b", ollama="a larger num_batch"
-        )
+        larger = for_program(report, own="a larger --batch", llama="a larger -ub and -b", ollama="a larger num_batch")
         return f"The processor's weights are copied to the device for each batch. Use {larger}, or offload more."
-    return in_its_spelling(
+    return for_program(
         report,
         own="Split the model less: pass --gpu-layers all if it fits.",
         llama="Split the model less: use -ngl 999 if it fits, and -sm none if it fits on one device.",
@@ -228,6 +226,7 @@ def fewer_copies(report: Report, phase_name: str, largest: Hotspot) -> str:
 
 
 def slow_copies(report: Report) -> Finding | None:
+    """Find a phase that spends much of its time on copies between devices."""
     phases = phases_worth_judging(report)
     shares = {name: sum(row.share for row in copies_of(phase)) for name, phase in phases.items()}
     worst = max(shares, key=lambda name: shares[name], default=None)

@@ -10,6 +10,13 @@ def for_server(report: Report, *, llama: str, ollama: str, other: str) -> str:
     return llama if report.engine == "llama.cpp" else other
 
 
+def for_program(report: Report, *, own: str, llama: str, ollama: str) -> str:
+    """Choose the advice for llmtop's own options, for llama-server's flags or for Ollama's settings."""
+    if report.source.kind == "own":
+        return own
+    return for_server(report, llama=llama, ollama=ollama, other=llama)
+
+
 def spelled(report: Report, *flags: str) -> str | None:
     """Give the first of some flags that this build knows. If its --help was not read, all are named."""
     if not report.spellings:

@@ -3,7 +3,10 @@
 import math
 
 from engine.analysis.findings.remedies import flag_value, for_server, spelled
+from engine.analysis.findings.server_machine import LEAST_BUSY_READINGS
 from engine.analysis.results import Finding, Report, Symptoms
+from engine.analysis.symptoms import LEAST_CACHED_SHARE
+from engine.analysis.wording import counted
 
 LEAST_QUEUED_SHARE = 0.3  # of the readings in which it worked
 LEAST_CROWDED_SHARE = 0.6  # the same, where only connections show, since a client may keep an idle one open
@@ -13,14 +16,23 @@ SORT_NS = 100  # at most, for each token of the vocabulary
 TELLING_SHARE = 0.1  # of the time
 LEAST_DRAFTS = 10
 LEAST_GAIN_OF_A_DRAFT = 0.25  # accepted tokens; below it, no draft is cheap enough
+LEAST_DRAFT_LOSS = 0.05  # of a token's time
+LONG_DRAFT_TOKENS = 2  # from which checking a draft costs clearly more than a pass of one token
+LEAST_STALLED_S = 1
+SLOW_SAMPLE_MS = 0.5  # In a tiny model, even quick sampling is a large share of a token.
+LEAST_HEAVY_SAMPLING_SHARE = 0.5  # of the requests
+# These are the batches that advice names, in tokens.
 SMALLER_BATCH = 64
+SMALLEST_BATCH = 32
+SMALLER_GPU_BATCH = 512
 DRAFT_MODEL_FLAGS = ("-md", "--model-draft", "--spec-draft-model")
 
 
 def queueing(report: Report, symptoms: Symptoms) -> Finding | None:
+    """Find requests that wait because every slot is taken."""
     share = symptoms.queued_share or 0
     least = LEAST_QUEUED_SHARE if symptoms.queue_is_counted else LEAST_CROWDED_SHARE
-    if share < least or symptoms.busy_readings < 2:
+    if share < least or symptoms.busy_readings < LEAST_BUSY_READINGS:
         return None
     waiting = symptoms.mean_queued or 0
     if not symptoms.queue_is_counted and waiting <= 1:  # One more connection may be a client that keeps it alive.
@@ -31,7 +43,7 @@ def queueing(report: Report, symptoms: Symptoms) -> Finding | None:
     evidence = f"{waiting:.1f} requests waited on average while {served:.1f} were served"
     if not symptoms.queue_is_counted:
         evidence = f"With every slot taken, {waiting:.1f} more connections were open on average"
-    slots = f"its {symptoms.slots} {'slot' if symptoms.slots == 1 else 'slots'}" if symptoms.slots else "it serves"
+    slots = f"its {counted(symptoms.slots, 'slot')}" if symptoms.slots else "it serves"
     context = f" -c {report.settings.context * wanted}" if report.settings.context else ""
     return Finding(
         name="queueing",
@@ -48,17 +60,20 @@ def queueing(report: Report, symptoms: Symptoms) -> Finding | None:
     )
 
 
+def share_of_work(seconds: float, symptoms: Symptoms) -> float:
+    """Give some seconds as a share of the time in which the server worked."""
+    return min(1.0, seconds / symptoms.busy_s) if symptoms.busy_s else 0
+
+
 def prompt_cache_miss(report: Report, symptoms: Symptoms) -> Finding | None:
+    """Find long prompts that were computed again, although they look like the prompt before."""
     missed = symptoms.missed_prompts
-    share = min(1.0, symptoms.missed_s / symptoms.busy_s) if symptoms.busy_s else 0
+    share = share_of_work(symptoms.missed_s, symptoms)
     if missed < max(LEAST_MISSES, LEAST_MISSED_SHARE * symptoms.long_prompts) or share < TELLING_SHARE:
         return None
     advice = "If they share their start, move times and counters to the prompt's end."
-    keeps_more = [
-        flag
-        for each in (("--ctx-checkpoints", "--swa-checkpoints"), ("--swa-full",))
-        if (flag := spelled(report, *each))
-    ]
+    checkpoints = spelled(report, "--ctx-checkpoints", "--swa-checkpoints")
+    keeps_more = [flag for flag in (checkpoints, spelled(report, "--swa-full")) if flag]
     if report.engine == "llama.cpp" and keeps_more:
         advice += f" If the model is hybrid or has a sliding window, try {' or '.join(keeps_more)}."
     return Finding(
@@ -68,24 +83,32 @@ def prompt_cache_miss(report: Report, symptoms: Symptoms) -> Finding | None:
         summary="Long prompts are computed again from their start. Should they have been in the cache?",
         evidence=(
             f"{missed} of {symptoms.long_prompts} long prompts were about as long as the one before, and were under "
-            f"30% cached. Their {symptoms.missed_tokens:,} tokens took about {symptoms.missed_s:.1f} s, "
-            f"{share:.0%} of its work."
+            f"{LEAST_CACHED_SHARE:.0%} cached. Their {symptoms.missed_tokens:,} tokens took about "
+            f"{symptoms.missed_s:.1f} s, {share:.0%} of its work."
         ),
         advice=advice,
     )
 
 
+def smaller_batch(report: Report) -> int:
+    """Choose a batch that is short enough for other requests' tokens to come between the parts of a prompt."""
+    if report.engine_info.device:
+        return SMALLER_GPU_BATCH
+    batch = flag_value(report, "-b", "--batch-size", "LLAMA_ARG_BATCH") or ""
+    if not batch.isdecimal():
+        return SMALLER_BATCH
+    return min(SMALLER_BATCH, max(SMALLEST_BATCH, int(batch) // 2))
+
+
 def prefill_stalls(report: Report, symptoms: Symptoms) -> Finding | None:
-    share = min(1.0, symptoms.stalled_s / symptoms.busy_s) if symptoms.busy_s else 0
-    if symptoms.stalled_s < 1 or share < TELLING_SHARE:
+    """Find generating requests that stand still while another request's prompt is computed."""
+    share = share_of_work(symptoms.stalled_s, symptoms)
+    if symptoms.stalled_s < LEAST_STALLED_S or share < TELLING_SHARE:
         return None
     evidence = f"Generating requests stood still for {symptoms.stalled_s:.1f} s, {share:.0%} of its work"
     if symptoms.longest_stall_s:
         evidence += f", and for up to {symptoms.longest_stall_s:.1f} s at a time"
-    batch = flag_value(report, "-b", "--batch-size", "LLAMA_ARG_BATCH") or ""
-    smaller = min(SMALLER_BATCH, max(32, int(batch) // 2)) if batch.isdecimal() else SMALLER_BATCH
-    if report.engine_info.device:
-        smaller = 512
+    smaller = smaller_batch(report)
     return Finding(
         name="prefill_stalls",
         engine=report.engine,
@@ -109,15 +132,16 @@ def could_sampling_tell(report: Report) -> bool:
 
 
 def slow_sampling(report: Report, symptoms: Symptoms) -> Finding | None:
+    """Find expensive sampling, from its measured time or else from the settings that clients send."""
     advice = "Have the clients send a top_k of 20 to 100, and no penalties or grammar unless they need them."
     if flag_value(report, "--top-k", "LLAMA_ARG_TOP_K"):
         advice = f"Start it with --top-k 40. {advice}"
     sampling = next((row for row in report.stages if row.name == "sample"), None)
-    if sampling and sampling.share >= TELLING_SHARE and (sampling.ms_per_token or 0) >= 0.5:
+    if sampling and sampling.share >= TELLING_SHARE and (sampling.ms_per_token or 0) >= SLOW_SAMPLE_MS:
         gain = sampling.share
         summary = "The sampler's settings make each token expensive."
         evidence = f"Choosing a token takes {sampling.ms_per_token:.1f} ms, {sampling.share:.0%} of its time."
-    elif symptoms.heavy_sampling_share >= 0.5 and could_sampling_tell(report):
+    elif symptoms.heavy_sampling_share >= LEAST_HEAVY_SAMPLING_SHARE and could_sampling_tell(report):
         gain = 0.15
         summary = "The sampler's settings may make each token expensive."
         evidence = (
@@ -137,7 +161,7 @@ def slow_sampling(report: Report, symptoms: Symptoms) -> Finding | None:
 
 
 def draft_loss(report: Report, symptoms: Symptoms) -> Finding | None:
-    """Without drafts, each token would take a pass of its own, which is no slower than one that checks a draft."""
+    """Find speculative decoding whose accepted tokens do not pay for its drafts."""
     drafted = symptoms.drafted_tokens
     accepted = symptoms.accepted_tokens
     if symptoms.drafts < LEAST_DRAFTS or not drafted:
@@ -145,13 +169,14 @@ def draft_loss(report: Report, symptoms: Symptoms) -> Finding | None:
     gained = accepted / symptoms.drafts
     drafting = sum(row.share for row in report.stages if row.name == "draft")
     evidence = f"{accepted:,} of {drafted:,} drafted tokens were accepted, {gained:.2f} for each draft."
+    # Without drafts, each token would take a pass of its own, which is no slower than one that checks a draft.
     least_loss = 1 - (1 - drafting) * (1 + gained)
-    if drafting and least_loss >= 0.05:
+    if drafting and least_loss >= LEAST_DRAFT_LOSS:
         gain = least_loss
         evidence += (
             f" Drafting takes {drafting:.0%} of the time, so tokens would take at least {gain:.0%} less without."
         )
-    elif gained < LEAST_GAIN_OF_A_DRAFT and drafted / symptoms.drafts >= 2:
+    elif gained < LEAST_GAIN_OF_A_DRAFT and drafted / symptoms.drafts >= LONG_DRAFT_TOKENS:
         gain = 0.5
         evidence += f" So a pass computes {1 + drafted / symptoms.drafts:.1f} tokens, and keeps {1 + gained:.1f}."
     else:
@@ -174,9 +199,10 @@ def draft_loss(report: Report, symptoms: Symptoms) -> Finding | None:
 
 
 def reloads(report: Report, symptoms: Symptoms) -> Finding | None:
-    """One reload without a changed option is only a keep-alive that ran out."""
+    """Find a model that is unloaded and loaded again between requests."""
     count = symptoms.reloads
-    if count < (1 if symptoms.reload_causes else 2):
+    is_repeated = count > 1  # One reload without a changed option is only a keep-alive that ran out.
+    if not count or not (is_repeated or symptoms.reload_causes):
         return None
     evidence = f"It was loaded again {'once' if count == 1 else f'{count} times'} in {symptoms.watched_s:.0f} s"
     if symptoms.reload_s:
