@@ -17,11 +17,11 @@ from engine.errors import EngineError, InputError, LlmtopError  # noqa: E402
 
 if TYPE_CHECKING:
     from llmtop.api import Diff, Recording, Report, diff, load, profile
-    from llmtop.api_bench import Benchmark, bench
-    from llmtop.api_info import Info, info
-    from llmtop.api_tune import Tuning, tune
-    from llmtop.api_verify import Verification, verify
-    from llmtop.api_watch import attach, run
+    from llmtop.api.benchmarking import Benchmark, bench
+    from llmtop.api.describing import Info, info
+    from llmtop.api.tuning import Tuning, tune
+    from llmtop.api.verifying import Verification, verify
+    from llmtop.api.watching import attach, run
 
 __all__ = [
     "Benchmark", "Diff", "EngineError", "Info", "InputError", "LlmtopError", "Recording", "Report", "Tuning",
@@ -30,16 +30,16 @@ __all__ = [
 
 NAMES_BY_MODULE = {
     "llmtop.api": ("Diff", "Recording", "Report", "diff", "load", "profile"),
-    "llmtop.api_bench": ("Benchmark", "bench"),
-    "llmtop.api_info": ("Info", "info"),
-    "llmtop.api_tune": ("Tuning", "tune"),
-    "llmtop.api_verify": ("Verification", "verify"),
-    "llmtop.api_watch": ("attach", "run"),
+    "llmtop.api.benchmarking": ("Benchmark", "bench"),
+    "llmtop.api.describing": ("Info", "info"),
+    "llmtop.api.tuning": ("Tuning", "tune"),
+    "llmtop.api.verifying": ("Verification", "verify"),
+    "llmtop.api.watching": ("attach", "run"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    """The API is imported on first use, so that the command line starts quickly."""
+    """Import a name of the API on first use, so that the command line starts quickly."""
     for module, names in NAMES_BY_MODULE.items():
         if name in names:
             return getattr(importlib.import_module(module), name)

@@ -18,19 +18,21 @@ from click.shell_completion import CompletionItem
 from engine import __version__
 from engine.errors import EngineError, InputError, LlmtopError
 from llmtop.commands import COMMANDS
-from llmtop.terminal import warn
-from llmtop.values import SERVER_URL, file_names
-from llmtop.verbosity import VERBOSE_FLAGS, add_verbose_option
+from llmtop.options.values import SERVER_URL, file_names
+from llmtop.options.verbosity import VERBOSE_FLAGS, add_verbose_option
+from llmtop.output.terminal import warn
 
+# A shell reports 128 plus the number of the signal, which is SIGINT or SIGPIPE.
 INTERRUPTED = 130
 CLOSED_PIPE = 141
 FILE_ENDINGS = (".gguf", ".json")
+TYPO_SIMILARITY = 0.75  # A word that is this similar to a command is taken for a typo.
 PROMPT_FLAGS = ("-p", "--prompt")
 
 
 @contextmanager
 def own_code_for_a_closed_pipe() -> Iterator[None]:
-    """click would exit with 1, which means a failed gate."""
+    """Exit as SIGPIPE would if the reader has gone. click would exit with 1, which means a failed gate."""
     try:
         yield
         sys.stdout.flush()
@@ -44,8 +46,10 @@ class Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         first = next(dropwhile(lambda word: word in VERBOSE_FLAGS, args), "")
-        if first not in (*self.commands, "-h", "--help", "--version") and (args or not ctx.resilient_parsing):
-            close = get_close_matches(first, self.commands, 1, 0.75)
+        is_known = first in (*self.commands, "-h", "--help", "--version")
+        completes_first_word = ctx.resilient_parsing and not args  # The shell asks which commands there are.
+        if not is_known and not completes_first_word:
+            close = get_close_matches(first, self.commands, n=1, cutoff=TYPO_SIMILARITY)
             if close and not Path(first).exists() and not ctx.resilient_parsing:
                 raise click.UsageError(f"There is no command or file '{first}'. Did you mean '{close[0]}'?")
             args = ["attach" if SERVER_URL.match(first) else "live", *args]
@@ -128,9 +132,8 @@ def run() -> int:
     if sys.platform == "win32":
         words = expand_file_patterns(words)
     try:
-        return (
-            llmtop.main(words, prog_name="llmtop", standalone_mode=False) or 0
-        )  # click expands no words that it is given
+        # click expands no patterns in words that it is given.
+        return llmtop.main(words, prog_name="llmtop", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message(), err=True)
         return error.exit_code
@@ -148,6 +151,7 @@ def run() -> int:
 
 
 def main() -> None:
+    """Prepare the process, run the command line, and exit."""
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # idle BLAS threads would spin on the cores being measured
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name in ("stdin", "stdout", "stderr"):

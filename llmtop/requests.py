@@ -122,6 +122,7 @@ def gpu_layer_count(given: object) -> int:
 
 
 def make_load(options: Mapping[str, Any]) -> Load:
+    """Build what a model is given, and refuse options that contradict each other."""
     prompt_flags = [flag_of(name) for name in PROMPT_OPTIONS if name in options]
     if len(prompt_flags) > 1:
         raise InputError(f"{' and '.join(prompt_flags)} each set the prompt. Give only one.")

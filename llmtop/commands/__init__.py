@@ -1,4 +1,7 @@
-"""One file for each command. They import the engine only when they run, so that --help is quick."""
+"""The commands, with a file for each. `dashboard.py`, `watching.py` and `benchmark_result.py` hold what several share.
+
+A command imports the engine only when it runs, so that --help is quick.
+"""
 
 from llmtop.commands.attach import attach
 from llmtop.commands.bench import bench

@@ -1,14 +1,11 @@
 """llmtop attach"""
 
-from typing import Any
-
 import click
 
-from engine.servers.keys import KEY_VARIABLE, api_key_from
-from llmtop.terminal import progress_bar
-from llmtop.watching import Watch, watch, watch_options
-
-api_key_option = click.option("--api-key", metavar="KEY", help=f"The server's key. {KEY_VARIABLE} hides it from ps.")
+from engine.servers.keys import api_key_from
+from llmtop.commands.watching import Watch, watch, watch_options
+from llmtop.options.table import api_key_option
+from llmtop.output.terminal import progress_bar
 
 
 def attach_to(target: str | None, options: Watch, key: str | None = None, *, measure_peaks: bool = False) -> int:
@@ -43,7 +40,7 @@ def attach_to(target: str | None, options: Watch, key: str | None = None, *, mea
 @api_key_option
 @click.option("--measure-peaks", is_flag=True, help="Measure this machine's roofs first, if the server is idle.")
 @watch_options
-def attach(target: str | None, api_key: str | None, measure_peaks: bool, **given: Any) -> int:
+def attach(target: str | None, api_key: str | None, measure_peaks: bool, options: Watch) -> int:
     """Watch a running server, and see why it is slow.
 
     It knows llama-server, Ollama, vLLM and SGLang, and finds the one on this machine by itself. It only reads: it
@@ -56,4 +53,4 @@ def attach(target: str | None, api_key: str | None, measure_peaks: bool, **given
       llmtop attach http://gpu-box:8080
       llmtop attach --duration 30 --format markdown
     """
-    return attach_to(target, Watch(**given), api_key, measure_peaks=measure_peaks)
+    return attach_to(target, options, api_key, measure_peaks=measure_peaks)

@@ -1,23 +1,28 @@
 """llmtop bench"""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import asdict
 
 from engine.bench.axes import AXIS_OPTIONS, Value
-from engine.errors import InputError
+from engine.errors import EngineError, InputError
 from engine.settings import DEFAULT_BENCH_BUDGET, DEFAULT_BENCH_TIMEOUT
-from llmtop.commands.attach import api_key_option
 from llmtop.commands.bench_url import ServerOptions, bench_servers
-from llmtop.groups import group, output_options, run_options
-from llmtop.load_options import TrafficOptions, traffic_options
-from llmtop.next_command import suggest
-from llmtop.options import PROMPT_TEXT, Option, select
-from llmtop.output import Output
+from llmtop.commands.benchmark_result import print_warnings_and_gate
+from llmtop.operations.reporting import GATE_FAILED
+from llmtop.options.groups import group, named_models_option, output_options, run_options
+from llmtop.options.table import PROMPT_TEXT, Option, api_key_option, select
+from llmtop.options.traffic import TrafficOptions, traffic_options
+from llmtop.options.values import MOST_SECONDS, PATH, SERVER_URL, ListOf, Number
+from llmtop.output.destination import Output
+from llmtop.output.next_command import suggest
+from llmtop.output.terminal import progress_bar, warn
 from llmtop.requests import RunOptions
-from llmtop.terminal import progress_bar, warn
-from llmtop.values import PATH, SERVER_URL, ListOf, Number
+
+if TYPE_CHECKING:
+    from llmtop.operations.benchmarking import Comparison
 
 
 def axis_table() -> dict[str, Option]:
@@ -29,11 +34,44 @@ def axis_table() -> dict[str, Option]:
     return table
 
 
+def refuse_server_options(traffic: TrafficOptions, served_models: list[str] | None, api_key: str | None) -> None:
+    """Refuse the options that need a server, for a command line that has no URL."""
+    flags = traffic.given_flags
+    if served_models:
+        flags.append("--served-model")
+    if api_key:
+        flags.append("--api-key")
+    if flags:
+        raise InputError(f"{flags[0]} is for a server. Give its URL, or leave that out.")
+
+
+def bench_models(comparison: "Comparison", output: Output) -> int:
+    """Run the comparison, print the result, and return the exit code."""
+    from llmtop.exports.bench import document
+    from llmtop.exports.bench_answer import profile_arguments
+    from llmtop.operations.benchmarking import compare
+
+    output.refuse_to_overwrite(*comparison.models, comparison.reference)
+    if comparison.lacks_a_model:
+        raise click.UsageError("Give at least one model: a GGUF file, or `demo`.", click.get_current_context())
+    with progress_bar() as progress:
+        result, cells = compare(comparison, progress)
+    output.emit(result, lambda: document(result, cells), lambda: [asdict(row) for row in result.results])
+    print_warnings_and_gate(result, output)
+
+    is_gate = comparison.threshold is not None
+    has_measurements = any(row.runs for row in result.results)
+    if not has_measurements or (is_gate and result.gate is None):
+        warn(next((row.error for row in result.results if row.error), "Nothing was measured."))
+        return EngineError.exit_code
+    if not is_gate and (arguments := profile_arguments(cells)):
+        suggest(output, "see where the time goes", "profile", *arguments)
+    return GATE_FAILED if result.verdict == "slower" else 0
+
+
 @click.command()
 @click.argument("models", nargs=-1, type=PATH, metavar="MODEL... | URL...")
-@click.option(
-    "-m", "--model", "named_models", multiple=True, type=PATH, metavar="MODEL", help="Another way to give a MODEL."
-)
+@named_models_option
 @group("axes", dict, axis_table())
 @run_options(
     "context",
@@ -51,7 +89,7 @@ def axis_table() -> dict[str, Option]:
 @click.option("--ollama-model", "ollama_models", type=ListOf(str), metavar="NAME,...", help="Of a running Ollama.")
 @click.option(
     "--timeout",
-    type=Number(0.01, 1e6),
+    type=Number(0.01, MOST_SECONDS),
     default=DEFAULT_BENCH_TIMEOUT,
     metavar="SECONDS",
     help=f"For a run or turn. Default: {DEFAULT_BENCH_TIMEOUT}.",
@@ -59,7 +97,7 @@ def axis_table() -> dict[str, Option]:
 @click.option("--fail-on-regression", "gate", type=Number(0, 1000), metavar="PERCENT", help="Exit 1 if B is slower.")
 @click.option(
     "--budget",
-    type=Number(0, 1e6),
+    type=Number(0, MOST_SECONDS),
     metavar="SECONDS",
     help=f"For added rounds, or for that gate. Default: {DEFAULT_BENCH_BUDGET}.",
 )
@@ -102,22 +140,16 @@ def bench(
       llmtop bench http://127.0.0.1:8080 --concurrency 1,2,4,8 --max-ttft 1000
     """
     names = [*models, *named_models]
-    if any(SERVER_URL.match(name) for name in names):
-        if binaries or ollama_models or quality or reference or not all(SERVER_URL.match(name) for name in names):
+    urls = [name for name in names if SERVER_URL.match(name)]
+    if urls:
+        if urls != names or binaries or ollama_models or quality or reference:
             raise InputError("A server is compared only with other servers. Give URLs alone, or no URL.")
-        given = ServerOptions(served_models, api_key, timeout, gate, budget)
-        return bench_servers(names, axes, run, traffic, given, output)
-    if traffic.given or served_models or api_key:
-        flag = next(iter(traffic.given), "--served-model" if served_models else "--api-key")
-        raise InputError(f"{flag} is for a server. Give its URL, or leave that out.")
+        options = ServerOptions(served_models=served_models, api_key=api_key, timeout=timeout, gate=gate, budget=budget)
+        return bench_servers(urls, axes, run, traffic, options, output)
+    refuse_server_options(traffic, served_models, api_key)
 
-    from llmtop.benchmarking import Comparison, compare
-    from llmtop.exports.bench import document, gate_line
-    from llmtop.exports.bench_answer import profile_arguments
+    from llmtop.operations.benchmarking import Comparison
 
-    output.refuse_to_overwrite(*names, reference)
-    if not names and (binaries or not ollama_models):
-        raise click.UsageError("Give at least one model: a GGUF file, or `demo`.", click.get_current_context())
     comparison = Comparison(
         models=names,
         axes=axes,
@@ -130,18 +162,4 @@ def bench(
         quality=quality,
         reference=reference,
     )
-    with progress_bar() as progress:
-        result, cells = compare(comparison, progress)
-    output.emit(result, lambda: document(result, cells), lambda: [asdict(row) for row in result.results])
-    for warning in result.warnings:
-        warn(warning)
-    if result.gate and not output.is_shown:
-        click.echo(gate_line(result, result.gate), err=True)
-    if result.interrupted:
-        raise KeyboardInterrupt
-    if not any(row.runs for row in result.results) or (gate is not None and result.gate is None):
-        warn(next((row.error for row in result.results if row.error), "Nothing was measured."))
-        return 3
-    if gate is None and (arguments := profile_arguments(cells)):
-        suggest(output, "see where the time goes", "profile", *arguments)
-    return 1 if result.verdict == "slower" else 0
+    return bench_models(comparison, output)

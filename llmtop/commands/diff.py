@@ -3,16 +3,17 @@
 from typing import Any
 
 import click
-from msgspec.structs import asdict
 
 from engine.errors import InputError
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
-from llmtop.groups import output_options
-from llmtop.next_command import as_argument, suggest
-from llmtop.output import Output
-from llmtop.recordings import read
-from llmtop.terminal import warn
-from llmtop.values import PATH, Number
+from llmtop.operations.recordings import read
+from llmtop.operations.reporting import GATE_FAILED
+from llmtop.options.groups import output_options
+from llmtop.options.values import PATH, Number
+from llmtop.output.destination import Output
+from llmtop.output.next_command import suggest
+from llmtop.output.terminal import warn
+from llmtop.shell_words import as_argument
 
 PERCENT: dict[str, Any] = {"type": Number(0, 1000), "metavar": "PERCENT"}
 
@@ -33,7 +34,7 @@ def diff(a: str, b: str, threshold: float | None, drift: float, gate: float | No
       llmtop diff before.json after.json --fail-on-regression 5 --drift 0
     """
     from engine.analysis.diff import compare
-    from llmtop.exports.diff import document, last_line
+    from llmtop.exports.diff import csv_rows, document, last_line
 
     output.refuse_to_overwrite(a, b)
     if gate is not None:
@@ -43,19 +44,10 @@ def diff(a: str, b: str, threshold: float | None, drift: float, gate: float | No
     least_change = DEFAULT_THRESHOLD if threshold is None else threshold / 100
     result = compare(read(a, warn), read(b, warn), least_change, drift / 100)
 
-    def rows() -> list[dict[str, Any]]:
-        total, *others = result.phase_changes
-        table = [asdict(stage) for stage in result.stages]
-        for phase in (*others, total):
-            name = "total" if phase is total else f"total ({phase.name})"
-            figures = {"ratio": phase.ratio, "interval": phase.interval, "verdict": phase.verdict}
-            table.append({"name": name, "phase": phase.name, **figures})
-        return table
-
-    output.emit(result, lambda: document(result, is_gate=gate is not None), rows)
+    output.emit(result, lambda: document(result, is_gate=gate is not None), lambda: csv_rows(result))
     if gate is None:
         suggest(output, "see them side by side", "replay", as_argument(b), "--baseline", as_argument(a))
         return 0
     if not output.is_shown:
         click.echo(last_line(result, is_gate=True), err=True)
-    return 1 if result.regressed else 0
+    return GATE_FAILED if result.regressed else 0

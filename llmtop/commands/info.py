@@ -4,13 +4,14 @@ import click
 from msgspec.structs import asdict
 
 from engine.settings import Settings
-from llmtop.groups import output_options, run_options
-from llmtop.memory_sizes import memory_bytes
-from llmtop.next_command import as_argument, suggest
-from llmtop.output import Output
+from llmtop.options.groups import named_models_option, output_options, run_options
+from llmtop.options.values import PATH
+from llmtop.output.destination import Output
+from llmtop.output.next_command import suggest
+from llmtop.output.terminal import progress_bar
 from llmtop.requests import RunOptions
-from llmtop.terminal import progress_bar
-from llmtop.values import PATH
+from llmtop.shell_words import as_argument
+from llmtop.sizes import memory_bytes
 
 
 def flags_to_repeat(settings: Settings) -> list[str]:
@@ -27,9 +28,7 @@ def flags_to_repeat(settings: Settings) -> list[str]:
 
 @click.command()
 @click.argument("models", nargs=-1, type=PATH, metavar="MODEL...")
-@click.option(
-    "-m", "--model", "named_models", multiple=True, type=PATH, metavar="MODEL", help="Another way to give a MODEL."
-)
+@named_models_option
 @click.option("--memory", metavar="SIZE", help="The memory to fit in, such as 8G or 16GiB. Default: what is free.")
 @run_options("context", "cache_type", "threads")
 @output_options()
@@ -46,8 +45,8 @@ def info(
       llmtop info model-Q4_K_M.gguf model-Q8_0.gguf --memory 8G
     """
     from engine.analysis.info import SideBySide
-    from llmtop.api_info import describe_models
     from llmtop.exports.info import context_rows, one_model, side_by_side
+    from llmtop.operations.describing import describe_models
 
     models += named_models
     if not models or not all(models):

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from engine.errors import InputError
 from engine.garbage import collecting_rarely
-from llmtop.dashboard import pick_model, refuse_dashboard_options, show_dashboard, wants_dashboard
-from llmtop.groups import (
+from llmtop.commands.dashboard import pick_model, refuse_dashboard_options, show_dashboard, wants_dashboard
+from llmtop.operations.recordings import names_a_recording, read, recording_of, reopen
+from llmtop.operations.reporting import print_report, suggest_after_profile, suggest_after_report
+from llmtop.options.groups import (
     Gates,
     Looks,
     looks_options,
@@ -18,14 +20,13 @@ from llmtop.groups import (
     require_model,
     run_options,
 )
-from llmtop.next_command import as_argument, engine_flags
-from llmtop.options import MEASUREMENT, focus_option
-from llmtop.output import Output
-from llmtop.recordings import names_a_recording, read, recording_of, reopen
-from llmtop.reporting import print_report, suggest_after_profile, suggest_after_report
+from llmtop.options.table import MEASUREMENT, focus_option
+from llmtop.options.values import PATH, Number
+from llmtop.output.destination import Output
+from llmtop.output.next_command import engine_flags
+from llmtop.output.terminal import progress_bar, warn
 from llmtop.requests import RunOptions, parse_run_options
-from llmtop.terminal import progress_bar, warn
-from llmtop.values import PATH, Number
+from llmtop.shell_words import as_argument
 
 if TYPE_CHECKING:
     from tui.sources import Source
@@ -62,7 +63,7 @@ def profile_words(name: str, run: RunOptions) -> list[str]:
 def attach_to_chosen(pid: str, run: RunOptions, focus: str | None, looks: Looks, output: Output) -> int:
     """Watch the server that was chosen in the picker."""
     from llmtop.commands.attach import attach_to
-    from llmtop.watching import Watch
+    from llmtop.commands.watching import Watch
 
     if flags := [flag for flag in run.flags if flag not in ("--record", "--redact")]:
         raise InputError(f"{flags[0]} cannot change a running server. Leave it out, or choose a model.")

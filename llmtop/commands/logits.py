@@ -1,18 +1,19 @@
 """llmtop logits and llmtop tokenize"""
 
 import click
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from engine.errors import InputError
 from engine.records.names import without_folders
-from llmtop.exports.document import Lines, Table
-from llmtop.groups import model_argument, output_options, run_options
-from llmtop.next_command import as_argument, engine_flags, suggest
-from llmtop.options import ENGINE, PROMPT, PROMPT_TEXT
-from llmtop.output import Output
+from llmtop.exports.document import Lines
+from llmtop.options.groups import model_argument, output_options, run_options
+from llmtop.options.table import ENGINE, PROMPT, PROMPT_TEXT
+from llmtop.output.destination import Output
+from llmtop.output.next_command import engine_flags, suggest
+from llmtop.output.terminal import progress_bar, warn
 from llmtop.requests import RunOptions
-from llmtop.terminal import progress_bar, warn
-from tui.text import number, token_text
+from llmtop.shell_words import as_argument
+from tui.text import token_text
 
 MOST_IDS_SUGGESTED = 12  # More would not fit on the line that names the next command.
 
@@ -34,6 +35,7 @@ def logits(model: str, run: RunOptions, output: Output) -> None:
     """
     from engine.child import isolated
     from engine.inference.profiling.logits import top_logits
+    from llmtop.exports.logits import csv_rows, logits_table
 
     output.refuse_to_overwrite(model)
     if run.load.prompt is None and run.load.ids is None and run.load.prompt_tokens is None:
@@ -43,22 +45,8 @@ def logits(model: str, run: RunOptions, output: Output) -> None:
         result = isolated(top_logits, spec, progress=progress)
     if result.not_finite:
         warn(result.not_finite.message)
-    rows = [
-        [
-            *((str(place.position), token_text(place.text)) if not rank else ("", "")),
-            str(entry.id),
-            token_text(entry.text),
-            number(entry.logit, 3),
-            number(entry.logprob, 3),
-        ]
-        for place in result.positions
-        for rank, entry in enumerate(place.top)
-    ]
     title = f"{without_folders(model)} on {result.engine}"
-    table = Table(title, ("position", "<after", "id", "<next", "logit", "logprob"), rows)
-    output.emit(
-        result, lambda: [table], lambda: [{"position": p.position} | asdict(e) for p in result.positions for e in p.top]
-    )
+    output.emit(result, lambda: [logits_table(title, result)], lambda: csv_rows(result))
     suggest(output, "check the engine against a reference", "verify", as_argument(model), *engine_flags(run.settings))
 
 

@@ -2,14 +2,14 @@
 
 import click
 
-from llmtop.groups import Gates, gate_options, model_argument, report_output_options, run_options
-from llmtop.options import MEASUREMENT, focus_option
-from llmtop.output import Output
-from llmtop.recordings import recording_of
-from llmtop.reporting import print_report, suggest_after_profile
+from llmtop.operations.recordings import recording_of
+from llmtop.operations.reporting import print_report, suggest_after_profile
+from llmtop.options.groups import Gates, gate_options, model_argument, report_output_options, run_options
+from llmtop.options.table import MEASUREMENT, focus_option
+from llmtop.options.values import Whole
+from llmtop.output.destination import Output
+from llmtop.output.terminal import progress_bar, warn
 from llmtop.requests import RunOptions
-from llmtop.terminal import progress_bar, warn
-from llmtop.values import Whole
 
 
 @click.command()

@@ -1,13 +1,12 @@
 """llmtop run"""
 
 import sys
-from typing import Any
 
 import click
 
 from engine.errors import InputError
-from llmtop.terminal import progress_bar
-from llmtop.watching import Watch, watch, watch_options
+from llmtop.commands.watching import Watch, watch, watch_options
+from llmtop.output.terminal import progress_bar
 
 
 def print_variables() -> None:
@@ -27,7 +26,7 @@ def print_variables() -> None:
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 @click.option("--print-env", is_flag=True, help="Print the variables that put the probe into a service or a container.")
 @watch_options
-def run(command: tuple[str, ...], print_env: bool, **given: Any) -> int:
+def run(command: tuple[str, ...], print_env: bool, options: Watch) -> int:
     """Start a server with the probe inside, and see every stage of it.
 
     COMMAND is any program that uses ggml as a shared library. Its clients use it as always, and quitting stops it.
@@ -40,7 +39,6 @@ def run(command: tuple[str, ...], print_env: bool, **given: Any) -> int:
       llmtop run -- ollama serve
       llmtop run --record old.json --no-dashboard -- llama-bench -m model.gguf
     """
-    options = Watch(**given)
     if print_env:
         is_watched = options.record or options.gates.limits or options.duration or options.trace_every
         if command or is_watched or options.redact or options.output.is_chosen:

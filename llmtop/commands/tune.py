@@ -3,15 +3,15 @@
 import click
 
 from engine.errors import InputError
-from llmtop.groups import output_options, run_options
-from llmtop.load_options import TrafficOptions, traffic_options
-from llmtop.next_command import suggest
-from llmtop.options import choice
-from llmtop.output import Output
+from llmtop.operations.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
+from llmtop.options.groups import output_options, run_options
+from llmtop.options.table import choice
+from llmtop.options.traffic import TrafficOptions, traffic_options
+from llmtop.options.values import MOST_SECONDS, Number
+from llmtop.output.destination import Output
+from llmtop.output.next_command import suggest
+from llmtop.output.terminal import progress_bar
 from llmtop.requests import RunOptions
-from llmtop.terminal import progress_bar
-from llmtop.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
-from llmtop.values import Number
 
 
 def parse_axes(tried: tuple[str, ...]) -> dict[str, list[str]]:
@@ -28,7 +28,7 @@ def parse_axes(tried: tuple[str, ...]) -> dict[str, list[str]]:
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- llama-server ...")
 @click.option("--for", "objective", type=choice(*DEFAULT_LOADS), default="decode", help="Default: decode.")
-@click.option("--budget", type=Number(1, 1e6), default=DEFAULT_BUDGET, metavar="SECONDS", help="Default: 300.")
+@click.option("--budget", type=Number(1, MOST_SECONDS), default=DEFAULT_BUDGET, metavar="SECONDS", help="Default: 300.")
 @click.option("--try", "tried", multiple=True, metavar="FLAG=A,B", help="Search these values too; on,off for a switch.")
 @click.option("--keep", "kept", multiple=True, metavar="FLAG", help="Leave this flag as it is.")
 @traffic_options

@@ -6,15 +6,17 @@ import click
 
 from engine.settings import ENGINES
 from llmtop.exports.verify import csv_rows, document
-from llmtop.groups import model_argument, output_options, run_options
-from llmtop.next_command import as_argument, engine_flags, suggest
-from llmtop.options import ENGINE, PROMPT
-from llmtop.output import Output
-from llmtop.recordings import names_a_recording
+from llmtop.operations.recordings import names_a_recording
+from llmtop.operations.reporting import GATE_FAILED
+from llmtop.operations.verifying import compare_outputs
+from llmtop.options.groups import model_argument, output_options, run_options
+from llmtop.options.table import ENGINE, PROMPT
+from llmtop.options.values import PATH, Number
+from llmtop.output.destination import Output
+from llmtop.output.next_command import engine_flags, suggest
+from llmtop.output.terminal import progress_bar
 from llmtop.requests import RunOptions
-from llmtop.terminal import progress_bar
-from llmtop.values import PATH, Number
-from llmtop.verifying import compare_outputs
+from llmtop.shell_words import as_argument
 
 if TYPE_CHECKING:
     from engine.bench.verdict import Verification
@@ -73,4 +75,4 @@ def verify(
         result = compare_outputs(model, against, run, {"kl": kl, "tie": tie, "activation": activation}, progress)
     output.emit(result, lambda: document(result), lambda: csv_rows(result))
     suggest_next(result, model, against, run, output)
-    return 0 if result.passed else 1
+    return 0 if result.passed else GATE_FAILED

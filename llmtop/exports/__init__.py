@@ -17,5 +17,6 @@ PROFILE_EXPORTS = {
 
 
 def exporter(name: str) -> "Callable[[Report, Recording], Iterable[str]]":
+    """Import the function that writes one of `PROFILE_EXPORTS`."""
     export: Callable[[Report, Recording], Iterable[str]] = pkgutil.resolve_name(f"{__name__}.{name}:export")
     return export

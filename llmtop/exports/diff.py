@@ -1,6 +1,9 @@
 """A diff as people read it."""
 
 import re
+from typing import Any
+
+from msgspec.structs import asdict
 
 from engine.analysis.diff import Diff, Difference, StageChange
 from engine.records.names import short_names
@@ -14,24 +17,24 @@ PATH_START = ("/", "~", "./", "../")
 
 
 def interval(ends: tuple[float, float] | None, scale: float = 1, form: str = ".2f") -> str:
-    """Returns an interval as text, such as `0.98 to 1.04`."""
+    """Return an interval as text, such as `0.98 to 1.04`."""
     return "n/a" if ends is None else f"{ends[0] * scale:{form}} to {ends[1] * scale:{form}}"
 
 
 def stage_name(stage: StageChange) -> str:
-    """Returns a stage's name, with its phase unless that is decode."""
+    """Return a stage's name, with its phase unless that is decode."""
     return stage.name if stage.phase == "decode" else f"{stage.name} ({stage.phase})"
 
 
 def in_words(value: str) -> str:
-    """Returns a setting's value as a user would write it."""
+    """Return a setting's value as a user would write it."""
     if delay := DELAY.fullmatch(value):
         return f"{delay['stage']}={float(delay['ms']):g}"
     return WORDS.get(value, value)
 
 
 def difference_row(row: Difference) -> list[str]:
-    """Returns a setting and its two values. Paths keep only what tells them apart."""
+    """Return a setting and its two values. Paths keep only what tells them apart."""
     values = [row.a, row.b]
     shown = [
         short if value.startswith(PATH_START) else in_words(value)
@@ -41,7 +44,7 @@ def difference_row(row: Difference) -> list[str]:
 
 
 def differences_table(diff: Diff) -> Table:
-    """Returns what differs in the setup. The names inside the files matter only if the models are called alike."""
+    """Return what differs in the setup. The names inside the files matter only if the models are called alike."""
     if diff.models[0] == diff.models[1]:
         rows = [difference_row(row) for row in diff.differences]
     else:
@@ -51,7 +54,7 @@ def differences_table(diff: Diff) -> Table:
 
 
 def stages_table(diff: Diff) -> Table:
-    """Returns one row for each stage."""
+    """Return one row for each stage."""
     rows = [
         [
             stage_name(stage),
@@ -69,14 +72,14 @@ def stages_table(diff: Diff) -> Table:
 
 
 def phases_table(diff: Diff) -> Table:
-    """Returns one row for each phase that both recordings have."""
+    """Return one row for each phase that both recordings have."""
     rows = [[phase.name, f"{phase.ratio:.3f}", interval(phase.interval), phase.verdict] for phase in diff.phase_changes]
     title = f"Verdict, with a threshold of {diff.threshold * 100:g}% and a drift allowance of {diff.drift * 100:g}%"
     return Table(title, ("<phase", "time, B ÷ A", "99% interval", "<verdict"), rows)
 
 
 def advice(diff: Diff) -> list[str]:
-    """Returns how to get a finer verdict, if the total has none."""
+    """Return how to get a finer verdict, if the total has none."""
     if diff.verdict != "inconclusive":
         return []
     remedy = "lower --drift" if diff.drift else "record more runs"
@@ -84,7 +87,7 @@ def advice(diff: Diff) -> list[str]:
 
 
 def last_line(diff: Diff, *, is_gate: bool) -> str:
-    """Says whether B passed, and how large a slowdown of a whole phase had to be to show."""
+    """Say whether B passed, and how large a slowdown of a whole phase had to be to show."""
     blamed = [phase.name for phase in diff.phase_changes if phase.verdict == "slower"]
     blamed += [stage_name(stage) for stage in diff.stages if stage.verdict == "slower"]
     names = ", ".join(blamed[:MAX_BLAMED])
@@ -102,7 +105,7 @@ def last_line(diff: Diff, *, is_gate: bool) -> str:
 
 
 def document(diff: Diff, *, is_gate: bool = False) -> Document:
-    """Returns the whole report of a diff."""
+    """Return the whole report of a diff."""
     figures = []
     for row in diff.figures:
         figures.append([row.name, figure(row.a), figure(row.b), number(row.b / row.a if row.a and row.b else None, 2)])
@@ -114,3 +117,14 @@ def document(diff: Diff, *, is_gate: bool = False) -> Document:
         Lines("", [*diff.notes, *advice(diff)]),
         Lines("", [last_line(diff, is_gate=is_gate)]),
     ]
+
+
+def csv_rows(diff: Diff) -> list[dict[str, Any]]:
+    """Return a row for each stage, and then one for each phase. The main phase comes last, as the total."""
+    main_phase, *other_phases = diff.phase_changes
+    rows = [asdict(stage) for stage in diff.stages]
+    for phase in (*other_phases, main_phase):
+        name = "total" if phase is main_phase else f"total ({phase.name})"
+        figures = {"ratio": phase.ratio, "interval": phase.interval, "verdict": phase.verdict}
+        rows.append({"name": name, "phase": phase.name, **figures})
+    return rows

@@ -5,17 +5,23 @@ from typing import NamedTuple
 
 
 class Facts(NamedTuple):
+    """Labels and their values, one pair to a line."""
+
     title: str
     pairs: Sequence[tuple[str, str]]
 
 
 class Table(NamedTuple):
+    """Rows of cells under a header."""
+
     title: str
     columns: Sequence[str]  # those that begin with "<" hold words and align left
     rows: Sequence[Sequence[str]]
 
 
 class Lines(NamedTuple):
+    """Sentences, which Markdown shows as a list."""
+
     title: str
     lines: Sequence[str]
 
@@ -28,6 +34,8 @@ class Code(NamedTuple):
 
 
 class Plot(NamedTuple):
+    """A line chart. Each series has a name, its x values and its y values."""
+
     title: str
     x_label: str
     series: dict[str, tuple[Sequence[float], Sequence[float]]]

@@ -18,22 +18,27 @@ from tui.palette import DARK
 from tui.text import printable
 
 FILE_WIDTH = 160
+WIDEST_PLOT = 90
+PLOT_HEIGHT = 14
 WORD_STYLES = {**DARK.groups, "FAIL": "bold red", "pass": "green", "slower": "bold red", "faster": "bold green"}
 MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def plain(text: str) -> Text:
+    """Make text that rich reads no markup in. A group's name or a verdict gets its colour."""
     return Text(printable(text), WORD_STYLES.get(text, ""))
 
 
 def draw_plot(plot: Plot, width: int) -> str:
     from tui.plots import line_chart  # plotext is slow to import
 
-    return "\n".join(line.plain.rstrip() for line in line_chart(plot.series, plot.x_label, min(width, 90), 14))
+    lines = line_chart(plot.series, plot.x_label, min(width, WIDEST_PLOT), PLOT_HEIGHT)
+    return "\n".join(line.plain.rstrip() for line in lines)
 
 
 def renderable(part: Facts | Table | Lines | Plot, width: int) -> RenderableType:
+    """Return what rich prints for one part of a document."""
     match part:
         case Plot():
             return Text(draw_plot(part, width))
@@ -47,11 +52,16 @@ def renderable(part: Facts | Table | Lines | Plot, width: int) -> RenderableType
             rows = part.rows
             for name in part.columns:
                 grid.add_column(
-                    plain(name.lstrip("<")), justify="left" if name[:1] == "<" else "right", overflow="fold"
+                    plain(name.lstrip("<")), justify="left" if name.startswith("<") else "right", overflow="fold"
                 )
     for row in rows:
         grid.add_row(*map(plain, row))
     return grid
+
+
+def has_content(part: Facts | Table | Lines | Code | Plot | Folded) -> bool:
+    """Say whether a part has anything to show. Every kind of part holds that in its last field."""
+    return bool(part[-1])
 
 
 def unfolded(document: Document) -> Iterator[Facts | Table | Lines | Code | Plot]:
@@ -59,11 +69,12 @@ def unfolded(document: Document) -> Iterator[Facts | Table | Lines | Code | Plot
     for part in document:
         if isinstance(part, Folded):
             yield from unfolded(part.parts)
-        elif part[-1]:
+        elif has_content(part):
             yield part
 
 
 def as_text(document: Document, *, to_terminal: bool) -> str:
+    """Lay out a document with colours at the terminal's width, or without them for a file."""
     console = Console() if to_terminal else Console(width=FILE_WIDTH, color_system=None)
     with console.capture() as captured:
         for part in unfolded(document):
@@ -78,11 +89,13 @@ def as_text(document: Document, *, to_terminal: bool) -> str:
 
 
 def escape(text: str) -> str:
+    """Keep Markdown from reading formatting, links or mentions into text."""
     return MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text))
 
 
 def as_markdown(document: Document) -> Iterator[str]:
-    for part in (part for part in document if part[-1]):
+    """Give a document as GitHub's Markdown, piece by piece."""
+    for part in filter(has_content, document):
         if isinstance(part, Folded):
             if inside := "".join(as_markdown(part.parts)):
                 title = html.escape(printable(part.title))
@@ -101,14 +114,14 @@ def as_markdown(document: Document) -> Iterator[str]:
                 yield from (f"- **{escape(name)}**: {escape(value)}\n" for name, value in part.pairs)
             case Table():
                 names = [escape(name.lstrip("<")) for name in part.columns]
-                alignments = [":--" if name[:1] == "<" else "--:" for name in part.columns]
-                yield from (
-                    f"| {' | '.join(row)} |\n" for row in (names, alignments, *(map(escape, r) for r in part.rows))
-                )
+                alignments = [":--" if name.startswith("<") else "--:" for name in part.columns]
+                rows = [[escape(cell) for cell in row] for row in part.rows]
+                yield from (f"| {' | '.join(row)} |\n" for row in (names, alignments, *rows))
         yield "\n"
 
 
 def csv_cell(value: object) -> object:
+    """Flatten a value to one cell, in which a spreadsheet finds no formula."""
     if isinstance(value, dict):
         value = [f"{name}={item}" for name, item in value.items()]
     if isinstance(value, list | tuple):
@@ -131,5 +144,5 @@ def as_csv(rows: list[dict[str, Any]], columns: Sequence[str] = ()) -> str:
 
 
 def as_json(value: object) -> str:
-    """In ASCII, so that no control character reaches a terminal. msgspec writes what is not finite as null."""
+    """Write JSON in ASCII, so that no control character reaches a terminal. What is not finite becomes null."""
     return json.dumps(msgspec.json.decode(msgspec.json.encode(value)), indent=2) + "\n"

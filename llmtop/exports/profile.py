@@ -1,5 +1,6 @@
 """A profile as people read it."""
 
+import math
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -24,6 +25,7 @@ CSV_COLUMNS = (*Hotspot.__struct_fields__, "phase", "model", "engine", "threads"
 
 
 def shape_of(model: ModelInfo) -> str:
+    """Give a model's architecture and sizes in one line."""
     sizes = {"layers": model.layers, "wide": model.width, "heads": model.heads, "KV heads": model.kv_heads}
     sizes |= {"experts": model.experts, "used": model.experts_used, "tokens": model.vocabulary}
     counts = (f"{count:,} {name}" for name, count in sizes.items() if count)
@@ -31,7 +33,9 @@ def shape_of(model: ModelInfo) -> str:
 
 
 def setup(report: Report) -> Facts:
-    settings, machine = report.settings, report.machine
+    """Describe the model, engine and machine of llmtop's own run."""
+    settings = report.settings
+    machine = report.machine
     flash = {True: "on", False: "off", None: "auto"}[settings.flash_attention]
     options = (
         f"context {settings.context:,}, batch {settings.batch}, {settings.cache_type} cache, flash attention {flash}"
@@ -108,6 +112,7 @@ def other_phase(report: Report, name: str) -> str:
 
 
 def speed(report: Report) -> Facts:
+    """Give each phase's speed, and the latency of a token."""
     latency = report.decode.latency_ms
     ranks = ", ".join(f"{name} {figure(getattr(latency, name))}" for name in ("min", "p50", "p95", "p99", "max"))
     few = f" ({counted(latency.samples, 'sample')}: too few for {', '.join(latency.too_few_for)})"
@@ -117,7 +122,7 @@ def speed(report: Report) -> Facts:
         ("first token", figure(report.ttft_ms, "ms")),
         ("decode", speed_of(report.decode)),
         ("forward only", figure(report.decode.forward_tok_s, "tok/s")),
-        ("latency, ms", ranks + few * bool(latency.too_few_for)),
+        ("latency, ms", ranks + few if latency.too_few_for else ranks),
     ]
     if report.audio_s:
         pairs += [("real-time factor", f"{figure(report.rtf)} for {figure(report.audio_s, 's')} of audio")]
@@ -126,6 +131,7 @@ def speed(report: Report) -> Facts:
 
 
 def times_table(name: str, phase: Phase) -> Table:
+    """List the time of each stage of a phase."""
     rows = [
         [row.name, row.group, figure(row.ms_per_token), percent(row.share, 1), f"{row.calls:,}"]
         + [figure(value) for value in (row.total_ms, row.mean_us, row.min_us, row.max_us)]
@@ -137,6 +143,7 @@ def times_table(name: str, phase: Phase) -> Table:
 
 
 def rates_table(name: str, phase: Phase) -> Table:
+    """List the bytes and arithmetic of each stage of a phase, and how near it comes to its roof."""
     rows = [
         [
             row.name,
@@ -156,6 +163,7 @@ def rates_table(name: str, phase: Phase) -> Table:
 
 
 def groups_table(report: Report) -> Table:
+    """List the time of each group of stages, such as attention, in each phase."""
     rows = [
         [name, row.name, figure(row.ms_per_token), percent(row.share, 1), figure(row.gb_s), figure(row.gflop_s)]
         for name, phase in report.measured_phases().items()
@@ -165,7 +173,7 @@ def groups_table(report: Report) -> Table:
 
 
 def layers_table(phase: Phase) -> Table:
-    """In two halves, side by side."""
+    """List the time of each layer. The table is in two halves, side by side."""
     cells = [
         [
             str(row.layer),
@@ -176,12 +184,13 @@ def layers_table(phase: Phase) -> Table:
         ]
         for row in phase.layers
     ]
-    half = -(-len(cells) // 2)
+    half = math.ceil(len(cells) / 2)
     rows = [left + right for left, right in zip(cells[:half], [*cells[half:], [""] * 5], strict=False)]
     return Table("Layers of decode (◀ marks an outlier)", ("layer", "ms/tok", "GB/s", "vs median", "<") * 2, rows)
 
 
 def roofline(report: Report) -> Facts:
+    """Set what decode reached against this machine's measured peaks."""
     roof = report.roofline
     rates = (
         figure(roof.peak_gb_s, "GB/s"),
@@ -203,6 +212,7 @@ def roofline(report: Report) -> Facts:
 
 
 def memory(report: Report) -> Facts:
+    """Give the memory and the page faults of llmtop's own run."""
     use = report.memory
     return Facts(
         "Memory",
@@ -216,6 +226,7 @@ def memory(report: Report) -> Facts:
 
 
 def slowest(report: Report) -> Table:
+    """List the slowest tokens, with the stage that grew most in each."""
     rows = [
         [
             str(token.run),
@@ -235,6 +246,7 @@ def slowest(report: Report) -> Table:
 
 
 def assertions(report: Report) -> Table:
+    """List each gate with its verdict."""
     gates = [
         [
             gate.name,
@@ -348,7 +360,7 @@ def bug_report(report: Report, *, full: bool = False) -> Document:
 
 
 def rows(report: Report) -> list[dict[str, Any]]:
-    """One for each stage of each phase, decode first."""
+    """Give the CSV, with a row for each stage of each phase. Decode comes first."""
     return [
         asdict(row) | {"phase": name, "model": report.model.name, "engine": report.engine, "threads": report.threads}
         for name, phase in reversed(report.measured_phases().items())

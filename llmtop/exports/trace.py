@@ -114,15 +114,23 @@ def request_events(requests: list[Request], tracks: Tracks) -> Iterator[Event]:
         if request.at_ns <= request.arrived_ns:
             continue
         lane = next((lane for lane, ns in enumerate(free_from) if ns <= request.arrived_ns), len(free_from))
-        free_from[lane : lane + 1] = [request.at_ns]
+        if lane == len(free_from):
+            free_from.append(request.at_ns)
+        else:
+            free_from[lane] = request.at_ns
         track = tracks.number(0, f"requests {lane + 1}")
         event = interval(f"request {request.id}", "request", track, request.arrived_ns, request.at_ns)
         yield event | {"args": asdict(request)}
 
 
+def first_headers(recording: Recording) -> dict[int, Header]:
+    """Give each model's header as it was before its first step, by the model's id."""
+    return {0: recording.header} | {loaded.id: recording.header_of(loaded.id) for loaded in recording.models}
+
+
 def estimate_bytes(recording: Recording, focus: str) -> int:
     """Estimate a trace's size from a sample of its steps. Traced ones are far larger, so they are sampled apart."""
-    headers = {0: recording.header} | {loaded.id: recording.header_of(loaded.id) for loaded in recording.models}
+    headers = first_headers(recording)
     kinds: dict[tuple[int, bool], list[Step]] = defaultdict(list)  # by model, and by whether they were traced
     for step in recording.steps:
         headers[step.model] = headers[step.model].after(step)
@@ -137,7 +145,7 @@ def estimate_bytes(recording: Recording, focus: str) -> int:
 
 def export(report: Report, recording: Recording) -> Iterator[str]:
     """Give the trace's text, a step at a time."""
-    headers = {0: recording.header} | {loaded.id: recording.header_of(loaded.id) for loaded in recording.models}
+    headers = first_headers(recording)
     roles = {loaded.id: loaded.role for loaded in recording.models}
     tracks = Tracks()
     name = f"{report.model.short_name} on {report.engine_info.title}"

@@ -11,55 +11,50 @@ if TYPE_CHECKING:
     from engine.bench.verdict import Verification
 
 POSITIONS_SHOWN = 12
+HARMLESS_VERDICTS = ("same", "near tie")
 
 
-def document(result: "Verification") -> Document:
-    positions, tolerance = result.positions, result.tolerance
-    worst = sorted(positions, key=lambda row: (row.verdict in ("same", "near tie"), -(row.kl or 0)))[:POSITIONS_SHOWN]
-    rows = [
-        [
-            str(row.position),
-            number(row.kl, 5),
-            str(row.top),
-            str(row.other_top),
-            number(row.largest_difference, 3),
-            row.verdict,
-        ]
-        for row in sorted(worst, key=lambda row: row.position)
-    ]
-    ties, differing = (sum(row.verdict == kind for row in positions) for kind in ("near tie", "differs"))
+def positions_table(result: "Verification") -> Table:
+    """List the worst positions: first those with another top token, and then those with the largest KL divergence."""
+    ranked = sorted(result.positions, key=lambda row: (row.verdict in HARMLESS_VERDICTS, -(row.kl or 0)))
+    rows = []
+    for row in sorted(ranked[:POSITIONS_SHOWN], key=lambda row: row.position):
+        tops = [str(row.top), str(row.other_top)]
+        rows.append([str(row.position), number(row.kl, 5), *tops, number(row.largest_difference, 3), row.verdict])
+    columns = ("position", "KL", "top", "other top", "largest Δ logit", "<verdict")
+    return Table("The positions that differ most", columns, rows)
+
+
+def error_plot(result: "Verification") -> Plot:
+    """Plot the relative error of each layer, if the layers could be compared."""
+    plot = Plot("Error by layer", "layer", {})
+    if errors := result.error_by_layer:
+        plot.series["relative error, %"] = (list(errors), [100 * error for error in errors.values()])
+    return plot
+
+
+def verdict_facts(result: "Verification") -> Facts:
+    """Say how far the two sides agree, and where they first diverge."""
+    tolerance = result.tolerance
+    verdicts = [row.verdict for row in result.positions]
+    mean_kl = f"{number(result.kl_mean, 5, 'nats')} over {len(verdicts):,} positions; tolerance {tolerance.kl:g}"
+    swaps = f"{verdicts.count('near tie')} near ties (within {tolerance.tie:g}), {verdicts.count('differs')} real"
     facts = [
         ("model", result.model),
         ("against", result.against),
-        (
-            "mean KL",
-            f"{number(result.kl_mean, 5, 'nats')} over {len(positions):,} positions; tolerance {tolerance.kl:g}",
-        ),
-        (
-            "same top token",
-            f"{percent(result.top1_agreement, 1)}; {ties} near ties (within {tolerance.tie:g}), {differing} real",
-        ),
+        ("mean KL", mean_kl),
+        ("same top token", f"{percent(result.top1_agreement, 1)}; {swaps}"),
         ("result", "pass" if result.passed else "FAIL"),
     ]
     if first := result.first_divergence:
-        place = [
-            f"{name} {value}" for name in ("position", "layer", "stage") if (value := getattr(first, name)) is not None
-        ]
-        facts.append(("first divergence", f"{', '.join(place)}: {first.detail}"))
-    errors = result.error_by_layer
-    return [
-        Table(
-            "The positions that differ most",
-            ("position", "KL", "top", "other top", "largest Δ logit", "<verdict"),
-            rows,
-        ),
-        Plot(
-            "Error by layer",
-            "layer",
-            {"relative error, %": ([*errors], [100 * e for e in errors.values()])} if errors else {},
-        ),
-        Facts("Verdict", facts),
-    ]
+        coordinates = {"position": first.position, "layer": first.layer, "stage": first.stage}
+        place = ", ".join(f"{name} {value}" for name, value in coordinates.items() if value is not None)
+        facts.append(("first divergence", f"{place}: {first.detail}"))
+    return Facts("Verdict", facts)
+
+
+def document(result: "Verification") -> Document:
+    return [positions_table(result), error_plot(result), verdict_facts(result)]
 
 
 def csv_rows(result: "Verification") -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from engine import machine
 from engine.analysis.findings.machine import too_many_threads
 from engine.analysis.report import build_report
 from engine.bench.tune.axes import thread_counts
-from llmtop.values import ListOf
+from llmtop.options.values import ListOf
 from tests.synthetic import recording
 
 

@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 import llmtop
-from llmtop import api_watch
 from tests.attaching import complete
 from tests.helpers import run
 from tests.llmtop.test_tune import server  # noqa: F401 (a fixture)
 from tests.programs import find_llama_cpp, llama_server
+from tui.server_source import ServerSource
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
 
@@ -72,7 +72,7 @@ def test_an_interrupted_run_stops_the_program(monkeypatch):
     def interrupt(_source):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(api_watch.ServerSource, "is_over", property(interrupt))
+    monkeypatch.setattr(ServerSource, "is_over", property(interrupt))
     with pytest.raises(KeyboardInterrupt):
         llmtop.run(SLEEPER)
 

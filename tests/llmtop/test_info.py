@@ -4,12 +4,13 @@ import shutil
 
 import pytest
 
+import llmtop
 from engine.analysis.context_cost import largest_context, lengths_to_show
 from engine.errors import InputError
 from engine.model.footprint import Footprint, LayerState
 from engine.records.descriptions import Peaks
-from llmtop import api_info
-from llmtop.memory_sizes import memory_bytes
+from llmtop.operations import describing
+from llmtop.sizes import memory_bytes
 from tests.helpers import refusal, run, run_json
 
 KV_BYTES_A_TOKEN = 2 * 2 * 2 * 32 * 2  # of the tiny model: layers, keys and values, heads, size, bytes
@@ -30,14 +31,14 @@ def test_a_doubtful_amount_of_memory_is_refused(given):
 
 
 def test_the_largest_context_is_the_last_that_fits(tiny):
-    weights = sum(tensor.bytes for tensor in api_info.info(tiny).tensors)
+    weights = sum(tensor.bytes for tensor in llmtop.info(tiny).tensors)
     memory = weights + 50 * KV_BYTES_A_TOKEN
-    assert api_info.info(tiny, memory=memory).largest_context == 50
-    assert api_info.info(tiny, memory=memory - 1).largest_context == 49
-    assert api_info.info(tiny, memory=memory, context=50).fits
-    assert not api_info.info(tiny, memory=memory, context=51).fits
-    assert api_info.info(tiny, memory=weights - 1).largest_context == 0
-    roomy = api_info.info(tiny, memory="1T")
+    assert llmtop.info(tiny, memory=memory).largest_context == 50
+    assert llmtop.info(tiny, memory=memory - 1).largest_context == 49
+    assert llmtop.info(tiny, memory=memory, context=50).fits
+    assert not llmtop.info(tiny, memory=memory, context=51).fits
+    assert llmtop.info(tiny, memory=weights - 1).largest_context == 0
+    roomy = llmtop.info(tiny, memory="1T")
     assert roomy.largest_context == roomy.trained_context
 
 
@@ -53,8 +54,8 @@ def test_the_lengths_end_at_the_longest_trained_context():
 
 def test_the_ceiling_is_the_bandwidth_over_the_bytes_read(tiny, monkeypatch):
     peaks = Peaks(**dict.fromkeys(Peaks.__struct_fields__, 1) | {"gb_s": 10.0})
-    monkeypatch.setattr(api_info, "known_peaks", lambda _threads: peaks)
-    info = api_info.info(tiny, context="8k")
+    monkeypatch.setattr(describing, "known_peaks", lambda _threads: peaks)
+    info = llmtop.info(tiny, context="8k")
     assert info.contexts[-1].context == 8192
     for cost in info.contexts:
         assert cost.ceiling_tok_s == pytest.approx(10e9 / (info.bytes_per_token + cost.context * KV_BYTES_A_TOKEN))

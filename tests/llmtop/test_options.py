@@ -10,12 +10,12 @@ import pytest
 from engine.errors import InputError
 from engine.settings import Load, Sampling, Settings
 from llmtop import cli
-from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options, run_options
-from llmtop.options import MEASUREMENT, OPTIONS, record_option
-from llmtop.output import Output
-from llmtop.reporting import print_report
+from llmtop.operations.reporting import print_report
+from llmtop.options.groups import Gates, Looks, gate_options, looks_options, report_output_options, run_options
+from llmtop.options.table import MEASUREMENT, OPTIONS, record_option
+from llmtop.options.values import ListOf
+from llmtop.output.destination import Output
 from llmtop.requests import parse_run_options
-from llmtop.values import ListOf
 from tests.helpers import refusal
 from tests.synthetic import recording, save
 
@@ -78,7 +78,8 @@ def test_any_recording_can_be_reported_and_gated(tmp_path, capsys):
         ("RUN --theme dark", "--theme is for the dashboard"),
         ("RUN --warmup 1", "--warmup cannot change a recording"),
         ("profile", "Give one model"),
-        ("info a -m b", "Give one model"),
+        ("profile a -m b", "Give one model"),
+        ("info", "Give a model"),
         ("profile m.gguf --record new.json -o new.json", "which this command uses"),
     ],
 )

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 import llmtop
 from engine.records.excerpt import excerpt
 from engine.records.steps import SETUP_PHASES, Changes
-from llmtop import export_size
 from llmtop.exports.trace import estimate_bytes
+from llmtop.output import export_size
 from tests import synthetic
 from tests.helpers import refusal, run
 

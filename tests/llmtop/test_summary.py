@@ -10,10 +10,10 @@ from engine.analysis.report import build_report
 from engine.analysis.results import Finding
 from llmtop.exports import diff, plain, profile
 from llmtop.exports.summary import summary
-from llmtop.groups import Gates
-from llmtop.next_command import suggest
-from llmtop.output import Output
-from llmtop.reporting import print_report
+from llmtop.operations.reporting import print_report
+from llmtop.options.groups import Gates
+from llmtop.output.destination import Output
+from llmtop.output.next_command import suggest
 from tests.helpers import run
 from tests.synthetic import HEADER, recording, save, served
 

@@ -19,7 +19,7 @@ from engine.progress import silent
 from engine.settings import Load
 from llmtop.exports.bench import results_table
 from llmtop.exports.plain import as_csv
-from llmtop.options import OPTIONS
+from llmtop.options.table import OPTIONS
 from tests.programs import find_llama_cpp
 
 

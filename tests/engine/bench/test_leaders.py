@@ -17,11 +17,11 @@ from engine.bench.sweeps import sweeps
 from engine.errors import InputError
 from engine.machine import this_machine
 from engine.progress import silent
-from llmtop.api_bench import bench
-from llmtop.benchmarking import Comparison, cells_of, method_of
+from llmtop.api.benchmarking import bench
 from llmtop.exports.bench import document
 from llmtop.exports.bench_answer import kl_in_words, profile_arguments
 from llmtop.exports.plain import as_text
+from llmtop.operations.benchmarking import Comparison, cells_of, method_of
 from llmtop.requests import parse_run_options
 
 FILES = ["/long/path/q8.gguf", "/long/path/q4.gguf"]

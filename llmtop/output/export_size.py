@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from llmtop.step_range import StepRange
+from llmtop.output.step_range import StepRange
 from tui.text import size
 
 if TYPE_CHECKING:

@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING
 
 from engine.analysis.gates import apply_gates
 from engine.errors import InputError
-from llmtop.export_size import narrowed, trace_warning
 from llmtop.exports import PROFILE_EXPORTS, exporter
-from llmtop.groups import Gates
-from llmtop.next_command import as_argument, suggest
-from llmtop.output import Output
-from llmtop.recordings import names_a_recording
+from llmtop.operations.recordings import names_a_recording
+from llmtop.options.groups import Gates
+from llmtop.output.destination import Output
+from llmtop.output.export_size import narrowed, trace_warning
+from llmtop.output.next_command import suggest
+from llmtop.output.terminal import warn
 from llmtop.requests import FilePath, RunOptions
-from llmtop.terminal import warn
+from llmtop.shell_words import as_argument
 
 if TYPE_CHECKING:
     from engine.analysis.results import Report

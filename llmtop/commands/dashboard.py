@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from engine.errors import InputError
 from engine.garbage import collecting_rarely
-from llmtop.groups import Looks
-from llmtop.next_command import as_argument, suggest
-from llmtop.output import Output
-from llmtop.recordings import read
-from llmtop.terminal import warn
+from llmtop.operations.recordings import read
+from llmtop.options.groups import Looks
+from llmtop.output.destination import Output
+from llmtop.output.next_command import suggest
+from llmtop.output.terminal import warn
+from llmtop.shell_words import as_argument
 from tui.text import printable
 
 if TYPE_CHECKING:

@@ -1,33 +1,39 @@
 """The options that describe a load on a server, which `bench URL` and `tune` share."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 from engine.errors import InputError
-from llmtop.groups import group
-from llmtop.options import Option
-from llmtop.values import ListOf, Number, Whole
+from llmtop.options.groups import group
+from llmtop.options.table import Option
+from llmtop.options.values import ListOf, Number, Whole
+
+if TYPE_CHECKING:
+    from engine.bench.load.traffic import Level
 
 MOST_CLIENTS = 4096
 MOST_REQUESTS = 1_000_000
+LEAST_RATE = 0.001  # requests a second
+MOST_RATE = 10_000
+LEAST_LIMIT_MS = 0.001
 TRAFFIC_OPTIONS = {
     "concurrency": Option(
         "--concurrency", ListOf(Whole(1, MOST_CLIENTS)), "N,...", "Clients that each wait for their answer."
     ),
     "rate": Option(
-        "--rate", ListOf(Number(0.001, 10_000)), "N,...", "Requests a second, at random times, in their place."
+        "--rate", ListOf(Number(LEAST_RATE, MOST_RATE)), "N,...", "Requests a second, at random times, in their place."
     ),
     "requests": Option("--requests", Whole(1, MOST_REQUESTS), "N", "In each round. Default: a few for each client."),
     "prompts": Option("--prompts", click.Path(path_type=Path), "FILE", "Your own prompts, as JSON Lines."),
-    "max_ttft": Option("--max-ttft", Number(0.001), "MS", "The longest time to the first token that is good."),
-    "max_tpot": Option("--max-tpot", Number(0.001), "MS", "The longest time per output token that is good."),
+    "max_ttft": Option("--max-ttft", Number(LEAST_LIMIT_MS), "MS", "The longest time to the first token that is good."),
+    "max_tpot": Option("--max-tpot", Number(LEAST_LIMIT_MS), "MS", "The longest time per output token that is good."),
 }
 
 
 class TrafficOptions(NamedTuple):
-    """An option that was not given is None."""
+    """The load to send to a server. An option that was not given is None."""
 
     concurrency: list[int] | None = None
     rate: list[float] | None = None
@@ -37,12 +43,14 @@ class TrafficOptions(NamedTuple):
     max_tpot: float | None = None
 
     @property
-    def given(self) -> list[str]:
+    def given_flags(self) -> list[str]:
         """The flags that were given."""
         return [TRAFFIC_OPTIONS[name].flags for name, value in self._asdict().items() if value is not None]
 
-    def levels(self, default_clients: int = 1) -> list[tuple[int | None, float | None]]:
+    def levels(self, default_clients: int = 1) -> "list[Level]":
         """Give each load as a number of clients or as a rate."""
+        from engine.bench.load.traffic import Level
+
         if self.concurrency and self.rate:
             raise InputError("--concurrency makes a closed loop, and --rate an open one. Give only one.")
         if self.requests and self.requests < max(self.concurrency or [0]):
@@ -50,8 +58,8 @@ class TrafficOptions(NamedTuple):
                 f"--requests {self.requests} cannot keep that many clients busy. Give at least one for each."
             )
         if self.rate:
-            return [(None, rate) for rate in self.rate]
-        return [(clients, None) for clients in self.concurrency or [default_clients]]
+            return [Level(concurrency=None, rate=rate) for rate in self.rate]
+        return [Level(concurrency=clients, rate=None) for clients in self.concurrency or [default_clients]]
 
 
 traffic_options = group("traffic", TrafficOptions, TRAFFIC_OPTIONS)  # gives `traffic: TrafficOptions`

@@ -1,6 +1,5 @@
 """`llmtop.bench`: compares models and settings from Python."""
 
-import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,8 @@ from engine.bench.results import Benchmark
 from engine.errors import InputError
 from engine.progress import silent
 from engine.settings import DEFAULT_BENCH_TIMEOUT
-from llmtop.benchmarking import Comparison, compare
+from llmtop.api.arguments import check_number
+from llmtop.operations.benchmarking import Comparison, compare
 from llmtop.requests import FilePath, parse_run_options
 
 __all__ = ["Benchmark", "bench"]
@@ -73,13 +73,6 @@ def axes_in(options: Mapping[str, Any]) -> dict[str, list[Value]]:
     return axes
 
 
-def check_amounts(**amounts: object) -> None:
-    """Refuse an amount that is given, and is not a number of 0 or more."""
-    for name, amount in amounts.items():
-        if amount is not None and not (isinstance(amount, int | float) and 0 <= amount < math.inf):
-            raise InputError(f"The option {name} cannot be {amount!r}. Give a number of 0 or more.")
-
-
 def bench(
     *models: FilePath | Sequence[FilePath],
     quality: bool = False,
@@ -116,7 +109,9 @@ def bench(
     known = (*AXIS_OPTIONS, *COMMON_OPTIONS)
     if unknown := options.keys() - known:
         raise InputError(f"There is no option {min(unknown)}. Choose from {', '.join(known)}.")
-    check_amounts(threshold=threshold, budget=budget, timeout=timeout)
+    check_number("threshold", threshold)
+    check_number("budget", budget)
+    check_number("timeout", timeout)
     comparison = Comparison(
         models=[os.fspath(model) for given in models for model in listed("models", given)],
         axes=axes_in(options),
@@ -129,7 +124,7 @@ def bench(
         quality=quality,
         reference=os.fspath(reference) if reference else None,
     )
-    if not comparison.models and (comparison.binaries or not comparison.ollama_models):
+    if comparison.lacks_a_model:
         raise InputError('Give at least one model: a GGUF file, or "demo".')
     result, _ = compare(comparison, silent)
     if result.interrupted:

@@ -1,21 +1,12 @@
 """What `llmtop.verify` and `llmtop.tune` return: results that print and save themselves, as a report does."""
 
-from pathlib import Path
-
 from engine.bench import verdict
 from engine.bench.tune import results
-from engine.errors import InputError
+from llmtop.api.arguments import output_to
 from llmtop.exports import tune, verify
 from llmtop.exports.plain import as_text
-from llmtop.groups import COMMON_FORMATS
-from llmtop.output import Output, choose_output
+from llmtop.options.groups import COMMON_FORMATS
 from llmtop.requests import FilePath
-
-
-def output_to(path: FilePath, form: str | None) -> Output:
-    if form is not None and form not in COMMON_FORMATS:
-        raise InputError(f"There is no format '{form}'. Choose from {', '.join(COMMON_FORMATS)}.")
-    return choose_output(COMMON_FORMATS, form, Path(path))
 
 
 class Verification(verdict.Verification, kw_only=True):
@@ -26,7 +17,7 @@ class Verification(verdict.Verification, kw_only=True):
 
     def save(self, path: FilePath, *, format: str | None = None) -> None:
         """Write text, markdown, json or csv. The file's ending chooses, unless `format` does."""
-        output_to(path, format).emit(self, lambda: verify.document(self), lambda: verify.csv_rows(self))
+        output_to(path, format, COMMON_FORMATS).emit(self, lambda: verify.document(self), lambda: verify.csv_rows(self))
 
 
 class Tuning(results.Tuning, kw_only=True):
@@ -37,4 +28,4 @@ class Tuning(results.Tuning, kw_only=True):
 
     def save(self, path: FilePath, *, format: str | None = None) -> None:
         """Write text, markdown, json or csv. The file's ending chooses, unless `format` does."""
-        output_to(path, format).emit(self, lambda: tune.document(self), lambda: tune.csv_rows(self))
+        output_to(path, format, COMMON_FORMATS).emit(self, lambda: tune.document(self), lambda: tune.csv_rows(self))

@@ -1,6 +1,5 @@
 """`llmtop.run` and `llmtop.attach`. Neither touches a signal handler, so both work in any thread."""
 
-import sys
 import time
 import warnings
 from collections.abc import Mapping
@@ -14,13 +13,12 @@ from engine.progress import silent
 from engine.servers.keys import api_key_from
 from engine.watch.attach import AttachSpec, start_attached
 from engine.watch.launch import start_watched
-from llmtop.api_arguments import Command, check_assertions, check_number, words_of
-from llmtop.api_report import Report
-from llmtop.recordings import redacted_if_asked
+from llmtop.api.arguments import Command, check_assertions, check_number, words_of
+from llmtop.api.report import Report
+from llmtop.operations.recordings import redacted_if_asked
+from llmtop.operations.watching import MOST_TRACE_EVERY, POLL_SECONDS, finish, print_last_lines, recording_from
 from llmtop.requests import FilePath
-from llmtop.watching import POLL_SECONDS, finish, report_on
 from tui.server_source import ServerSource
-from tui.text import printable
 
 __all__ = ["attach", "run"]
 
@@ -54,7 +52,7 @@ def run(
     """
     words = words_of(command)
     focus = parse_focus(focus)
-    check_watch(duration, trace_every, assertions)
+    check_watch_arguments(duration, trace_every, assertions)
     program, worker = start_watched(
         words, path_of(record), silent, has_input=False, step_every=trace_every, redact=redact, holds_signals=False
     )
@@ -94,7 +92,7 @@ def attach(
     if duration is None:
         raise InputError("attach needs to know when to end. Give a duration in seconds.")
     focus = parse_focus(focus)
-    check_watch(duration, trace_every, assertions)
+    check_watch_arguments(duration, trace_every, assertions)
     spec = AttachSpec(
         target=None if target is None else str(target),
         key=api_key_from(api_key),
@@ -114,9 +112,9 @@ def path_of(record: FilePath | None) -> Path | None:
     return Path(record).expanduser() if record else None
 
 
-def check_watch(duration: float | None, trace_every: int, assertions: Mapping[str, float] | None) -> None:
+def check_watch_arguments(duration: float | None, trace_every: int, assertions: Mapping[str, float] | None) -> None:
     check_number("duration", duration)
-    check_number("trace_every", trace_every, 0, 1_000_000, whole=True)
+    check_number("trace_every", trace_every, 0, MOST_TRACE_EVERY, whole=True)
     check_assertions(assertions)
 
 
@@ -134,12 +132,11 @@ def watch_to_the_end(source: ServerSource) -> None:
 def conclude(source: ServerSource, redact: bool, focus: str, assertions: Mapping[str, float] | None) -> Report:
     """Raise what went wrong, or else give the report. Notices that it does not hold become warnings."""
     if source.program and (failure := source.program.failure()):
-        for line in source.program.last_lines():
-            print(printable(line), file=sys.stderr)
+        print_last_lines(source.program)
         raise failure
     if source.error:
         raise source.error
-    recording = report_on(source)
+    recording = recording_from(source)
     for notice in dict.fromkeys(source.notices):
         if notice not in recording.header.engine.notes:
             warnings.warn(notice, stacklevel=3)

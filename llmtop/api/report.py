@@ -1,14 +1,12 @@
 """The report that the Python API returns: the analysis's figures, which can also print and save themselves."""
 
-from pathlib import Path
-
 from msgspec.structs import asdict
 
 from engine.analysis import results
-from engine.errors import InputError
 from engine.records.recording import Recording
-from llmtop.output import ENDINGS, choose_output
-from llmtop.reporting import write_report
+from llmtop.api.arguments import output_to
+from llmtop.operations.reporting import write_report
+from llmtop.output.destination import ENDINGS
 from llmtop.requests import FilePath
 
 FORMATS = ("text", *ENDINGS)
@@ -40,7 +38,5 @@ class Report(results.Report, kw_only=True, dict=True):
         trace. `full` adds every table to text, and unfolds them in Markdown. `steps`, such as "101-200", limits a
         trace, a flame graph or a CSV to those steps.
         """
-        if format is not None and format not in FORMATS:
-            raise InputError(f"There is no format '{format}'. Choose from {', '.join(FORMATS)}.")
-        output = choose_output(FORMATS, format, Path(path), full).with_steps(steps)
+        output = output_to(path, format, FORMATS, full=full).with_steps(steps)
         write_report(self, vars(self).get("recording"), output)

@@ -3,11 +3,8 @@
 import shlex
 
 from engine.settings import Settings
-from llmtop.output import Output
-from llmtop.shell_words import as_argument
+from llmtop.output.destination import Output
 from tui.text import printable
-
-__all__ = ["as_argument", "engine_flags", "suggest"]
 
 
 def suggest(output: Output, purpose: str, *words: object) -> None:

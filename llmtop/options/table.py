@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import click
 
 from engine.analysis.focus import parse_focus
+from engine.servers.keys import KEY_VARIABLE
 from engine.settings import CACHE_TYPES, ENGINES, MAX_BATCH, MAX_CONTEXT, MAX_RUNS, MAX_THREADS, MAX_TOP
-from llmtop import values
-from llmtop.prompt_option import PromptOption
-from llmtop.values import Number, TokenCount, Whole
+from llmtop.options import values
+from llmtop.options.prompt import PromptOption
+from llmtop.options.values import Number, TokenCount, Whole
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -136,3 +137,4 @@ def declare(table: Mapping[str, Option]) -> Decorator:
 focus_option = declare(select("focus"))  # gives `focus: str | None`
 record_option = declare(select("record"))  # gives `record: Path | None`, for a command without `run_options`
 redact_option = declare(select("redact"))  # gives `redact: bool | None`, likewise
+api_key_option = click.option("--api-key", metavar="KEY", help=f"The server's key. {KEY_VARIABLE} hides it from ps.")

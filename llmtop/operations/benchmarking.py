@@ -31,6 +31,13 @@ class Comparison(NamedTuple):
     quality: bool
     reference: str | None
 
+    @property
+    def lacks_a_model(self) -> bool:
+        """Whether a model file is needed and none was given. Only Ollama brings models of its own."""
+        if self.models:
+            return False
+        return bool(self.binaries) or not self.ollama_models
+
 
 def common_settings(comparison: Comparison) -> Settings:
     """Return the settings of all cells, with the engine that the listed values need."""

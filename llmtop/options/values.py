@@ -14,11 +14,12 @@ from llmtop.sizes import expand_size
 
 SERVER_URL = re.compile(r"https?://(?!(www\.)?(hf|huggingface)\.co/)", re.IGNORECASE)  # the hub's are models
 MAX_LIST = 256
+MOST_SECONDS = 1_000_000  # of a budget or a timeout
 PATH = click.Path(readable=False)  # for the shell to complete; whoever opens it says what is wrong with it
 
 
 class Number(click.FloatRange):
-    """click's own range lets NaN through."""
+    """A finite number, which may end in a percent sign. click's own range would let NaN through."""
 
     name = "number"
 
@@ -28,6 +29,8 @@ class Number(click.FloatRange):
 
 
 class Whole(click.IntRange):
+    """A whole number in a range, which --help gives in plain words."""
+
     name = "number"
 
     def _describe_range(self) -> str:
@@ -54,11 +57,12 @@ class GpuLayers(Whole):
 
 
 def file_names(_context: object = None, _parameter: object = None, incomplete: str = "") -> list[CompletionItem]:
-    """Leaves the completion to the shell."""
+    """Leave the completion of a file's name to the shell."""
     return [CompletionItem(incomplete, type="file")]
 
 
 def switch(text: str) -> bool | None:
+    """Read on, off or auto. For auto the engine decides, which None stands for."""
     try:
         return None if text.lower() == "auto" else bool(click.BOOL.convert(text, None, None))
     except click.BadParameter:
@@ -66,6 +70,7 @@ def switch(text: str) -> bool | None:
 
 
 def token_ids(text: str) -> tuple[int, ...]:
+    """Read ids with commas or spaces between them, as in 1,2,3 or [1, 2, 3]."""
     try:
         return tuple(map(int, text.strip("[] \n").replace(",", " ").split()))
     except ValueError:
@@ -73,6 +78,7 @@ def token_ids(text: str) -> tuple[int, ...]:
 
 
 def delay(text: str) -> tuple[str, float] | None:
+    """Read STAGE=MS, or `none`, which in a list of `bench` is the cell without a delay."""
     if text == "none":
         return None
     if not (match := re.fullmatch(r"([\w.+]+)=(\d{1,4}(?:\.\d+)?)", text)):
@@ -86,6 +92,7 @@ def recording_path(name: str) -> Path | None:
 
 
 def prompt_file(name: str) -> str:
+    """Read a prompt from a UTF-8 file, and drop a byte order mark."""
     try:
         with Path(name).expanduser().open(encoding="utf-8-sig") as file:
             text = file.read(MAX_PROMPT_BYTES + 1)
@@ -98,25 +105,36 @@ def prompt_file(name: str) -> str:
     return text
 
 
+def thread_sweep() -> list[int]:
+    """List the numbers of threads to try: each up to 4, the even ones up to 8, and then every fourth."""
+    cores = usable_cores()
+    spaced = [count for count in (1, 2, 3, 4, 6, *range(8, cores + 1, 4)) if count <= cores]
+    return sorted({*spaced, default_threads(), cores})
+
+
 class ListOf(click.ParamType):  # type: ignore[type-arg]
     """Values with commas between them. Whole numbers may be ranges, and threads may be `sweep`."""
 
     name = "list"
 
     def __init__(self, kind: Any, *, unique: bool = True) -> None:
-        self.kind, self.unique = click.types.convert_type(kind), unique
+        self.kind = click.types.convert_type(kind)
+        self.unique = unique
 
-    def expand(self, item: str, name: str | None) -> list[str]:
-        if item == "sweep" and name == "threads":
-            cores = usable_cores()
-            spaced = [n for n in range(1, cores + 1) if n <= 4 or n % (4 if n > 8 else 2) == 0]
-            return [str(n) for n in sorted({*spaced, default_threads(), cores})]
+    def expand(self, item: str, option_name: str | None) -> list[str]:
+        """Return the values that one item of the list stands for."""
+        if item == "sweep" and option_name == "threads":
+            return [str(count) for count in thread_sweep()]
         if isinstance(self.kind, Whole) and (ends := re.fullmatch(r"(\d{1,9})-(\d{1,9})", item)):
-            return [str(n) for n in range(int(ends[1]), int(ends[2]) + 1)[: MAX_LIST + 1]] or [item]
+            # One more than a list may hold is enough to have it refused. So is a backward range, left as it is.
+            numbers = range(int(ends[1]), int(ends[2]) + 1)[: MAX_LIST + 1]
+            return [str(number) for number in numbers] or [item]
         return [item]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        items = [each for item in value.split(",") for each in self.expand(item.strip(), param.name if param else None)]
+        items = []
+        for item in value.split(","):
+            items += self.expand(item.strip(), param.name if param else None)
         if len(items) > MAX_LIST:
             self.fail(f"a list holds at most {MAX_LIST} values.", param, ctx)
         values = [self.kind.convert(item, param, ctx) for item in items]

@@ -20,10 +20,10 @@ from engine.analysis.gates import GATES
 from engine.errors import InputError
 from engine.redaction import hide
 from llmtop.exports import PROFILE_EXPORTS
-from llmtop.options import Decorator, Option, choice, declare, select
-from llmtop.output import choose_output
+from llmtop.options.table import Decorator, Option, choice, declare, select
+from llmtop.options.values import PATH, Number
+from llmtop.output.destination import choose_output
 from llmtop.requests import RunOptions, parse_run_options
-from llmtop.values import PATH, Number
 
 COMMON_FORMATS = ("text", "json", "csv", "markdown")
 
@@ -60,6 +60,7 @@ def group(argument: str, parse: Callable[..., object], table: Mapping[str, Optio
 
 
 def parse_optional_model(model: str = "", named_model: str = "") -> str | None:
+    """Return the model, whether it was given as an argument or with -m."""
     if model and named_model:
         raise click.UsageError("Give one model: a GGUF file, or `demo`.")
     return model or named_model or None
@@ -106,6 +107,7 @@ def output_options(formats: tuple[str, ...] = COMMON_FORMATS, *, has_summary: bo
 
 
 def gate_table() -> dict[str, Option]:
+    """Return an --assert-* option for each gate."""
     table = {}
     for name, gate in GATES.items():
         bound = "at least" if gate.comparison == ">=" else "at most"
@@ -132,3 +134,6 @@ optional_model_argument = group("model", parse_optional_model, MODEL_OPTIONS)  #
 report_output_options = output_options((*COMMON_FORMATS, *PROFILE_EXPORTS), has_summary=True)  # gives `output: Output`
 gate_options = group("gates", parse_gates, gate_table())  # gives `gates: Gates`
 looks_options = group("looks", Looks, LOOKS_OPTIONS)  # gives `looks: Looks`
+named_models_option = click.option(  # gives `named_models: tuple[str, ...]`, for a command that takes several
+    "-m", "--model", "named_models", multiple=True, type=PATH, metavar="MODEL", help="Another way to give a MODEL."
+)

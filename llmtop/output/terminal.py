@@ -14,6 +14,7 @@ SECONDS_BETWEEN_REDRAWS = 0.25  # drawing competes with the model for a core
 
 
 def warn(message: str) -> None:
+    """Print one line on standard error, with control characters made harmless."""
     print(f"llmtop: {printable(message)}", file=sys.stderr)
 
 

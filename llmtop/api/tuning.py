@@ -1,4 +1,4 @@
-"""`llmtop.tune`"""
+"""`llmtop.tune` searches a llama-server's flags from Python."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,11 +9,12 @@ from engine.bench.tune.search import Plan
 from engine.bench.tune.search import tune as search
 from engine.errors import InputError
 from engine.progress import silent
-from llmtop.api_arguments import Command, check_number, words_of
-from llmtop.api_results import Tuning
-from llmtop.load_options import MOST_CLIENTS, MOST_REQUESTS, TrafficOptions
+from llmtop.api.arguments import Command, check_number, words_of
+from llmtop.api.results import Tuning
+from llmtop.operations.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
+from llmtop.options.traffic import LEAST_LIMIT_MS, LEAST_RATE, MOST_CLIENTS, MOST_RATE, MOST_REQUESTS, TrafficOptions
+from llmtop.options.values import MOST_SECONDS
 from llmtop.requests import FilePath, parse_run_options
-from llmtop.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
 
 __all__ = ["Tuning", "tune"]
 
@@ -65,12 +66,12 @@ def tune(
         raise InputError(f"There is no objective {objective!r}. Choose from {', '.join(DEFAULT_LOADS)}.")
     if isinstance(keep, str) or any(isinstance(values, str | int) or not values for values in (tries or {}).values()):
         raise InputError("keep and each value of tries are lists, as in keep=['-t'] and tries={'-ctk': ['q8_0']}.")
-    check_number("budget", budget, 1, 1_000_000)
+    check_number("budget", budget, 1, MOST_SECONDS)
     check_number("concurrency", concurrency, 1, MOST_CLIENTS, whole=True)
-    check_number("rate", rate, 0.001, 10_000)
+    check_number("rate", rate, LEAST_RATE, MOST_RATE)
     check_number("requests", requests, 1, MOST_REQUESTS, whole=True)
-    check_number("max_ttft", max_ttft, 0.001)
-    check_number("max_tpot", max_tpot, 0.001)
+    check_number("max_ttft", max_ttft, LEAST_LIMIT_MS)
+    check_number("max_tpot", max_tpot, LEAST_LIMIT_MS)
     traffic = TrafficOptions(
         concurrency=None if concurrency is None else [concurrency],
         rate=None if rate is None else [rate],

@@ -1,4 +1,4 @@
-"""`llmtop.verify`"""
+"""`llmtop.verify` compares the logits of two engines or files from Python."""
 
 import os
 from typing import Unpack
@@ -6,11 +6,11 @@ from typing import Unpack
 from msgspec.structs import asdict
 
 from engine.progress import silent
-from llmtop.api_arguments import check_names, check_number
-from llmtop.api_results import Verification
-from llmtop.options import ENGINE
+from llmtop.api.arguments import check_names, check_number
+from llmtop.api.results import Verification
+from llmtop.operations.verifying import compare_outputs
+from llmtop.options.table import ENGINE
 from llmtop.requests import PROMPT_OPTIONS, FilePath, Options, parse_run_options
-from llmtop.verifying import compare_outputs
 
 __all__ = ["Verification", "verify"]
 

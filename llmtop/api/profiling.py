@@ -1,4 +1,4 @@
-"""The public Python API."""
+"""`llmtop.profile`, `llmtop.load` and `llmtop.diff` make, open and compare recordings."""
 
 import warnings
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ from engine.errors import InputError
 from engine.progress import silent
 from engine.records.recording import Recording
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
-from llmtop.api_arguments import check_assertions
-from llmtop.api_report import Report
-from llmtop.recordings import read, recording_of, reopen
+from llmtop.api.arguments import check_assertions
+from llmtop.api.report import Report
+from llmtop.operations.recordings import read, recording_of, reopen
 from llmtop.requests import FilePath, Options, parse_run_options
 
 __all__ = ["Diff", "Recording", "Report", "diff", "load", "profile"]
@@ -62,7 +62,7 @@ def diff(
     threshold: float = DEFAULT_THRESHOLD,
     drift: float = DEFAULT_DRIFT,
 ) -> Diff:
-    """Whether `b` is slower than `a`, and in which stage. `threshold` and `drift` are shares: 0.05 is 5%."""
+    """Say whether `b` is slower than `a`, and in which stage. `threshold` and `drift` are shares: 0.05 is 5%."""
     if not (threshold >= 0 and drift >= 0):
         raise InputError("The threshold and the drift are shares, such as 0.05. Give 0 or more.")
     first, second = (side if isinstance(side, Recording) else load(side) for side in (a, b))

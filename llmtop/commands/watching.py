@@ -1,5 +1,6 @@
 """What `run` and `attach` share: their options, and a watch that ends in the dashboard's summary or in a report."""
 
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -9,26 +10,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from engine.errors import EngineError
 from engine.redaction import redacted
 from engine.servers import interrupts
-from llmtop.dashboard import open_dashboard, refuse_dashboard_options, suggest_report, wants_dashboard
-from llmtop.groups import Gates, Looks, gate_options, looks_options, report_output_options
-from llmtop.options import Decorator, focus_option, record_option, redact_option
-from llmtop.output import Output
-from llmtop.recordings import read, redacted_if_asked
-from llmtop.reporting import GATE_FAILED, print_report, refuse_empty_picture, suggest_after_report, tell_verdicts
-from llmtop.terminal import warn
-from llmtop.values import Number, Whole
+from llmtop.commands.dashboard import open_dashboard, refuse_dashboard_options, suggest_report, wants_dashboard
+from llmtop.operations.recordings import read, redacted_if_asked
+from llmtop.operations.reporting import (
+    GATE_FAILED,
+    print_report,
+    refuse_empty_picture,
+    suggest_after_report,
+    tell_verdicts,
+)
+from llmtop.operations.watching import MOST_TRACE_EVERY, POLL_SECONDS, finish, print_last_lines, recording_from
+from llmtop.options.groups import Gates, Looks, gate_options, looks_options, report_output_options
+from llmtop.options.table import Decorator, focus_option, record_option, redact_option
+from llmtop.options.values import Number, Whole
+from llmtop.output.destination import Output
+from llmtop.output.terminal import warn
 from tui.text import printable
 
 if TYPE_CHECKING:
     from engine.records.header import Header
-    from engine.records.recording import Recording
     from tui.server_source import ServerSource
 
-SECONDS_FOR_LAST_RECORDS = 30.0
-POLL_SECONDS = 0.25
 FORMATS_WITH_NOTES = ("text", "json", "markdown")
 WATCH_OPTIONS: tuple[Decorator, ...] = (
     record_option,
@@ -37,7 +41,7 @@ WATCH_OPTIONS: tuple[Decorator, ...] = (
     click.option("--no-dashboard", is_flag=True, help="Print the report at the end, even on a terminal."),
     click.option(
         "--trace-every",
-        type=Whole(0, 1_000_000),
+        type=Whole(0, MOST_TRACE_EVERY),
         default=0,
         metavar="N",
         help="Time the stages on a GPU in one pass of N, which slows that pass. The default is 0, for none.",
@@ -68,6 +72,7 @@ class Watch(NamedTuple):
 
     @property
     def needs_report(self) -> bool:
+        """Whether a report is built at the end, to print it or to apply the gates."""
         return not self.has_dashboard or bool(self.gates.limits)
 
     def check(self) -> None:
@@ -80,13 +85,21 @@ class Watch(NamedTuple):
 
 
 def watch_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the options of `Watch`. The command gets each as a keyword."""
-    for option in reversed(WATCH_OPTIONS):
-        command = option(command)
-    return command
+    """Add the options of a watch to a command, which gets them as `options: Watch`."""
+
+    @functools.wraps(command)
+    def with_watch(**values: Any) -> Any:
+        own = {name: value for name, value in values.items() if name in Watch._fields}
+        others = {name: value for name, value in values.items() if name not in Watch._fields}
+        return command(**others, options=Watch(**own))
+
+    decorated: Callable[..., Any] = with_watch
+    for option in reversed(WATCH_OPTIONS):  # decorators apply from the bottom up
+        decorated = option(decorated)
+    return decorated
 
 
-def tell(source: "ServerSource", output: Output) -> None:
+def print_notices(source: "ServerSource", output: Output) -> None:
     """Put the source's notices on standard error. A full disk or a closed pipe there must not end the watch.
 
     What `attach` cannot see is left to its report, if that has notes.
@@ -120,33 +133,16 @@ def follow(source: "ServerSource", output: Output) -> None:
         if source.status and source.status.what != awaited and " at http" in source.status.what:
             awaited = source.status.what
             source.notices.append(f"{awaited}.")
-        tell(source, output)
+        print_notices(source, output)
         time.sleep(POLL_SECONDS)
 
 
-def finish(source: "ServerSource") -> None:
-    """Stop the program that llmtop started, and wait for the last records."""
-    if source.program:
-        source.program.stop()
-    source.ask_to_finish()
-    deadline = time.monotonic() + SECONDS_FOR_LAST_RECORDS
-    while not source.finished and not source.worker_has_failed and time.monotonic() < deadline:
-        time.sleep(0.02)
-        source.poll()
-    source.close()
-
-
-def report_on(source: "ServerSource") -> "Recording":
-    if source.latest is None:
-        raise EngineError("llmtop was stopped before it had seen anything. Let it run for longer.")
-    return source.latest.recording()
-
-
 def gate_after_dashboard(source: "ServerSource", gates: Gates) -> int:
+    """Apply the gates to what the dashboard showed, print their verdicts, and return the exit code."""
     from engine.analysis.gates import apply_gates
     from engine.analysis.report import build_report
 
-    report = build_report(report_on(source))
+    report = build_report(recording_from(source))
     apply_gates(report, gates.limits)
     tell_verdicts(report)
     return 0 if report.passed else GATE_FAILED
@@ -186,27 +182,39 @@ def report_words(source: "ServerSource", options: Watch) -> list[str]:
     return ["attach", str(target), "--no-dashboard", *flags]
 
 
+def conclude_dashboard(source: "ServerSource", options: Watch, failure: Exception | None) -> int:
+    """Print the dashboard's summary, and then the program's last lines, the gates or the next command."""
+    for line in source.summary():
+        print(printable(line))
+    if failure and source.program:
+        print_last_lines(source.program)
+    elif options.gates.limits:
+        return gate_after_dashboard(source, options.gates)
+    elif not source.error:
+        suggest_report(source, report_words(source, options))
+    return 0
+
+
+def conclude_report(source: "ServerSource", options: Watch, failure: Exception | None) -> int:
+    """Print the report, unless the watch failed before anything was measured."""
+    print_notices(source, options.output)
+    has_failed = bool(failure or source.error)
+    if has_failed and not source.history.entries:
+        return 0
+    recording = redacted_if_asked(recording_from(source), options.redact)
+    code = print_report(recording, options.output, options.gates, focus=options.focus)
+    if not (options.gates.limits or options.redact or has_failed):
+        suggest_after_report(recording, options.output, saved=options.record)
+    return code
+
+
 def conclude(source: "ServerSource", options: Watch) -> int:
-    """Print the summary or the report. A program that failed has what it measured reported first."""
+    """Print the summary or the report, and return the exit code. A failure is raised only after that."""
     failure = source.program.failure() if source.program else None
-    code = 0
     if options.has_dashboard:
-        for line in source.summary():
-            print(printable(line))
-        if failure and source.program:
-            for line in source.program.last_lines():
-                print(printable(line), file=sys.stderr)
-        elif options.gates.limits:
-            code = gate_after_dashboard(source, options.gates)
-        elif not source.error:
-            suggest_report(source, report_words(source, options))
+        code = conclude_dashboard(source, options, failure)
     else:
-        tell(source, options.output)
-        if source.history.entries or not (failure or source.error):
-            recording = redacted_if_asked(report_on(source), options.redact)
-            code = print_report(recording, options.output, options.gates, focus=options.focus)
-            if not (options.gates.limits or options.redact or failure or source.error):
-                suggest_after_report(recording, options.output, saved=options.record)
+        code = conclude_report(source, options, failure)
     if error := failure or source.error:
         raise error
     return code

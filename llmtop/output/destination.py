@@ -10,7 +10,7 @@ import msgspec
 from engine.errors import InputError
 from llmtop.exports import PROFILE_EXPORTS
 from llmtop.exports.document import Document
-from llmtop.step_range import StepRange, parse_step_range
+from llmtop.output.step_range import StepRange, parse_step_range
 
 ENDINGS = PROFILE_EXPORTS | {"json": (".json",), "csv": (".csv",), "markdown": (".md", ".markdown")}
 FORMAT_WORDS = ("text", "jsonl", "md", "sql", *ENDINGS)
@@ -57,7 +57,7 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
     def emit(
         self, result: object, document: Callable[[], Document], rows: Callable[[], list[dict[str, Any]]] = list
     ) -> None:
-        """`result` is the JSON, `document` the text and the Markdown, and `rows` the CSV."""
+        """Write `result` as JSON, `document` as text or Markdown, or `rows` as CSV, whichever was chosen."""
         from llmtop.exports import plain
 
         if self.format == "json":
