@@ -22,6 +22,11 @@ def mean(figures: Iterable[float | None]) -> float | None:
     return statistics.fmean(reported) if reported else None
 
 
+def deviation(figures: Sequence[float]) -> float | None:
+    """Returns the standard deviation, or None if there are too few figures for one."""
+    return statistics.stdev(figures) if len(figures) > 1 else None
+
+
 class Sample(NamedTuple):
     """The figures of one run. What a program does not report is None."""
 

@@ -31,7 +31,8 @@ def rounds_to_decide(logarithms: list[float]) -> int | None:
 
 def find_leader(phase: Phase, speeds: Mapping[int, Speeds], looks: int = 1) -> Leader | None:
     """Compares the fastest of some cells with each other one. The keys are the cells' places in the results."""
-    means = {place: statistics.geometric_mean(filter(None, own)) for place, own in speeds.items() if any(own)}
+    measured = {place: [speed for speed in rounds if speed] for place, rounds in speeds.items()}
+    means = {place: statistics.geometric_mean(rounds) for place, rounds in measured.items() if rounds}
     if len(means) < 2:
         return None
     fastest, *others = sorted(means, key=lambda place: means[place], reverse=True)

@@ -22,37 +22,57 @@ SETTLE_SECONDS = 0.02  # for the other side's idle threads to stop spinning
 
 
 class Scenario(NamedTuple):
+    """The shape of one attention problem. The queries are the last of the `keys` positions."""
+
     name: str
-    batch: int
-    heads: int
-    kv_heads: int
     queries: int
     keys: int
-    key_size: int
-    value_size: int
+    batch: int = 1
+    heads: int = 8
+    kv_heads: int = 8
+    key_size: int = 64
+    value_size: int = 64
     causal: bool = True
     tile: int = TILE
 
+    @property
+    def shape(self) -> str:
+        """The sizes as the table shows them: batch×heads/KV heads, and then queries×keys×head size."""
+        sizes = str(self.key_size) if self.key_size == self.value_size else f"{self.key_size}/{self.value_size}"
+        return f"{self.batch}×{self.heads}/{self.kv_heads} {self.queries}×{self.keys}×{sizes}"
+
+    def causal_mask(self) -> np.ndarray | None:
+        """Returns [queries, keys], which is true where a key is hidden from a query, or None if none is."""
+        if not self.causal or self.queries == 1:
+            return None
+        query_positions = np.arange(self.keys - self.queries, self.keys)
+        return np.arange(self.keys) > query_positions[:, None]
+
 
 SCENARIOS = [
-    Scenario("chat prompt", 1, 8, 8, 256, 256, 64, 64),
-    Scenario("long prefill", 1, 8, 8, 2048, 2048, 64, 64),
-    Scenario("decode", 1, 8, 8, 1, 2048, 64, 64),
-    Scenario("GQA decode", 1, 8, 2, 1, 4096, 64, 64),
-    Scenario("MQA decode", 1, 8, 1, 1, 4096, 64, 64),
-    Scenario("batched prefill", 4, 8, 8, 256, 256, 64, 64),
-    Scenario("cached cross-attention", 1, 8, 8, 64, 1024, 64, 64),
-    Scenario("wide head", 1, 8, 8, 1024, 1024, 128, 128),
-    Scenario("odd sizes", 1, 4, 2, 512, 512, 80, 96),
+    Scenario("chat prompt", queries=256, keys=256),
+    Scenario("long prefill", queries=2048, keys=2048),
+    Scenario("decode", queries=1, keys=2048),
+    Scenario("GQA decode", queries=1, keys=4096, kv_heads=2),
+    Scenario("MQA decode", queries=1, keys=4096, kv_heads=1),
+    Scenario("batched prefill", queries=256, keys=256, batch=4),
+    Scenario("cached cross-attention", queries=64, keys=1024),
+    Scenario("wide head", queries=1024, keys=1024, key_size=128, value_size=128),
+    Scenario("odd sizes", queries=512, keys=512, heads=4, kv_heads=2, key_size=80, value_size=96),
 ]
 SWEEPS = [
-    *(Scenario(f"length {n}", 1, 8, 8, n, n, 64, 64, False) for n in (128, 256, 512, 1024, 2048, 4096)),
-    *(Scenario(f"head size {n}", 1, 8, 8, 1024, 1024, n, n, False) for n in (32, 64, 128)),
-    *(Scenario(f"tile {n}", 1, 8, 8, 1024, 1024, 64, 64, False, n) for n in (16, 32, 64, 128, 256)),
+    *(Scenario(f"length {n}", queries=n, keys=n, causal=False) for n in (128, 256, 512, 1024, 2048, 4096)),
+    *(
+        Scenario(f"head size {n}", queries=1024, keys=1024, key_size=n, value_size=n, causal=False)
+        for n in (32, 64, 128)
+    ),
+    *(Scenario(f"tile {n}", queries=1024, keys=1024, causal=False, tile=n) for n in (16, 32, 64, 128, 256)),
 ]
 
 
 class Timing(Struct):
+    """Both ways of computing attention, measured in one scenario."""
+
     name: str
     shape: str
     causal: bool
@@ -67,6 +87,8 @@ class Timing(Struct):
 
 
 class Timings(Struct):
+    """The result of `micro attention`, which is also its JSON format."""
+
     engine: str
     threads: int
     processor: str
@@ -75,6 +97,7 @@ class Timings(Struct):
 
 
 def least_ms(run: Callable[[], object], runs: int) -> float:
+    """Returns the shortest of some runs, after one more that warms up."""
     time.sleep(SETTLE_SECONDS)
     durations = []
     for _ in range(runs + 1):
@@ -85,49 +108,54 @@ def least_ms(run: Callable[[], object], runs: int) -> float:
 
 
 def time_scenario(case: Scenario, pool: Pool, runs: int) -> Timing:
-    """The sequences of a batch are independent, as heads are, so they are laid side by side as more heads."""
+    """Times both ways on the same random inputs, and compares their outputs."""
+    # The sequences of a batch are independent, as heads are, so they are laid side by side as more heads.
     heads = case.batch * case.heads
     kv_heads = case.batch * case.kv_heads
     random = np.random.default_rng(0)
     q = random.standard_normal((case.queries, heads * case.key_size), np.float32)
-    k, v = (
-        random.standard_normal((case.keys, kv_heads * size), np.float32) for size in (case.key_size, case.value_size)
-    )
-    plan = Plan(pool.compiler.target, pool.threads, case.keys, cache_type=np.float32)
+    k = random.standard_normal((case.keys, kv_heads * case.key_size), np.float32)
+    v = random.standard_normal((case.keys, kv_heads * case.value_size), np.float32)
     scale = case.key_size**-0.5
-    position = case.keys - case.queries
-    filling, tape = Tape(plan, case.keys), Tape(plan, case.queries)
+
+    # One tape fills the KV cache, and is not timed. The other holds attention alone.
+    plan = Plan(pool.compiler.target, pool.threads, case.keys, cache_type=np.float32)
+    filling = Tape(plan, case.keys)
+    tape = Tape(plan, case.queries)
     cache = kv_store(filling, k, v, kv_heads)
     filling.operations[0].reference(0, case.keys)
     out = attention(tape, q, cache, scale, length=None if case.causal else case.keys, tile=case.tile)
-    program = Program(tape.operations, pool, {tape.operations[0].stage.identity: 0}, np.zeros(1, np.int64))
-    hidden = (
-        np.arange(case.keys) > np.arange(position, case.keys)[:, None] if case.causal and case.queries > 1 else None
-    )
+    operation = tape.operations[0]
+    program = Program(tape.operations, pool, {operation.stage.identity: 0}, np.zeros(1, np.int64))
+
+    mask = case.causal_mask()
     keys, values = map(np.ascontiguousarray, cache.read(0, case.keys))
-    naive_ms = least_ms(lambda: naive_attention(q, keys, values, scale, hidden, None), runs)
-    tiled_ms = least_ms(lambda: program.run(position, case.queries), runs)
+    first_position = case.keys - case.queries
+    naive_ms = least_ms(lambda: naive_attention(q, keys, values, scale, mask, None), runs)
+    tiled_ms = least_ms(lambda: program.run(first_position, case.queries), runs)
+
     pairs = case.queries * case.keys
-    flops = 2 * heads * (case.key_size + case.value_size) * (pairs - (0 if hidden is None else int(hidden.sum())))
-    sizes = f"{case.key_size}" + (f"/{case.value_size}" if case.key_size != case.value_size else "")
+    visible_pairs = pairs if mask is None else pairs - int(mask.sum())
+    flops = 2 * heads * (case.key_size + case.value_size) * visible_pairs  # A multiply-add counts as two.
     return Timing(
-        case.name,
-        f"{case.batch}×{case.heads}/{case.kv_heads} {case.queries}×{case.keys}×{sizes}",
-        case.causal,
-        naive_ms,
-        tiled_ms,
-        naive_ms / tiled_ms,
-        flops / naive_ms / 1e6,
-        flops / tiled_ms / 1e6,
-        naive_scratch_bytes=4 * heads * pairs,
-        tiled_scratch_bytes=tape.scratch_bytes - out.nbytes + pool.threads * tape.operations[0].jobs[0].scratch_bytes,
-        largest_difference=float(np.abs(out - naive_attention(q, keys, values, scale, hidden, None)).max()),
+        name=case.name,
+        shape=case.shape,
+        causal=case.causal,
+        naive_ms=naive_ms,
+        tiled_ms=tiled_ms,
+        speedup=naive_ms / tiled_ms,
+        naive_gflop_s=flops / naive_ms / 1e6,
+        tiled_gflop_s=flops / tiled_ms / 1e6,
+        naive_scratch_bytes=q.itemsize * heads * pairs,
+        tiled_scratch_bytes=tape.scratch_bytes - out.nbytes + pool.threads * operation.jobs[0].scratch_bytes,
+        largest_difference=float(np.abs(out - naive_attention(q, keys, values, scale, mask, None)).max()),
     )
 
 
 def time_attention(link: Link, threads: int, runs: int, with_sweeps: bool) -> Timings:
+    """Times every scenario, with as many threads for BLAS as for the kernel. It runs in a child process."""
     pool = Pool(compiler_for(host_target()), threads)
-    cases = SCENARIOS + SWEEPS * with_sweeps
+    cases = SCENARIOS + SWEEPS if with_sweeps else SCENARIOS
     results = []
     threadpool_limits(threads)
     for done, case in enumerate(cases):

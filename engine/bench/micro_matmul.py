@@ -13,6 +13,7 @@ from engine.child import Link
 from engine.inference.backends import open_backend
 from engine.inference.backends.numpy_backend import NumpyBackend
 from engine.inference.kernels import probes
+from engine.inference.kernels.pool import Pool
 from engine.inference.kernels.program import Program
 from engine.inference.kernels.tape import Operation, Tape
 from engine.inference.profiling.finite import are_usable, locate
@@ -25,6 +26,8 @@ from engine.records.steps import NotFinite
 
 
 class Product(Struct):
+    """The time of one part of the model, with its weights either in the processor's cache or out of it."""
+
     name: str
     cache: str  # "in" or "out"
     fits_in_cache: bool | None
@@ -37,6 +40,8 @@ class Product(Struct):
 
 
 class Products(Struct):
+    """The result of `micro matmul`, which is also its JSON format."""
+
     model: str
     engine: str
     threads: int
@@ -46,15 +51,18 @@ class Products(Struct):
 
 
 def parts_of(tape: Tape) -> dict[str, list[Operation]]:
+    """Returns the operations to time, by name: the head, the first layer's MLP and attention, and the whole pass."""
     products = [operation for operation in tape.operations if operation.stage.matmul]
     parts = {"head": [operation for operation in products if operation.stage.group == "head"]}
     for group, name in (("mlp", "one layer's MLP"), ("attn", "one layer's attention")):
         own = [operation for operation in products if operation.stage.group == group]
         parts[name] = [operation for operation in own if operation.stage.layer == own[0].stage.layer]
-    return {name: some for name, some in parts.items() if some} | {"forward pass": tape.operations}
+    parts["forward pass"] = tape.operations
+    return {name: operations for name, operations in parts.items() if operations}
 
 
 def median_ms(run: Callable[[], None], before: Callable[[], object], runs: int) -> float:
+    """Returns the median time of `run`. `before` prepares the cache for each run, and is not timed."""
     durations = []
     for _ in range(runs):
         before()
@@ -64,7 +72,16 @@ def median_ms(run: Callable[[], None], before: Callable[[], object], runs: int) 
     return statistics.median(durations) / 1e6
 
 
+def cache_sweeper(pool: Pool) -> Callable[[], object]:
+    """Returns a function that pushes the weights out of every core's cache, by reading a larger buffer."""
+    buffer = np.ones(sweep_bytes(), np.uint8)
+    sums = np.zeros((16 * pool.threads, 32), np.float32)  # one row for each chunk of the job
+    job = probes.read_streams(buffer, len(buffer), sums, streams=4, ahead=512).split(len(sums))
+    return partial(best_ns, pool, job, 1)
+
+
 def time_products(link: Link, request: RunSpec, runs: int) -> Products:
+    """Times each part of a model on the numpy engine, for one token. It runs in a child process."""
     file = ModelFile(resolve(request.model, link.progress))
     backend = open_backend(file, replace(request.settings, engine="numpy"), 1, link.progress)
     assert isinstance(backend, NumpyBackend)
@@ -74,23 +91,27 @@ def time_products(link: Link, request: RunSpec, runs: int) -> Products:
     tape = backend.last
     pool = backend.running_pool()
     cache_bytes = this_machine().cache_bytes
-    other = np.ones(sweep_bytes(), np.uint8)
-    sums = np.zeros((16 * pool.threads, 32), np.float32)
-    sweep = partial(
-        best_ns, pool, probes.read_streams(other, len(other), sums, streams=4, ahead=512).split(len(sums)), 1
-    )
-    results, parts = [], parts_of(tape)
+    sweep = cache_sweeper(pool)
+    parts = parts_of(tape)
+    results = []
     for done, (name, operations) in enumerate(parts.items()):
         link.progress("Timing the products", done, len(parts))
         costs = [operation.stage.cost for operation in operations if operation.stage.matmul]
-        size = sum(cost.bytes.fixed for cost in costs)
+        weight_bytes = sum(cost.bytes.fixed for cost in costs)
         macs = sum(cost.flops.fixed + cost.flops.per_token for cost in costs) / 2
         run = partial(Program(operations, pool, backend.slots, backend.times).run, 0, 1)
         for cache, before in (("in", run), ("out", sweep)):
             ms = median_ms(run, before, runs)
-            fits = size < cache_bytes if cache_bytes else None
-            tok_s = 1000 / ms if operations is tape.operations else None
-            results.append(
-                Product(name, cache, fits, size / 1e6, macs / 1e6, ms, macs / ms / 1e3, size / ms / 1e6, tok_s)
+            product = Product(
+                name=name,
+                cache=cache,
+                fits_in_cache=weight_bytes < cache_bytes if cache_bytes else None,
+                weight_mb=weight_bytes / 1e6,
+                mmacs=macs / 1e6,
+                ms=ms,
+                mmac_s=macs / ms / 1e3,
+                gb_s=weight_bytes / ms / 1e6,
+                tok_s=1000 / ms if operations is tape.operations else None,
             )
+            results.append(product)
     return Products(file.name, backend.info.title, pool.threads, this_machine().processor, results, not_finite)

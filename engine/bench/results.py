@@ -73,6 +73,11 @@ class Result(Struct, kw_only=True):
     depth_s: float | None = None  # that llmtop's engine took to read the tokens of `depth`, once
 
 
+def is_speech(results: list[Result]) -> bool:
+    """Says whether a benchmark transcribed sound."""
+    return any(result.rtf for result in results)
+
+
 class Gate(Struct):
     """The verdict on B against A in one phase, or for speech in whole runs."""
 
@@ -102,6 +107,8 @@ class Leader(Struct, kw_only=True):
 
 
 class Point(Struct):
+    """One cell of a sweep. Its speed-up is against the sweep's first cell."""
+
     value: int
     decode_tok_s: float
     speedup: float
@@ -111,6 +118,8 @@ class Point(Struct):
 
 
 class Sweep(Struct):
+    """The speed along one axis. The label names the settings that its cells share."""
+
     axis: str
     label: str
     points: list[Point]

@@ -2,18 +2,26 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.analysis.phases import latency
 from engine.analysis.totals import ratio
+from engine.bench.cells import deviation, known
 from engine.bench.load.endpoint import Endpoint
 from engine.bench.load.streaming import Exchange, Job
 from engine.bench.load.traffic import Level, Traffic
 from engine.bench.results import Latencies, Result
 
-MOST_CAUSES = 10
+MOST_CAUSES = 10  # of failure, that a result lists
+
+Speed = Callable[[Sequence[Traffic]], float | None]  # one of the measures below, in which more is better
+
+
+def is_within(ms: float | None, limit_ms: float | None) -> bool:
+    """Tell whether a latency keeps a limit. One that could not be measured, such as the TPOT of one token, does."""
+    return limit_ms is None or ms is None or ms <= limit_ms
 
 
 class Limits(NamedTuple):
@@ -23,11 +31,14 @@ class Limits(NamedTuple):
     tpot_ms: float | None = None
 
     def are_met_by(self, exchange: Exchange) -> bool:
-        figures = ((exchange.ttft_ms, self.ttft_ms), (exchange.tpot_ms, self.tpot_ms))
-        return not exchange.failure and all(limit is None or (ms or 0) <= limit for ms, limit in figures)
+        """Tell whether a request ended well and in time."""
+        if exchange.failure:
+            return False
+        return is_within(exchange.ttft_ms, self.ttft_ms) and is_within(exchange.tpot_ms, self.tpot_ms)
 
 
 def answered(rounds: Sequence[Traffic]) -> list[Exchange]:
+    """Give the requests of some rounds that did not fail."""
     return [exchange for traffic in rounds for exchange in traffic.exchanges if not exchange.failure]
 
 
@@ -54,8 +65,19 @@ def first_token_speed(rounds: Sequence[Traffic]) -> float | None:
     return ratio(1000, latency(each.ttft_ms for each in answered(rounds) if each.ttft_ms).mean)
 
 
-def deviation(samples: Sequence[float]) -> float | None:
-    return statistics.stdev(samples) if len(samples) > 1 else None
+def speeds_by_round(speed: Speed, rounds: Sequence[Traffic]) -> list[float | None]:
+    """Give one measure of speed for each round by itself."""
+    return [speed([traffic]) for traffic in rounds]
+
+
+def latencies_of(exchanges: Sequence[Exchange]) -> Latencies:
+    """Give the distribution of each kind of latency over some answered requests."""
+    return Latencies(
+        ttft_ms=latency(known(each.ttft_ms for each in exchanges)),
+        tpot_ms=latency(known(each.tpot_ms for each in exchanges)),
+        itl_ms=latency(gap for each in exchanges for gap in each.itl_ms),
+        request_ms=latency(each.request_ms for each in exchanges),
+    )
 
 
 @dataclass
@@ -79,16 +101,21 @@ class ServerCell:
 
     @property
     def whole_rounds(self) -> list[Traffic]:
+        """The rounds that Ctrl-C did not cut short."""
         return [traffic for traffic in self.rounds if not traffic.was_interrupted]
 
     @property
     def exchanges(self) -> list[Exchange]:
         return [exchange for traffic in self.rounds for exchange in traffic.exchanges]
 
+    def count_within(self, limits: Limits) -> int:
+        """Count the requests that ended well and within the limits."""
+        return len([exchange for exchange in self.exchanges if limits.are_met_by(exchange)])
+
     def good_share(self, limits: Limits) -> float | None:
         """Give the share of the requests that ended well and within the limits."""
         exchanges = self.exchanges
-        return len(list(filter(limits.are_met_by, exchanges))) / len(exchanges) if exchanges else None
+        return self.count_within(limits) / len(exchanges) if exchanges else None
 
     def result(self, limits: Limits) -> Result:
         """Sum up all rounds. A request that failed counts in `failed`, and in no speed or latency."""
@@ -96,18 +123,13 @@ class ServerCell:
         good = answered(self.rounds)
         seconds = sum(traffic.seconds for traffic in self.rounds)
         failures = Counter(exchange.failure for exchange in exchanges if exchange.failure)
-        decode = [speed for traffic in self.rounds if (speed := decode_speed([traffic]))]
+        decode = [speed for speed in speeds_by_round(decode_speed, self.rounds) if speed]
         lengths = [each.prompt_tokens for each in good if each.prompt_tokens is not None]
         cached = [each.cached_tokens for each in good if each.cached_tokens is not None]
         # Without a count of cached tokens, a shared prefix would pass for work that was done.
         prefill_rounds = self.rounds if cached or not self.depth else []
-        prefill = [speed for traffic in prefill_rounds if (speed := prefill_speed([traffic]))]
-        latencies = Latencies(
-            ttft_ms=latency(each.ttft_ms for each in good if each.ttft_ms is not None),
-            tpot_ms=latency(each.tpot_ms for each in good if each.tpot_ms is not None),
-            itl_ms=latency(gap for each in good for gap in each.itl_ms),
-            request_ms=latency(each.request_ms for each in good),
-        )
+        prefill = [speed for speed in speeds_by_round(prefill_speed, prefill_rounds) if speed]
+        latencies = latencies_of(good)
         return Result(
             model=self.endpoint.model,
             engine=self.endpoint.kind or "OpenAI-compatible",
@@ -139,7 +161,7 @@ class ServerCell:
             seconds=seconds,
             output_tokens=sum(each.output_tokens or 0 for each in good),
             output_tok_s=output_speed(self.rounds),
-            goodput=len(list(filter(limits.are_met_by, exchanges))) / seconds if seconds else None,
+            goodput=self.count_within(limits) / seconds if seconds else None,
             latency=latencies,
             server=self.server,
         )

@@ -1,17 +1,10 @@
 """Sums up the samples of a cell as one row of the results."""
 
-import statistics
-
 from engine.bench.axes import DELAY, OLLAMA
-from engine.bench.cells import Cell, Effective, known, mean
+from engine.bench.cells import Cell, Effective, deviation, known, mean
 from engine.bench.paired import by_rounds
 from engine.bench.resident import effective_settings
 from engine.bench.results import Result
-
-
-def deviation(figures: list[float]) -> float | None:
-    """Returns the standard deviation, or None if there are too few figures for one."""
-    return statistics.stdev(figures) if len(figures) > 1 else None
 
 
 def result_of(cell: Cell, baseline: Cell) -> Result:

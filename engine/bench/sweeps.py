@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from engine.analysis.intervals import TimeRatio
 from engine.bench.axes import SWEPT_AXES, Axis
 from engine.bench.cells import Cell, mean, varying
+from engine.bench.interval_text import interval_text
 from engine.bench.paired import by_rounds, paired_ratio
 from engine.bench.results import Point, Sweep
 
@@ -38,12 +39,13 @@ def bounds(ratio: TimeRatio | None) -> tuple[float, float]:
 
 def explain_scaling(cells: list[Cell], points: list[Point]) -> str:
     """Names the large stages that gain too little between the fewest and the most threads, beyond the noise."""
-    first, last = points[0], points[-1]
+    first = points[0]
+    last = points[-1]
     overall = f"From {first.value} to {last.value} threads the speed-up is {last.speedup:.2f}×"
     if last.speedup_interval is None:
         return f"{overall}. There are too few runs to tell that from noise. Raise --runs."
     low, high = last.speedup_interval
-    overall += f" ({low:.2f} to {high:.2f})."
+    overall += f" ({interval_text(last.speedup_interval)})."
     least_speedup = LEAST_EFFICIENCY * (last.value / first.value)
     if low <= 1 and high >= least_speedup:  # the runs fit both no gain and good scaling
         return f"{overall} The runs are too noisy to say what scales. Raise --runs."

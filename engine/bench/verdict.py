@@ -6,7 +6,7 @@ from engine.analysis.agreement import Agreement, Tolerance
 
 
 class Divergence(Struct):
-    """A file of logits holds no activations, so against one there is no layer or stage."""
+    """The first place at which two sides differ. Against a file of logits there is no layer or stage."""
 
     position: int
     layer: int | None
@@ -15,6 +15,8 @@ class Divergence(Struct):
 
 
 class Verification(Struct, kw_only=True):
+    """How far a model's logits are from the other side's, at each position and as a whole."""
+
     passed: bool
     kl_mean: float | None
     top1_agreement: float

@@ -31,40 +31,51 @@ MAX_LOGITS_BYTES = 2 << 30
 
 
 def has_prompt(load: Load) -> bool:
+    """Says whether the user gave a prompt, in any of its forms."""
     return any(prompt is not None for prompt in (load.prompt, load.ids, load.prompt_tokens))
 
 
 def ids_to_compare(tokenizer: Tokenizer, load: Load, context: int) -> list[int]:
+    """Returns the user's prompt, or else the sample text, or else filler if that cannot be tokenized."""
     if has_prompt(load):
         return prompt_ids(tokenizer, replace(load, raw=True))
     try:
         ids = tokenizer.encode(SAMPLE_TEXT)
     except InputError:  # an unknown tokenizer
         ids = []
-    return (ids or filler(FILLER_TOKENS, tokenizer.file.vocabulary_size))[: context or None]
+    if not ids:
+        ids = filler(FILLER_TOKENS, tokenizer.file.vocabulary_size)
+    return ids[:context] if context else ids
+
+
+def is_wrong(row: Agreement) -> bool:
+    """Says whether one position fails the comparison by itself, whatever the mean is."""
+    return row.verdict in ("differs", "not finite")
 
 
 def verdict(model: str, against: str, tolerance: Tolerance, positions: list[Agreement]) -> Verification:
+    """Sums up the positions. They pass if none is wrong and their mean KL divergence is within the tolerance."""
     divergences = [row.kl for row in positions if row.kl is not None]
     kl_mean = statistics.fmean(divergences) if len(divergences) == len(positions) else None
-    wrong = [row for row in positions if row.verdict in ("differs", "not finite")]
+    same_top_tokens = [row for row in positions if row.verdict == "same"]
     result = Verification(
-        passed=not wrong and kl_mean is not None and kl_mean <= tolerance.kl,
+        passed=not any(map(is_wrong, positions)) and kl_mean is not None and kl_mean <= tolerance.kl,
         kl_mean=kl_mean,
-        top1_agreement=statistics.fmean(row.verdict == "same" for row in positions),
+        top1_agreement=len(same_top_tokens) / len(positions),
         model=model,
         against=against,
         tolerance=tolerance,
         positions=positions,
     )
     if not result.passed:
-        first = next((row for row in positions if row in wrong[:1] or (row.kl or 0) > tolerance.kl), positions[0])
+        first = next((row for row in positions if is_wrong(row) or (row.kl or 0) > tolerance.kl), positions[0])
         result.first_divergence = Divergence(first.position, None, None, "the logits leave the tolerance here")
     return result
 
 
 def read_logits(path: Path, vocabulary: int) -> Logits:
-    cure = "Give it the shape that `llmtop logits --format json` writes"
+    """Reads and checks a file of logits. An entry that names no position gets its place in the list."""
+    remedy = "Give it the shape that `llmtop logits --format json` writes"
     try:
         if path.stat().st_size > MAX_LOGITS_BYTES:
             raise ValueError("it is larger than 2 GB")
@@ -72,19 +83,22 @@ def read_logits(path: Path, vocabulary: int) -> Logits:
     except OSError as error:
         raise InputError(f"Cannot open {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is no file of logits: {error}. {cure}.") from None
+        raise InputError(f"{path} is no file of logits: {error}. {remedy}.") from None
     places = [number if row.position is None else row.position for number, row in enumerate(theirs.positions)]
-    if not places or len(set(places)) < len(places) or not all(0 <= place < len(theirs.ids) for place in places):
-        raise InputError(f"{path} needs one entry in `positions` for each id that it checks. {cure}.")
+    has_repeats = len(set(places)) < len(places)
+    are_in_range = all(0 <= place < len(theirs.ids) for place in places)
+    if not places or has_repeats or not are_in_range:
+        raise InputError(f"{path} needs one entry in `positions` for each id that it checks. {remedy}.")
     for place, row in zip(places, theirs.positions, strict=True):
         row.position = place
         if not row.top or not all(0 <= entry.id < vocabulary for entry in row.top):
-            raise InputError(f"{path} lists no token, or one that this model lacks, at position {place}. {cure}.")
+            raise InputError(f"{path} lists no token, or one that this model lacks, at position {place}. {remedy}.")
     return theirs
 
 
 def listed_agreement(place: int, ours: np.ndarray, theirs: Position, tolerance: Tolerance) -> Agreement:
-    entries = list({entry.id: entry for entry in theirs.top}.values())
+    """Compares our logits at one position with the few tokens that a file lists for it."""
+    entries = list({entry.id: entry for entry in theirs.top}.values())  # A token that is listed twice counts once.
     logits = np.array([entry.logit for entry in entries], float)  # None becomes NaN
     logprobs = np.array([entry.logprob for entry in entries], float)
     ids = np.array([entry.id for entry in entries])
@@ -94,6 +108,7 @@ def listed_agreement(place: int, ours: np.ndarray, theirs: Position, tolerance: 
 def against_logits(
     link: Link, file: ModelFile, request: RunSpec, path: Path, overrides: Mapping[str, float]
 ) -> Verification:
+    """Runs the model on the ids of a file of logits, and compares it with that file."""
     if has_prompt(request.load):
         raise InputError(f"{path} brings its own ids. Leave the prompt out.")
     theirs = read_logits(path, file.vocabulary_size)
@@ -107,10 +122,12 @@ def against_logits(
 
 
 def paired_types(file: ModelFile, other: ModelFile) -> Iterator[tuple[str, str]]:
+    """Yields each weight's type in both files, on which the tolerance depends."""
     return ((tensor.type, other.tensors.get(name, tensor).type) for name, tensor in file.running_tensors().items())
 
 
 def other_side(link: Link, file: ModelFile, settings: Settings, against: str) -> tuple[ModelFile, Settings]:
+    """Returns the file and the settings that `--against` means: the reference kernels, an engine, or another file."""
     common = Settings(threads=settings.threads, context=settings.context, batch=settings.batch)
     if against.lower() == "reference":
         return file, replace(common, kernels="reference", cache_type="f32")
@@ -126,6 +143,10 @@ def other_side(link: Link, file: ModelFile, settings: Settings, against: str) ->
 def verify(
     link: Link, request: RunSpec, against: str, overrides: Mapping[str, float], find_cause: bool = True
 ) -> Verification:
+    """Compares a model's logits with those of `against`. `overrides` replaces fields of the tolerance.
+
+    If they differ and `find_cause` is set, both sides run again to find the stage at which they diverge.
+    """
     file = ModelFile(resolve(request.model, link.progress))
     if file.hears:
         raise InputError(f"verify compares text models. For {file.name}, use `llmtop logits` with --audio.")
@@ -142,16 +163,18 @@ def verify(
     ours = open_backend(file, settings, len(ids), link.progress)
     theirs = open_backend(other, other_settings, len(ids), link.progress)
     same_arithmetic = settings == other_settings
-    empty = (ours.snapshot(), theirs.snapshot())
+    our_empty_state = ours.snapshot()
+    their_empty_state = theirs.snapshot()
     tolerance = replace(tolerance_for(paired_types(file, other), same_arithmetic=same_arithmetic), **overrides)
     positions = []
-    for place, pair in enumerate(zip(logits_of(ours, ids), logits_of(theirs, ids), strict=True)):
+    rows = zip(logits_of(ours, ids), logits_of(theirs, ids), strict=True)
+    for place, (our_logits, their_logits) in enumerate(rows):
         link.progress("Comparing logits", place, len(ids))
-        positions.append(agreement(place, *pair, tolerance))
+        positions.append(agreement(place, our_logits, their_logits, tolerance))
     result = verdict(f"{file.path} on {ours.info.title}", f"{other.path} on {theirs.info.title}", tolerance, positions)
     if not result.passed and find_cause:
-        ours.restore(empty[0])
-        theirs.restore(empty[1])
+        ours.restore(our_empty_state)
+        theirs.restore(their_empty_state)
         cause, result.error_by_layer = find_divergence((ours, theirs), ids, tolerance.activation, link.progress)
         result.first_divergence = cause or result.first_divergence
     return result

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def print_warnings_and_gate(result: "Benchmark", output: Output) -> None:
     """Put on standard error what the reader of a log must not miss. An interrupted benchmark ends here."""
-    from llmtop.exports.bench import gate_line
+    from llmtop.exports.bench_gate import gate_line
 
     for warning in result.warnings:
         warn(warning)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from engine.bench.axes import ENGINE, MODEL, SWEPT_AXES, THREADS, Axis, show_gpu_layers, show_switch
 from engine.bench.cells import Cell, axes_of, varying
-from engine.bench.results import Benchmark, Gate, Phase, Result
+from engine.bench.interval_text import interval_text
+from engine.bench.results import Benchmark, Phase, Result, is_speech
 from engine.records.names import short_names
 from llmtop.exports.bench_answer import kl_in_words, kl_scale, leader_line
+from llmtop.exports.bench_gate import gate_facts, gate_line, gate_summary
 from llmtop.exports.bench_names import rival_names, short_labels, short_values
-from llmtop.exports.diff import interval
 from llmtop.exports.document import Code, Document, Facts, Lines, Plot, Table
 from tui.text import counted, figure, megabytes, number, percent, size
 
@@ -27,12 +28,7 @@ def speed_ratio(result: Result) -> str:
     if not result.runs:
         return "failed"
     ratio = number(result.ratio, 2)
-    return f"{ratio} ({interval(result.ratio_interval)})" if result.ratio_interval else ratio
-
-
-def is_speech(results: list[Result]) -> bool:
-    """Says whether the benchmark transcribed sound."""
-    return any(result.rtf for result in results)
+    return f"{ratio} ({interval_text(result.ratio_interval)})" if result.ratio_interval else ratio
 
 
 def optional_columns(cells: list[Cell]) -> list[Axis]:
@@ -177,50 +173,6 @@ def against_the_first(results: list[Result]) -> list[str]:
             heading = f"Cannot be told from {first} by these runs"
         groups.setdefault(heading, []).append(f"{place} ({number(result.ratio, 2)}×)")
     return [f"{heading}: {', '.join(places)}." for heading, places in groups.items()]
-
-
-def gate_line(benchmark: Benchmark, gate: Gate) -> str:
-    """Says whether B passed, and how large a slowdown had to be to show."""
-    phases = {"transcription" if is_speech(benchmark.results) else "decode": gate}
-    if benchmark.prefill_gate:
-        phases["prefill"] = benchmark.prefill_gate
-    slower = [name for name, phase in phases.items() if phase.verdict == "slower"]
-    causes = ["failed requests where A failed none"] if benchmark.failed_requests else []
-    if slower:
-        causes.append(f"is slower in {', '.join(slower)}")
-    outcome = f"Gate failed: B {', and '.join(causes)}." if causes else "Gate passed."
-    limits = []
-    for name, phase in phases.items():
-        change = phase.smallest_detectable_change
-        limits.append(f"{name} {'none, with so few runs' if change is None else percent(change)}")
-    return f"{outcome} Smallest detectable slowdown: {', '.join(limits)}."
-
-
-def gate_facts(title: str, gate: Gate) -> Facts:
-    """Returns the gate's verdict, and what it rests on."""
-    return Facts(
-        title,
-        [
-            ("verdict", gate.verdict),
-            ("B ÷ A", f"{gate.ratio:.3f} of the time; 99% interval {interval(gate.interval, form='.3f')}"),
-            ("method", f"{counted(gate.pairs, 'pair')} of {gate.method}; threshold {gate.threshold * 100:g}%"),
-        ],
-    )
-
-
-def gate_answer(gate: Gate) -> str:
-    """Says in one sentence how B compares with A."""
-    ends = interval(gate.interval, form=".3f")
-    return f"B takes {gate.ratio:.3f}× the time of A (99% interval {ends}): {gate.verdict}."
-
-
-def gate_summary(benchmark: Benchmark, gate: Gate) -> Facts:
-    """Returns what the report of a gate begins with."""
-    pairs = [("requests", "B failed some where A failed none.")] if benchmark.failed_requests else []
-    pairs.append(("transcription" if is_speech(benchmark.results) else "decode", gate_answer(gate)))
-    if benchmark.prefill_gate:
-        pairs.append(("prefill", gate_answer(benchmark.prefill_gate)))
-    return Facts("", pairs)
 
 
 def speed_in(phase: Phase, result: Result) -> str:

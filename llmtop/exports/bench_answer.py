@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from engine.bench.axes import AXES, ENGINE
 from engine.bench.cells import Cell
+from engine.bench.interval_text import interval_text
 from engine.bench.leaders import ROUND_COUNTS
 from engine.bench.recommendation import LEAST_GAIN, arguments, load_of
 from engine.bench.results import Leader
-from llmtop.exports.diff import interval
 from llmtop.shell_words import as_argument
 
 # The largest mean KL divergence, in nats, that each word stands for. These are the tolerances of `verify` for
@@ -50,7 +50,7 @@ def leader_line(leader: Leader, names: Sequence[str], speed: str) -> str:
         return f"No clear leader. Noise hides whether {fastest} beats {rivals}. {remedy}"
     if leader.tied:
         return f"A tie. {fastest} is within {LEAST_GAIN:.0%} of {some_of(leader.tied, names)}."
-    lead = f"{leader.lead:.2f}× ({interval(leader.lead_interval)})"
+    lead = f"{leader.lead:.2f}× ({interval_text(leader.lead_interval)})"
     return f"{fastest} is fastest, with {lead} the speed of {names[leader.runner_up]}."
 
 

@@ -6,16 +6,16 @@ from typing import Any
 from msgspec.structs import asdict
 
 from engine.analysis.results import Latency
+from engine.bench.interval_text import interval_text
 from engine.bench.results import Benchmark, Result
 from engine.records.names import short_names
-from llmtop.exports.bench import gate_facts, gate_line, gate_summary
 from llmtop.exports.bench_answer import leader_line
-from llmtop.exports.diff import interval
+from llmtop.exports.bench_gate import gate_facts, gate_line, gate_summary
 from llmtop.exports.document import Document, Facts, Lines, Plot, Table
 from tui.text import counted, figure, number
 
-RANKS = ("p50", "p95", "p99")
-SHOWN_RANKS = ("p50", "p99")  # A third would not fit into 80 columns.
+PERCENTILES = ("p50", "p95", "p99")
+SHOWN_PERCENTILES = ("p50", "p99")  # A third would not fit into 80 columns.
 FORMULAS = (
     "TTFT is from sending, or its planned time, to the first token of any kind.",
     "TPOT is (last token − first token) ÷ (tokens − 1), for each request.",
@@ -27,11 +27,20 @@ FORMULAS = (
 
 
 def load_of(row: Result) -> str:
+    """Give a row's load as the tables show it: a number of clients, or a rate such as `2/s`."""
     return str(row.concurrency) if row.concurrency else f"{row.rate:g}/s"
 
 
-def ranks(latency: Latency) -> str:
-    return " / ".join(figure(getattr(latency, rank)) for rank in SHOWN_RANKS) if latency.samples else "n/a"
+def load_in_words(row: Result) -> str:
+    """Give a row's load for a sentence, such as `4 clients`."""
+    return counted(row.concurrency, "client") if row.concurrency else load_of(row)
+
+
+def percentiles(latency: Latency) -> str:
+    """Give a latency as `p50 / p99`."""
+    if not latency.samples:
+        return "n/a"
+    return " / ".join(figure(getattr(latency, percentile)) for percentile in SHOWN_PERCENTILES)
 
 
 def compares_servers(rows: list[Result]) -> bool:
@@ -42,7 +51,7 @@ def against_the_first(row: Result) -> str:
     """Give a row's throughput as a ratio to server A's under the same load."""
     if row.ratio is None:
         return ""
-    return f"{row.ratio:.2f} ({interval(row.ratio_interval)})" if row.ratio_interval else f"{row.ratio:.2f}"
+    return f"{row.ratio:.2f} ({interval_text(row.ratio_interval)})" if row.ratio_interval else f"{row.ratio:.2f}"
 
 
 def tables(rows: list[Result]) -> list[Table]:
@@ -66,7 +75,9 @@ def tables(rows: list[Result]) -> list[Table]:
             speed.append(against_the_first(row))
         speeds.append(start + speed)
         if times := row.latency:
-            latencies.append([*start, ranks(times.ttft_ms), ranks(times.tpot_ms), ranks(times.itl_ms)])
+            latencies.append(
+                [*start, percentiles(times.ttft_ms), percentiles(times.tpot_ms), percentiles(times.itl_ms)]
+            )
     return [
         Table("Throughput", head + speed_columns, speeds),
         Table("Latency in ms, as p50 / p99", [*head, "TTFT", "TPOT", "ITL"], latencies),
@@ -95,7 +106,7 @@ def failures(rows: list[Result]) -> Lines:
     """Give a line to each cause, under each load."""
     lines = []
     for row in rows:
-        load = counted(row.concurrency, "client") if row.concurrency else load_of(row)
+        load = load_in_words(row)
         lines += [f"{row.server}, {load}: {count:,} × {cause}" for cause, count in row.failures.items()]
     return Lines("Failures", lines)
 
@@ -108,7 +119,7 @@ def leader_facts(benchmark: Benchmark) -> Facts:
     pairs = []
     for leader in benchmark.leaders:
         row = rows[leader.fastest]
-        load = counted(row.concurrency, "client") if row.concurrency else load_of(row)
+        load = load_in_words(row)
         if has_several_sizes:
             load += f", prompt {number(row.prompt_tokens, 0)}"
         speed = f"{figure(row.decode_tok_s)} tok/s" if leader.phase == "decode" else f"{figure(row.ttft_ms)} ms TTFT"
@@ -141,6 +152,6 @@ def csv_rows(benchmark: Benchmark) -> list[dict[str, Any]]:
     for result in benchmark.results:
         row = asdict(result)
         for name, latency in asdict(row.pop("latency")).items():
-            row |= {f"{name}_{rank}": getattr(latency, rank) for rank in RANKS}
+            row |= {f"{name}_{percentile}": getattr(latency, percentile) for percentile in PERCENTILES}
         rows.append(row)
     return rows

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from engine.bench.interval_text import interval_text
 from engine.bench.tune.results import Trial, Tuning, described
 from engine.redaction import MASK
-from llmtop.exports.diff import interval
 from llmtop.exports.document import Code, Document, Facts, Lines, Table
 from tui.text import counted, figure, percent
 
@@ -17,7 +17,7 @@ def headline(tuning: Tuning) -> list[str]:
     gain = tuning.gain
     if tuning.verdict == "faster":
         speeds = f"{figure(tuning.baseline.value)} to {figure(tuning.best.value, 'tok/s')}"
-        times = f"{gain.ratio:.2f}× (99% interval {interval(gain.interval)})"
+        times = f"{gain.ratio:.2f}× (99% interval {interval_text(gain.interval)})"
         lines = [f"Faster: {tuning.objective} goes from {speeds}, {times}."]
     else:
         speed = f", at {figure(tuning.baseline.value, 'tok/s')}" if tuning.baseline.value else ""
@@ -28,6 +28,7 @@ def headline(tuning: Tuning) -> list[str]:
 
 
 def trial_row(trial: Trial, *, is_first: bool) -> list[str]:
+    """Give one row of the table of trials. The first trial is the user's own command."""
     changes = described(trial.changes)
     outcome = trial.error or ("kept" if trial.was_kept and not is_first else "")
     if not trial.is_within_limits:

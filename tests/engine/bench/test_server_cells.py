@@ -6,8 +6,9 @@ from engine.bench.load.endpoint import Endpoint
 from engine.bench.load.streaming import Exchange
 from engine.bench.load.traffic import Level, Traffic
 from engine.bench.results import Benchmark
+from engine.bench.server_capacity import capacity
 from engine.bench.server_cells import Limits, ServerCell
-from engine.bench.servers import capacity, judge
+from engine.bench.server_comparison import judge
 
 ENDPOINT = Endpoint("http://127.0.0.1", "mock", None)
 REFUSED = Exchange(sent=0, ended=0.1, failure="HTTP 429")

@@ -5,9 +5,11 @@ import sys
 
 import pytest
 
+from engine.analysis.intervals import TimeRatio
 from engine.bench import benchmark, paired
 from engine.bench.benchmark import Method, collect_results, run_benchmark
 from engine.bench.cells import Sample
+from engine.bench.interval_text import interval_text
 from engine.bench.plan import Plan, make_cells
 from engine.bench.recommendation import recommend
 from engine.bench.results import Benchmark, Gate
@@ -15,7 +17,8 @@ from engine.bench.sweeps import sweeps
 from engine.machine import this_machine
 from engine.progress import silent
 from engine.settings import Load
-from llmtop.exports.bench import document, gate_line
+from llmtop.exports.bench import document
+from llmtop.exports.bench_gate import gate_line
 from llmtop.exports.plain import as_text
 
 
@@ -58,6 +61,29 @@ def test_a_sweep_has_the_ratio_of_the_table():
 def test_a_program_that_ties_with_another_is_not_called_the_fastest():
     speeds = [[50] * 3, [50] * 3, [100] * 3, [90, 115, 101]]
     assert recommend(measured(speeds, binaries=["bin"], threads=[1, 2])) is None
+
+
+@pytest.mark.parametrize(
+    ("prefill_margin", "limit"), [(0.2, "22%"), (0.05, "just over 5%"), (14, "none, with so few runs"), (0.01, None)]
+)
+def test_a_gate_says_when_it_could_not_have_seen_the_slowdown_that_was_asked_for(prefill_margin, limit):
+    decode = paired.gate(TimeRatio(1, 0.01), 0.05, "alternating tokens", 240)
+    prefill = paired.gate(TimeRatio(1, prefill_margin), 0.05, "alternating runs", 5)
+    line = gate_line(Benchmark(results=[], machine=this_machine(), prefill_gate=prefill), decode)
+    if limit is None:
+        assert line == "Gate passed. Smallest detectable slowdown: decode 5%, prefill 5%."
+    else:
+        assert line == (
+            "Gate passed, but it could not have seen a slowdown of 5% in prefill. "
+            f"Smallest detectable slowdown: decode 5%, prefill {limit}. Raise --runs or --budget."
+        )
+
+
+def test_an_interval_whose_ends_say_nothing_is_put_in_words():
+    assert interval_text((0.98, 1.04)) == "0.98 to 1.04"
+    assert interval_text((0.001, 1892470.59)) == "too wide to tell"
+    assert interval_text((1.5, 900)) == "1.50 or more"
+    assert interval_text((0.001, 0.4)) == "0.40 or less"
 
 
 def test_a_slower_prefill_fails_the_gate(tiny, monkeypatch):
