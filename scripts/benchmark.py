@@ -7,7 +7,7 @@ runs with no callback, with flash attention on and off, and the faster counts. T
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -26,16 +26,36 @@ LLAMA_1B = Spec("llama", 16, 2048, 32, 8, 64, 8192, 128256, tied=True, kind="F16
 # Layers as wide as those of Qwen3-30B-A3B and Qwen3.5-2B, but fewer, and with a smaller vocabulary.
 EXPERTS = Spec("qwen3moe", 4, 2048, 32, 4, 128, 768, 32000, experts=128, used=8, kind="F16")
 QWEN35 = Spec("qwen35", 12, 2048, 8, 2, 256, 6144, 32000, state_size=128, value_heads=16, kind="F16")
+# Each model's spec, which is None for the real demo model, and the mixes that it is quantized to.
 MODELS: dict[str, tuple[Spec | None, tuple[str, ...]]] = {
     "SmolLM2": (None, ("Q8_0", "Q4_0", "Q4_K_M")),
     "1B-shape": (LLAMA_1B, ("Q4_K_M", "Q8_0")),
     "experts": (EXPERTS, ("Q4_K_M",)),
     "qwen35": (QWEN35, ("Q4_K_M",)),
 }
-NOT_IN_THE_SET = ("experts", "qwen35")
+NOT_IN_THE_MEANS = ("experts", "qwen35")
+AT_DEPTH = ("SmolLM2-Q8_0", "1B-shape-Q4_K_M")
+DEPTH = 4096
+TIMEOUT_SECONDS = 3600
+
+
+class Speeds(NamedTuple):
+    """One figure of both engines, in tok/s."""
+
+    numpy: float
+    llama_cpp: float
+
+    @property
+    def ratio(self) -> float:
+        return self.numpy / self.llama_cpp
+
+    def columns(self) -> str:
+        """Give the two columns of the table that show these speeds."""
+        return f"{self.numpy:,.1f} / {self.llama_cpp:,.1f} | {self.ratio:.2f}×"
 
 
 def make_models(folder: Path) -> Iterator[Path]:
+    """Yield the path of each model in each of its mixes. Those that the folder lacks are made first."""
     scratch = folder / "unquantized.gguf"
     for name, (spec, mixes) in MODELS.items():
         paths = {mix: folder / f"{name}-{mix}.gguf" for mix in mixes}
@@ -47,14 +67,28 @@ def make_models(folder: Path) -> Iterator[Path]:
         yield from paths.values()
 
 
-def compared(model: Path, runs: int, figure: str, **load: int) -> tuple[float, float]:
-    """The numpy engine's figure, and the better of llama.cpp's."""
+def compared(model: Path, runs: int, figure: str, **load: int) -> Speeds:
+    """Measure one field of `Result` on the numpy engine, and on llama.cpp in its better setting."""
     peers = [{"engine": "llama.cpp", "trace_every": 0, "flash_attention": flash} for flash in (True, False)]
     sides: list[dict[str, Any]] = [{"engine": "numpy"}, *peers]
     cells = [Cell(make_run_spec(model, side | load | {"threads": THREADS}), side["engine"]) for side in sides]
-    results = run_benchmark(cells, Method(runs, 3600, None, 0, None, None), silent).results
+    method = Method(runs=runs, timeout=TIMEOUT_SECONDS, threshold=None, seconds=0, quality=None, reference=None)
+    results = run_benchmark(cells, method, silent).results
     ours, *theirs = (getattr(result, figure) for result in results)
-    return ours, max(theirs)
+    return Speeds(numpy=ours, llama_cpp=max(theirs))
+
+
+def print_row(model: Path, runs: int) -> tuple[Speeds, Speeds]:
+    """Measure one model, print its row, and give its speeds of decode and of prefill."""
+    # A shared machine's bandwidth changes by the minute, so it is measured before and after.
+    before_gb_s = peaks_for(THREADS, silent, again=True).gb_s
+    decode = compared(model, runs, "decode_tok_s", prompt_tokens=16, tokens=64)
+    peak_gb_s = max(before_gb_s, peaks_for(THREADS, silent, again=True).gb_s)
+    prefill = compared(model, runs, "prefill_tok_s", prompt_tokens=512, tokens=1)
+    gb_per_token = footprint(ModelFile(model)).bytes_per_token / 1e9
+    shares = " / ".join(f"{speed * gb_per_token / peak_gb_s:.0%}" for speed in decode)
+    print(f"| {model.stem} | {decode.columns()} | {shares} of {peak_gb_s:.0f} GB/s | {prefill.columns()} |", flush=True)
+    return decode, prefill
 
 
 @click.command()
@@ -62,30 +96,25 @@ def compared(model: Path, runs: int, figure: str, **load: int) -> tuple[float, f
 @click.option("--gemma", type=Path, help="Gemma 3 270M as Q4_K_M.")
 @click.option("--runs", default=7)
 def main(folder: Path, gemma: Path | None, runs: int) -> None:
+    """Print the table of both engines' speeds, its geometric means, and the speeds deep in the context."""
     folder.mkdir(exist_ok=True)
-    models = [*make_models(folder), *filter(None, [gemma])]
-    ratios = []
+    models = list(make_models(folder))
+    if gemma:
+        models.append(gemma)
+    decode_ratios = []
+    prefill_ratios = []
     print("| model | decode | ratio | of bandwidth | prefill 512 | ratio |\n|---" + "|--:" * 5 + "|")
     for model in models:
-        before = peaks_for(THREADS, silent, again=True).gb_s  # a shared machine's bandwidth changes by the minute
-        decode = compared(model, runs, "decode_tok_s", prompt_tokens=16, tokens=64)
-        peak = max(before, peaks_for(THREADS, silent, again=True).gb_s)
-        prefill = compared(model, runs, "prefill_tok_s", prompt_tokens=512, tokens=1)
-        shares = " / ".join(
-            f"{speed * footprint(ModelFile(model)).bytes_per_token / peak / 1e9:.0%}" for speed in decode
-        )
-        cells = [f"{a:,.1f} / {b:,.1f} | {a / b:.2f}×" for a, b in (decode, prefill)]
-        print(f"| {model.stem} | {cells[0]} | {shares} of {peak:.0f} GB/s | {cells[1]} |", flush=True)
-        if not model.name.startswith(NOT_IN_THE_SET):
-            ratios.append([a / b for a, b in (decode, prefill)])
-    print(
-        "\nGeometric means: decode {:.2f}×, prefill {:.2f}×".format(
-            *map(statistics.geometric_mean, zip(*ratios, strict=True))
-        )
-    )
-    for model in (models[0], models[3]):
-        a, b = compared(model, runs, "decode_tok_s", prompt_tokens=1, tokens=32, depth=4096)
-        print(f"{model.stem} at depth 4096: {a:.1f} / {b:.1f}, {a / b:.2f}×", flush=True)
+        decode, prefill = print_row(model, runs)
+        if not model.name.startswith(NOT_IN_THE_MEANS):
+            decode_ratios.append(decode.ratio)
+            prefill_ratios.append(prefill.ratio)
+    decode_mean = statistics.geometric_mean(decode_ratios)
+    prefill_mean = statistics.geometric_mean(prefill_ratios)
+    print(f"\nGeometric means: decode {decode_mean:.2f}×, prefill {prefill_mean:.2f}×")
+    for name in AT_DEPTH:
+        deep = compared(folder / f"{name}.gguf", runs, "decode_tok_s", prompt_tokens=1, tokens=32, depth=DEPTH)
+        print(f"{name} at depth {DEPTH}: {deep.numpy:.1f} / {deep.llama_cpp:.1f}, {deep.ratio:.2f}×", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from scripts.random_checkpoints import IDS, VARIANTS, write_checkpoint
 
 STORED = Path(__file__).parents[1] / "tests/data/transformers_logits.json"
 STORED_LOGITS = 8  # of the last position, which depends on every earlier one
-RANDOM_BOUND = 2e-4
+RANDOM_BOUND = 2e-4  # This and the next are the largest differences of a logit that pass.
 REAL_BOUND = 5e-3
 REAL_POSITIONS = 100
 TEXTS = [
@@ -43,6 +43,7 @@ torch, transformers = map(importlib.import_module, ("torch", "transformers"))
 
 
 def load_reference(source: str | Path) -> Any:
+    """Load a model in `transformers`, which must find each of its text weights and no other."""
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
@@ -88,6 +89,7 @@ def check_random_models(scratch: Path, store: bool) -> bool:
 
 
 def check_token_ids(source: str, file: ModelFile) -> bool:
+    """Tell whether both tokenizers give the same ids for `TEXTS`, and for a chat if the model has a template."""
     theirs = transformers.AutoTokenizer.from_pretrained(source)
     ours = load_tokenizer(file)
     differing = [text for text in TEXTS if ours.encode(text) != theirs.encode(text)]
@@ -103,6 +105,7 @@ def check_token_ids(source: str, file: ModelFile) -> bool:
 
 
 def check_real_model(source: str) -> bool:
+    """Tell whether a real model, converted to float32, has the ids and the logits of `transformers`."""
     file = converted(f"{source}:F32")
     has_same_ids = check_token_ids(source, file)
     ids = load_tokenizer(file).encode(SAMPLE_TEXT)[:REAL_POSITIONS]

@@ -28,6 +28,9 @@ from llmtop.requests import make_run_spec
 
 THREADS = 2
 SPEECH = SAMPLE_TEXT.partition("\n")[0]
+WHISPER_RATE = 16000  # samples a second
+SETTLE_SECONDS = 0.3  # for the last side's threads to stop spinning
+# Each file's sample rate and number of channels.
 VARIANTS = {
     "16k.wav": (16000, 1),
     "8k.wav": (8000, 1),
@@ -39,14 +42,18 @@ torch, transformers, ctranslate2 = map(importlib.import_module, ("torch", "trans
 
 
 def speak(folder: Path) -> list[Path]:
+    """Have espeak-ng say `SPEECH`, and give its file in each of `VARIANTS`."""
     subprocess.run(["espeak-ng", "-s", "150", "-w", folder / "spoken.wav", SPEECH], check=True)
     sound, rate = soundfile.read(folder / "spoken.wav")
     for name, (new_rate, channels) in VARIANTS.items():
-        soundfile.write(folder / name, np.tile(0.9 * soxr.resample(sound, rate, new_rate)[:, None], channels), new_rate)
+        mono = 0.9 * soxr.resample(sound, rate, new_rate)  # a little softer, since resampling may overshoot
+        soundfile.write(folder / name, np.tile(mono[:, None], channels), new_rate)
     return [folder / name for name in VARIANTS]
 
 
 class References:
+    """One Whisper model in `transformers`, and as int8 in CTranslate2."""
+
     def __init__(self, name: str, folder: Path) -> None:
         torch.set_num_threads(THREADS)
         self.processor = transformers.WhisperProcessor.from_pretrained(name)
@@ -59,8 +66,10 @@ class References:
 
     def mel(self, path: Path) -> Any:
         sound, rate = soundfile.read(path, dtype="float32", always_2d=True)
-        sound = soxr.resample(sound.mean(1), rate, 16000) if rate != 16000 else sound.mean(1)
-        return self.processor(sound, sampling_rate=16000, return_tensors="pt").input_features
+        mono = sound.mean(1)
+        if rate != WHISPER_RATE:
+            mono = soxr.resample(mono, rate, WHISPER_RATE)
+        return self.processor(mono, sampling_rate=WHISPER_RATE, return_tensors="pt").input_features
 
     def ids(self, path: Path, language: str | None = None) -> list[int]:
         return list(self.model.generate(self.mel(path), language=language, do_sample=False, num_beams=1)[0].tolist())
@@ -82,6 +91,7 @@ def transcript(loop: Loop) -> str:
 
 
 def compare(model: str, theirs: References, paths: list[Path]) -> None:
+    """Print how far the mel spectrogram and the logits are from the reference's, and which transcripts differ."""
     ids = (theirs.start + theirs.ids(paths[0]))[:128]
     mel = theirs.mel(paths[0])
     expected = theirs.model(mel, decoder_input_ids=torch.tensor([ids])).logits[0].detach().numpy()
@@ -92,29 +102,27 @@ def compare(model: str, theirs: References, paths: list[Path]) -> None:
         gap = np.abs(backend.all_logits(ids) - expected).max()
         print(f"{cache_type} cache: largest difference {mel_gap:.1e} in the mel, {gap:.1e} in the logits")
     for path in paths:
-        print(
-            path.name,
-            "the same" if transcript(our_loop(model, path)).strip() == theirs.text(path).strip() else "DIFFERS",
-        )
+        is_same = transcript(our_loop(model, path)).strip() == theirs.text(path).strip()
+        print(path.name, "the same" if is_same else "DIFFERS")
 
 
 def race(sides: dict[str, Callable[[], str]], runs: int) -> None:
+    """Time each side's transcription in interleaved runs, and print its speed against that of `transformers`."""
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     words = {name: len(run().split()) for name, run in sides.items()}
     for _ in range(runs):
         for name in random.sample(list(sides), len(sides)):
-            time.sleep(0.3)  # for the last side's threads to stop spinning
+            time.sleep(SETTLE_SECONDS)
             start = time.perf_counter()
             sides[name]()
             seconds[name].append(time.perf_counter() - start)
-    for name, some in seconds.items():
-        speed = statistics.fmean(seconds["transformers"]) / statistics.fmean(some)
-        print(
-            f"{name}: {statistics.fmean(some):.3f} ± {statistics.stdev(some):.3f} s, {speed:.2f}×, {words[name]} words"
-        )
+    for name, samples in seconds.items():
+        mean = statistics.fmean(samples)
+        speedup = statistics.fmean(seconds["transformers"]) / mean
+        print(f"{name}: {mean:.3f} ± {statistics.stdev(samples):.3f} s, {speedup:.2f}×, {words[name]} words")
 
 
-@click.command()
+@click.command(help=__doc__)
 @click.argument("model")
 @click.option("--runs", default=9)
 def main(model: str, runs: int) -> None:

@@ -79,6 +79,7 @@ def cost_of(arguments: list[str]) -> Cost:
 
 
 def main(short: str, steps: str = str(DEFAULT_STEPS), rounds: str = str(DEFAULT_ROUNDS)) -> None:
+    """Make the long recording, and print the median cost of each way of opening it."""
     costs: dict[str, list[Cost]] = {way: [] for way in WAYS}
     with tempfile.TemporaryDirectory() as folder:
         long = Path(folder) / "long.json"

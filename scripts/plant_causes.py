@@ -23,6 +23,7 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def probe_variables() -> dict[str, str]:
+    """Give the environment variables that put the probe into a server."""
     lines = subprocess.check_output([*LLMTOP, "run", "--print-env"], text=True).splitlines()
     return dict(line.split("=", 1) for line in lines)
 
@@ -43,9 +44,16 @@ def trial(bed: Bed, seconds: float, keep: Path | None) -> list[str]:
     return [finding["name"] for finding in findings]
 
 
+def is_diagnosed(cause: Cause, findings: list[str]) -> bool:
+    """Tell whether the cause is among the first two findings. A healthy server must have none."""
+    if cause.finding is None:
+        return not findings
+    return cause.finding in findings[:2]
+
+
 def row_of(cause: Cause, trials: list[list[str]]) -> str:
-    """A healthy server is judged rightly only if nothing fires."""
-    right = [names for names in trials if (cause.finding in names[:2] if cause.finding else not names)]
+    """Give the table's last three columns, from the findings of each trial."""
+    right = [names for names in trials if is_diagnosed(cause, names)]
     others = Counter(name for names in trials for name in names if name != cause.finding)
     also = ", ".join(f"{name} ({count})" for name, count in others.most_common())
     return f"{cause.finding or 'none'} | {len(right)} of {len(trials)} | {also}"
@@ -76,7 +84,10 @@ def main(trials: int, seconds: float, only: str | None, mode: str, keep: Path | 
         with Bed(Materials(**given), variables) as bed:
             cause.plant(bed)
             time.sleep(0.5)
-            found = [trial(bed, seconds, keep and keep / f"{name}-{mode}-{n}.json") for n in range(trials)]
+            found = []
+            for number in range(trials):
+                recording = keep / f"{name}-{mode}-{number}.json" if keep else None
+                found.append(trial(bed, seconds, recording))
         print(f"| {name} | {mode} | {row_of(cause, found)} |", flush=True)
 
 

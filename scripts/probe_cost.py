@@ -4,22 +4,19 @@ Three servers stay loaded: one bare, one under `llmtop run --no-dashboard`, and 
 160×48. In each round each serves one request, in random order, while the other two and their llmtop are stopped.
 """
 
-import fcntl
 import os
-import pty
 import random
-import socket
 import statistics
-import struct
-import subprocess
 import sys
-import termios
 import threading
 import time
 from contextlib import suppress
 
 import httpx
 import psutil
+
+from engine.bench.tune.server import free_port
+from scripts.served_cost import READ_BYTES, costs_by_round, decode_speed, start_in_terminal
 
 TOKENS = 256
 SETTLE_SECONDS = 0.3
@@ -31,20 +28,16 @@ class Side:
     """One server, in a terminal whose output is thrown away."""
 
     def __init__(self, prefix: list[str], server: str, model: str) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        self.screen, terminal = pty.openpty()
-        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 48, 160, 0, 0))
         command = [*prefix, server, "-m", model, "--port", str(port), "-np", "1", "-c", "2048"]
-        environment = {**os.environ, "TERM": "xterm-256color"}
-        self.process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment)
+        self.process, self.screen = start_in_terminal(command)
         threading.Thread(target=self.discard_output, daemon=True).start()
         while not self.is_ready():
             time.sleep(0.2)
 
     def discard_output(self) -> None:
-        while os.read(self.screen, 1 << 16):
+        while os.read(self.screen, READ_BYTES):
             pass
 
     def is_ready(self) -> bool:
@@ -53,6 +46,7 @@ class Side:
         return False
 
     def family(self) -> list[psutil.Process]:
+        """Give the process that was started, and all below it."""
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
 
@@ -61,11 +55,10 @@ class Side:
         for process in self.family():
             process.resume()
         time.sleep(SETTLE_SECONDS)
-        body = {"prompt": "Once upon a time", "n_predict": TOKENS, "temperature": 0, "ignore_eos": True}
-        answer = httpx.post(f"{self.url}/completion", json=body, timeout=600, trust_env=False).json()
+        tok_s = decode_speed(self.url, TOKENS)
         for process in self.family():
             process.suspend()
-        return float(answer["timings"]["predicted_per_second"])
+        return tok_s
 
     def close(self) -> None:
         for process in self.family():
@@ -73,6 +66,7 @@ class Side:
 
 
 def main(server: str, model: str, rounds: str = "20") -> None:
+    """Run the rounds, and print each side's speed and cost."""
     sides = {name: Side(prefix, server, model) for name, prefix in PREFIXES.items()}
     speeds: dict[str, list[float]] = {name: [] for name in sides}
     try:
@@ -84,9 +78,9 @@ def main(server: str, model: str, rounds: str = "20") -> None:
     finally:
         for side in sides.values():
             side.close()
-    for name, some in speeds.items():
-        costs = sorted(1 - speed / bare for speed, bare in zip(some, speeds["bare"], strict=True))
-        print(f"{name}: median {statistics.median(some):.1f} tok/s, median cost {statistics.median(costs):.1%}")
+    for name, samples in speeds.items():
+        costs = costs_by_round(samples, speeds["bare"])
+        print(f"{name}: median {statistics.median(samples):.1f} tok/s, median cost {statistics.median(costs):.1%}")
         print("  each round: " + " ".join(f"{cost:.1%}" for cost in costs))
 
 

@@ -13,7 +13,7 @@ HIDDEN = 96
 HEADS = 4
 KV_HEADS = 2
 VOCABULARY = 320
-IDS = [3 + 37 * position % 311 for position in range(40)]
+IDS = [3 + 37 * position % 311 for position in range(40)]  # a prompt that is spread over the vocabulary
 COMMON = {
     "hidden_size": WIDTH,
     "intermediate_size": HIDDEN,
@@ -45,6 +45,7 @@ LFM2 = {"model_type": "lfm2", "num_hidden_layers": 3, "block_multiple_of": 32, "
 
 
 def longrope(pairs: int, original: int) -> dict[str, Any]:
+    """Give the settings of LongRoPE, whose long factors apply to a context beyond `original`."""
     factors = {
         "short_factor": [1 + pair / 10 for pair in range(pairs)],
         "long_factor": [2.0 + pair for pair in range(pairs)],
@@ -77,6 +78,7 @@ VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num
 
 
 def attention_shapes(config: dict[str, Any]) -> Shapes:
+    """Give the tensors of one layer's attention, as the family names them."""
     family = config["model_type"]
     size = config.get("head_dim", WIDTH // HEADS)
     rows = {"q_proj": HEADS * size, "k_proj": KV_HEADS * size, "v_proj": KV_HEADS * size}
@@ -96,7 +98,10 @@ def attention_shapes(config: dict[str, Any]) -> Shapes:
 
 
 def mlp_shapes(family: str) -> Shapes:
-    up, fused, down = (HIDDEN, WIDTH), (2 * HIDDEN, WIDTH), (WIDTH, HIDDEN)
+    """Give the tensors of one layer's MLP. Some families fuse gate and up."""
+    up = (HIDDEN, WIDTH)
+    fused = (2 * HIDDEN, WIDTH)
+    down = (WIDTH, HIDDEN)
     match family:
         case "phi3":
             return {"mlp.gate_up_proj.weight": fused, "mlp.down_proj.weight": down}
@@ -108,6 +113,7 @@ def mlp_shapes(family: str) -> Shapes:
 
 
 def layer_shapes(config: dict[str, Any], layer: int) -> Shapes:
+    """Give all tensors of one layer. Some of LFM2's have a convolution in place of attention."""
     family = config["model_type"]
     mixer = attention_shapes(config)
     norms = ["input_layernorm", "post_attention_layernorm"]
@@ -126,6 +132,7 @@ def layer_shapes(config: dict[str, Any], layer: int) -> Shapes:
 
 
 def model_shapes(config: dict[str, Any]) -> Shapes:
+    """Give all tensors of a model. Gemma 3 with vision nests them, beside one that llmtop must leave out."""
     last_norm = "embedding_norm" if config["model_type"] == "lfm2" else "norm"
     shapes: Shapes = {"model.embed_tokens.weight": (VOCABULARY, WIDTH), f"model.{last_norm}.weight": (WIDTH,)}
     for layer in range(config["num_hidden_layers"]):
@@ -146,10 +153,12 @@ def write_safetensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
         for number, (name, values) in enumerate(tensors.items())
     }
     text = json.dumps(index).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + b"".join(v.tobytes() for v in tensors.values()))
+    data = b"".join(values.tobytes() for values in tensors.values())
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
 def write_checkpoint(folder: Path, variant: dict[str, Any]) -> Path:
+    """Write the config.json and the weights of one of `VARIANTS`, and give their folder."""
     config: dict[str, Any] = COMMON | variant
     random = np.random.RandomState(0)  # its stream stays the same in every version of numpy
     norm_centre = 0 if config["model_type"].startswith("gemma3") else 1

@@ -28,18 +28,20 @@ FORMATS = {
 
 
 def nanoseconds(_kind: type) -> dict[str, Any]:
-    """The one array in these formats."""
+    """Give the schema of an array of stage times, which is the only type here that msgspec does not know."""
     return {"type": "array", "items": {"type": "integer", "minimum": 0}}
 
 
 def null_last(node: dict[str, Any]) -> dict[str, Any]:
-    """Releases of msgspec order the alternatives differently."""
+    """Put null last among a node's alternatives, since releases of msgspec order them differently."""
     node.get("anyOf", []).sort(key=lambda alternative: alternative == {"type": "null"})
     return node
 
 
 def schema_text(kind: type) -> str:
-    schema = json.loads(json.dumps(msgspec.json.schema(kind, schema_hook=nanoseconds)), object_hook=null_last)
+    """Give the content of one type's file in docs/schemas."""
+    unordered = json.dumps(msgspec.json.schema(kind, schema_hook=nanoseconds))
+    schema = json.loads(unordered, object_hook=null_last)  # Parsing visits every node.
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}, indent=1) + "\n"
 
 

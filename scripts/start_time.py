@@ -21,7 +21,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-ROWS, COLUMNS = 48, 160
+ROWS = 48
+COLUMNS = 160
 PATIENCE_SECONDS = 120
 READ_BYTES = 1 << 20
 ESCAPE_CODE = re.compile(rb"\x1b\[[0-9;?<>=$]*[A-Za-z]")
@@ -82,6 +83,7 @@ def time_start(command: list[str], cache: Path) -> tuple[float, float]:
 
 
 def main() -> None:
+    """Run the trials, and print the times with an empty cache and with a warm one."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="a GGUF file")
     parser.add_argument("--trials", type=int, default=5)

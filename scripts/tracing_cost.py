@@ -35,6 +35,7 @@ def token_ns(backend: Backend) -> float:
 
 
 def main(model: str, threads: str = "0", rounds: str = str(DEFAULT_ROUNDS)) -> None:
+    """Run the rounds, and print the measured cost beside the estimate that a report gives."""
     file = ModelFile(Path(model))
     bare, traced = (
         open_backend(file, Settings(engine="llama.cpp", threads=int(threads), context=256, trace_every=every))

@@ -125,6 +125,7 @@ def hold_against_grid(name: str, usage: Usage, good: Command) -> Command:
 
 
 def count_false_gains(best: Command) -> None:
+    """Run tune from a command that is already the best, and print how often it still claims a gain."""
     claimed = 0
     for number in range(1, RUNS_FROM_THE_BEST + 1):
         tuning, seconds = run_tune(best, DECODE)
@@ -135,6 +136,7 @@ def count_false_gains(best: Command) -> None:
 
 
 def main() -> None:
+    """Run the starts that were asked for, and then the count of false gains."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("server")
     parser.add_argument("model")

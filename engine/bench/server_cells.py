@@ -56,7 +56,7 @@ def decode_speed(rounds: Sequence[Traffic]) -> float | None:
 def prefill_speed(rounds: Sequence[Traffic]) -> float | None:
     """Give the prompt tokens that were not cached ÷ TTFT, which includes any wait in a queue."""
     timed = [exchange for exchange in answered(rounds) if exchange.ttft_ms]
-    tokens = sum(max(0, (each.prompt_tokens or 0) - (each.cached_tokens or 0)) for each in timed)
+    tokens = sum(max(0, each.uncached_tokens) for each in timed)
     return ratio(tokens, sum(each.ttft_ms or 0 for each in timed), 1000)
 
 

@@ -83,12 +83,12 @@ def make_cells(plan: LoadPlan, progress: Progress, warnings: list[str]) -> list[
                 )
             continue
         progress(f"Measuring the prompts of {endpoint.url}", 0, 0)
-        ruler = calibrate(endpoint, plan.timeout)
-        if min(plan.prompt_tokens) < ruler.tokens_of_none:
-            least = f"about {ruler.tokens_of_none:.0f} tokens with its chat template"
+        calibration = calibrate(endpoint, plan.timeout)
+        if min(plan.prompt_tokens) < calibration.overhead_tokens:
+            least = f"about {calibration.overhead_tokens:.0f} tokens with its chat template"
             warnings.append(f"The shortest prompt for {endpoint.url} has {least}, so shorter ones were not sent.")
         for depth, length in product(plan.depths, plan.prompt_tokens):
-            prompts = ruler.prompts(length, plan.output_tokens, depth)
+            prompts = calibration.prompts(length, plan.output_tokens, depth)
             for level in plan.levels:
                 requests = requests_for(level, plan)
                 cells.append(ServerCell(letter, endpoint, level, depth, length, requests, prompts, prompts.prefix))
@@ -104,7 +104,7 @@ def warm_up(cell: ServerCell, plan: LoadPlan) -> None:
         clients = 1
         times = 0 if cell.rounds else plan.warmup
     if times:
-        prompts = Prompts(WARM_UP_TOKENS, 0, cell.prefix)
+        prompts = Prompts(WARM_UP_TOKENS, words=0, prefix=cell.prefix)
         if send_traffic(cell.endpoint, prompts, Level(clients), times * clients, plan.timeout).was_interrupted:
             raise KeyboardInterrupt
 

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import os
-import socket
 import subprocess
 import tempfile
 import threading
@@ -15,6 +14,8 @@ from typing import Any, NamedTuple
 
 import httpx
 import psutil
+
+from engine.bench.tune.server import free_port
 
 PATIENCE_SECONDS = 120
 PROCESS_MADVISE = 440  # the system call's number, on both x86-64 and Arm
@@ -33,7 +34,7 @@ class Materials(NamedTuple):
 
 
 class Bed(ExitStack):
-    """Holds one server, and all that runs beside it."""
+    """A test bed, which holds one server and all that runs beside it."""
 
     def __init__(self, materials: Materials, variables: dict[str, str]) -> None:
         """Only the server gets `variables`."""
@@ -44,8 +45,7 @@ class Bed(ExitStack):
         self.is_over = threading.Event()
         self.failures: list[Exception] = []
         self.pid = 0
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self, command: Sequence[object], variables: dict[str, str] | None = None) -> subprocess.Popen[bytes]:
@@ -73,6 +73,7 @@ class Bed(ExitStack):
     def llama_server(
         self, *flags: object, program: Path | None = None, model: Path | None = None, prefix: Sequence[object] = ()
     ) -> None:
+        """Start a llama-server with some flags. `prefix` is a command that runs it, such as taskset."""
         command = [*prefix, program or self.materials.server, "-m", model or self.materials.model]
         self.serve([*command, "--port", self.port, "-c", 4096, *flags], "/health", {})
 
@@ -108,6 +109,7 @@ class Bed(ExitStack):
 
 
 def kill_family(process: subprocess.Popen[bytes]) -> None:
+    """Kill a process and all below it."""
     if process.poll() is None:
         for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):

@@ -17,6 +17,7 @@ SENTENCE = "The ferry left the harbour at dawn, and the gulls followed it. "  # 
 
 
 def story(turn: int, tokens: int = 64) -> Body:
+    """Give the body of a request with a short prompt, and an answer of so many tokens."""
     return {"prompt": "Once upon a time", "n_predict": tokens, "ignore_eos": True, "seed": turn}
 
 
@@ -32,6 +33,7 @@ def healthy_chat(bed: Bed) -> None:
 
 
 def healthy_slots(bed: Bed) -> None:
+    """Four clients have a slot each. Their answers differ in length, so that they fall out of step."""
     bed.llama_server(*THREADS, "-np", 4)
     for tokens in (24, 31, 38, 45):
         bed.client(partial(story, tokens=tokens))
@@ -43,6 +45,7 @@ def too_many_threads(bed: Bed) -> None:
 
 
 def narrow_mask(bed: Bed) -> None:
+    """All threads are bound to one core."""
     bed.llama_server("-t", CORES, prefix=("taskset", "-c", min(os.sched_getaffinity(0))))
     bed.client(story)
 
@@ -60,17 +63,20 @@ def no_avx(bed: Bed) -> None:
 
 
 def more_clients(bed: Bed) -> None:
+    """Three clients share one slot."""
     bed.llama_server(*THREADS, "-np", 1)
     for _ in range(3):
         bed.client(story)
 
 
 def changing_head(bed: Bed) -> None:
+    """Each prompt begins differently, so the cache cannot serve the long part that they share."""
     bed.llama_server(*THREADS, "-np", 1)
     bed.client(lambda turn: story(turn, 4) | {"prompt": f"{turn} requests came before. {SENTENCE * 10}"})
 
 
 def long_prompt(bed: Bed) -> None:
+    """One client's long prompts interrupt the other's answer."""
     bed.llama_server(*THREADS, "-np", 2)
     bed.client(lambda turn: story(turn, 1500))
     bed.client(lambda turn: story(turn, 1) | {"prompt": f"{turn}. {SENTENCE * 20}"}, pause_seconds=1.0)
@@ -94,6 +100,8 @@ def useless_draft(bed: Bed) -> None:
 
 
 def ollama_reloads(bed: Bed) -> None:
+    """Requests ask for two sizes of context in turn, and Ollama loads the model again for each."""
+
     def body_of(turn: int) -> Body:
         options = {"num_ctx": (1024, 2048)[turn % 2], "num_predict": 16, "num_thread": THREADS[1]}
         return {"model": "planted", "prompt": "Once upon a time", "raw": True, "stream": False, "options": options}

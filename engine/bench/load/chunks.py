@@ -23,11 +23,15 @@ class Delta(Struct):
 
 
 class Choice(Struct):
+    """One of the answers in a chunk of OpenAI's API. llmtop asks for only one."""
+
     delta: Delta = field(default_factory=Delta)
     finish_reason: str | None = None
 
 
 class PromptDetails(Struct):
+    """How many of a prompt's tokens came from the server's cache."""
+
     cached_tokens: Count | None = None
 
 
@@ -40,7 +44,7 @@ class Usage(Struct):
 
 
 class Timings(Struct):
-    """llama-server's own clock."""
+    """The server's own clock and counts, under llama-server's names."""
 
     cache_n: Count | None = None
     prompt_n: Count | None = None
@@ -50,7 +54,7 @@ class Timings(Struct):
 
 
 class Line(Struct):
-    """The fields of both APIs."""
+    """One line of a stream as it is sent, with the fields of both APIs."""
 
     error: Any = None
     choices: list[Choice] | None = None
@@ -85,15 +89,18 @@ def error_text(error: Any) -> str:
 def refusal_text(body: bytes) -> str | None:
     """Give the message in the body of a refusal. Servers put it under one of three names."""
     try:
-        told = msgspec.json.decode(body, type=dict[str, Any])
+        fields = msgspec.json.decode(body, type=dict[str, Any])
     except (ValueError, RecursionError):
         return None
-    error = told.get("error") or told.get("message") or told.get("detail")
+    error = fields.get("error") or fields.get("message") or fields.get("detail")
     return error_text(error) if error else None
 
 
 def read_chunk(line: bytes) -> Chunk | None:
-    """Give None for a line that carries nothing, such as a comment. Raise a ValueError for one that is no JSON."""
+    """Parse one line of a stream.
+
+    Give None for a line that carries nothing, such as a comment. Raise a ValueError for one that is no JSON.
+    """
     line = line.strip()
     if line.startswith(b"error:"):  # Older llama-servers send their errors under this name.
         return Chunk(error=line.removeprefix(b"error:").decode(errors="replace").strip())
@@ -102,25 +109,28 @@ def read_chunk(line: bytes) -> Chunk | None:
         return Chunk(is_last=True)
     if not payload or line.startswith((b":", b"event:", b"id:", b"retry:")):
         return None
-    told = decode_line(payload)
-    if told.error:
-        return Chunk(error=error_text(told.error))
-    if told.message is not None or told.done:
-        return ollama_chunk(told)
-    choices = told.choices or []
+    fields = decode_line(payload)
+    if fields.error:
+        return Chunk(error=error_text(fields.error))
+    if fields.message is not None or fields.done:
+        return ollama_chunk(fields)
+    choices = fields.choices or []
     return Chunk(
         holds_a_token=any(choice.delta.holds_a_token for choice in choices),
         is_last=any(choice.finish_reason for choice in choices),
-        usage=told.usage,
-        timings=told.timings,
+        usage=fields.usage,
+        timings=fields.timings,
     )
 
 
-def ollama_chunk(told: Line) -> Chunk:
-    holds_a_token = told.message is not None and told.message.holds_a_token
-    if not told.done:
+def ollama_chunk(fields: Line) -> Chunk:
+    """Translate a line of Ollama's own API. Only its last line has counts."""
+    holds_a_token = fields.message is not None and fields.message.holds_a_token
+    if not fields.done:
         return Chunk(holds_a_token)
     # Ollama leaves zeros out. Its count of prompt tokens includes the cached ones, while its duration does not.
-    usage = Usage(prompt_tokens=told.prompt_eval_count or 0, completion_tokens=told.eval_count or 0)
-    timings = Timings(prompt_ms=(told.prompt_eval_duration or 0) / 1e6, predicted_ms=(told.eval_duration or 0) / 1e6)
+    usage = Usage(prompt_tokens=fields.prompt_eval_count or 0, completion_tokens=fields.eval_count or 0)
+    timings = Timings(
+        prompt_ms=(fields.prompt_eval_duration or 0) / 1e6, predicted_ms=(fields.eval_duration or 0) / 1e6
+    )
     return Chunk(holds_a_token, is_last=True, usage=usage, timings=timings)

@@ -12,22 +12,25 @@ from engine.servers.ollama import Residents, Version
 
 SECONDS_TO_ANSWER = 5.0
 NAMES_SHOWN = 8
+LONGEST_NAME = 80  # characters of a model's name in a message
 OWNERS: dict[str, Kind] = {"llamacpp": "llama-server", "vllm": "vLLM", "sglang": "SGLang"}
 
 
-class Listed(Struct):
+class ListedModel(Struct):
+    """One entry of /v1/models. Its owner tells which program the server is."""
+
     id: str
     owned_by: str | None = None
 
 
-class Listing(Struct):
+class ModelList(Struct):
     """The answer of /v1/models."""
 
-    data: list[Listed] | None = None
+    data: list[ListedModel] | None = None
 
 
 class Endpoint(NamedTuple):
-    """Where requests go."""
+    """A server, the model to ask it for, and the API to ask in."""
 
     url: str
     model: str
@@ -60,7 +63,7 @@ def choose_model(url: str, offered: list[str], loaded: list[str], asked: str | N
             return names[0]
     if not offered:
         raise InputError(f"{url} lists no model. Name one with --served-model.")
-    shown = ", ".join(name[:80] for name in offered[:NAMES_SHOWN])
+    shown = ", ".join(name[:LONGEST_NAME] for name in offered[:NAMES_SHOWN])
     raise InputError(f"{url} has {len(offered)} models. Choose one with --served-model: {shown}")
 
 
@@ -68,20 +71,19 @@ def find_endpoint(address: str, model: str | None = None, key: str | None = None
     """Ask a server what it is. Ollama is spoken to in its own API, unless the address ends in /v1."""
     url = base_url(address)
     client = Client(url, key)
-    listing = client.get("/v1/models", SECONDS_TO_ANSWER).json(Listing)
-    offered = listing.data or [] if listing else []
+    listing = client.get("/v1/models", SECONDS_TO_ANSWER).json(ModelList)
+    offered = listing.data if listing and listing.data else []
     names = [entry.id for entry in offered]
     kind = OWNERS.get(offered[0].owned_by or "") if offered else None
     if kind == "llama-server":
         props = client.get("/props", SECONDS_TO_ANSWER).json(Props)
-        return Endpoint(
-            url, choose_model(url, names, [], model), kind, key=key, version=props.build_info if props else ""
-        )
-    if kind is None and (told := client.get("/api/version", SECONDS_TO_ANSWER).json(Version)):
+        build = props.build_info if props else ""
+        return Endpoint(url, choose_model(url, names, [], model), kind, key=key, version=build)
+    if kind is None and (version := client.get("/api/version", SECONDS_TO_ANSWER).json(Version)):
         residents = client.get("/api/ps", SECONDS_TO_ANSWER).json(Residents)
         loaded = [resident.name for resident in residents.models] if residents else []
         speaks_ollama = "/v1" not in address.removeprefix(url)
-        return Endpoint(url, choose_model(url, names, loaded, model), "Ollama", speaks_ollama, key, told.version)
+        return Endpoint(url, choose_model(url, names, loaded, model), "Ollama", speaks_ollama, key, version.version)
     if listing is None and not model:
         remedy = "Check the address, wait until it has loaded, or name the model with --served-model"
         raise InputError(f"{url} does not answer /v1/models as an OpenAI-compatible server does. {remedy}.")

@@ -11,7 +11,7 @@ from engine.errors import InputError
 from engine.settings import MAX_CONTEXT
 
 MOST_CHARACTERS = 256 << 20
-SHAPE = 'Each line is {"prompt": "..."} or {"messages": [...]}, with "max_tokens" if you like'
+EXPECTED_FORMAT = 'Each line is {"prompt": "..."} or {"messages": [...]}, with "max_tokens" if you like'
 
 
 class Entry(Struct):
@@ -40,11 +40,11 @@ def read_jobs(path: Path, output_tokens: int) -> list[Job]:
         try:
             entry = msgspec.json.decode(line, type=Entry)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"Line {number} of {path} cannot be read ({error}). {SHAPE}.") from None
+            raise InputError(f"Line {number} of {path} cannot be read ({error}). {EXPECTED_FORMAT}.") from None
         if not entry.prompt and not entry.messages:
-            raise InputError(f"Line {number} of {path} holds no prompt. {SHAPE}.")
+            raise InputError(f"Line {number} of {path} holds no prompt. {EXPECTED_FORMAT}.")
         messages = entry.messages or [{"role": "user", "content": entry.prompt}]
         jobs.append(Job(messages, entry.max_tokens or output_tokens))
     if not jobs:
-        raise InputError(f"{path} holds no prompt. {SHAPE}.")
+        raise InputError(f"{path} holds no prompt. {EXPECTED_FORMAT}.")
     return jobs

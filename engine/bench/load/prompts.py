@@ -55,7 +55,8 @@ class Prompts:
         return self
 
     def __next__(self) -> Job:
-        """The first word of its own part differs from that of every other prompt."""
-        own = f"{self.draws.randrange(10**5, 10**6)}. {chronicle(self.draws, self.words)}\n{INVITATION}"
+        """Make the next job. It begins with a random number, so that no cache holds any of its own part."""
+        six_digits = self.draws.randrange(100_000, 1_000_000)
+        own = f"{six_digits}. {chronicle(self.draws, self.words)}\n{INVITATION}"
         content = f"{self.prefix}\n{own}" if self.prefix else own
         return Job([{"role": "user", "content": content}], self.output_tokens)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -41,32 +42,39 @@ class Exchange:
     failure: str | None = None  # its cause, in words that equal failures share
 
     @property
+    def uncached_tokens(self) -> int:
+        """The tokens of the prompt that the server had to prefill."""
+        return (self.prompt_tokens or 0) - (self.cached_tokens or 0)
+
+    @property
     def ttft_ms(self) -> float | None:
-        """From sending to the first chunk that holds a token, reasoning included."""
+        """The time to first token: from sending to the first chunk that holds one, reasoning included."""
         return 1000 * (self.chunk_times[0] - self.sent) if self.chunk_times else None
 
     @property
     def tpot_ms(self) -> float | None:
-        """(last token − first token) ÷ (tokens − 1)."""
-        if len(self.chunk_times) < 2 or (self.output_tokens or 0) < 2:
+        """The time per output token: (last token − first token) ÷ (tokens − 1)."""
+        tokens = self.output_tokens or 0
+        if len(self.chunk_times) < 2 or tokens < 2:
             return None
-        return 1000 * (self.chunk_times[-1] - self.chunk_times[0]) / ((self.output_tokens or 0) - 1)
+        return 1000 * (self.chunk_times[-1] - self.chunk_times[0]) / (tokens - 1)
 
     @property
     def itl_ms(self) -> list[float]:
-        """Each gap between two chunks."""
+        """The inter-token latencies: each gap between two chunks."""
         return [1000 * (later - earlier) for earlier, later in pairwise(self.chunk_times)]
 
     @property
     def request_ms(self) -> float:
-        """From sending to the end of the answer."""
+        """The time from sending to the end of the answer."""
         return 1000 * (self.ended - self.sent)
 
     def take(self, chunk: Chunk, at: float) -> None:
         """Note a chunk, which arrived at this time."""
         if chunk.holds_a_token:
             self.chunk_times.append(at)
-        self.is_whole = self.is_whole or chunk.is_last
+        if chunk.is_last:
+            self.is_whole = True
         if timings := chunk.timings:
             self.timings = timings
             if timings.cache_n is not None:
@@ -93,7 +101,8 @@ def open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
 
 
 def shortened(message: str) -> str:
-    return " ".join(redacted(message[:4096]).split())[:LONGEST_ERROR]
+    """Make one short line, without secrets, of what a server said."""
+    return " ".join(redacted(message[:LONGEST_REFUSAL_BYTES]).split())[:LONGEST_ERROR]
 
 
 def connection_fault(error: OSError) -> str:
@@ -111,7 +120,7 @@ async def refusal_of(response: aiohttp.ClientResponse) -> str:
 
 async def receive(response: aiohttp.ClientResponse, exchange: Exchange, job: Job) -> str | None:
     """Read an answer to its end, and give the cause if it failed."""
-    if response.status != 200:
+    if response.status != HTTPStatus.OK:
         return await refusal_of(response)
     async for line in response.content:
         at = time.perf_counter()

@@ -20,9 +20,11 @@ DEFAULT_TIMEOUT_SECONDS = 900.0
 HEARTBEAT_SECONDS = 0.05
 LATE_SECONDS = 0.02  # by which the client may wake late before its own delays show in the figures
 LATE_SHARE = 0.1  # of its wake-ups
+FORGIVEN_LATE_WAKE_UPS = 2  # In a short round, these alone would exceed that share.
 BUSY_CLIENT_SHARE = 0.85  # of a core
 CALIBRATION_ATTEMPTS = 4  # A server that fails only some requests is measured all the same.
-CALIBRATION_WORDS = (8, 104)
+CALIBRATION_WORDS = (8, 104)  # of a short prompt and a long one, whose difference gives the tokens of a word
+LEAST_TOKENS_PER_WORD = 0.5  # A server that reports a constant count would otherwise give 0.
 
 
 class Level(NamedTuple):
@@ -47,8 +49,9 @@ class Traffic:
     @property
     def client_was_the_limit(self) -> bool:
         """Whether llmtop was too busy, or got too little of a core, to take each chunk as it came."""
-        is_late = self.late_wake_ups > max(2, LATE_SHARE * self.wake_ups)
-        return is_late or self.client_cpu_s > BUSY_CLIENT_SHARE * max(self.seconds, 1)
+        is_late = self.late_wake_ups > max(FORGIVEN_LATE_WAKE_UPS, LATE_SHARE * self.wake_ups)
+        is_busy = self.client_cpu_s > BUSY_CLIENT_SHARE * max(self.seconds, 1)
+        return is_late or is_busy
 
 
 def arrival_times(requests: int, rate: float) -> list[float]:
@@ -76,6 +79,7 @@ class Driver:
         self.unsent = 0
 
     async def send_one(self, session: aiohttp.ClientSession, planned: float | None = None) -> None:
+        """Send the next job, and keep its exchange."""
         self.keep(await send(session, self.endpoint, next(self.jobs), self.timeout, planned))
 
     def keep(self, exchange: Exchange) -> None:
@@ -83,6 +87,7 @@ class Driver:
         self.on_exchange(exchange)
 
     async def client(self, session: aiohttp.ClientSession) -> None:
+        """Act as one client of a closed loop, which sends its next request when the last one has ended."""
         while self.unsent > 0:
             self.unsent -= 1
             await self.send_one(session)
@@ -93,12 +98,14 @@ class Driver:
         for sent, offset in enumerate(arrival_times(self.unsent, rate)):
             planned = began + offset
             await asyncio.sleep(planned - time.perf_counter())
-            if sent - len(self.traffic.exchanges) >= MOST_STREAMS:
+            open_streams = sent - len(self.traffic.exchanges)
+            if open_streams >= MOST_STREAMS:
                 self.keep(Exchange(planned, planned, failure=f"not sent, since {MOST_STREAMS:,} were still open"))
             else:
                 tasks.create_task(self.send_one(session, planned))
 
     async def watch_own_delay(self) -> None:
+        """Sleep again and again, and count how often the event loop wakes late."""
         while True:
             before = time.perf_counter()
             await asyncio.sleep(HEARTBEAT_SECONDS)
@@ -107,6 +114,7 @@ class Driver:
                 self.traffic.late_wake_ups += 1
 
     async def drive(self, level: Level, requests: int, seconds: float | None) -> None:
+        """Send so many requests at one level of load, for at most `seconds`."""
         self.unsent = requests
         heartbeat = asyncio.create_task(self.watch_own_delay())
         try:
@@ -139,13 +147,15 @@ def send_traffic(
     traffic = driver.traffic
     began = time.perf_counter()
     cpu_before = time.process_time()
+    seconds_left = None if deadline is None else deadline - time.monotonic()
     try:
-        asyncio.run(driver.drive(level, requests, None if deadline is None else deadline - time.monotonic()))
+        asyncio.run(driver.drive(level, requests, seconds_left))
     except KeyboardInterrupt:
         traffic.was_interrupted = True
     traffic.client_cpu_s = time.process_time() - cpu_before
-    first = min((exchange.sent for exchange in traffic.exchanges), default=began)
-    traffic.seconds = max((exchange.ended for exchange in traffic.exchanges), default=first) - first
+    first_sent = min((exchange.sent for exchange in traffic.exchanges), default=began)
+    last_ended = max((exchange.ended for exchange in traffic.exchanges), default=first_sent)
+    traffic.seconds = last_ended - first_sent
     return traffic
 
 
@@ -153,7 +163,7 @@ def count_prompt_tokens(endpoint: Endpoint, words: int, timeout: float) -> int:
     """Have the server count a prompt of so many words, with its chat template."""
     for _ in range(CALIBRATION_ATTEMPTS):
         # Each server counts the same text. With other texts, two like servers would get prompts of unlike length.
-        prompts = Prompts(1, words, draws=random.Random(0))
+        prompts = Prompts(output_tokens=1, words=words, draws=random.Random(0))
         traffic = send_traffic(endpoint, prompts, Level(concurrency=1), 1, timeout)
         if traffic.was_interrupted:
             raise KeyboardInterrupt
@@ -166,23 +176,23 @@ def count_prompt_tokens(endpoint: Endpoint, words: int, timeout: float) -> int:
     raise EngineError(f"The first requests to {endpoint.url} failed ({cause}). Check --served-model and its log.")
 
 
-class Ruler(NamedTuple):
+class Calibration(NamedTuple):
     """How many tokens a server makes of the chronicle's words."""
 
-    tokens_of_none: float  # the chat template, the number and the invitation
+    overhead_tokens: float  # the chat template, the number and the invitation
     tokens_per_word: float
 
     def prompts(self, prompt_tokens: int, output_tokens: int, depth: int = 0) -> Prompts:
         """Make prompts of about so many tokens, after a shared prefix of about `depth`."""
-        words = max(0, round((prompt_tokens - self.tokens_of_none) / self.tokens_per_word))
+        words = max(0, round((prompt_tokens - self.overhead_tokens) / self.tokens_per_word))
         prefix = chronicle(random.Random(), round(depth / self.tokens_per_word))
         return Prompts(output_tokens, words, prefix)
 
 
-def calibrate(endpoint: Endpoint, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Ruler:
+def calibrate(endpoint: Endpoint, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Calibration:
     """Measure the server's tokenizer with two short requests, which also load the model and warm it up."""
     few, many = CALIBRATION_WORDS
     short = count_prompt_tokens(endpoint, few, timeout)
     long = count_prompt_tokens(endpoint, many, timeout)
-    per_word = max(0.5, (long - short) / (many - few))
-    return Ruler(short - few * per_word, per_word)
+    per_word = max(LEAST_TOKENS_PER_WORD, (long - short) / (many - few))
+    return Calibration(overhead_tokens=short - few * per_word, tokens_per_word=per_word)

@@ -19,11 +19,15 @@ Answers = list[dict[int, float]]  # for each prefix, the log-probabilities of th
 
 
 class Candidate(Struct):
+    """One of the likeliest next tokens."""
+
     id: int
     logprob: float | None = None
 
 
 class Position(Struct):
+    """One generated token's place, with its candidates."""
+
     top_logprobs: list[Candidate] = []
 
 
@@ -50,15 +54,18 @@ def ask_for_answers(server: Started, deadline: float) -> Answers:
 
 
 def agrees(first: dict[int, float], second: dict[int, float]) -> bool:
-    """Each side's likeliest token must be about as likely on the other."""
+    """Tell whether each side's likeliest token is about as likely on the other side."""
     for one, other in ((first, second), (second, first)):
-        token = max(one, key=lambda candidate: one[candidate])
-        if token not in other or abs(one[token] - other[token]) > LARGEST_SHIFT:
+        likeliest = max(one, key=lambda token: one[token])
+        if likeliest not in other or abs(one[likeliest] - other[likeliest]) > LARGEST_SHIFT:
             return False
     return True
 
 
 def are_the_same(original: Answers, winner: Answers) -> bool:
-    """A token that is no whole character gives no probabilities. At least one prefix must have them on both sides."""
+    """Tell whether two commands agree after every prefix for which both gave probabilities.
+
+    A token that is no whole character gives no probabilities. At least one prefix must have them on both sides.
+    """
     pairs = [(first, second) for first, second in zip(original, winner, strict=True) if first and second]
     return bool(pairs) and all(agrees(first, second) for first, second in pairs)

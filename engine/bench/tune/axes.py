@@ -11,10 +11,13 @@ from engine.bench.tune.usage import Command, Usage
 from engine.machine import default_threads, usable_cores
 from engine.servers.llama_server import Props
 
-Changes = dict[str, str]
-DEFAULT_BATCH = 2048
+Changes = dict[str, str]  # a value for each flag that is to change
+DEFAULT_BATCH = 2048  # This and the next are llama-server's own defaults.
 DEFAULT_MICRO_BATCH = 512
 MICRO_BATCHES = (DEFAULT_MICRO_BATCH, 1024, 2048, 256, 128)
+SMALL_BATCHES = (512, 128, 32)
+DRAFT_LENGTHS = (3, 0, 1, 6, 12)
+ALL_LAYERS = 999  # for -ngl, when the model's number of layers is unknown
 NEGLIGIBLE_SHARE = 0.03  # of the time; no setting can gain more than its stages take
 # The flags that each finding points to. They are tried first.
 FLAGS_OF_FINDING = {
@@ -56,32 +59,38 @@ class Facts(NamedTuple):
     has_gpu: bool
 
     def number(self, flag: str, default: int) -> int:
+        """Give the positive number that the command gives a flag, or else the default."""
         value = self.usage.value_in(self.command, flag) or ""
         return int(value) if value.isdecimal() and int(value) > 0 else default
 
     @property
     def threads(self) -> int:
-        """Give 0 if it is unknown. llama-server's default takes no account of a container's limit."""
+        """The threads of the command, or those that the profile saw, or 0 if neither is known.
+
+        llama-server's default cannot be assumed, because it takes no account of a container's limit.
+        """
         seen = self.report.settings.threads if self.report else None
         return self.number("-t", seen or 0)
 
     @property
     def clients(self) -> int:
+        """The most requests that can be open at once."""
         return self.goal.level.concurrency or self.goal.requests
 
     def share_of(self, is_wanted: Callable[[str, str], bool]) -> float | None:
         """Give the largest share that some stages, chosen by name and device, have in a phase that counts."""
         if self.report is None:
             return None
-        phases = self.report.measured_phases()
-        counted = [
-            phase for name, phase in phases.items() if self.goal.objective in (name, "throughput") and phase.stages
-        ]
-        shares = (sum(row.share for row in phase.stages if is_wanted(row.name, row.device)) for phase in counted)
+        shares = []
+        for name, phase in self.report.measured_phases().items():
+            counts = self.goal.objective in (name, "throughput")  # Throughput depends on every phase.
+            if counts and phase.stages:
+                shares.append(sum(row.share for row in phase.stages if is_wanted(row.name, row.device)))
         return max(shares, default=None)
 
 
 def values_of(flag: str, values: list[int], present: int) -> list[Changes]:
+    """Make a candidate of each positive value, once, unless it is the present one."""
     return [{flag: str(value)} for value in dict.fromkeys(values) if value > 0 and value != present]
 
 
@@ -94,6 +103,7 @@ def thread_counts() -> list[int]:
 
 
 def threads(facts: Facts) -> Axis | Skipped:
+    """Try other thread counts (-t), unless nearly all the work is on a GPU."""
     on_processor = facts.share_of(lambda _, device: "cpu" in device)
     if on_processor is not None and on_processor < NEGLIGIBLE_SHARE:
         return Skipped("-t", f"the processor's stages take {on_processor:.1%} of the time")
@@ -101,6 +111,7 @@ def threads(facts: Facts) -> Axis | Skipped:
 
 
 def batch_threads(facts: Facts) -> Axis | Skipped:
+    """Try other thread counts for passes of several tokens (-tb)."""
     if facts.goal.objective == "decode" and facts.clients == 1:
         return Skipped("-tb", "one request's decode does not use it")
     if facts.goal.objective == "prefill" and facts.usage.value_in(facts.command, "-tb") is None:
@@ -109,31 +120,37 @@ def batch_threads(facts: Facts) -> Axis | Skipped:
 
 
 def micro_batch(facts: Facts) -> Axis | Skipped:
-    """Sizes above the tokens that are ever there at once all act alike."""
+    """Try other sizes of one forward pass (-ub). Sizes above the tokens that are ever there at once all act alike."""
     present = facts.number("-ub", DEFAULT_MICRO_BATCH)
     if facts.goal.objective == "decode" and present >= 2 * facts.clients:
         return Skipped("-ub", "a decode pass is smaller than any micro-batch")
-    most = facts.goal.prompt_tokens * facts.clients
+    most_tokens = facts.goal.prompt_tokens * facts.clients
     batch = facts.number("-b", DEFAULT_BATCH)
-    acting = {min(present, batch, most)}
+    effective_sizes = {min(present, batch, most_tokens)}
     candidates = []
     for size in MICRO_BATCHES:
-        if min(size, most) not in acting:
-            acting.add(min(size, most))
-            candidates.append({"-ub": str(size)} | ({"-b": str(max(size, DEFAULT_BATCH))} if batch < size else {}))
+        effective = min(size, most_tokens)
+        if effective in effective_sizes:
+            continue
+        effective_sizes.add(effective)
+        changes = {"-ub": str(size)}
+        if batch < size:  # The batch caps the micro-batch, so it must grow too.
+            changes["-b"] = str(max(size, DEFAULT_BATCH))
+        candidates.append(changes)
     return Axis("-ub", candidates)
 
 
 def batch(facts: Facts) -> Axis | Skipped:
-    """A smaller batch lets tokens come between the parts of a prompt."""
+    """Try smaller batches (-b), which let other requests' tokens come between the parts of a prompt."""
     has_limit = facts.goal.max_tpot_ms is not None or facts.goal.objective == "decode"
     if facts.clients == 1 or not has_limit:
         return Skipped("-b", "it only decides how long other requests wait for a prompt")
-    sizes = [size for size in (512, 128, 32) if size < facts.goal.prompt_tokens * facts.clients]
+    sizes = [size for size in SMALL_BATCHES if size < facts.goal.prompt_tokens * facts.clients]
     return Axis("-b", values_of("-b", sizes, facts.number("-b", DEFAULT_BATCH)))
 
 
 def flash_attention(facts: Facts) -> Axis | Skipped:
+    """Try flash attention (-fa) the other way, or both ways if the present one is unknown."""
     attention = facts.share_of(lambda name, _: name in ("attn_core", "kv_store", "device_graph"))
     if attention is not None and attention < NEGLIGIBLE_SHARE:
         return Skipped("-fa", f"attention takes {attention:.1%} of the time")
@@ -146,20 +163,24 @@ def flash_attention(facts: Facts) -> Axis | Skipped:
 
 
 def slot_changes(facts: Facts, count: int) -> Changes:
-    """-c is shared out among the slots, so it grows with them."""
+    """Give the flags for so many slots. The context (-c) is shared out among them, so it grows with them."""
     return {"-np": str(count), "-c": str(count * facts.props.default_generation_settings.n_ctx)}
 
 
 def asked_for(facts: Facts, flag: str, values: Sequence[str]) -> Axis:
     """Make the axis of a --try."""
     is_slots = "-np" in facts.usage.flags[flag].names
-    candidates = [
-        slot_changes(facts, int(value)) if is_slots and value.isdecimal() else {flag: value} for value in values
-    ]
+    candidates = []
+    for value in values:
+        if is_slots and value.isdecimal():
+            candidates.append(slot_changes(facts, int(value)))
+        else:
+            candidates.append({flag: value})
     return Axis(flag, candidates)
 
 
 def slots(facts: Facts) -> Axis | Skipped:
+    """Try a slot (-np) for each client, and then for every second one."""
     if facts.clients == 1:
         return Skipped("-np", "one client needs one slot")
     present = facts.number("-np", facts.props.total_slots)
@@ -169,14 +190,16 @@ def slots(facts: Facts) -> Axis | Skipped:
 
 
 def gpu_layers(facts: Facts) -> Axis | Skipped:
+    """Try all layers on the GPU (-ngl), and then fewer. llama.cpp counts the head as one more layer."""
     layers = facts.report.model.layers if facts.report else None
     if not facts.has_gpu:
         return Skipped("-ngl", "this binary finds no GPU")
-    counts = [layers + 1, layers * 9 // 10, layers * 3 // 4, layers // 2] if layers else [999]
+    counts = [layers + 1, layers * 9 // 10, layers * 3 // 4, layers // 2] if layers else [ALL_LAYERS]
     return Axis("-ngl", values_of("-ngl", counts, facts.number("-ngl", 0)), is_a_slope=True)
 
 
 def experts_on_processor(facts: Facts) -> Axis | Skipped:
+    """Try all layers on the GPU, with the experts of fewer and fewer of them left on the processor (-ncmoe)."""
     model = facts.report.model if facts.report else None
     if not facts.has_gpu or model is None or not model.experts or not model.layers:
         return Skipped("-ncmoe", "it needs a GPU and a model with experts")
@@ -185,12 +208,13 @@ def experts_on_processor(facts: Facts) -> Axis | Skipped:
 
 
 def draft_length(facts: Facts) -> Axis | Skipped:
+    """Try other numbers of drafted tokens, if the command decodes speculatively."""
     flag = facts.usage.first_known("--spec-draft-n-max", "--draft-max") or "--draft-max"
     drafts = any(facts.usage.value_in(facts.command, name) for name in ("-md", "-hfd", "--spec-type"))
     if not drafts or facts.goal.objective == "prefill":
         return Skipped(flag, "nothing is drafted")
     present = facts.usage.value_in(facts.command, flag)
-    return Axis(flag, [{flag: str(length)} for length in (3, 0, 1, 6, 12) if str(length) != present])
+    return Axis(flag, [{flag: str(length)} for length in DRAFT_LENGTHS if str(length) != present])
 
 
 # In the order in which they are tried, where no finding says otherwise.
@@ -205,4 +229,9 @@ def in_order(facts: Facts) -> list[Callable[[Facts], Axis | Skipped]]:
     first = [flag for finding in findings for flag in FLAGS_OF_FINDING.get(finding.name, ())]
     if facts.goal.objective == "prefill" and facts.number("-ub", DEFAULT_MICRO_BATCH) < facts.goal.prompt_tokens // 4:
         first.append("-ub")
-    return sorted(AXES, key=lambda make: first.index(make(facts).flag) if make(facts).flag in first else len(first))
+
+    def rank(make_axis: Callable[[Facts], Axis | Skipped]) -> int:
+        flag = make_axis(facts).flag
+        return first.index(flag) if flag in first else len(first)
+
+    return sorted(AXES, key=rank)

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine.analysis.phases import latency
+from engine.bench.cells import known
 from engine.bench.load.endpoint import Endpoint
 from engine.bench.load.prompts import Prompts
 from engine.bench.load.streaming import Exchange, Job
-from engine.bench.load.traffic import Level, Ruler, Traffic, calibrate, send_traffic
+from engine.bench.load.traffic import Calibration, Level, Traffic, calibrate, send_traffic
+from engine.bench.server_cells import is_within
 from engine.bench.tune.results import Objective
 from engine.bench.tune.server import Started, TooSlow, TrialFailed, cause_of_death
 from engine.errors import EngineError
@@ -42,33 +44,41 @@ class Score(NamedTuple):
     is_within_limits: bool
 
     def beats(self, other: "Score", margin: float) -> bool:
-        """Keeping the limits comes before speed."""
+        """Tell whether this score is better by more than a share of the other. The limits come before speed."""
         if self.is_within_limits != other.is_within_limits:
             return self.is_within_limits
         return self.value > other.value * (1 + margin)
 
 
 def value_of(objective: Objective, exchanges: Sequence[Exchange], seconds: float) -> float | None:
-    """Decode and prefill are the speeds that one request sees, and throughput is that of all together."""
+    """Give the tok/s of an objective.
+
+    Decode and prefill are the median speeds that one request sees, and throughput is that of all together.
+    """
     if objective == "throughput":
         return sum(exchange.output_tokens or 0 for exchange in exchanges) / seconds
     if objective == "decode":
         speeds = [1000 / each.tpot_ms for each in exchanges if each.tpot_ms]
     else:
-        timed = [(each, each.ttft_ms) for each in exchanges if each.ttft_ms]
-        speeds = [1000 * ((each.prompt_tokens or 0) - (each.cached_tokens or 0)) / ms for each, ms in timed]
+        speeds = [1000 * each.uncached_tokens / each.ttft_ms for each in exchanges if each.ttft_ms]
     return statistics.median(speeds) if speeds else None
 
 
 def score_of(goal: Goal, rounds: Sequence[Traffic]) -> Score:
+    """Sum up the rounds of one trial."""
     exchanges = [exchange for traffic in rounds for exchange in traffic.exchanges]
     value = value_of(goal.objective, exchanges, sum(traffic.seconds for traffic in rounds))
     if not value:
         raise TrialFailed("its answers held too few tokens to time")
-    ttft_ms = latency(each.ttft_ms for each in exchanges if each.ttft_ms is not None).p95
-    tpot_ms = latency(each.tpot_ms for each in exchanges if each.tpot_ms is not None).p95
-    limits = ((ttft_ms, goal.max_ttft_ms), (tpot_ms, goal.max_tpot_ms))
-    return Score(value, ttft_ms, tpot_ms, all(limit is None or (ms or 0) <= limit for ms, limit in limits))
+    ttft_ms = latency(known(each.ttft_ms for each in exchanges)).p95
+    tpot_ms = latency(known(each.tpot_ms for each in exchanges)).p95
+    is_within_limits = is_within(ttft_ms, goal.max_ttft_ms) and is_within(tpot_ms, goal.max_tpot_ms)
+    return Score(value, ttft_ms, tpot_ms, is_within_limits)
+
+
+def endpoint_of(server: Started) -> Endpoint:
+    """Give the endpoint of a trial's server, which has one model and needs no name for it."""
+    return Endpoint(server.url, model="", kind="llama-server")
 
 
 class Meter:
@@ -76,14 +86,13 @@ class Meter:
 
     def __init__(self, goal: Goal) -> None:
         self.goal = goal
-        self.ruler: Ruler | None = None
+        self.calibration: Calibration | None = None
 
     def send(
         self, server: Started, jobs: Prompts | Sequence[Job], level: Level, requests: int, deadline: float
     ) -> Traffic:
         """Send a round in which every request must succeed."""
-        endpoint = Endpoint(server.url, "", "llama-server")
-        traffic = send_traffic(endpoint, iter(jobs), level, requests, deadline=deadline)
+        traffic = send_traffic(endpoint_of(server), iter(jobs), level, requests, deadline=deadline)
         if traffic.was_interrupted:
             raise KeyboardInterrupt
         if server.process.poll() is not None:
@@ -94,25 +103,27 @@ class Meter:
             raise TrialFailed(f"a request failed: {failure}")
         return traffic
 
-    def ruler_of(self, server: Started, deadline: float) -> Ruler:
+    def calibrated(self, server: Started, deadline: float) -> Calibration:
         """Measure the tokenizer once, with two requests that must each end in half of the time."""
-        if self.ruler is None:
+        if self.calibration is None:
             timeout = max(0.1, (deadline - time.monotonic()) / 2)
             timed_out_at = time.monotonic() + timeout
             try:
-                self.ruler = calibrate(Endpoint(server.url, "", "llama-server"), timeout)
+                self.calibration = calibrate(endpoint_of(server), timeout)
             except EngineError as error:
                 if server.process.poll() is not None:
                     raise TrialFailed(cause_of_death(server.process, server.log)) from None
-                raise (TooSlow() if time.monotonic() >= timed_out_at else TrialFailed(str(error))) from None
-        return self.ruler
+                if time.monotonic() >= timed_out_at:
+                    raise TooSlow from None
+                raise TrialFailed(str(error)) from None
+        return self.calibration
 
     def shorten_answers(self, server: Started, seconds: float, deadline: float) -> None:
         """Ask for fewer tokens from now on, if this server would decode a round for longer than `seconds`."""
         goal = self.goal
         if goal.jobs or goal.output_tokens <= WARM_UP_TOKENS:
             return
-        (exchange,) = self.send(server, Prompts(WARM_UP_TOKENS, 0), Level(concurrency=1), 1, deadline).exchanges
+        (exchange,) = self.send(server, Prompts(WARM_UP_TOKENS, words=0), Level(concurrency=1), 1, deadline).exchanges
         if exchange.tpot_ms:
             at_once = min(goal.level.concurrency or 1, server.props.total_slots or 1)
             in_turn = math.ceil(goal.requests / at_once)
@@ -122,10 +133,11 @@ class Meter:
     def measure(self, server: Started, deadline: float) -> Score:
         """Warm a server up, and send it the load."""
         goal = self.goal
-        prompts = self.ruler_of(server, deadline).prompts(goal.prompt_tokens, goal.output_tokens, goal.depth)
+        prompts = self.calibrated(server, deadline).prompts(goal.prompt_tokens, goal.output_tokens, goal.depth)
         # Each slot must hold the shared prefix.
         slots = min(goal.level.concurrency or 1, server.props.total_slots or 1) if goal.depth else 1
-        self.send(server, Prompts(WARM_UP_TOKENS, 0, prompts.prefix), Level(concurrency=slots), slots, deadline)
+        warm_up = Prompts(WARM_UP_TOKENS, words=0, prefix=prompts.prefix)
+        self.send(server, warm_up, Level(concurrency=slots), slots, deadline)
         if goal.jobs:  # A second round would find these in the cache.
             return score_of(goal, [self.send(server, goal.jobs, goal.level, len(goal.jobs), deadline)])
         rounds: list[Traffic] = []

@@ -19,6 +19,7 @@ from engine.stream.messages import Finish, Finished
 from engine.watch.attach import AttachSpec, start_attached
 from engine.watch.launch import preload_list
 
+SECONDS_FOR_FIRST_RECORD = 10.0
 SECONDS_FOR_LAST_RECORDS = 5.0
 
 
@@ -37,6 +38,7 @@ class Profile:
         self.latest: LatestRecords | None = None
 
     def report(self) -> Report | None:
+        """Give the report, or None if the server could not be watched."""
         return build_report(self.latest.recording()) if self.latest else None
 
 
@@ -47,6 +49,7 @@ def profiled(url: str) -> Iterator[Profile]:
     has_begun = threading.Event()
 
     def listen() -> None:
+        """Collect the worker's records until it finishes or fails."""
         with suppress(LlmtopError):
             for message in worker.messages():
                 if isinstance(message, Header):
@@ -61,7 +64,7 @@ def profiled(url: str) -> Iterator[Profile]:
     with start_attached(AttachSpec(url)) as worker:
         listener = threading.Thread(target=listen, daemon=True)
         listener.start()
-        has_begun.wait(2 * SECONDS_FOR_LAST_RECORDS)
+        has_begun.wait(SECONDS_FOR_FIRST_RECORD)
         yield profile
         worker.send(Finish())
         listener.join(SECONDS_FOR_LAST_RECORDS)

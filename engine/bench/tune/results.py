@@ -40,7 +40,7 @@ class Gain(Struct, kw_only=True):
 
 
 class Tuning(Struct, kw_only=True):
-    """If the verdict is "no change", `best` is the user's own command."""
+    """The whole result of a search. If the verdict is "no change", `best` is the user's own command."""
 
     objective: Objective
     output_tokens: int | None = None  # of each answer; None for the user's own prompts

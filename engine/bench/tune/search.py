@@ -6,11 +6,11 @@ import random
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from engine.analysis.intervals import TimeRatio, margin_of_mean
 from engine.analysis.results import Report
+from engine.bench.paired import from_logarithms
 from engine.bench.tune.answers import Answers, are_the_same, ask_for_answers
 from engine.bench.tune.axes import Axis, Changes, Facts, Skipped, asked_for, in_order
 from engine.bench.tune.measuring import Goal, Meter, Score
@@ -27,12 +27,13 @@ from engine.servers.llama_server import Props
 
 LEAST_GAIN = 0.03  # for which a change is kept, and a winner is called faster
 SURE_GAIN = 0.2  # Below it, a trial is repeated before it is believed.
-CLEAR_LOSS = 0.85
-FEWEST_PAIRS = 3
+CLEAR_LOSS = 0.85  # A trial with less than this share of the best speed ends a slope.
+FEWEST_PAIRS = 3  # of the comparison at the end
 MOST_PAIRS = 10
 PLANNED_PAIRS = 4  # that time is kept back for
 DECODE_SHARE = 0.04  # of the budget, that the user's command may spend on the answers of one round
 PATIENCE = 3  # A trial may take this many times as long as that of the best command.
+SPARE_SECONDS = 2  # It gets these besides, so that a very quick trial does not fail by a short delay.
 
 
 class Plan(NamedTuple):
@@ -47,11 +48,11 @@ class Plan(NamedTuple):
 
 def masked(command: Command) -> list[str]:
     """Hide the keys in a command. All else stays, so that it can be pasted."""
-    flags_before = ("", *command)
-    return [
-        MASK if flag.startswith("-") and KEY_NAME.search(flag) else redacted(word)
-        for flag, word in zip(flags_before, command, strict=False)
-    ]
+    words = []
+    for previous, word in pairwise(("", *command)):
+        is_key = previous.startswith("-") and KEY_NAME.search(previous)
+        words.append(MASK if is_key else redacted(word))
+    return words
 
 
 def check_flags(plan: Plan, usage: Usage) -> None:
@@ -105,8 +106,8 @@ class Search:
         self.report: Report | None = None
         self.changes: Changes = {}  # from the user's command to the best
         self.best: Score | None = None
-        self.first: Score | None = None
-        self.first_seconds = 0.0
+        self.baseline: Score | None = None  # of the user's own command; None if that was too slow to measure
+        self.baseline_seconds = 0.0
         self.best_seconds = 0.0
         self.context = 0  # that each request gets from the user's command
         self.answers: dict[Command, Answers] = {}
@@ -117,11 +118,12 @@ class Search:
     def best_command(self) -> Command:
         return self.usage.changed(self.plan.command, self.changes)
 
-    def tell(self, what: str) -> None:
+    def show_progress(self, what: str) -> None:
         best = f"; best so far {self.best.value:,.1f} tok/s" if self.best else ""
         self.progress(what + best, int(time.monotonic() - self.began_at), math.ceil(self.plan.budget_s))
 
     def measure(self, command: Command, deadline: float, *, with_answers: bool = False) -> Score:
+        """Start a fresh server and score it. A command may not win by giving each request less context."""
         with trial_server(self.usage, command, deadline) as server:
             context = server.props.default_generation_settings.n_ctx
             if context < self.context:
@@ -135,7 +137,7 @@ class Search:
         """Run the user's own command under the probe. Later trials run without it."""
         command = self.plan.command
         variables = probe_variables(command[0], self.progress)
-        self.tell("Profiling your command")
+        self.show_progress("Profiling your command")
         began_at = time.monotonic()
         deadline = (began_at + self.deadline) / 2
         too_slow = None
@@ -146,22 +148,24 @@ class Search:
                     began_at = time.monotonic()
                     try:
                         self.meter.shorten_answers(server, DECODE_SHARE * self.plan.budget_s, deadline)
-                        self.first = self.best = self.meter.measure(server, deadline)
+                        self.baseline = self.meter.measure(server, deadline)
+                        self.best = self.baseline
                     except TooSlow as error:
                         too_slow = str(error)
-                    self.first_seconds = loading_s + time.monotonic() - began_at
+                    self.baseline_seconds = loading_s + time.monotonic() - began_at
         except TrialFailed as error:
             remedy = "Check that it starts by itself, or give a lighter load or a larger --budget"
             raise EngineError(f"Your own command could not be measured: {str(error).rstrip('.')}. {remedy}.") from None
         self.report = profile.report()
         self.context = server.props.default_generation_settings.n_ctx
-        self.best_seconds = self.first_seconds if self.first else loading_s
-        trial = self.add_trial({}, command, self.first, self.first_seconds)
+        self.best_seconds = self.baseline_seconds if self.baseline else loading_s
+        trial = self.add_trial({}, command, self.baseline, self.baseline_seconds)
         trial.was_kept = True
         trial.error = too_slow
         return server.props
 
     def add_trial(self, changes: Changes, command: Command, score: Score | None, seconds: float) -> Trial:
+        """Note a trial for the report, with its ratio to the best command so far."""
         trial = Trial(command=masked(command), value=score.value if score else None, changes=changes, seconds=seconds)
         if score:
             trial.ratio = score.value / self.best.value if self.best else None
@@ -173,17 +177,18 @@ class Search:
 
     @property
     def search_ends_at(self) -> float:
-        """Time is kept back for the comparison at the end, but at most half of the budget."""
-        if self.first is None:  # There is nothing to compare with.
+        """When the last trial must end. Up to half of the budget is kept back for the comparison at the end."""
+        if self.baseline is None:  # There is nothing to compare with.
             return self.deadline
-        comparison_s = PLANNED_PAIRS * (self.first_seconds + self.best_seconds)
+        comparison_s = PLANNED_PAIRS * (self.baseline_seconds + self.best_seconds)
         return self.deadline - min(comparison_s, self.plan.budget_s / 2)
 
     def run_trial(self, changes: Changes) -> tuple[Trial, Score | None]:
+        """Measure the best command with some more changes. A trial that fails has an error and no score."""
         command = self.usage.changed(self.plan.command, self.changes | changes)
-        self.tell("Trying " + (described(changes) or "the best again"))
+        self.show_progress("Trying " + (described(changes) or "the best again"))
         began_at = time.monotonic()
-        patience_s = PATIENCE * self.best_seconds + 2 if self.best else (self.deadline - began_at) / 2
+        patience_s = PATIENCE * self.best_seconds + SPARE_SECONDS if self.best else (self.deadline - began_at) / 2
         try:
             score = self.measure(command, min(began_at + patience_s, self.search_ends_at))
         except TrialFailed as error:
@@ -209,14 +214,16 @@ class Search:
         return trial
 
     def is_set(self, changes: Changes) -> bool:
-        """Tell whether the best command already has these values."""
-        return all(
-            (self.usage.value_in(self.best_command, flag) or ("" if self.usage.flags[flag].takes_value else "off"))
-            == value
-            for flag, value in changes.items()
-        )
+        """Tell whether the best command already has these values. A switch that it lacks is "off"."""
+        for flag, value in changes.items():
+            absent = "" if self.usage.flags[flag].takes_value else "off"
+            present = self.usage.value_in(self.best_command, flag) or absent
+            if present != value:
+                return False
+        return True
 
-    def walk(self, axis: Axis | Skipped) -> None:
+    def try_axis(self, axis: Axis | Skipped) -> None:
+        """Try each candidate of one flag, or note why it is left out."""
         if isinstance(axis, Skipped):
             self.skipped[axis.flag] = axis.reason
             return
@@ -235,32 +242,34 @@ class Search:
                     return
 
     def explore(self) -> None:
+        """Profile the user's command, and then try the flags of --try, and then those that the profile suggests."""
         props = self.profile_original()
         facts = Facts(self.usage, self.plan.command, self.plan.goal, props, self.report, self.usage.has_gpu())
         asked = {name for flag in self.plan.tried for name in self.usage.flags[flag].names}
         for flag, values in self.plan.tried.items():
-            self.walk(asked_for(facts, flag, values))
-        for make in in_order(facts):
-            axis = make(facts._replace(command=self.best_command))
+            self.try_axis(asked_for(facts, flag, values))
+        for make_axis in in_order(facts):
+            axis = make_axis(facts._replace(command=self.best_command))
             if axis.flag not in asked:
-                self.walk(axis)
+                self.try_axis(axis)
 
     def compare(self) -> None:
         """Measure the winner against the original, each in a fresh server, in pairs of random order."""
         sides = [(self.plan.command, self.gain.baseline_samples), (self.best_command, self.gain.winner_samples)]
         logarithms: list[float] = []
-        pair_s = self.first_seconds + self.best_seconds
+        pair_s = self.baseline_seconds + self.best_seconds
         while len(logarithms) < MOST_PAIRS and time.monotonic() + pair_s < self.deadline:
-            self.tell(f"Comparing the winner with your command, pair {len(logarithms) + 1}")
+            self.show_progress(f"Comparing the winner with your command, pair {len(logarithms) + 1}")
             began_at = time.monotonic()
             values = {}
             for command, _ in random.sample(sides, 2):
-                values[command] = self.measure(command, self.deadline, with_answers=command not in self.answers).value
+                needs_answers = command not in self.answers
+                values[command] = self.measure(command, self.deadline, with_answers=needs_answers).value
             pair_s = time.monotonic() - began_at
             for command, samples in sides:
                 samples.append(values[command])
             logarithms.append(math.log(values[self.best_command] / values[self.plan.command]))
-            gain = TimeRatio(math.exp(statistics.fmean(logarithms)), margin_of_mean(logarithms))
+            gain = from_logarithms(logarithms)
             self.gain.ratio = gain.ratio
             self.gain.interval = gain.interval
             self.same_answers = are_the_same(self.answers[self.plan.command], self.answers[self.best_command])
@@ -274,26 +283,31 @@ class Search:
             return [f"With {changes} the answers differ from your command's, so that is not recommended."]
         if self.best and not self.best.is_within_limits:
             return ["No command that was tried keeps the latency limit."]
-        if self.trials and self.first is None:
+        if self.trials and self.baseline is None:
             found = f"With {changes} it did. Tune again from there, or give" if changes else "Give"
             return [f"Your command did not finish the load in time. {found} a lighter load or a larger --budget."]
         if not changes:
             return []
-        if self.first and not self.first.is_within_limits:
+        if self.baseline and not self.baseline.is_within_limits:
             return [f"Your command breaks the latency limit. With {changes} it was kept, at no proven gain in speed."]
         if len(self.gain.winner_samples) < FEWEST_PAIRS:
             return [f"The search favoured {changes}, but ended before it could prove a gain."]
         return [f"The search favoured {changes}, but fresh runs did not prove a gain."]
 
     def result(self, *, interrupted: bool) -> Tuning:
+        """Give the outcome so far. The winner is recommended only if it is proven, agrees, and keeps the limits."""
         gain = self.gain
         goal = self.meter.goal
-        is_faster = is_proven(gain) and bool(self.same_answers) and bool(self.best and self.best.is_within_limits)
-        notes = self.notes + ([] if is_faster else self.why_no_change())
+        keeps_limits = self.best is not None and self.best.is_within_limits
+        is_faster = is_proven(gain) and self.same_answers is True and keeps_limits
+        notes = list(self.notes)
+        if not is_faster:
+            notes += self.why_no_change()
         if goal.output_tokens < self.plan.goal.output_tokens:
             notes.append(f"To fit the budget, every answer was cut to {goal.output_tokens} tokens.")
-        first_value = self.first.value if self.first else None
-        value = statistics.geometric_mean(gain.baseline_samples) if gain.baseline_samples else first_value
+        value = self.baseline.value if self.baseline else None
+        if gain.baseline_samples:  # These ran without the probe, beside the winner's.
+            value = statistics.geometric_mean(gain.baseline_samples)
         baseline = Measured(command=masked(self.plan.command), value=value)
         best = baseline
         if is_faster:
@@ -322,7 +336,7 @@ def tune(plan: Plan, progress: Progress) -> Tuning:
     search = Search(plan, progress)
     try:
         search.explore()
-        if search.first and search.best_command != plan.command:
+        if search.baseline and search.best_command != plan.command:
             search.compare()
     except TrialFailed as error:
         search.notes.append(f"The comparison at the end stopped early, because {error}.")

@@ -19,7 +19,10 @@ from engine.servers.http import Client
 from engine.servers.llama_server import Props
 
 LOOPBACK = "127.0.0.1"
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
+LOG_TAIL_BYTES = 8192  # in which the cause of a crash is looked for
+LONGEST_QUOTE = 160  # characters of that cause
+POLL_SECONDS = 0.05
 # A trial must not listen where the real server does, write to its files, or need its key.
 OWN_TO_THE_REAL_SERVER = (
     "--host", "--port", "--api-key", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file",
@@ -51,14 +54,29 @@ class Started(NamedTuple):
 
 
 def free_port() -> int:
+    """Give a loopback port on which nothing listens at the moment."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         port: int = listener.getsockname()[1]
         return port
 
 
 def die_with_parent() -> None:
-    """This runs in the server's process, before it starts. It covers a kill that takes the guard too."""
+    """Have Linux kill this process when llmtop ends, which covers a kill that takes the guard too.
+
+    This runs in the server's process, before the server starts.
+    """
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def telling_line(log: IO[bytes]) -> str:
+    """Give the first error near the end of a log, since later ones follow from it, or else the last line."""
+    size = log.seek(0, os.SEEK_END)
+    log.seek(max(0, size - LOG_TAIL_BYTES))
+    lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+    for line in lines:
+        if any(word in line.lower() for word in ("error", "failed", "assert")):
+            return line
+    return lines[-1] if lines else "nothing"
 
 
 def cause_of_death(process: subprocess.Popen[bytes], log: IO[bytes]) -> str:
@@ -66,15 +84,12 @@ def cause_of_death(process: subprocess.Popen[bytes], log: IO[bytes]) -> str:
     code = process.wait()
     if sys.platform != "win32" and code == -signal.SIGKILL:
         return "it was killed, most likely because memory ran out"
-    log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
-    lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
-    telling = [line for line in lines if any(word in line.lower() for word in ("error", "failed", "assert"))]
     how = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit code {code}"
-    said = (telling[:1] or lines[-1:] or ["nothing"])[0]
-    return f"it ended with {how}: {redacted(said)[:160]}"
+    return f"it ended with {how}: {redacted(telling_line(log))[:LONGEST_QUOTE]}"
 
 
 def wait_until_loaded(process: subprocess.Popen[bytes], url: str, log: IO[bytes], deadline: float) -> Props:
+    """Give the server's properties as soon as it tells them, which it does once its model is loaded."""
     client = Client(url)
     while time.monotonic() < deadline:
         if process.poll() is not None:
@@ -82,7 +97,7 @@ def wait_until_loaded(process: subprocess.Popen[bytes], url: str, log: IO[bytes]
         with suppress(InputError):
             if props := client.get("/props", 1.0).json(Props):
                 return props
-        time.sleep(0.05)
+        time.sleep(POLL_SECONDS)
     raise TrialFailed("it had not loaded when its time was up")
 
 

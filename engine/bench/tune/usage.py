@@ -73,10 +73,15 @@ class Usage:
     def value_in(self, command: Command, name: str) -> str | None:
         """Give the value that a command gives a flag last, in any spelling. A switch gives "on"."""
         flag = self.flags.get(name)
-        places = [place for place, word in enumerate(command) if flag and spelled(word) in flag.names]
-        if flag is None or not places:
+        if flag is None:
             return None
-        return "".join(command[places[-1] + 1 :][:1]) if flag.takes_value else "on"
+        places = [place for place, word in enumerate(command) if spelled(word) in flag.names]
+        if not places:
+            return None
+        if not flag.takes_value:
+            return "on"
+        value_place = places[-1] + 1
+        return command[value_place] if value_place < len(command) else ""
 
     def without(self, command: Command, *names: str) -> Command:
         """Leave some flags out, with their values."""
