@@ -70,15 +70,17 @@ def measure_quality(
     from engine.bench.verify import verify
 
     usable = [cell for cell in cells if cell.model and not cell.error and not cell.is_peer]
-    first_cells = {cell.request.model: cell for cell in reversed(usable)}  # an earlier cell replaces a later one
+    first_cells = {cell.request.model: cell for cell in reversed(usable)}  # Each model keeps its earliest cell.
     if not reference:
         reference = max(first_cells, key=lambda model: bytes_per_weight(first_cells[model]), default=None)
+    tolerance_overrides: dict[str, float] = {}
+    find_cause = False  # Files of unlike precision are expected to differ.
     results = {}
     for model, cell in first_cells.items():
         settings = Settings(engine=cell.request.settings.engine, library=cell.request.settings.library)
         request = cell.request._replace(load=load, settings=settings)
         try:
-            results[model] = isolated(verify, request, reference, {}, False, progress=progress)
+            results[model] = isolated(verify, request, reference, tolerance_overrides, find_cause, progress=progress)
         except LlmtopError as error:
             warnings.append(f"No quality figures for {model}: {error}")
     return reference, results

@@ -24,9 +24,9 @@ PEER_RUNNERS: dict[str, type[Runner]] = {LLAMA_BENCH: LlamaBench, OLLAMA: Ollama
 PROCESS_BYTES = 300 << 20  # allowed for Python, the libraries and the buffers of one cell
 WEIGHT_COPIES = 2  # llama.cpp may copy the weights that it has mapped
 SHARE_OF_MEMORY = 0.7  # of what is free at the start, for all loaded cells together
-MAX_LOADED = 32
+MAX_LOADED = 32  # cells at once, each of which may be a process
 SETTLING_SECONDS = 0.05  # for the last cell's threads to fall asleep
-SAMPLING_SECONDS = 0.1
+SAMPLING_SECONDS = 0.1  # over which the load of other processes is measured
 
 
 def context_size(cell: Cell) -> int:

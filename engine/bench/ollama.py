@@ -5,101 +5,23 @@ only the options that the user gave.
 """
 
 import hashlib
-import ipaddress
-import logging
-import os
 import random
 import re
-import time
-import urllib.parse
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import httpx
-import msgspec
 
 from engine.analysis.totals import ratio
 from engine.bench.axes import OLLAMA, SHARED_AXES, Value
 from engine.bench.cells import Cell, Effective, Sample
+from engine.bench.ollama_api import Answer, LoadedModel, OllamaApi, Reply
 from engine.bench.text import SAMPLE_TEXT
 from engine.errors import EngineError
 from engine.progress import Progress
 
-logger = logging.getLogger(__name__)
-
-DEFAULT_PORT = 11434
-MAX_ANSWER_BYTES = 64 << 20
-MAX_QUOTED = 200  # characters of Ollama's own error message
 WARMUPS = 2
 ATTEMPTS = 4  # at an answer that does not end early
 WORDS = sorted(set(re.findall(r"\b[a-z]{2,5}\b", SAMPLE_TEXT)))  # short ones, mostly one token each
 CONTINUATION = "count: 1, 2, 3, 4,"  # Ollama stops at an end token, so the prompt invites a long answer
-
-
-class LoadedModel(msgspec.Struct):
-    """One entry of /api/ps."""
-
-    name: str = ""
-    size: int = 0  # bytes
-    size_vram: int = 0
-    context_length: int = 0
-
-
-class Answer(msgspec.Struct):
-    """The fields that llmtop reads from any endpoint. Durations are nanoseconds. Ollama leaves out what is zero."""
-
-    done: bool = False
-    error: str = ""
-    version: str = ""
-    modelfile: str = ""
-    parameters: str = ""  # a name and a value on each line
-    models: list[LoadedModel] = []
-    eval_count: int = 0
-    eval_duration: int = 0
-    prompt_eval_count: int = 0
-    prompt_eval_cached_count: int = 0
-    prompt_eval_duration: int = 0
-
-
-class Reply(NamedTuple):
-    """The last line of a streamed answer, and how long its first took to come."""
-
-    answer: Answer
-    first_seconds: float
-
-
-def address() -> str:
-    """Returns Ollama's URL. OLLAMA_HOST may lack a scheme or a port, and a server's may name every interface."""
-    host = os.environ.get("OLLAMA_HOST", "").strip(" \"'")
-    has_scheme = "://" in host
-    parts = urllib.parse.urlsplit(host if has_scheme else f"http://{host}")
-    if parts.scheme not in ("http", "https"):
-        raise ValueError("it is no HTTP address")
-    name = parts.hostname or "127.0.0.1"
-    name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)
-    if ":" in name:
-        name = f"[{name}]"
-    if parts.port or not has_scheme:
-        name += f":{parts.port or DEFAULT_PORT}"
-    return f"{parts.scheme}://{name}{parts.path.rstrip('/')}"
-
-
-def is_loopback(host: str) -> bool:
-    """Says whether a host name or an address means this machine."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def open_client() -> httpx.Client:
-    """Returns a client for the Ollama at OLLAMA_HOST. A proxy is never used for this machine."""
-    try:
-        url = httpx.URL(address())
-        return httpx.Client(base_url=url, trust_env=not is_loopback(url.host))
-    except (ValueError, httpx.InvalidURL, ImportError) as error:  # a SOCKS proxy needs a further package
-        raise EngineError(f"Cannot connect to Ollama: {error}. Check OLLAMA_HOST and the proxy's settings.") from None
 
 
 @cache
@@ -128,14 +50,12 @@ class Ollama:
     def __init__(self, cell: Cell, progress: Progress, timeout: float) -> None:
         refuse_what_cannot_be_set(cell)
         self.cell = cell
-        self.timeout = timeout
-        self.deadline = time.perf_counter() + timeout
         self.first_words = random.sample(WORDS, len(WORDS))
         self.prompt_words = cell.request.load.prompt_tokens or 1
         self.options: dict[str, Value] = cell.peer_options()
         if cell.request.settings.context:
             self.options["num_ctx"] = cell.request.settings.context
-        self.client = open_client()
+        self.api = OllamaApi(timeout)
         try:
             self.prepare(progress)
         except BaseException:
@@ -145,14 +65,14 @@ class Ollama:
     def prepare(self, progress: Progress) -> None:
         """Loads and warms up the model, and notes in the cell what it is and how it runs."""
         cell = self.cell
-        cell.version = f"Ollama {self.call('version').answer.version}"
+        cell.version = f"Ollama {self.api.call('version').answer.version}"
         cell.includes = "its own counters, with sampling, on a new text for each run; first token as its client sees it"
-        shown = self.call("show", {"model": cell.program}).answer
+        shown = self.api.call("show", {"model": cell.program}).answer
         cell.effective = self.effective_settings(shown, LoadedModel())  # so that a failed cell has them too
 
         wanted_tokens = cell.request.load.prompt_tokens or 1
         for _ in range(WARMUPS):  # these also find how many words make the wanted tokens
-            surplus = self.generate(2).answer.prompt_eval_count - wanted_tokens
+            surplus = self.generate(tokens=2).answer.prompt_eval_count - wanted_tokens
             self.prompt_words = max(1, self.prompt_words - surplus)
 
         loaded = self.loaded_model()
@@ -171,7 +91,7 @@ class Ollama:
     def loaded_model(self) -> LoadedModel:
         """Returns what the server says of the model in memory, which is nothing if it has been unloaded."""
         name = self.cell.program.lower()
-        models = self.call("ps").answer.models
+        models = self.api.call("ps").answer.models
         return next((model for model in models if model.name.lower() in (name, f"{name}:latest")), LoadedModel())
 
     def effective_settings(self, shown: Answer, loaded: LoadedModel) -> Effective:
@@ -189,52 +109,18 @@ class Ollama:
             device=f"{loaded.size_vram / loaded.size:.0%} of its memory on a GPU" if loaded.size else None,
         )
 
-    def call(self, endpoint: str, body: dict[str, Any] | None = None) -> Reply:
-        """Sends one request, and reads its answer until the deadline. Hanging up makes Ollama stop generating."""
-        logger.info("Asking Ollama for /api/%s", endpoint)
-        too_slow = EngineError(f"Ollama took more than {self.timeout:g} s. Raise --timeout.")
-        start = time.perf_counter()
-        if start >= self.deadline:
-            raise too_slow
-        first_seconds = 0.0
-        content = bytearray()
-        method = "POST" if body else "GET"
-        try:
-            with self.client.stream(method, f"/api/{endpoint}", json=body, timeout=self.deadline - start) as response:
-                for chunk in response.iter_bytes():
-                    if not content:
-                        first_seconds = time.perf_counter() - start
-                    content += chunk
-                    if time.perf_counter() > self.deadline:
-                        raise too_slow
-                    if len(content) > MAX_ANSWER_BYTES:
-                        raise EngineError(f"Ollama's answer is over {MAX_ANSWER_BYTES >> 20} MB. Lower -n.")
-        except httpx.ReadTimeout:
-            raise too_slow from None
-        except httpx.HTTPError as error:
-            raise EngineError(f"No answer from Ollama: {error}. Start `ollama serve`, or set OLLAMA_HOST.") from None
-
-        if not response.is_success:
-            text = content[:MAX_QUOTED].decode(errors="replace").strip()
-            raise EngineError(f"Ollama answered {response.status_code}: {text}")
-        try:
-            answer = msgspec.json.decode(content.strip().rpartition(b"\n")[2], type=Answer)
-        except ValueError:
-            raise EngineError(f"The answer to /api/{endpoint} is not Ollama's. Check OLLAMA_HOST.") from None
-        if answer.error:
-            raise EngineError(f"Ollama failed: {answer.error[:MAX_QUOTED]}")
-        return Reply(answer, first_seconds)
-
     def generate(self, tokens: int) -> Reply:
         """Generates from a new prompt. Ollama counts a cached prefix and does not time it, so none begin alike."""
         self.first_words.append(self.first_words.pop(0))
         prompt = " ".join([self.first_words[0], *random.choices(WORDS, k=self.prompt_words - 1), CONTINUATION])
         options = self.options | {"num_predict": tokens}
-        return self.call("generate", {"model": self.cell.program, "prompt": prompt, "raw": True, "options": options})
+        return self.api.call(
+            "generate", {"model": self.cell.program, "prompt": prompt, "raw": True, "options": options}
+        )
 
     def run(self) -> Sample:
         """Runs the cell's load once, and again if the model ends its answer before half of the tokens."""
-        self.deadline = time.perf_counter() + self.timeout
+        self.api.renew_deadline()
         wanted = self.cell.request.load.tokens or 1
         for _ in range(ATTEMPTS):
             answer, first_seconds = self.generate(wanted)
@@ -251,4 +137,4 @@ class Ollama:
 
     def close(self) -> None:
         """Closes the connection. The server unloads the model when it sees fit."""
-        self.client.close()
+        self.api.close()

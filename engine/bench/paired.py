@@ -17,8 +17,8 @@ from engine.machine import fastest_cores
 BLOCK = 24  # pairs of turns, whose trimmed mean is one sample
 TRIMMED = 3  # at each end, so that a stolen time slice moves little
 LEAST_PAIRS = 2  # an interval needs two samples
-LEAST_BLOCKS = 10
-LEAST_SECONDS = 3
+LEAST_BLOCKS = 10  # before the turns may stop early; with fewer, each pair is a sample
+LEAST_SECONDS = 3  # likewise, so that one brief disturbance does not decide
 SPARE_MARGINS = 1.5  # more than one, because stopping at the first good look would make the interval too narrow
 
 

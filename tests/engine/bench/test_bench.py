@@ -10,7 +10,7 @@ import pytest
 from engine.bench import paired, recommendation, resident, sweeps
 from engine.bench.cells import Cell, Sample
 from engine.bench.micro_attention import SCENARIOS, time_scenario
-from engine.bench.ollama import address
+from engine.bench.ollama_api import address
 from engine.inference.kernels.codegen.compiler import compiler_for
 from engine.inference.kernels.codegen.target import host_target
 from engine.inference.kernels.pool import Pool
