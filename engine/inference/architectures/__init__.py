@@ -30,6 +30,10 @@ ARCHITECTURES = {
 
 
 def record_forward(file: ModelFile, tape: Tape, *, all_logits: bool = False) -> Floats:
+    """Write the file's forward pass onto a tape, and give the array that will hold its logits.
+
+    A file is refused if the pass leaves out one of its tensors, or a key that changes the arithmetic.
+    """
     if file.architecture not in ARCHITECTURES:
         raise unsupported(file, f"the architecture '{file.architecture}'")
     net = Network(file, tape, all_logits=all_logits)

@@ -5,7 +5,7 @@ The converter has already added the 1 to each norm's weights.
 
 from engine.inference.architectures.layers import gated_mlp, head_counts, self_attention
 from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import plain_rope, read_rope, turning_size, windows
+from engine.inference.architectures.positions import DEFAULT_ROPE_BASE, plain_rope, read_rope, rotary_size, windows
 from engine.inference.kernels.arrays import Floats
 from engine.inference.kernels.elementwise import geglu
 
@@ -13,15 +13,15 @@ LAYERS_OF_27B = 62  # the one size that scales attention by width ÷ heads; no k
 
 
 def forward(net: Network) -> Floats:
-    far_rope = read_rope(net)
-    near_rope = plain_rope(net, net.file.get(".rope.freq_base_swa", float, 10000.0), turning_size(net))
+    global_rope = read_rope(net)
+    local_rope = plain_rope(net, net.file.get(".rope.freq_base_swa", float, DEFAULT_ROPE_BASE), rotary_size(net))
     scale = (net.width // head_counts(net)[0]) ** -0.5 if net.file.layers == LAYERS_OF_27B else None
     net.file.get(".attn_logit_softcapping", float, 0.0)  # some files keep Gemma 2's key; Gemma 3 has no such cap
     window_of = windows(net, period=6)
     x = net.embed(scale=net.width**0.5)
     for layer in net.layers():
         window = window_of[layer]
-        rope = near_rope if window else far_rope
+        rope = local_rope if window else global_rope
         mixed = self_attention(net, net.norm("attn_norm", x), rope, norm_heads=True, window=window, scale=scale)
         x = net.residual(x, net.norm("post_attention_norm", mixed))
         x = net.residual(x, net.norm("post_ffw_norm", gated_mlp(net, net.norm("ffn_norm", x), geglu)))

@@ -4,7 +4,14 @@ for each layer, and perhaps experts beside the MLP.
 
 from engine.inference.architectures.layers import expert_mlp, gated_mlp, head_counts
 from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import head_size, plain_rope, read_rope, windows
+from engine.inference.architectures.positions import (
+    DEFAULT_ROPE_BASE,
+    MAX_HEAD_SIZE,
+    head_size,
+    plain_rope,
+    read_rope,
+    windows,
+)
 from engine.inference.kernels.arrays import Floats
 from engine.inference.kernels.attention import attention
 from engine.inference.kernels.elementwise import add, add_scaled, apply, geglu, times
@@ -15,7 +22,10 @@ from engine.inference.kernels.rope import Rope, rotate
 
 
 def layer_embeddings(net: Network, x: Floats, size: int) -> Floats:
-    """[token][layer × size]"""
+    """Give each layer's own input as [token][layer × size]: (normalized projection + scaled look-up) / sqrt(2).
+
+    The constant factors are folded into the norm's gain and epsilon, and into the sum.
+    """
     width = size * net.file.layers
     gain, tensor = net.floats("per_layer_proj_norm.weight", size)
     projected = net.linear("per_layer_model_proj", x, width)
@@ -41,12 +51,34 @@ def project(net: Network, x: Floats, size: int, *, has_own_cache: bool) -> list[
 
 
 def store(net: Network, k: Floats, v: Floats, rope: Rope, size: int) -> KVCache:
-    kv_heads = head_counts(net)[1]
+    """Normalize the keys and values, rotate the keys, and add both to the layer's cache."""
+    _, kv_heads = head_counts(net)
     v = rms_norm(net.tape, "attn_v_norm", v, net.ones(size), net.epsilon)
-    return kv_store(net.tape, rotate(net.tape, net.norm("attn_k_norm", k, size), kv_heads, rope), v, kv_heads)
+    k = rotate(net.tape, net.norm("attn_k_norm", k, size), kv_heads, rope)
+    return kv_store(net.tape, k, v, kv_heads)
+
+
+def self_attention(
+    net: Network, x: Floats, rope: Rope, size: int, window: int | None, caches: list[KVCache], *, has_own_cache: bool
+) -> Floats:
+    """Attend to the layer's own cache, which joins `caches`, or else to the last one of the same kind."""
+    heads, _ = head_counts(net)
+    q, *keys_and_values = project(net, x, size, has_own_cache=has_own_cache)
+    q = rotate(net.tape, net.norm("attn_q_norm", q, size), heads, rope)
+    if has_own_cache:
+        k, v = keys_and_values
+        cache = store(net, k, v, rope, size)
+        caches.append(cache)
+    else:
+        cache = caches[-2 if window else -1]  # The last two caches are a windowed layer's and a full layer's.
+        fits = cache.key_size == size and heads % cache.heads == 0
+        net.require(fits, f"layer {net.tape.layer} cannot share a cache")
+        net.ignore("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
+    return net.linear("attn_output", attention(net.tape, q, cache, 1.0, window=window), net.width)
 
 
 def mlp(net: Network, x: Floats) -> Floats:
+    """Run the dense MLP, and add the experts' result if the layer has a router."""
     dense = gated_mlp(net, net.norm("ffn_norm", x), geglu)
     if not net.has("ffn_gate_inp.weight"):
         return dense
@@ -57,34 +89,28 @@ def mlp(net: Network, x: Floats) -> Floats:
 
 
 def forward(net: Network) -> Floats:
-    file, window_of = net.file, windows(net, period=6)
-    near_size = file.size(".attention.key_length_swa", most=4096)
-    near_turning = file.size(".rope.dimension_count_swa", near_size, most=near_size)
-    far_rope = read_rope(net)
-    near_rope = plain_rope(net, file.get(".rope.freq_base_swa", float, 10000.0), near_turning)
+    file = net.file
+    window_of = windows(net, period=6)
+    local_size = file.size(".attention.key_length_swa", most=MAX_HEAD_SIZE)
+    local_rotary_size = file.size(".rope.dimension_count_swa", local_size, most=local_size)
+    global_rope = read_rope(net)
+    local_rope = plain_rope(net, file.get(".rope.freq_base_swa", float, DEFAULT_ROPE_BASE), local_rotary_size)
     own_caches = file.layers - file.size(".attention.shared_kv_layers", 0, least=0, most=max(0, file.layers - 2))
-    extra = file.size(".embedding_length_per_layer_input", 0, least=0)
-    x, caches = net.embed(scale=net.width**0.5), list[KVCache]()
-    embeddings = layer_embeddings(net, x, extra) if extra else x
+    input_size = file.size(".embedding_length_per_layer_input", 0, least=0)
+    caches: list[KVCache] = []
+    x = net.embed(scale=net.width**0.5)
+    embeddings = layer_embeddings(net, x, input_size) if input_size else x
     for layer in net.layers():
-        window, heads = window_of[layer], head_counts(net)[0]
-        rope, size = (near_rope, near_size) if window else (far_rope, head_size(net))
-        q, *keys_and_values = project(net, net.norm("attn_norm", x), size, has_own_cache=layer < own_caches)
-        q = rotate(net.tape, net.norm("attn_q_norm", q, size), heads, rope)
-        if keys_and_values:
-            k, v = keys_and_values
-            cache = store(net, k, v, rope, size)
-            caches.append(cache)
-        else:
-            cache = caches[-2 if window else -1]
-            net.require(cache.key_size == size and heads % cache.heads == 0, f"layer {layer} cannot share a cache")
-            net.pass_over("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
-        mixed = net.linear("attn_output", attention(net.tape, q, cache, 1.0, window=window), net.width)
+        window = window_of[layer]
+        rope = local_rope if window else global_rope
+        size = local_size if window else head_size(net)
+        normed = net.norm("attn_norm", x)
+        mixed = self_attention(net, normed, rope, size, window, caches, has_own_cache=layer < own_caches)
         x = net.residual(x, net.norm("post_attention_norm", mixed))
         x = net.residual(x, net.norm("post_ffw_norm", mlp(net, x)))
-        if extra:
-            own = embeddings[:, layer * extra : (layer + 1) * extra]
-            gated = apply(net.tape, "per_layer_input", geglu, net.linear("inp_gate", x, extra), own)
+        if input_size:
+            own = embeddings[:, layer * input_size : (layer + 1) * input_size]
+            gated = apply(net.tape, "per_layer_input", geglu, net.linear("inp_gate", x, input_size), own)
             x = net.residual(x, net.norm("post_norm", net.linear("proj", gated, net.width)))
         if net.has("layer_output_scale.weight"):
             scale, tensor = net.floats("layer_output_scale.weight", 1)

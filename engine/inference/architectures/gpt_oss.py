@@ -11,13 +11,13 @@ from engine.inference.kernels.elementwise import clamped_swiglu
 def forward(net: Network) -> Floats:
     if net.has("blk.0.ffn_gate_up_exps.weight"):  # Ollama's first files interleave the two row by row
         raise unsupported(net.file, "fused gate and up experts")
-    far_rope = read_rope(net)
-    near_rope = read_rope(net, base=net.file.get(".rope.freq_base_swa", float, 0.0))
+    global_rope = read_rope(net)
+    local_rope = read_rope(net, base=net.file.get(".rope.freq_base_swa", float, 0.0))
     window_of = windows(net, period=2)
     x = net.embed()
     for layer in net.layers():
         window = window_of[layer]
-        rope = near_rope if window else far_rope
+        rope = local_rope if window else global_rope
         x = net.residual(x, self_attention(net, net.norm("attn_norm", x), rope, window=window, has_sinks=True))
         x = net.residual(x, expert_mlp(net, net.norm("post_attention_norm", x), clamped_swiglu))
     return net.head(x)

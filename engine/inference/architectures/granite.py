@@ -8,10 +8,11 @@ from engine.inference.kernels.elementwise import apply, times
 
 
 def forward(net: Network) -> Floats:
-    embedding, attention, residual, logit = (
-        net.file.get(key, float, 0.0)
-        for key in (".embedding_scale", ".attention.scale", ".residual_scale", ".logit_scale")
-    )
+    # A factor of 0 means that the file sets none.
+    embedding = net.file.get(".embedding_scale", float, 0.0)
+    attention = net.file.get(".attention.scale", float, 0.0)
+    residual = net.file.get(".residual_scale", float, 0.0)
+    logit = net.file.get(".logit_scale", float, 0.0)
     rope = read_rope(net, interleaved=True) if net.file.get(".rope.scaling.finetuned", bool, True) else None
     x = net.embed(scale=embedding or 1.0)
     for _ in net.layers():

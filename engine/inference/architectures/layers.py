@@ -1,7 +1,7 @@
 """The blocks that most families share."""
 
 from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import head_size
+from engine.inference.architectures.positions import MAX_HEAD_SIZE, head_size
 from engine.inference.kernels import elementwise, experts
 from engine.inference.kernels.arrays import Floats
 from engine.inference.kernels.attention import attention
@@ -14,6 +14,7 @@ MAX_EXPERTS = 4096
 
 
 def head_counts(net: Network) -> tuple[int, int]:
+    """Give the current layer's numbers of query heads and KV heads."""
     heads = net.this_layer(".attention.head_count")
     kv_heads = net.this_layer(".attention.head_count_kv", heads)
     net.require(heads > 0 and kv_heads > 0 and heads % kv_heads == 0, f"{heads} heads cannot share {kv_heads} KV heads")
@@ -21,17 +22,33 @@ def head_counts(net: Network) -> tuple[int, int]:
 
 
 def project_qkv(net: Network, x: Floats, *, query_copies: int = 1) -> list[Floats]:
-    (heads, kv_heads), size = head_counts(net), head_size(net)
-    value_size = net.file.size(".attention.value_length", size, most=4096)
+    """Compute queries, keys and values. With two `query_copies`, each query head comes with a gate."""
+    heads, kv_heads = head_counts(net)
+    size = head_size(net)
+    value_size = net.file.size(".attention.value_length", size, most=MAX_HEAD_SIZE)
     rows = {"attn_q": query_copies * heads * size, "attn_k": kv_heads * size, "attn_v": kv_heads * value_size}
     return net.linears(x, rows, fused="attn_qkv")
 
 
 def attend(
-    net: Network, q: Floats, k: Floats, v: Floats, rope: Rope | None, *, query_rope: Rope | None = None,
-    norm_heads: bool = False, window: int | None = None, scale: float | None = None, has_sinks: bool = False,
-) -> Floats:  # fmt: skip
-    (heads, kv_heads), size = head_counts(net), head_size(net)
+    net: Network,
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    rope: Rope | None,
+    *,
+    query_rope: Rope | None = None,
+    norm_heads: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    has_sinks: bool = False,
+) -> Floats:
+    """Normalize and rotate the heads, store the keys and values, and attend to the cache.
+
+    Queries use `rope` unless they have a `query_rope`. The default `scale` is 1 / sqrt(head size).
+    """
+    heads, kv_heads = head_counts(net)
+    size = head_size(net)
     if norm_heads:
         q = net.norm("attn_q_norm", q, size)
         k = net.norm("attn_k_norm", k, size)
@@ -44,9 +61,17 @@ def attend(
 
 
 def self_attention(
-    net: Network, x: Floats, rope: Rope | None, *, query_rope: Rope | None = None, norm_heads: bool = False,
-    window: int | None = None, scale: float | None = None, has_sinks: bool = False,
-) -> Floats:  # fmt: skip
+    net: Network,
+    x: Floats,
+    rope: Rope | None,
+    *,
+    query_rope: Rope | None = None,
+    norm_heads: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    has_sinks: bool = False,
+) -> Floats:
+    """Run a whole attention block: the projections, `attend` with these options, and the output projection."""
     q, k, v = project_qkv(net, x)
     mixed = attend(
         net,
@@ -66,12 +91,14 @@ def self_attention(
 def gated_mlp(net: Network, x: Floats, activation: Formula = swiglu, suffix: str = "") -> Floats:
     gate = net.linear(f"ffn_gate{suffix}", x)
     up = net.linear(f"ffn_up{suffix}", x, gate.shape[1])
-    return net.linear(f"ffn_down{suffix}", elementwise.apply(net.tape, "ffn_act", activation, gate, up), net.width)
+    active = elementwise.apply(net.tape, "ffn_act", activation, gate, up)
+    return net.linear(f"ffn_down{suffix}", active, net.width)
 
 
 def expert_linear(
     net: Network, name: str, x: Floats, route: Route, shape: tuple[int, int, int], parts: tuple[str, ...] = ()
 ) -> Floats:
+    """Multiply by the chosen experts' matrices, and add their biases if the file has any."""
     out = experts.expert_matmul(net.tape, name, net.tensor(f"{name}.weight", *shape), x, route, parts)
     if not net.has(f"{name}.bias"):
         return out
@@ -80,12 +107,12 @@ def expert_linear(
 
 
 def expert_mlp(net: Network, x: Floats, activation: Formula = swiglu, *, router_input: Floats | None = None) -> Floats:
+    """Route each token to some experts, run their gated MLPs, and add up the weighted results."""
     count = net.file.size(".expert_count", most=MAX_EXPERTS)
     used = net.this_layer(".expert_used_count")
     net.require(0 < used <= count, f"{used} of {count} experts are used")
-    route = experts.route(
-        net.tape, net.linear("ffn_gate_inp", x if router_input is None else router_input, count), used
-    )
+    router_logits = net.linear("ffn_gate_inp", x if router_input is None else router_input, count)
+    route = experts.route(net.tape, router_logits, used)
     hidden = net.tensor("ffn_down_exps.weight", count, net.width, None).shape[2]
     names = "ffn_gate_exps", "ffn_up_exps"
     if net.has("ffn_gate_up_exps.weight"):
@@ -100,5 +127,5 @@ def expert_mlp(net: Network, x: Floats, activation: Formula = swiglu, *, router_
 
 
 def feed_forward(net: Network, x: Floats) -> Floats:
-    """Experts where the layer has a router."""
+    """Run experts if the layer has a router, and otherwise a gated MLP."""
     return expert_mlp(net, x) if net.has("ffn_gate_inp.weight") else gated_mlp(net, x)

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from engine.inference.architectures.layers import feed_forward, self_attention
 from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import head_size, original_context, read_rope, turning_size
+from engine.inference.architectures.positions import head_size, original_context, read_rope, rotary_size
 from engine.inference.kernels.arrays import Floats
 
 
 def forward(net: Network) -> Floats:
     rope = query_rope = read_rope(net, interleaved=True, tuned_yarn=True)
     if growth := net.file.get(".attention.temperature_scale", float, 0.0):
-        net.require(turning_size(net) == head_size(net), "rope turns only part of a head")
+        net.require(rotary_size(net) == head_size(net), "rope turns only part of a head")
         query_rope = replace(rope, growth=growth, growth_period=original_context(net))
     x = net.embed()
     for _ in net.layers():

@@ -26,22 +26,21 @@ def gated_attention(net: Network, x: Floats, rope: Rope) -> Floats:
 
 
 def delta_net(net: Network, x: Floats) -> Floats:
-    size, key_heads, heads = (
-        net.file.size(f".ssm.{key}", most=1024) for key in ("state_size", "group_count", "time_step_rank")
-    )
+    """Run a Gated DeltaNet block: projections, a short convolution, the delta rule, and a gated norm."""
+    size = net.file.size(".ssm.state_size", most=1024)
+    key_heads = net.file.size(".ssm.group_count", most=1024)
+    heads = net.file.size(".ssm.time_step_rank", most=1024)  # GGUF reuses Mamba's keys.
     net.require(heads % key_heads == 0, f"{heads} value heads cannot share {key_heads} key heads")
-    qkv, gate = net.linears(
-        x, {"attn_qkv": (2 * key_heads + heads) * size, "attn_gate": heads * size}, fused="attn_qkv_gate"
-    )
+    rows = {"attn_qkv": (2 * key_heads + heads) * size, "attn_gate": heads * size}
+    qkv, gate = net.linears(x, rows, fused="attn_qkv_gate")
     beta, alpha = net.linears(x, {"ssm_beta": heads, "ssm_alpha": heads}, fused="ssm_beta_alpha")
     taps = net.floats("ssm_conv1d.weight", qkv.shape[1], net.file.size(".ssm.conv_kernel", least=2, most=16))
     qkv = short_convolution(net.tape, "ssm_conv1d", qkv, *taps, silu=True)
     rates, rate_tensor = net.floats("ssm_a", heads)
     biases, bias_tensor = net.floats("ssm_dt.bias", heads)
     mixed = delta_rule(net.tape, qkv, alpha, beta, rates, biases, size, net.epsilon, [rate_tensor, bias_tensor])
-    return net.linear(
-        "ssm_out", apply(net.tape, "ssm_gating", swiglu, gate, net.norm("ssm_norm", mixed, size)), net.width
-    )
+    gated = apply(net.tape, "ssm_gating", swiglu, gate, net.norm("ssm_norm", mixed, size))
+    return net.linear("ssm_out", gated, net.width)
 
 
 def mlp_with_shared_expert(net: Network, x: Floats) -> Floats:
@@ -54,7 +53,7 @@ def mlp_with_shared_expert(net: Network, x: Floats) -> Floats:
 
 
 def text_rope(net: Network) -> Rope:
-    """Pairs go to the first three sections in turn. One that finds its section full stays at position 0."""
+    """Read the rope for text. Pairs join the first three sections in turn, and stay still if theirs is full."""
     rope = read_rope(net)
     sections = net.file.numbers(".rope.dimension_sections", 3)
     if net.file.get(".rope.section_order", str, "tyxz") != "tyxz":
@@ -62,7 +61,8 @@ def text_rope(net: Network) -> Rope:
     if sections is None or sections.sum() <= 0:
         return rope
     sectors = np.arange(len(rope.frequencies)) % int(sections.sum())
-    return replace(rope, frequencies=rope.frequencies * (sectors < 3 * sections[sectors % 3]))
+    has_section = sectors < 3 * sections[sectors % 3]
+    return replace(rope, frequencies=np.where(has_section, rope.frequencies, 0.0))
 
 
 def forward(net: Network) -> Floats:

@@ -13,6 +13,7 @@ POSITIONS = FRAMES // 2  # of the encoder
 
 
 def heads_of(net: Network, key: str) -> tuple[int, int]:
+    """Give the number of heads under a key, and their size."""
     heads = net.file.size(key, most=net.width)
     net.require(net.width % heads == 0, f"{heads} heads cannot share a width of {net.width}")
     return heads, net.width // heads
@@ -28,17 +29,21 @@ def mlp(net: Network, x: Floats) -> Floats:
 
 
 def convolve(net: Network, name: str, padded: Floats, stride: int, out: Floats) -> Floats:
-    """`padded` has a row of zeros at each end. Three of its rows lie side by side, so a view serves as the input."""
+    """Run a convolution over three frames as a matmul, and then GELU.
+
+    `padded` has a row of zeros at each end. Three of its rows lie side by side, so a view serves as the input.
+    """
     threes = sliding_window_view(padded.reshape(-1), 3 * padded.shape[1])[:: stride * padded.shape[1]]
     return apply(net.tape, "conv_act", exact_gelu, net.linear(name, threes, net.width), out=out)
 
 
-def heard(net: Network) -> KVCache:
-    """What `encode` leaves for this layer of the decoder."""
+def cross_cache(net: Network) -> KVCache:
+    """Give the keys and values that `encode` leaves for this layer of the decoder."""
     return fixed_cache(net.tape, *heads_of(net, ".attention.head_count"), POSITIONS, kept=True)
 
 
 def spectrogram(net: Network, samples: Floats) -> Floats:
+    """Give the log-mel spectrogram, with a row of zeros at each end for the convolution."""
     net.tape.stack = "encoder"
     padded = aligned((FRAMES + 2, net.file.size(".encoder.mel_bins", most=512)))
     log_mel(net.tape, samples, padded[1:-1])
@@ -46,6 +51,7 @@ def spectrogram(net: Network, samples: Floats) -> Floats:
 
 
 def encode(net: Network, mel: Floats) -> None:
+    """Run the encoder, and fill each decoder layer's cross-attention cache from its output."""
     tape = net.tape
     heads, size = heads_of(net, ".encoder.attention.head_count")
     tape.stack = "encoder"
@@ -58,22 +64,23 @@ def encode(net: Network, mel: Floats) -> None:
         cache = store(tape, "kv_store", k, v, fixed_cache(tape, heads, size, POSITIONS, kept=False))
         mixed = attention(tape, q, cache, size**-0.5, length=POSITIONS)
         x = mlp(net, net.residual(x, net.linear("attn_output", mixed, net.width)))
-    x, tape.stack = net.layer_norm("output_norm", x), "decoder"
+    x = net.layer_norm("output_norm", x)
+    tape.stack = "decoder"
     for _ in net.layers():
         k, v = project(net, x, "cross_k", "cross_v")
-        store(tape, "cross_store", k, v, heard(net))
+        store(tape, "cross_store", k, v, cross_cache(net))
 
 
 def forward(net: Network) -> Floats:
     tape = net.tape
     heads, size = heads_of(net, ".attention.head_count")
-    net.pass_over(*net.file.encoder_tensors())
+    net.ignore(*net.file.encoder_tensors())
     x = add_positions(tape, net.embed(), *net.floats("position_embd.weight", None, net.width))
     for _ in net.layers():
         q, k, v = project(net, net.layer_norm("attn_norm", x), "attn_q", "attn_k", "attn_v")
         mixed = attention(tape, q, kv_store(tape, k, v, heads), size**-0.5)
         x = net.residual(x, net.linear("attn_output", mixed, net.width))
         q = net.linear("cross_q", net.layer_norm("cross_norm", x), net.width)
-        mixed = attention(tape, q, heard(net), size**-0.5, name="cross_core", length=POSITIONS)
+        mixed = attention(tape, q, cross_cache(net), size**-0.5, name="cross_core", length=POSITIONS)
         x = mlp(net, net.residual(x, net.linear("cross_output", mixed, net.width)))
     return net.unembed(net.layer_norm("output_norm", net.last_token("output_norm", x)))

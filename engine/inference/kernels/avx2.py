@@ -5,17 +5,15 @@ Each gives the same result as the general code, in fewer instructions.
 
 from collections.abc import Sequence
 
-from engine.inference.kernels.codegen.target import settled
+from engine.inference.kernels.codegen.target import LARGEST_ACTIVATION, LARGEST_INT16, settled
 from engine.inference.kernels.codegen.values import I8, I16, I32, I64, Pointer, Type, Value, intrinsic, shaped
 
-LARGEST_INPUT = 127
-LARGEST_INT16 = 32767
 RUNS_TOGETHER = 4
 
 
-def room(top: int) -> int:
-    """Give the number of products that fit into 16 bits, for quants from 0 to `top`."""
-    return LARGEST_INT16 // (top * LARGEST_INPUT)
+def room(max_quant: int) -> int:
+    """Give the number of products that fit into 16 bits, for quants from 0 to `max_quant`."""
+    return LARGEST_INT16 // (max_quant * LARGEST_ACTIVATION)
 
 
 def widened(sums: Value) -> Value:
@@ -40,7 +38,7 @@ def merged(first: Value, second: Value, unit: Type) -> Value:
     return first.pick(lower, second).view(element) + first.pick(upper, second).view(element)
 
 
-def dots_of_four_runs(top: int, quants: Sequence[Value], inputs: Sequence[Value]) -> Value:
+def dots_of_four_runs(max_quant: int, quants: Sequence[Value], inputs: Sequence[Value]) -> Value:
     """Multiply four runs of 32 quants by their inputs, and sum them in integers while they fit.
 
     Lane i of the result covers the first 16 quants of run i, and lane 4 + i covers the other 16. So the four runs need
@@ -51,7 +49,7 @@ def dots_of_four_runs(top: int, quants: Sequence[Value], inputs: Sequence[Value]
         for run, values in zip(quants, inputs, strict=True)
     ]
     fours = [merged(pairs[0], pairs[1], I32), merged(pairs[2], pairs[3], I32)]  # A lane holds four products.
-    if room(top) >= 8:
+    if room(max_quant) >= 8:
         return widened(merged(fours[0], fours[1], I64))
     return merged(widened(fours[0]), widened(fours[1]), I64)
 

@@ -21,8 +21,10 @@ from engine.records.stages import Cost
 
 @dataclass(frozen=True)
 class Formula:
+    """A function of elements that works on numpy arrays and on a kernel's vectors alike."""
+
     compute: Callable[..., Any]
-    flops: int
+    flops: int  # for each element
 
     def __repr__(self) -> str:  # names the compiled kernel
         return self.compute.__name__
@@ -33,6 +35,7 @@ def formula(flops: int) -> Callable[[Callable[..., Any]], Formula]:
 
 
 def library_of(x: Any) -> Any:
+    """Give the module whose `exp`, `minimum` and `maximum` work on `x`."""
     return maths if isinstance(x, Value) else np
 
 
@@ -41,7 +44,7 @@ def sigmoid(x: Any) -> Any:
 
 
 def gelu(x: Any) -> Any:
-    """The tanh approximation, through tanh(y) = 2 sigmoid(2y) - 1."""
+    """Approximate GELU with tanh, through tanh(y) = 2 sigmoid(2y) - 1."""
     return x * sigmoid((x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi)))
 
 
@@ -67,7 +70,7 @@ def geglu(gate: Any, up: Any) -> Any:
 
 @formula(flops=18)
 def exact_gelu(x: Any) -> Any:
-    """x Φ(x). The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 1e-7."""
+    """Compute x Φ(x). The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, good to 1e-7."""
     size = library_of(x).maximum(x, -x)
     t = 1 / (size * 0.2316419 + 1)
     tail = library_of(x).exp(x * x * -0.5) * (2 * math.pi) ** -0.5
@@ -89,19 +92,25 @@ def sigmoid_gate(x: Any, gate: Any) -> Any:
 
 @formula(flops=9)
 def clamped_swiglu(gate: Any, up: Any) -> Any:
-    """gpt-oss's."""
-    least, most = library_of(gate).minimum, library_of(gate).maximum
-    gate = least(gate, 7.0)
-    return gate * sigmoid(gate * 1.702) * (most(least(up, 7.0), -7.0) + 1)
+    """Compute gpt-oss's variant of SwiGLU."""
+    limit = 7.0
+    library = library_of(gate)
+    gate = library.minimum(gate, limit)
+    activated = gate * sigmoid(gate * 1.702)
+    up = library.maximum(library.minimum(up, limit), -limit)
+    return activated * (up + 1)
 
 
 @formula(flops=7)
 def softcap(x: Any, cap: Any) -> Any:
+    """Compute `cap * tanh(x / cap)`."""
     return (sigmoid(x / cap * 2) * 2 - 1) * cap
 
 
 @kernel
 def map_elements(work: Work, out: Pointer, *operands: Pointer | Value, rule: Formula, widths: tuple[int, ...]) -> None:
+    """Apply a formula to each token's row. An operand of width 1 is broadcast along the row."""
+
     def read(operand: Pointer | Value, width: int, token: Value, start: Value, lanes: int) -> Value:
         if isinstance(operand, Value):
             return operand
@@ -124,23 +133,27 @@ def apply(
     out: Floats | None = None,
     cost: Cost | None = None,
 ) -> Floats:
-    """rule(x, *others), by default over `x`. An array with one axis serves every token, one column every element."""
+    """Compute `rule(x, *others)`, which overwrites `x` unless `out` is given.
+
+    Operands broadcast as in numpy: an array with one axis serves every token, and one column serves every element.
+    """
     out = x[...] if out is None else out
-    operands = [x, *(o if isinstance(o, float) else np.broadcast_to(o, x.shape) for o in others)]
+    operands = [x, *(other if isinstance(other, float) else np.broadcast_to(other, x.shape) for other in others)]
 
     def reference(_position: int, tokens: int) -> None:
-        out[:tokens] = rule.compute(*(o if isinstance(o, float) else o[:tokens] for o in operands))
+        values = [operand if isinstance(operand, float) else operand[:tokens] for operand in operands]
+        out[:tokens] = rule.compute(*values)
 
-    widths = tuple(1 if isinstance(o, float) else o.shape[-1] for o in (x, *others))
+    widths = tuple(1 if isinstance(operand, float) else operand.shape[-1] for operand in (x, *others))
     job = tape.by_rows(map_elements(out, *operands, rule=rule, widths=widths), x)
-    arrays = 2 + sum(np.ndim(other) == 2 for other in others)
+    arrays = 2 + len([other for other in others if np.ndim(other) == 2])  # with `x` and `out`
     cost = cost or streaming(x.shape[1], arrays, rule.flops, sum(tensor.data.nbytes for tensor in tensors))
     tape.add(name, out, reference, [job], cost, tensors)
     return out
 
 
 def add_bias(tape: Tape, name: str, x: Floats, bias: Floats, tensor: Tensor) -> Floats:
-    """Part of a matmul's stage, whose cost stays that of its matrix."""
+    """Add a bias as part of a matmul's stage, whose cost stays that of its matrix."""
     return apply(tape, name, add, x, bias, tensors=[tensor], cost=Cost())
 
 
@@ -153,7 +166,7 @@ def add_position_rows(work: Work, x: Pointer, table: Pointer, *, width: int) -> 
 
 
 def add_positions(tape: Tape, x: Floats, table: Floats, tensor: Tensor) -> Floats:
-    """Learned positions, of which there are no more than the table has rows."""
+    """Add learned position embeddings. The context cannot be longer than their table."""
     if tape.plan.context > len(table) and not tape.always_full:
         raise InputError(f"This model knows {len(table):,} positions. Use a context (-c) of that many or fewer.")
 
@@ -161,12 +174,13 @@ def add_positions(tape: Tape, x: Floats, table: Floats, tensor: Tensor) -> Float
         x[:tokens] += table[position : position + tokens]
 
     job = tape.by_rows(add_position_rows(x, table, width=x.shape[1]), x)
-    tape.add("position_embd", x, reference, [job], streaming(x.shape[1], 3, 1), [tensor])
+    tape.add("position_embd", x, reference, [job], streaming(x.shape[1], arrays=3, flops_each=1), [tensor])
     return x[...]
 
 
 @kernel
 def copy_stretches(work: Work, x: Pointer, out: Pointer, count: Value, *, size: int, stride: int) -> None:
+    """Copy `count` stretches of `size` elements, which begin `stride` apart, so that they lie side by side."""
     for token in work.my_tokens():
         for number in loop(0, count):
             for start, lanes in strides(size, target().lanes):
@@ -174,7 +188,7 @@ def copy_stretches(work: Work, x: Pointer, out: Pointer, count: Value, *, size: 
 
 
 def unzip(tape: Tape, name: str, x: Floats, size: int) -> tuple[Floats, Floats]:
-    """Rows hold stretches of `size` that belong to two arrays by turns. Part of the stage that made them."""
+    """Separate two arrays whose stretches of `size` alternate in each row, as part of the stage that made them."""
     count = x.shape[1] // (2 * size)
     first, second = (tape.buffer(f"{name} {side}", (len(x), count * size)) for side in range(2))
 
@@ -197,7 +211,7 @@ def copy_last_row(work: Work, x: Pointer, out: Pointer, *, width: int) -> None:
 
 
 def last_row(tape: Tape, name: str, x: Floats) -> Floats:
-    """The step's last token, which is the only one whose logits are sampled."""
+    """Keep only the step's last token, which is the only one whose logits are sampled."""
     if len(x) == 1:
         return x
     out = tape.buffer("last row", (1, x.shape[1]))
@@ -205,5 +219,5 @@ def last_row(tape: Tape, name: str, x: Floats) -> Floats:
     def reference(_position: int, tokens: int) -> None:
         out[0] = x[tokens - 1]
 
-    tape.add(name, x, reference, [copy_last_row(x, out, width=x.shape[1])], streaming(0, 0, 0))
+    tape.add(name, x, reference, [copy_last_row(x, out, width=x.shape[1])], Cost())
     return out

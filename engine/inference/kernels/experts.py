@@ -15,7 +15,7 @@ from engine.inference.kernels.codegen.flow import Variable, loop, repeat, stride
 from engine.inference.kernels.codegen.kernel import Job, Work, kernel, part_of
 from engine.inference.kernels.codegen.maths import ceil_div, exp, fma, maximum
 from engine.inference.kernels.codegen.target import target
-from engine.inference.kernels.codegen.values import F32, Pointer, Value, constant, index
+from engine.inference.kernels.codegen.values import F32, Pointer, Value, constant
 from engine.inference.kernels.formats import has_kernels
 from engine.inference.kernels.matmul import MAX_CHUNKS, chunks_for, kernel_name, multiply
 from engine.inference.kernels.matvec import multiply_rows
@@ -29,12 +29,14 @@ TOKENS_FOR_GEMM = 3  # With fewer, unpacking an expert's weights costs more than
 
 @kernel
 def choose_experts(work: Work, logits: Pointer, count: Value, chosen: Pointer, weights: Pointer, used: Value) -> None:
+    """Find each token's `used` largest logits by insertion, and turn them into weights with a softmax."""
     for token in work.my_tokens():
         ids = chosen.row(token)
         best = weights.row(token)
         row = logits.row(token)
         for slot in loop(0, used):
-            ids[slot], best[slot] = slot, -math.inf
+            ids[slot] = slot
+            best[slot] = -math.inf
         for expert in loop(0, count):
             with when(row[expert] > best[used - 1]):
                 place = Variable(used - 1)
@@ -43,7 +45,8 @@ def choose_experts(work: Work, logits: Pointer, count: Value, chosen: Pointer, w
                     best[place.value] = best[place.value - 1]
                     place.value -= 1
                 ids[place.value], best[place.value] = expert, row[expert]
-        largest, total = best[0], Variable(constant(0, F32))
+        largest = best[0]
+        total = Variable(constant(0, F32))
         for slot in loop(0, used):
             best[slot] = exp(best[slot] - largest)
             total.value += best[slot]
@@ -53,7 +56,7 @@ def choose_experts(work: Work, logits: Pointer, count: Value, chosen: Pointer, w
 
 @kernel
 def sort_by_expert(work: Work, chosen: Pointer, used: Value, count: Value, pairs: Pointer, starts: Pointer) -> None:
-    """A counting sort of the batch's pairs."""
+    """Sort the batch's pairs by expert, with a counting sort. `Route` explains pairs."""
     total = work.tokens * used
     for expert in loop(0, count + 1):
         starts[expert] = 0
@@ -82,12 +85,13 @@ def route(tape: Tape, logits: Floats, used: int) -> Route:
     def reference(_position: int, tokens: int) -> None:
         choice.experts[:tokens] = np.argsort(-logits[:tokens], kind="stable")[:, :used]
         best = np.take_along_axis(logits[:tokens], choice.experts[:tokens], 1)
-        choice.weights[:tokens] = np.exp(best - best[:, :1]) / np.exp(best - best[:, :1]).sum(1, keepdims=True)
+        odds = np.exp(best - best[:, :1])
+        choice.weights[:tokens] = odds / odds.sum(1, keepdims=True)
 
     jobs = [tape.by_rows(choose_experts(logits, count, choice.experts, choice.weights, used), logits)]
     if rows > 1:
         jobs.append(sort_by_expert(choice.experts, used, count, choice.pairs, choice.starts))
-    tape.add("ffn_route", choice.weights, reference, jobs, streaming(count, 1, 1))
+    tape.add("ffn_route", choice.weights, reference, jobs, streaming(count, arrays=1, flops_each=1))
     return choice
 
 
@@ -166,24 +170,28 @@ def expert_jobs(tape: Tape, weight: Tensor, x: Floats, choice: Route, out: Float
 def expert_matmul(
     tape: Tape, name: str, weight: Tensor, x: Floats, choice: Route, parts: tuple[str, ...] = ()
 ) -> Floats:
-    """`weight` is [expert][row][column]. `x` holds one input for each token, or one for each slot."""
+    """Multiply each token by its chosen experts.
+
+    `weight` is [expert][row][column]. `x` holds one input for each token, or one for each slot.
+    """
     experts, rows, width = weight.shape
     used = choice.experts.shape[1]
     out = tape.buffer(name, (len(x), used * rows))
-    each = x.shape[1] // width
-    size = weight.data.nbytes // experts
+    inputs_per_token = x.shape[1] // width
+    expert_bytes = weight.data.nbytes // experts
 
     def reference(_position: int, tokens: int) -> None:
         for expert in np.unique(choice.experts[:tokens]).tolist():
             token, slot = np.nonzero(choice.experts[:tokens] == expert)
             result = np.empty((len(token), rows), np.float32)
-            multiply(x[:tokens].reshape(tokens, each, width)[token, slot % each], weight, result, expert * rows)
+            inputs = x[:tokens].reshape(tokens, inputs_per_token, width)[token, slot % inputs_per_token]
+            multiply(inputs, weight, result, expert * rows)
             out.reshape(-1, used, rows)[token, slot] = result
 
     jobs = expert_jobs(tape, weight, x, choice, out) if has_kernels(weight.type) else []
-    cost = Cost(Amount(used * size), Amount(per_token=2 * used * rows * width))
+    cost = Cost(Amount(used * expert_bytes), Amount(per_token=2 * used * rows * width))
     tape.add(name, out, reference, jobs, cost, [weight], matmul=True, parts=parts, kernel=kernel_name(tape, weight))
-    choice.expert_bytes[tape.operations[-1].stage.identity] = size
+    choice.expert_bytes[tape.operations[-1].stage.identity] = expert_bytes
     return out
 
 
@@ -197,6 +205,8 @@ def add_chosen_rows(work: Work, x: Pointer, table: Pointer, chosen: Pointer, use
 
 
 def add_expert_bias(tape: Tape, name: str, x: Floats, bias: Floats, choice: Route, tensor: Tensor) -> Floats:
+    """Add its expert's bias to each slot, as part of the matmul's stage."""
+
     def reference(_position: int, tokens: int) -> None:
         x[:tokens] += bias[choice.experts[:tokens]].reshape(tokens, -1)
 
@@ -209,17 +219,18 @@ def add_expert_bias(tape: Tape, name: str, x: Floats, bias: Floats, choice: Rout
 def weigh_slots(
     work: Work, x: Pointer, weights: Pointer, chosen: Pointer, scales: Pointer, out: Pointer, used: Value, *, width: int
 ) -> None:
+    """Sum each token's stretches of `width` elements, each times its slot's weight and its expert's scale."""
     for token in work.my_tokens():
         for start, lanes in strides(width, 4 * target().lanes):
             total = Variable(constant(0, F32, lanes))
-            for slot in loop(index(0), used):
+            for slot in loop(0, used):
                 weight = weights.row(token)[slot] * scales[chosen.row(token)[slot]]
                 total.value = fma((x.row(token) + slot * width + start).load(lanes), weight, total.value)
             (out.row(token) + start).store(total.value)
 
 
 def combine(tape: Tape, x: Floats, choice: Route, scales: Floats, tensors: Sequence[Tensor] = ()) -> Floats:
-    """The sum of the slots, each times its weight and its expert's scale."""
+    """Add up each token's slots, each times its weight and its expert's scale."""
     used = choice.experts.shape[1]
     out = tape.buffer("ffn_combine", (len(x), x.shape[1] // used))
 
@@ -228,5 +239,6 @@ def combine(tape: Tape, x: Floats, choice: Route, scales: Floats, tensors: Seque
         out[:tokens] = np.einsum("ts,tsw->tw", weights, x[:tokens].reshape(tokens, used, -1))
 
     job = tape.by_rows(weigh_slots(x, choice.weights, choice.experts, scales, out, used, width=out.shape[1]), x)
-    tape.add("ffn_combine", out, reference, [job], streaming(out.shape[1], used + 1, 2 * used), tensors)
+    cost = streaming(out.shape[1], arrays=used + 1, flops_each=2 * used)
+    tape.add("ffn_combine", out, reference, [job], cost, tensors)
     return out

@@ -64,6 +64,7 @@ class Panel:
         return self.memory + panel_rows(target()) * row_bytes + number * (row_bytes + CACHE_LINE)
 
     def unpack(self, source: Pointer, destination: Pointer) -> None:
+        """Unpack one row to floats, or to [quants][scales][minimums]."""
         if self.kind in FLOAT_BYTES:
             for start, weights in dequantize_row(self.kind, source, self.width):
                 (destination.view(F32) + start).store(weights)
@@ -93,6 +94,7 @@ class Panel:
 
 
 def multiply_floats(totals: Sums, panel: Panel, inputs: list[Pointer]) -> None:
+    """Add the products of a panel of floats and a tile's tokens to `totals`."""
     lanes = target().lanes
     for column in loop(0, panel.width):
         weights = [panel.words(column, vector).load(lanes) for vector in range(TILE_VECTORS)]
@@ -101,13 +103,17 @@ def multiply_floats(totals: Sums, panel: Panel, inputs: list[Pointer]) -> None:
 
 
 def multiply_bytes(totals: Sums, panel: Panel, inputs: list[Pointer]) -> None:
+    """Add the products of a panel of quants and a tile's tokens to `totals`.
+
+    Each group is summed in integers, and then scaled once.
+    """
     layout = BLOCK_FORMATS[panel.kind]
     lanes = target().lanes
     groups = panel.width // layout.group
     words_in_group = layout.group // WORD_BYTES
     rows = [PackedRow(values, panel.width, layout.group) for values in inputs]
     for group in loop(0, groups):
-        dots = {cell: ByteDot(layout.top, lanes) for cell in totals}
+        dots = {cell: ByteDot(layout.max_quant, lanes) for cell in totals}
         for step in range(words_in_group):
             word = group * words_in_group + step
             weights = [panel.words(word, vector).load(lanes).view(I8) for vector in range(TILE_VECTORS)]
@@ -137,8 +143,8 @@ def multiply_panels(
     height = panel_rows(target())
     multiply = multiply_floats if panel.kind in FLOAT_BYTES else multiply_bytes
     for number in loop(*panels):
-        top = minimum(number * height, rows - height)
-        panel.fill(weights.row(top))
+        first_row = minimum(number * height, rows - height)
+        panel.fill(weights.row(first_row))
         for first in loop(0, tokens, TILE_TOKENS):
             places = [locate(minimum(first + token, tokens - 1)) for token in range(TILE_TOKENS)]
             cells = product(range(TILE_TOKENS), range(TILE_VECTORS))
@@ -146,7 +152,7 @@ def multiply_panels(
             multiply(totals, panel, [source for source, _ in places])
             for (token, vector), total in totals.items():
                 _, destination = places[token]
-                (destination + top + vector * lanes).store(total.value)
+                (destination + first_row + vector * lanes).store(total.value)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """The KV cache. Keys lie in blocks of 16 positions, transposed, so that one vector holds one element of many keys."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +22,8 @@ MAX_TILE = 256  # attention reads whole tiles, so the cache is a multiple of thi
 
 @dataclass(frozen=True)
 class KVCache:
+    """One layer's keys and values, as float16 or float32."""
+
     keys: NDArray[Any]  # [head][position / 16][key size][position % 16]
     values: NDArray[Any]  # [head][position][value size]
 
@@ -41,18 +44,19 @@ class KVCache:
         return self.heads * (self.key_size + self.value_size) * self.keys.itemsize
 
     def read(self, start: int, stop: int) -> tuple[Floats, Floats]:
-        """Keys as [head][key size][position] and values as [head][position][value size]."""
-        blocks = self.keys[:, start // KEY_BLOCK : -(-stop // KEY_BLOCK)].transpose(0, 2, 1, 3)
+        """Give keys as [head][key size][position] and values as [head][position][value size]."""
+        blocks = self.keys[:, start // KEY_BLOCK : math.ceil(stop / KEY_BLOCK)].transpose(0, 2, 1, 3)
         keys = blocks.astype(np.float32, order="C").reshape(self.heads, self.key_size, -1)
-        return keys[..., start % KEY_BLOCK :][..., : stop - start], self.values[:, start:stop].astype(
-            np.float32, copy=False
-        )
+        skipped = start % KEY_BLOCK
+        values = self.values[:, start:stop].astype(np.float32, copy=False)
+        return keys[..., skipped : skipped + stop - start], values
 
 
 @kernel
 def store_positions(
     work: Work, k: Pointer, v: Pointer, keys: Pointer, values: Pointer, heads: Value, *, key_size: int, value_size: int
 ) -> None:
+    """Copy each token's keys into their column of a block, and its values into their row."""
     for token in work.my_tokens():
         position = work.position + token
         for head in loop(0, heads):
@@ -72,12 +76,14 @@ def shapes(heads: int, key_size: int, value_size: int, positions: int) -> dict[s
 
 
 def fixed_cache(tape: Tape, heads: int, size: int, positions: int, *, kept: bool) -> KVCache:
-    """One that a single step fills. Unless it is `kept` for later steps, every layer reuses it."""
-    make = partial(tape.kept, tape.state.heard) if kept else tape.buffer
-    return KVCache(*(make(*named, tape.plan.cache_type) for named in shapes(heads, size, size, positions).items()))
+    """Make a cache that a single step fills. Unless it is `kept` for later steps, every layer reuses it."""
+    make = partial(tape.kept, tape.state.cross_caches) if kept else tape.buffer
+    named = shapes(heads, size, size, positions)
+    return KVCache(*(make(name, shape, tape.plan.cache_type) for name, shape in named.items()))
 
 
 def store(tape: Tape, name: str, k: Floats, v: Floats, cache: KVCache) -> KVCache:
+    """Write the step's keys and values into a cache, at the step's positions."""
     heads = cache.heads
     sizes = {"key_size": cache.key_size, "value_size": cache.value_size}
 

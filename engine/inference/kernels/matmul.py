@@ -32,6 +32,7 @@ class UnsupportedWeightTypeError(InputError):
 
 
 def dequantize(tensor: Tensor, rows: slice | NDArray[np.int64] = slice(None)) -> Floats:
+    """Give some rows of a tensor as float32."""
     try:
         return gguf.dequantize(tensor.data[rows], gguf.GGMLQuantizationType[tensor.type])
     except (NotImplementedError, KeyError):  # The gguf package cannot dequantize the type, or does not know it.
@@ -41,7 +42,7 @@ def dequantize(tensor: Tensor, rows: slice | NDArray[np.int64] = slice(None)) ->
 
 
 def multiply(x: Floats, weight: Tensor, out: Floats, first_row: int = 0) -> None:
-    """The reference: out = x @ weight.T, in bounded memory."""
+    """Compute `out = x @ weight.T` in numpy, a few rows at a time so that memory stays bounded."""
     step = max(1, REFERENCE_WEIGHTS // weight.shape[-1])
     for start in range(0, out.shape[1], step):
         stop = min(start + step, out.shape[1])
@@ -53,6 +54,7 @@ def chunks_for(weight_bytes: int) -> int:
 
 
 def kernel_name(tape: Tape, weight: Tensor) -> str:
+    """Give "general" if a weight type falls back on numpy for want of a kernel, and otherwise ""."""
     if has_kernels(weight.type) or not tape.plan.vector:
         return ""
     dequantize(weight, slice(1))  # refuses a type that nothing can read
@@ -60,6 +62,7 @@ def kernel_name(tape: Tape, weight: Tensor) -> str:
 
 
 def matmul_jobs(tape: Tape, x: Floats, weight: Tensor, out: Floats) -> list[Job]:
+    """Give the jobs that pack the input and multiply it, or none if the weight type has no kernel."""
     if not has_kernels(weight.type):
         return []
     rows = len(weight.data)
@@ -79,6 +82,7 @@ def matmul_cost(weight: Tensor) -> Cost:
 
 
 def matmul(tape: Tape, name: str, weight: Tensor, x: Floats, parts: tuple[str, ...] = ()) -> Floats:
+    """Multiply each token's row of `x` by a weight matrix."""
     out = tape.buffer(name, (len(x), len(weight.data)))
 
     def reference(_position: int, tokens: int) -> None:
@@ -98,6 +102,7 @@ def embed_rows(work: Work, table: Pointer, ids: Pointer, scale: Value, out: Poin
 
 
 def embed(tape: Tape, name: str, table: Tensor, scale: float = 1.0) -> Floats:
+    """Look up the row of `table` for each of the step's token ids, and multiply it by `scale`."""
     dequantize(table, slice(1))  # refuses a type that nothing can read
     width = table.shape[-1]
     out = tape.buffer(name, (tape.rows, width))

@@ -19,6 +19,7 @@ PREFETCH_BYTES = 4096
 
 
 def prefetch(source: Pointer, size: int) -> None:
+    """Ask for the `size` bytes that lie PREFETCH_BYTES after `source`."""
     for line in range(0, size, CACHE_LINE):
         source.prefetch(PREFETCH_BYTES + line)
 
@@ -26,21 +27,25 @@ def prefetch(source: Pointer, size: int) -> None:
 def span_dots(layout: BlockFormat, span: Span, values: Pointer) -> Iterator[tuple[Value, list[int]]]:
     """Multiply a span's quants by their inputs. Give vectors of integer sums, and the group that each lane is from."""
     runs = len(span.scales) * layout.group // RUN
-    merges = target().name == "avx2" and avx2.room(layout.top) >= 4
-    for _ in range(runs // avx2.RUNS_TOGETHER if merges else 0):
+    has_shortcut = target().name == "avx2" and avx2.room(layout.max_quant) >= avx2.RUNS_TOGETHER
+    shortcuts = runs // avx2.RUNS_TOGETHER if has_shortcut else 0
+    for _ in range(shortcuts):
         starts, quants = zip(*islice(span.runs, avx2.RUNS_TOGETHER), strict=True)
         inputs = [(values + start).load(RUN) for start in starts]
         groups = [(start + half) // layout.group for half in (0, RUN // 2) for start in starts]
-        yield avx2.dots_of_four_runs(layout.top, quants, inputs), groups
+        yield avx2.dots_of_four_runs(layout.max_quant, quants, inputs), groups
 
-    for start, run in span.runs:
-        dot = ByteDot(layout.top, len(run) // 4)
+    for start, run in span.runs:  # those that the shortcut has left
+        dot = ByteDot(layout.max_quant, len(run) // 4)
         dot.add(run, (values + start).load(len(run)))
         yield dot.total(), [(start + byte) // layout.group for byte in range(0, len(run), 4)]
 
 
 def block_dot(kind: str, width: int, row: Pointer, values: Pointer) -> Value:
-    """Multiply a row of quantized weights by a packed input."""
+    """Multiply a row of quantized weights by a packed input.
+
+    Each group adds `weight scale * input scale * dot(quants, input bytes) + minimum * input sum`.
+    """
     layout = BLOCK_FORMATS[kind]
     lanes = target().lanes
     packed = PackedRow(values, width, layout.group)
@@ -63,6 +68,7 @@ def block_dot(kind: str, width: int, row: Pointer, values: Pointer) -> Value:
 
 
 def float_dot(kind: str, width: int, row: Pointer, values: Pointer) -> Value:
+    """Multiply a row of float weights by a float input."""
     step = 4 * target().lanes  # four registers, four chains
     total = Variable(constant(0, F32, step))
     for start, lanes in strides(width, step):

@@ -9,26 +9,34 @@ from engine.inference.kernels.arrays import Floats
 from engine.inference.kernels.tape import Tape
 from engine.records.stages import Amount, Cost
 
-SAMPLE_RATE, WINDOW_SAMPLES = 16_000, 480_000
-FRAME, HOP = 400, 160  # samples
+SAMPLE_RATE = 16_000
+WINDOW_SAMPLES = 30 * SAMPLE_RATE
+FRAME = 400  # samples
+HOP = 160  # samples from one frame to the next
 FRAMES = WINDOW_SAMPLES // HOP
 DYNAMIC_RANGE = 8  # powers of ten below the loudest bin
+# Slaney's mel scale is linear up to a knee, and logarithmic above it.
+KNEE_HERTZ = 1000
+KNEE_MEL = 15
+LOG_HERTZ_PER_MEL = math.log(6.4) / 27
 
 
 def mel_filters(bins: int) -> Floats:
-    """[frequency][bin]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz, at 15 mel."""
-    growth = math.log(6.4) / 27
-    mels = np.linspace(0, 15 + math.log(SAMPLE_RATE / 2000) / growth, bins + 2)
-    corners = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * growth))
+    """Make the filter bank as [frequency][bin]. Its filters are triangles of equal area on the mel scale."""
+    highest_mel = KNEE_MEL + math.log(SAMPLE_RATE / 2 / KNEE_HERTZ) / LOG_HERTZ_PER_MEL
+    mels = np.linspace(0, highest_mel, bins + 2)
+    above_knee = KNEE_HERTZ * np.exp((mels - KNEE_MEL) * LOG_HERTZ_PER_MEL)
+    corners = np.where(mels < KNEE_MEL, mels * KNEE_HERTZ / KNEE_MEL, above_knee)
     hertz = np.fft.rfftfreq(FRAME, 1 / SAMPLE_RATE)
     triangles = [
-        np.interp(hertz, three, [0, 2 / (three[2] - three[0]), 0]) for three in sliding_window_view(corners, 3)
+        np.interp(hertz, [low, peak, high], [0, 2 / (high - low), 0])
+        for low, peak, high in sliding_window_view(corners, 3)
     ]
     return np.stack(triangles, 1).astype(np.float32)
 
 
 def log_mel(tape: Tape, samples: Floats, out: Floats) -> None:
-    """`out` is [frame][bin]."""
+    """Write the spectrogram of a window's samples to `out`, which is [frame][bin]."""
     filters = mel_filters(out.shape[1])
     taper = np.hanning(FRAME + 1)[:-1].astype(np.float32)
 

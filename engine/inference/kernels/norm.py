@@ -15,7 +15,7 @@ from engine.model.header import Tensor
 
 
 def sum_of_squares(x: Pointer, size: int) -> Value:
-    step = 4 * target().lanes
+    step = 4 * target().lanes  # Four registers make four independent sums.
     total = Variable(constant(0, F32, step))
     for start, lanes in strides(size, step):
         values = padded((x + start).load(lanes), step)
@@ -25,6 +25,7 @@ def sum_of_squares(x: Pointer, size: int) -> Value:
 
 @kernel
 def normalize(work: Work, x: Pointer, gain: Pointer, epsilon: Value, out: Pointer, heads: Value, *, size: int) -> None:
+    """Divide each head of `size` elements by its root mean square, and multiply it by `gain`."""
     for token in work.my_tokens():
         for head in loop(0, heads):
             source = x.row(token) + head * size
@@ -35,15 +36,17 @@ def normalize(work: Work, x: Pointer, gain: Pointer, epsilon: Value, out: Pointe
 
 
 def rms_norm(tape: Tape, name: str, x: Floats, gain: Floats, epsilon: float, tensors: Sequence[Tensor] = ()) -> Floats:
-    """Normalizes each stretch of a row that is as long as `gain`."""
-    out, size = tape.buffer(name, x.shape), len(gain)
+    """Normalize each stretch of a row that is as long as `gain`."""
+    out = tape.buffer(name, x.shape)
+    size = len(gain)
 
     def reference(_position: int, tokens: int) -> None:
         heads = x[:tokens].reshape(tokens, -1, size)
         out[:tokens] = (heads / np.sqrt(np.mean(heads**2, -1, keepdims=True) + epsilon) * gain).reshape(tokens, -1)
 
     job = tape.by_rows(normalize(x, gain, epsilon, out, x.shape[1] // size, size=size), x)
-    tape.add(name, out, reference, [job], streaming(x.shape[1], 2, 4, gain.nbytes), tensors)
+    cost = streaming(x.shape[1], arrays=2, flops_each=4, weight_bytes=gain.nbytes)
+    tape.add(name, out, reference, [job], cost, tensors)
     return out
 
 
@@ -51,6 +54,7 @@ def rms_norm(tape: Tape, name: str, x: Floats, gain: Floats, epsilon: float, ten
 def standardize(
     work: Work, x: Pointer, gain: Pointer, bias: Pointer, epsilon: Value, out: Pointer, *, size: int
 ) -> None:
+    """Bring each row to a mean of 0 and a variance of 1, and then apply `gain` and `bias`."""
     step = 4 * target().lanes
     for token in work.my_tokens():
         source = x.row(token)
@@ -77,5 +81,6 @@ def layer_norm(
         out[:tokens] = centred / np.sqrt(np.mean(centred**2, -1, keepdims=True) + epsilon) * gain + bias
 
     job = tape.by_rows(standardize(x, gain, bias, epsilon, out, size=len(gain)), x)
-    tape.add(name, out, reference, [job], streaming(len(gain), 2, 7, 2 * gain.nbytes), tensors)
+    cost = streaming(len(gain), arrays=2, flops_each=7, weight_bytes=2 * gain.nbytes)
+    tape.add(name, out, reference, [job], cost, tensors)
     return out

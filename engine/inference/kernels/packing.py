@@ -19,11 +19,11 @@ from engine.inference.kernels.arrays import CACHE_LINE, Floats, round_up
 from engine.inference.kernels.codegen.flow import loop
 from engine.inference.kernels.codegen.kernel import Job, Work, kernel
 from engine.inference.kernels.codegen.maths import fold, maximum, nearest
+from engine.inference.kernels.codegen.target import FLOAT_MAGNITUDE, LARGEST_ACTIVATION
 from engine.inference.kernels.codegen.values import F32, I8, I32, Pointer, where
 from engine.inference.kernels.formats import BLOCK_FORMATS
 from engine.inference.kernels.tape import Tape
 
-LARGEST_BYTE = 127
 SMALLEST_SCALE = 1e-37  # The reciprocal of a smaller one could overflow.
 
 
@@ -46,13 +46,13 @@ class PackedRow:
 
 @kernel
 def pack_input(work: Work, x: Pointer, out: Pointer, *, width: int, group: int, each: int) -> None:
-    """Rounds `each` rows of `x` for every token."""
+    """Round `each` rows of `x` for every token."""
     for row in loop(*work.share(work.tokens * each)):
         destination = PackedRow(out.row(row), width, group)
         for block in loop(0, width // group):
             floats = (x.row(row) + block * group).load(group)
             # Compared as integers, NaN is the largest magnitude, so it reaches the output through the scale.
-            scale = fold(floats.view(I32) & 0x7FFFFFFF, maximum).view(F32) / LARGEST_BYTE
+            scale = fold(floats.view(I32) & FLOAT_MAGNITUDE, maximum).view(F32) / LARGEST_ACTIVATION
             rounded = nearest(floats * where(scale > SMALLEST_SCALE, 1 / scale, 0))
             (destination.values + block * group).store(rounded.to(I8))
             destination.scales[block] = scale

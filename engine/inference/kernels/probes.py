@@ -14,7 +14,7 @@ CHAINS = 10  # independent sums: enough for two units with a latency of up to fi
 
 @kernel
 def read_streams(work: Work, memory: Pointer, size: Value, out: Pointer, *, streams: int, ahead: int) -> None:
-    """Reads this chunk's share of `memory` at several places at once, which keeps more loads in flight than one."""
+    """Read this chunk's share of `memory` at several places at once, which keeps more loads in flight than one."""
     length = size // work.chunks // streams // CACHE_LINE * CACHE_LINE
     start = memory + work.chunk * streams * length
     total = Variable(constant(0, I32, CACHE_LINE // 4))
@@ -29,7 +29,7 @@ def read_streams(work: Work, memory: Pointer, size: Value, out: Pointer, *, stre
 
 @kernel
 def multiply_floats(work: Work, inputs: Pointer, rounds: Value, out: Pointer) -> None:
-    """2 × CHAINS × lanes operations a round."""
+    """Do 2 × CHAINS × lanes float operations in each round."""
     lanes = target().lanes
     totals = [Variable((inputs + chain).load(lanes)) for chain in range(CHAINS)]
     factor = inputs.load(lanes)
@@ -42,11 +42,12 @@ def multiply_floats(work: Work, inputs: Pointer, rounds: Value, out: Pointer) ->
 
 @kernel
 def multiply_bytes(work: Work, inputs: Pointer, rounds: Value, out: Pointer) -> None:
-    """2 × CHAINS × 8 × 4 × lanes operations a round, on 4-bit weights, which every instruction set does fastest."""
-    lanes, source = target().lanes, inputs.view(I8)
+    """Do 2 × CHAINS × 8 × 4 × lanes operations a round, on 4-bit weights, which every instruction set does fastest."""
+    lanes = target().lanes
+    source = inputs.view(I8)
     totals = [Variable(constant(0, I32, lanes)) for _ in range(CHAINS)]
     for number in loop(0, rounds):
-        dots = [ByteDot(15, lanes) for _ in totals]
+        dots = [ByteDot(max_quant=15, lanes=lanes) for _ in totals]
         for step in range(8):
             activations = (source + (number % 8 + step) * CACHE_LINE).load(4 * lanes)
             for chain, dot in enumerate(dots):

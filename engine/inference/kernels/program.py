@@ -11,18 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.inference.kernels.codegen.flow import repeat, when
-from engine.inference.kernels.codegen.kernel import Work, kernel
+from engine.inference.kernels.codegen.kernel import NO_STAGE, Work, kernel
 from engine.inference.kernels.codegen.values import Value
 from engine.inference.kernels.pool import Pool, clock_address, read_clock
 from engine.inference.kernels.tape import Operation, Tape
 from engine.records.stages import Stage
 
 Tap = Callable[[Stage, NDArray[Any]], None]  # sees each operation's output, a row for each token
-Segment = Callable[[bool], None]
+Segment = Callable[[bool], None]  # runs some operations, and times them if it is given True
 
 
 class Program:
-    """Neighbouring vector operations become one native call. `times[slots[identity]]` gains each stage's time."""
+    """A tape's operations, ready to run on a pool.
+
+    Neighbouring operations that have jobs become one native call. A timed run adds each stage's nanoseconds to
+    `times[slots[identity]]`.
+    """
 
     def __init__(
         self, operations: list[Operation], pool: Pool, slots: Mapping[Any, int], times: NDArray[np.int64]
@@ -31,8 +35,9 @@ class Program:
         self.pool = pool
         self.slots = slots
         self.times = times
-        self.cursor = np.zeros(2, np.int64)
-        self.position = self.tokens = 0
+        self.cursor = np.zeros(2, np.int64)  # The kernels read the position and the tokens here.
+        self.position = 0
+        self.tokens = 0
         self.clock_reads = 0  # in one timed run
         self.in_numpy = [operation for operation in operations if not operation.jobs]
         self.segments: list[Segment] = []
@@ -42,21 +47,25 @@ class Program:
             else:
                 self.segments += [partial(self.interpret, operation) for operation in neighbours]
         self.clock_reads += 2 * len(self.in_numpy)
-        self.singles: list[Segment] = []
+        self.singles: list[Segment] = []  # one for each operation, made when a tap first needs them
 
     def native(self, operations: list[Operation]) -> Segment:
+        """Put the operations' jobs into one table. The last job of each stage reads the clock."""
         rows = []
         for operation, following in zip(operations, [*operations[1:], None], strict=True):
             identity = operation.stage.identity
             ends_stage = following is None or following.stage.identity != identity
             for job in operation.jobs:
-                slot = self.slots[identity] if ends_stage and job is operation.jobs[-1] else -1
+                slot = NO_STAGE
+                if ends_stage and job is operation.jobs[-1]:
+                    slot = self.slots[identity]
+                    self.clock_reads += 1
                 rows.append(job.words(self.pool.compiler.address(job.code), self.cursor, len(operation.output), slot))
-                self.clock_reads += slot >= 0
                 self.pool.reserve_scratch(job.scratch_bytes)
         return partial(self.pool.run, self.pool.bind(np.array(rows), self.times))
 
     def interpret(self, operation: Operation, timed: bool) -> None:
+        """Run an operation's numpy reference."""
         start = perf_counter_ns()
         with np.errstate(all="ignore"):  # NaN and infinity pass through, as they do in the vector kernels
             operation.reference(self.position, min(self.tokens, len(operation.output)))
@@ -64,15 +73,19 @@ class Program:
             self.times[self.slots[operation.stage.identity]] += perf_counter_ns() - start
 
     def run(self, position: int, tokens: int, *, timed: bool = False, tap: Tap | None = None) -> None:
+        """Run the pass for `tokens` tokens, of which the first is at `position`."""
         self.cursor[0] = self.position = position
         self.cursor[1] = self.tokens = tokens
         if tap is None:
             for segment in self.segments:
                 segment(timed)
             return
-        operations = self.operations
-        self.singles = self.singles or [self.native([o]) if o.jobs else partial(self.interpret, o) for o in operations]
-        for operation, segment in zip(operations, self.singles, strict=True):
+        if not self.singles:
+            self.singles = [
+                self.native([operation]) if operation.jobs else partial(self.interpret, operation)
+                for operation in self.operations
+            ]
+        for operation, segment in zip(self.operations, self.singles, strict=True):
             segment(timed)
             tap(operation.stage, operation.output[:tokens])
 
@@ -96,8 +109,9 @@ def plant_delay(tape: Tape, label: str, milliseconds: float) -> None:
 
 
 def clock_cost_ns(pool: Pool, stages: int = 500, trials: int = 9) -> float:
-    """What timing one stage costs: a table of empty stages, run with the clock and without."""
-    job, cursor = spin(0, 0), np.zeros(2, np.int64)
+    """Measure what timing one stage costs, by running a table of empty stages with the clock and without."""
+    job = spin(0, 0)
+    cursor = np.zeros(2, np.int64)
     words = job.words(pool.compiler.address(job.code), cursor, 1, stage=0)
     table = pool.bind(np.array([words] * stages), np.zeros(1, np.int64))
 

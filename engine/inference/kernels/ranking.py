@@ -13,10 +13,14 @@ from engine.inference.kernels.codegen.maths import exp, fma, fold, maximum, padd
 from engine.inference.kernels.codegen.values import F32, Pointer, Value, constant
 from engine.inference.kernels.pool import Call
 
-STEP = 32
+STEP = 32  # logits that one comparison can rule out
+SUM_LANES = 16
+LOWEST_SHIFTED_LOGIT = -60.0  # Lower ones add nothing to the sums, and are slow.
 
 
 class Ranking(NamedTuple):
+    """The likeliest tokens in order, and two figures of the whole distribution."""
+
     ids: list[int]
     logits: list[float]
     log_sum_exp: float
@@ -34,7 +38,11 @@ def rank_reference(logits: Floats, count: int) -> Ranking:
 
 @kernel
 def rank_logits(work: Work, ids: Pointer, best: Pointer, count: Value, sums: Pointer, *, size: int) -> None:
-    """`work.chunk` is the address of the logits. `best[0]` is a sentinel above the list, which is kept in order."""
+    """Find the `count` largest logits by insertion, and the two sums from which the entropy follows.
+
+    `work.chunk` carries the address of the logits. `best[0]` is an infinite sentinel, which stops each insertion. With
+    x as a logit less the largest, `sums` receives the sums of exp(x) and of x exp(x).
+    """
     logits = Pointer.at(work.chunk, F32)
     for place in loop(1, count + 1):
         best[place], ids[place] = -math.inf, place - 1
@@ -48,18 +56,21 @@ def rank_logits(work: Work, ids: Pointer, best: Pointer, count: Value, sums: Poi
                         ids[slot.value] = ids[slot.value - 1]
                         slot.value -= 1
                     best[slot.value], ids[slot.value] = logits[token], token
+
     largest = best[1]
-    total = Variable(constant(0, F32, 16))
-    moment = Variable(constant(0, F32, 16))
-    for start, lanes in strides(size, 16):
-        shifted = maximum((logits + start).load(lanes) - largest, -60.0)  # lower ones add nothing, and slowly
-        weights = padded(exp(shifted), 16)
+    total = Variable(constant(0, F32, SUM_LANES))
+    moment = Variable(constant(0, F32, SUM_LANES))
+    for start, lanes in strides(size, SUM_LANES):
+        shifted = maximum((logits + start).load(lanes) - largest, LOWEST_SHIFTED_LOGIT)
+        weights = padded(exp(shifted), SUM_LANES)
         total.value += weights
-        moment.value = fma(weights, padded(shifted, 16), moment.value)
+        moment.value = fma(weights, padded(shifted, SUM_LANES), moment.value)
     sums[0], sums[1] = fold(total.value), fold(moment.value)
 
 
 class Ranker:
+    """Finds the `count` likeliest tokens among `size` logits, on the calling thread."""
+
     def __init__(self, compiler: Compiler, size: int, count: int) -> None:
         count = min(count, size)
         self.ids = np.zeros(count + 1, np.int64)

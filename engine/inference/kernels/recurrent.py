@@ -45,7 +45,7 @@ def convolve(work: Work, x: Pointer, taps: Pointer, past: Pointer, *, width: int
 
 
 def short_convolution(tape: Tape, name: str, x: Floats, taps: Floats, tensor: Tensor, *, silu: bool) -> Floats:
-    """Each channel against its own last few values, in place. `taps` is [channel][oldest to newest]."""
+    """Convolve each channel with its own last few values, in place. `taps` is [channel][oldest to newest]."""
     width, length = taps.shape
     by_tap = np.ascontiguousarray(taps.T)
     past = tape.kept(tape.state.recurrent, name, (length - 1, width), np.float32)
@@ -65,9 +65,19 @@ def short_convolution(tape: Tape, name: str, x: Floats, taps: Floats, tensor: Te
 
 @kernel
 def update_memories(
-    work: Work, qkv: Pointer, alpha: Pointer, beta: Pointer, rates: Pointer, biases: Pointer, memories: Pointer,
-    out: Pointer, key_heads: Value, epsilon: Value, *, size: int,
-) -> None:  # fmt: skip
+    work: Work,
+    qkv: Pointer,
+    alpha: Pointer,
+    beta: Pointer,
+    rates: Pointer,
+    biases: Pointer,
+    memories: Pointer,
+    out: Pointer,
+    key_heads: Value,
+    epsilon: Value,
+    *,
+    size: int,
+) -> None:
     """A chunk is one value head, whose memory is [key element][value element]."""
     head = work.chunk
     for token in loop(0, work.tokens):
@@ -78,35 +88,50 @@ def update_memories(
         decay = exp(rates[head] * softplus(alpha.row(token)[head] + biases[head]))
         strength = sigmoid(beta.row(token)[head]) * k_scale
         for start, lanes in strides(size, target().registers // 4 * target().lanes):
-            recalled, read = (Variable(constant(0, F32, lanes)) for _ in range(2))
+            recalled = Variable(constant(0, F32, lanes))
+            read = Variable(constant(0, F32, lanes))
             for element in loop(0, size):
-                recalled.value = fma(
-                    (memories.row(head) + element * size + start).load(lanes), k[element], recalled.value
-                )
+                memory = (memories.row(head) + element * size + start).load(lanes)
+                recalled.value = fma(memory, k[element], recalled.value)
             change = ((v + start).load(lanes) - recalled.value * (decay * k_scale)) * strength
             for element in loop(0, size):
                 place = memories.row(head) + element * size + start
-                place.store(updated := fma(change, k[element], place.load(lanes) * decay))
+                updated = fma(change, k[element], place.load(lanes) * decay)
+                place.store(updated)
                 read.value = fma(updated, q[element], read.value)
             (out.row(token) + head * size + start).store(read.value * (q_scale * size**-0.5))
 
 
 def delta_rule(
-    tape: Tape, qkv: Floats, alpha: Floats, beta: Floats, rates: Floats, biases: Floats, size: int, epsilon: float,
+    tape: Tape,
+    qkv: Floats,
+    alpha: Floats,
+    beta: Floats,
+    rates: Floats,
+    biases: Floats,
+    size: int,
+    epsilon: float,
     tensors: Sequence[Tensor],
-) -> Floats:  # fmt: skip
-    """Gated DeltaNet. A row of `qkv` holds query heads, as many key heads, and value heads, which take them in turn."""
+) -> Floats:
+    """Run Gated DeltaNet. A row of `qkv` holds query heads, as many key heads, and value heads that take them in turn.
+
+    Each value head has a memory, which is a matrix. For each token the memory decays, and what it recalls for the key
+    is moved towards the value. The output is what it then recalls for the query.
+    """
     heads = len(rates)
     key_heads = (qkv.shape[1] // size - heads) // 2
     memories = tape.kept(tape.state.recurrent, "memories", (heads, size, size), np.float32)
     out = tape.buffer("ssm_delta", (len(qkv), heads * size))
 
+    def unit_heads(x: Floats) -> Floats:
+        """Scale each head to length 1, and repeat the heads until each value head has one."""
+        return np.tile(x / np.sqrt((x * x).sum(1, keepdims=True) + epsilon), (heads // key_heads, 1))
+
     def reference(_position: int, tokens: int) -> None:
         for token in range(tokens):
             q, k, v = np.split(qkv[token].reshape(-1, size), [key_heads, 2 * key_heads])
-            q, k = (
-                np.tile(x / np.sqrt((x * x).sum(1, keepdims=True) + epsilon), (heads // key_heads, 1)) for x in (q, k)
-            )
+            q = unit_heads(q)
+            k = unit_heads(k)
             memories[...] *= np.exp(rates * np.logaddexp(0, alpha[token] + biases))[:, None, None]
             change = (v - np.einsum("hk,hkv->hv", k, memories)) * sigmoid(beta[token])[:, None]
             memories[...] += k[:, :, None] * change[:, None, :]

@@ -37,10 +37,12 @@ class Plan:
 
 @dataclass(frozen=True)
 class Operation:
+    """One entry of a tape. Its `reference` and its `jobs` are two ways to fill the same `output`."""
+
     stage: Stage
     output: NDArray[Any]
     reference: Reference
-    jobs: Sequence[Job]  # none: the reference runs
+    jobs: Sequence[Job]  # If there are none, the reference runs.
 
 
 @dataclass
@@ -49,11 +51,12 @@ class State:
 
     caches: dict[Hashable, NDArray[Any]] = field(default_factory=dict)  # a slot for each position
     recurrent: dict[Hashable, Floats] = field(default_factory=dict)  # overwritten by every token
-    heard: dict[Hashable, NDArray[Any]] = field(default_factory=dict)  # written whole by an encoder
+    cross_caches: dict[Hashable, NDArray[Any]] = field(default_factory=dict)  # written whole by an encoder
     position_bytes: dict[Hashable, int] = field(default_factory=dict)  # of each layer's cache
 
     def bytes_at(self, position: int) -> int:
-        fixed = sum(array.nbytes for array in (*self.recurrent.values(), *self.heard.values()))
+        """Count the bytes in use once `position` tokens have been processed."""
+        fixed = sum(array.nbytes for array in (*self.recurrent.values(), *self.cross_caches.values()))
         return position * sum(self.position_bytes.values()) + fixed
 
 
@@ -70,8 +73,12 @@ class Route:
 
 
 class Tape:
+    """The operations of one forward pass for up to `rows` tokens, and the arrays that they work on."""
+
     def __init__(self, plan: Plan, rows: int, state: State | None = None) -> None:
-        self.plan, self.rows, self.state = plan, rows, state or State()
+        self.plan = plan
+        self.rows = rows
+        self.state = state or State()
         self.stack = "decoder"
         self.layer: int | None = None
         self.operations: list[Operation] = []
@@ -84,7 +91,7 @@ class Tape:
         self.ids = self.buffer("ids", (rows,), np.int64)
 
     def buffer(self, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-        """Scratch that every layer reuses. Each call gives a new view, so `is` tells whether two values are one."""
+        """Give scratch that every layer reuses. Each call makes a new view, so `is` tells if two values are one."""
         key = name, shape, np.dtype(dtype)
         if key not in self.buffers:
             self.buffers[key] = aligned(shape, dtype)
@@ -92,6 +99,7 @@ class Tape:
         return self.buffers[key][...]
 
     def kept(self, store: dict[Hashable, Any], name: str, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Give this layer's array in one of the `State`'s stores, where it lasts from step to step."""
         key = self.stack, self.layer, name
         if key not in store:
             store[key] = aligned(shape, dtype)
@@ -115,18 +123,24 @@ class Tape:
         parts: tuple[str, ...] = (),
         kernel: str = "",
     ) -> None:
+        """Append an operation to the stage `name` of the current layer.
+
+        `tensors` are the weights that it reads, and `parts` names the matrices that a fused one stands for.
+        """
         jobs = jobs if self.plan.vector else ()
-        if self.last_token_only or self.always_full:
+        if self.last_token_only or self.always_full:  # The cost does not grow with the step's tokens.
             rows = len(output) if self.always_full else 1
-            size, flops = (Amount(each.fixed + rows * each.per_token) for each in (cost.bytes, cost.flops))
-            cost = Cost(size, flops)
+            cost = Cost(
+                bytes=Amount(cost.bytes.fixed + rows * cost.bytes.per_token),
+                flops=Amount(cost.flops.fixed + rows * cost.flops.per_token),
+            )
         infos = tuple(TensorInfo(tensor.name, tensor.shape, tensor.type) for tensor in tensors)
         kernel = kernel or ("vector" if jobs else "numpy")
         stage = Stage(name, group_of(name), self.layer, self.stack, matmul, infos, cost, parts, kernel)
         self.operations.append(Operation(stage, output, reference, jobs))
 
     def stages(self) -> list[Stage]:
-        """Operations with one identity, such as a layer's two residuals, make one stage."""
+        """List the stages. Operations with one identity, such as a layer's two residuals, make one stage."""
         stages: dict[Hashable, Stage] = {}
         for operation in self.operations:
             stage = operation.stage
@@ -138,5 +152,5 @@ class Tape:
 
 
 def streaming(width: int, arrays: int, flops_each: int, weight_bytes: int = 0) -> Cost:
-    """The cost of passing once over `arrays` float32 arrays of `width` elements a token."""
+    """Count the cost of passing once over `arrays` float32 arrays of `width` elements a token."""
     return Cost(Amount(weight_bytes, 4 * arrays * width), Amount(per_token=flops_each * width))

@@ -26,9 +26,9 @@ SECONDS_BETWEEN_THREAD_SWITCHES = 0.0001
 
 @cache
 def source_digest() -> str:
-    sources = sorted(
-        [*Path(__file__).parents[1].rglob("*.py"), *Path(__file__).parents[2].glob("backends/llamacpp/*.py")]
-    )
+    """Hash all source that emits code, so that an edit never meets stale machine code."""
+    inference = Path(__file__).parents[2]
+    sources = sorted([*inference.glob("kernels/**/*.py"), *inference.glob("backends/llamacpp/*.py")])
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
@@ -40,6 +40,7 @@ def target_machine(target: Target) -> binding.TargetMachine:
 
 
 def optimized(assembly: str, machine: binding.TargetMachine) -> binding.ModuleRef:
+    """Parse a kernel's LLVM text, and clean it up for the code generator."""
     module = binding.parse_assembly(assembly)
     module.data_layout = str(machine.target_data)
     # The kernels are vectorized and unrolled by hand, so clean-up passes are all that they need.
@@ -53,8 +54,11 @@ def optimized(assembly: str, machine: binding.TargetMachine) -> binding.ModuleRe
 
 
 class Compiler:
+    """Keeps the machine code of kernels for one instruction set loaded in this process."""
+
     def __init__(self, target: Target) -> None:
-        self.target, self.machine = target, target_machine(target)
+        self.target = target
+        self.machine = target_machine(target)
         self.linker = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(target))
         self.addresses: dict[Specialization, int] = {}
         versions = (target, source_digest(), llvmlite.__version__, sys.version_info[:2])
@@ -133,7 +137,7 @@ def digest(identity: object) -> str:
 
 
 def read_checked(path: Path) -> bytes | None:
-    """Damaged machine code would crash the process, so it counts as absent."""
+    """Read cached machine code. Damaged code would crash the process, so it counts as absent."""
     try:
         stored = path.read_bytes()
     except OSError:

@@ -26,12 +26,14 @@ class Variable:
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """Emit the body of a `with` block so that it runs only if the condition holds."""
     with emit().if_then(condition.ir):
         yield
 
 
 @contextmanager
 def repeat(condition: Callable[[], Value]) -> Iterator[None]:
+    """Emit the body of a `with` block as a while loop. `condition` is called once, to emit the test."""
     builder = emit()
     test, body, after = (builder.append_basic_block(name) for name in ("test", "body", "after"))
     builder.branch(test)
@@ -44,7 +46,7 @@ def repeat(condition: Callable[[], Value]) -> Iterator[None]:
 
 
 def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
-    """`for i in loop(...)` emits its body once, as a loop."""
+    """Emit the body of `for i in loop(...)` once, as a loop that the processor runs."""
     counter = Variable(start)
     with repeat(lambda: counter.value < stop):
         yield counter.value

@@ -5,15 +5,20 @@ from collections.abc import Callable
 
 from engine.inference.kernels.codegen.values import F32, I32, Operand, Value, intrinsic, where
 
-ROUNDER = 1.5 * 2**23  # adding it to a float leaves the nearest integer in the low bits
+MANTISSA_BITS = 23  # of a float32
+EXPONENT_BIAS = 127
+ROUNDER = 1.5 * 2.0**MANTISSA_BITS  # adding it to a float leaves the nearest integer in the low bits
 
 
 def overloaded(name: str, *arguments: Value) -> Value:
+    """Call an LLVM intrinsic whose name ends with the type of its float arguments."""
     first = arguments[0]
-    return intrinsic(f"llvm.{name}.{f'v{first.lanes}' if first.lanes else ''}f32", first.ir.type, *arguments)
+    suffix = f"v{first.lanes}f32" if first.lanes else "f32"
+    return intrinsic(f"llvm.{name}.{suffix}", first.ir.type, *arguments)
 
 
 def fma(left: Value, right: Operand, addend: Operand) -> Value:
+    """Compute `left * right + addend`, in one instruction where there is one."""
     return overloaded("fmuladd", left, left.like(right), left.like(addend))
 
 
@@ -22,7 +27,7 @@ def sqrt(x: Value) -> Value:
 
 
 def maximum(x: Value, bound: Operand) -> Value:
-    """A NaN in `x` stays."""
+    """Give the larger value in each lane. A NaN in `x` stays."""
     return where(x < bound, x.like(bound), x)
 
 
@@ -44,7 +49,7 @@ def fold(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> 
 
 
 def padded(x: Value, lanes: int) -> Value:
-    """`x` followed by zeros."""
+    """Lengthen `x` to `lanes` with zeros."""
     return x.pick((min(lane, len(x)) for lane in range(lanes)), x.like(0))
 
 
@@ -71,11 +76,15 @@ def transposed(square: list[Value]) -> list[Value]:
 
 
 def nearest(x: Value) -> Value:
+    """Round floats to the nearest int32."""
     return (x + ROUNDER).view(I32) - x.like(ROUNDER).view(I32)
 
 
 def exp(x: Value) -> Value:
-    """Within 3e-7 of the true value, and exactly 0 below -87, so that no slow denormal number arises."""
+    """Compute e ** x as 2 ** power * e ** rest, with a Taylor series for the small rest.
+
+    The result is within 3e-7 of the true value. It is exactly 0 below -87, so that no slow denormal number arises.
+    """
     bounded = minimum(maximum(x, -87.0), 88.0)
     power = nearest(bounded * math.log2(math.e))
     ln2_high = 0.693359375  # few bits, so that its product with the power is exact
@@ -83,7 +92,9 @@ def exp(x: Value) -> Value:
     series = x.like(1 / math.factorial(6))
     for order in reversed(range(6)):
         series = fma(series, rest, 1 / math.factorial(order))
-    return where(x < -87.0, x.like(0), series * ((power + 127) << 23).view(F32))
+    underflows = x < -87.0
+    two_to_the_power = ((power + EXPONENT_BIAS) << MANTISSA_BITS).view(F32)
+    return where(underflows, x.like(0), series * two_to_the_power)
 
 
 def sigmoid(x: Value) -> Value:
@@ -91,7 +102,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    """max(x, 0) + ln(1 + e) with e = exp(-|x|), and ln(1 + e) = 2 atanh(e / (2 + e))."""
+    """Compute max(x, 0) + ln(1 + e) with e = exp(-|x|), through the series of ln(1 + e) = 2 atanh(e / (2 + e))."""
     small = exp(minimum(x, -x))
     z = small / (small + 2)
     series = x.like(2 / 15)
@@ -101,8 +112,8 @@ def softplus(x: Value) -> Value:
 
 
 def sine(phase: Value) -> Value:
-    """Of an int32 in which 2³² is a whole turn."""
-    mirrored = where((phase ^ phase << 1) < 0, phase.like(-(1 << 31)) - phase, phase)  # into a quarter turn around 0
+    """Compute the sine of an int32 angle, in which 2³² is a whole turn."""
+    mirrored = where((phase ^ (phase << 1)) < 0, phase.like(-(1 << 31)) - phase, phase)  # into a quarter turn around 0
     x = mirrored.to(F32) * (2 * math.pi / 2**32)
     series = x.like(1 / math.factorial(13))
     for order in range(11, 0, -2):

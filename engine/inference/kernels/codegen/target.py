@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from llvmlite import binding, ir
 
@@ -30,10 +31,24 @@ from engine.inference.kernels.codegen.values import (
 from engine.instructions import ARM_TRIPLES, host_features
 
 ARM_YIELD_HINT = 1  # `yield` is another name for `hint #1`
+LARGEST_ACTIVATION = 127  # A matmul's input is rounded to signed bytes.
+LARGEST_INT16 = 32767
+
+# Bit patterns, for processors that cannot convert between float16 and float32.
+HALF_SIGN = 0x8000
+HALF_MAGNITUDE = 0x7FFF
+HALF_INFINITY = 0x7C00
+HALF_NAN = 0x7E00
+FLOAT_MAGNITUDE = 0x7FFFFFFF
+FLOAT_INFINITY = 0x7F800000
+EXTRA_MANTISSA_BITS = 13  # that a float32 has
+BIAS_FACTOR = 2.0**112  # Multiplying by it moves the exponent's bias from 15 to 127, subnormals included.
 
 
 @dataclass(frozen=True)
 class Target:
+    """An instruction set for which kernels are generated."""
+
     name: str
     triple: str
     cpu: str
@@ -62,30 +77,41 @@ class Target:
 
 AVX2 = ("avx2", "fma", "f16c")
 AVX512 = (*AVX2, "avx512f", "avx512bw", "avx512vl", "avx512dq")
-# name: the features that it needs, lanes, registers, dot. Best first.
-LEVELS: dict[str, tuple[tuple[str, ...], int, int, str]] = {
-    "avx512-vnni": ((*AVX512, "avx512vnni"), 16, 32, "vnni"),
-    "avx512": (AVX512, 16, 32, "pairs"),
-    "avx2-vnni": ((*AVX2, "avxvnni"), 8, 16, "vnni"),
-    "avx2": (AVX2, 8, 16, "pairs"),
-    "neon-dotprod": (("neon", "dotprod"), 8, 16, "sdot"),
-    "portable": ((), 8, 8, "plain"),
+
+
+class Level(NamedTuple):
+    """The processor features that an instruction set needs, and what it gives to a `Target`."""
+
+    needs: tuple[str, ...]
+    lanes: int
+    registers: int
+    dot: str
+
+
+LEVELS = {  # best first
+    "avx512-vnni": Level((*AVX512, "avx512vnni"), lanes=16, registers=32, dot="vnni"),
+    "avx512": Level(AVX512, lanes=16, registers=32, dot="pairs"),
+    "avx2-vnni": Level((*AVX2, "avxvnni"), lanes=8, registers=16, dot="vnni"),
+    "avx2": Level(AVX2, lanes=8, registers=16, dot="pairs"),
+    "neon-dotprod": Level(("neon", "dotprod"), lanes=8, registers=16, dot="sdot"),
+    "portable": Level((), lanes=8, registers=8, dot="plain"),
 }
 TARGET: ContextVar[Target] = ContextVar("target")
-target = TARGET.get
+target = TARGET.get  # `target()` is the instruction set of the kernel that is being written.
 
 
 def available_levels() -> list[str]:
-    return [name for name, (needs, *_) in LEVELS.items() if host_features().issuperset(needs)]
+    return [name for name, level in LEVELS.items() if host_features().issuperset(level.needs)]
 
 
 def level_target(name: str, triple: str, cpu: str = "generic") -> Target:
-    needs, lanes, registers, dot = LEVELS[name]
-    return Target(name, triple, cpu, ",".join(f"+{feature}" for feature in needs), lanes, registers, dot)
+    level = LEVELS[name]
+    features = ",".join(f"+{feature}" for feature in level.needs)
+    return Target(name, triple, cpu, features, level.lanes, level.registers, level.dot)
 
 
 def host_target() -> Target:
-    """The best instruction set of this processor, or the lower one that LLMTOP_ISA names."""
+    """Choose the best instruction set of this processor, or the lower one that LLMTOP_ISA names."""
     levels = available_levels()
     name = os.environ.get("LLMTOP_ISA", "").lower() or levels[0]
     if name not in levels:
@@ -107,33 +133,43 @@ def portable_kernel_notes(chosen: Target) -> tuple[str, ...]:
 
 
 def from_half(bits: Value) -> Value:
+    """Convert float16, given as 16-bit integers, to float32."""
     if target().converts_halves:
         return bits.view(F16).to(F32)
     wide = bits.unsigned(I32)
-    magnitude = (wide & 0x7FFF) << 13
-    finite = (magnitude.view(F32) * 2.0**112).view(I32)  # moves the exponent's bias, subnormals included
-    return (where(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | (wide & 0x8000) << 16).view(F32)
+    magnitude = (wide & HALF_MAGNITUDE) << EXTRA_MANTISSA_BITS
+    finite = (magnitude.view(F32) * BIAS_FACTOR).view(I32)
+    is_not_finite = magnitude >= (HALF_INFINITY << EXTRA_MANTISSA_BITS)
+    unsigned = where(is_not_finite, magnitude | FLOAT_INFINITY, finite)
+    sign = (wide & HALF_SIGN) << 16
+    return (unsigned | sign).view(F32)
 
 
 def to_half(x: Value) -> Value:
+    """Round float32 to float16, and give its bits as 16-bit integers."""
     if target().converts_halves:
         return x.to(F16).view(I16)
-    magnitude = ((x.view(I32) & 0x7FFFFFFF).view(F32) * 2.0**-112).view(I32)
-    rounded = minimum((magnitude + 0xFFF + (magnitude >> 13 & 1)) >> 13, 0x7C00)
-    return (where(x.equals(x), rounded, 0x7E00) | x.view(I32) >> 16 & 0x8000).to(I16)
+    magnitude = ((x.view(I32) & FLOAT_MAGNITUDE).view(F32) * (1 / BIAS_FACTOR)).view(I32)
+    # Adding just under a half, and then the last bit that stays, rounds ties to even.
+    nudged = magnitude + 0xFFF + ((magnitude >> EXTRA_MANTISSA_BITS) & 1)
+    rounded = minimum(nudged >> EXTRA_MANTISSA_BITS, HALF_INFINITY)
+    unsigned = where(x.equals(x), rounded, HALF_NAN)
+    sign = (x.view(I32) >> 16) & HALF_SIGN
+    return (unsigned | sign).to(I16)
 
 
 def load_floats(source: Pointer, lanes: int) -> Value:
-    """Arrays of float16 reach a kernel as 16-bit integers."""
+    """Load float32 or float16 as float32. Arrays of float16 reach a kernel as 16-bit integers."""
     return from_half(source.load(lanes)) if source.element == I16 else source.load(lanes)
 
 
 def stored_as(destination: Pointer, x: Value) -> Value:
+    """Convert float32 to the type that `destination` holds."""
     return to_half(x) if destination.element == I16 else x
 
 
 def look_up(table: Sequence[int], indexes: Value) -> Value:
-    """32 or 64 bytes out of a table of 16."""
+    """Replace each of 32 or 64 bytes by its entry in a table of 16."""
     if target().is_x86 and target().dot != "plain":
         name = "llvm.x86.avx2.pshuf.b" if len(indexes) == 32 else "llvm.x86.avx512.pshuf.b.512"
         return intrinsic(name, indexes.ir.type, constant([*table] * (len(indexes) // 16), I8), indexes)
@@ -166,27 +202,28 @@ def settled(x: Value) -> Value:
 
 
 class ByteDot:
-    """Sums products of weight bytes and activation bytes; lane i of the total covers bytes 4i to 4i+3 of each `add`.
+    """Sums products of weight bytes and activation bytes. Lane i of the total covers bytes 4i to 4i+3 of each `add`.
 
-    Weights run from 0 to `top`, activations from -127 to 127. Only VNNI can multiply weights above 127; elsewhere
-    `centred` is true and the caller passes them less 128.
+    Weights run from 0 to `max_quant`, and activations from -127 to 127. Only VNNI can multiply weights above 127.
+    Elsewhere `centred` is true for those, and the caller passes them less 128.
     """
 
-    def __init__(self, top: int, lanes: int) -> None:
-        self.top, self.sums = top, constant(0, I32, lanes)
+    def __init__(self, max_quant: int, lanes: int) -> None:
+        self.max_quant = max_quant
+        self.sums = constant(0, I32, lanes)
         self.pending: Value | None = None  # AVX2's 16-bit sums, widened only when one more could overflow
-        self.room = 0
+        self.room = 0  # additions that `pending` can still take
 
     @staticmethod
-    def centred(top: int) -> bool:
-        return top > 127 and target().dot != "vnni"
+    def centred(max_quant: int) -> bool:
+        return max_quant > 127 and target().dot != "vnni"
 
     def add(self, weights: Value, activations: Value) -> None:
-        kind, bits = target().dot, len(weights) * 8
+        """Multiply two vectors of bytes, with the best instruction that the target has, and add the products."""
+        kind = target().dot
         if kind == "vnni":
-            self.sums = intrinsic(
-                f"llvm.x86.avx512.vpdpbusd.{bits}", self.sums.ir.type, self.sums, weights, activations
-            )
+            name = f"llvm.x86.avx512.vpdpbusd.{8 * len(weights)}"
+            self.sums = intrinsic(name, self.sums.ir.type, self.sums, weights, activations)
         elif kind == "pairs":
             self.add_pairs(weights, activations)
         elif kind == "sdot":
@@ -197,8 +234,10 @@ class ByteDot:
             self.sums = reduce(Value.__add__, (products.pick(range(i, len(products), 4)) for i in range(4)), self.sums)
 
     def add_pairs(self, weights: Value, activations: Value) -> None:
+        """Multiply on x86 without VNNI, whose instruction sums neighbouring products into 16 bits."""
         wide = len(weights) == 64
-        if self.centred(self.top):  # the instruction wants one side unsigned, so the signs move to the activations
+        if self.centred(self.max_quant):
+            # The instruction wants one side unsigned, so the signs move to the activations.
             if wide:
                 activations = where(weights < 0, -activations, activations)
             else:
@@ -208,7 +247,7 @@ class ByteDot:
         pairs = intrinsic(name, shaped(I16, len(weights) // 2), weights, activations)
         if self.pending is None:
             self.pending = pairs
-            self.room = 32767 // (2 * min(self.top, 128) * 127)
+            self.room = LARGEST_INT16 // (2 * min(self.max_quant, 128) * LARGEST_ACTIVATION)
         else:
             self.pending += pairs
         self.room -= 1
@@ -225,6 +264,7 @@ class ByteDot:
             self.pending = settled(self.pending)
 
     def total(self) -> Value:
+        """Give the sums so far, as int32."""
         if self.pending is not None:
             name = "llvm.x86.avx512.pmaddw.d.512" if len(self.pending) == 32 else "llvm.x86.avx2.pmadd.wd"
             self.sums += intrinsic(name, self.sums.ir.type, self.pending, self.pending.like(1))

@@ -11,8 +11,10 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
-ADDRESS, VOID = ir.PointerType(), ir.VoidType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+ADDRESS = ir.PointerType()
+VOID = ir.VoidType()
 BITS = {I1: 1, I8: 8, I16: 16, I32: 32, I64: 64, F16: 16, F32: 32}
 
 Type: TypeAlias = Any  # llvmlite has no annotations
@@ -20,20 +22,23 @@ Operand: TypeAlias = "Value | int | float | Sequence[int]"
 Index: TypeAlias = "Value | int"
 
 BUILDER: ContextVar[Any] = ContextVar("builder")
-emit = BUILDER.get
+emit = BUILDER.get  # `emit()` is the llvmlite builder of the kernel that is being written.
 
 
 def shaped(element: Type, lanes: int | None) -> Type:
+    """Give the type of a vector of `lanes` elements, or of a scalar if `lanes` is None."""
     return element if lanes is None else ir.VectorType(element, lanes)
 
 
 def constant(number: float | Sequence[int], element: Type, lanes: int | None = None) -> "Value":
+    """Make a scalar, a vector that repeats a number, or a vector of the given numbers."""
     if isinstance(number, Sequence):
         return Value(ir.Constant(ir.VectorType(element, len(number)), list(number)))
     return Value(ir.Constant(shaped(element, lanes), number if lanes is None else [number] * lanes))
 
 
 def index(number: Index) -> "Value":
+    """Make a 64-bit value of a Python integer. A value passes through."""
     return number if isinstance(number, Value) else constant(number, I64)
 
 
@@ -53,12 +58,13 @@ class Value:
         raise TypeError("a kernel's value is not known while compiling: use when() or where()")
 
     def like(self, other: Operand) -> "Value":
-        """`other` with this value's type and lanes."""
+        """Give `other` this value's lanes, and also its type if `other` is a Python number."""
         if not isinstance(other, Value):
             return constant(other, self.element, self.lanes)
         return other.splat(self.lanes) if self.lanes and not other.lanes else other
 
     def pair(self, other: Operand) -> tuple[Any, Any]:
+        """Give both operands of an instruction to llvmlite, with a scalar broadcast to the other's lanes."""
         right = self.like(other)
         return right.like(self).ir, right.ir
 
@@ -124,21 +130,27 @@ class Value:
         return self.compare("==", other)
 
     def to(self, element: Type) -> "Value":
-        """The same number in another type."""
+        """Convert to another type, like numpy's `astype`."""
         if element == self.element:
             return self
         widens = BITS[element] > BITS[self.element]
-        if self.element in (F16, F32):
-            name = "fptosi" if element not in (F16, F32) else "fpext" if widens else "fptrunc"
+        from_float = self.element in (F16, F32)
+        if from_float and element in (F16, F32):
+            name = "fpext" if widens else "fptrunc"
+        elif from_float:
+            name = "fptosi"
+        elif element == F32:
+            name = "sitofp"
         else:
-            name = "sitofp" if element == F32 else "sext" if widens else "trunc"
+            name = "sext" if widens else "trunc"
         return Value(getattr(emit(), name)(self.ir, shaped(element, self.lanes)))
 
     def unsigned(self, element: Type) -> "Value":
+        """Widen integers by filling with zeros."""
         return Value(emit().zext(self.ir, shaped(element, self.lanes)))
 
     def view(self, element: Type) -> "Value":
-        """The same bits, cut into elements of another type."""
+        """Cut the same bits into elements of another type, like numpy's `view`."""
         lanes = len(self) * BITS[self.element] // BITS[element]
         return Value(emit().bitcast(self.ir, shaped(element, lanes if self.lanes or lanes > 1 else None)))
 
@@ -146,12 +158,13 @@ class Value:
         return Value(emit().extract_element(self.ir, index(which).ir))
 
     def pick(self, lanes: Iterable[int], second: "Value | None" = None) -> "Value":
-        """A vector of the given lanes; `second`'s lanes are numbered after this value's."""
+        """Make a vector of the given lanes. The lanes of `second` are numbered after this value's."""
         return Value(
             emit().shuffle_vector(self.ir, (self if second is None else second).ir, constant([*lanes], I32).ir)
         )
 
     def splat(self, lanes: int) -> "Value":
+        """Repeat a scalar in every lane of a vector."""
         return vector([self]).pick([0] * lanes)
 
 
@@ -163,14 +176,17 @@ def vector(scalars: Sequence[Value]) -> Value:
 
 
 def join(first: Value, second: Value) -> Value:
+    """Concatenate two vectors of the same length."""
     return first.pick(range(2 * len(first)), second)
 
 
 def where(condition: Value, chosen: Value, otherwise: Operand) -> Value:
+    """Choose lane by lane, like `numpy.where`."""
     return Value(emit().select(condition.ir, *chosen.pair(otherwise)))
 
 
 def intrinsic(name: str, result: Type, *arguments: Value) -> Value:
+    """Call one of LLVM's built-in functions, most of which are a single instruction."""
     module = emit().module
     signature = ir.FunctionType(result, [argument.ir.type for argument in arguments])
     function = module.globals.get(name) or ir.Function(module, signature, name)
@@ -212,6 +228,7 @@ class Pointer:
         return Pointer(self.ir, element, self.row_bytes)
 
     def load(self, lanes: int | None = None) -> Value:
+        """Load a vector of `lanes` elements, or else a scalar. The address need not be aligned."""
         return Value(emit().load(self.ir, typ=shaped(self.element, lanes), align=1))
 
     def store(self, value: Value | float) -> None:

@@ -1,4 +1,4 @@
-"""Weight formats, each described once. Every matrix kernel is generated from these descriptions."""
+"""Weight formats, each described once. Every matrix kernel is generated from these; `block.py` explains how."""
 
 import pkgutil
 from collections.abc import Iterator
@@ -22,15 +22,17 @@ FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
 def load_weights(kind: str, row: Pointer, start: Value | int, lanes: int) -> Value:
-    """Weights of one of the float formats, as float32."""
+    """Load weights of one of the float formats, as float32."""
     if kind == "F32":
         return (row.view(F32) + start).load(lanes)
     bits = (row.view(I16) + start).load(lanes)
-    return from_half(bits) if kind == "F16" else (bits.unsigned(I32) << 16).view(F32)
+    if kind == "F16":
+        return from_half(bits)
+    return (bits.unsigned(I32) << 16).view(F32)  # A bfloat16 is the upper half of a float32.
 
 
 def dequantize_row(kind: str, row: Pointer, width: int) -> Iterator[tuple[Value, Value]]:
-    """The row's weights as (offset, float32 vector)."""
+    """Emit a loop over a row, and yield its weights as (first weight, vector of float32)."""
     if kind in FLOAT_BYTES:
         for start, lanes in strides(width, RUN):
             yield start, load_weights(kind, row, start, lanes)
@@ -39,9 +41,12 @@ def dequantize_row(kind: str, row: Pointer, width: int) -> Iterator[tuple[Value,
     for span in layout.spans(row, width):
         for first, quants in span.runs:
             groups = [(first + lane) // layout.group for lane in range(len(quants))]
-            wide = quants.to(I32) if ByteDot.centred(layout.top) else quants.unsigned(I32)
+            wide = quants.to(I32) if ByteDot.centred(layout.max_quant) else quants.unsigned(I32)
             weights = wide.to(F32) * span.scales.pick(groups)
-            yield span.start + first, weights if span.minimums is None else weights + span.minimums.pick(groups)
+            start = span.start + first
+            if span.minimums is not None:
+                weights += span.minimums.pick(groups)
+            yield start, weights
 
 
 def has_kernels(kind: str) -> bool:

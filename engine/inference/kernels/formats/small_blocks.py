@@ -6,51 +6,86 @@ from engine.inference.kernels.formats.block import BlockFormat, Scales
 
 
 class Q8_0(BlockFormat):
-    """float16 scale, 32 signed bytes."""
+    """Each weight takes a signed byte.
 
-    top, offset, is_signed = 255, 128, True
+        byte 0            2                 34
+             | scale: f16 | 32 signed bytes |
+
+    A weight is `scale * byte`.
+    """
+
+    max_quant = 255
+    offset = 128
+    is_signed = True
 
     def run(self, number: int) -> list[Field]:
-        return [Bits(2)]
+        return [Bits(offset=2)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
         return halves_at(blocks, 0, self.block_bytes), None
 
 
 class Q4_0(Q8_0):
-    """float16 scale, 16 bytes of nibbles."""
+    """Each weight takes four bits.
 
-    top, offset, is_signed = 15, 8, False
+        byte 0            2            18
+             | scale: f16 | 32 nibbles |
+
+    A weight is `scale * (quant - 8)`.
+    """
+
+    max_quant = 15
+    offset = 8
+    is_signed = False
 
     def run(self, number: int) -> list[Field]:
-        return [Nibbles(2)]
+        return [Nibbles(offset=2)]
 
 
 class Q5_0(Q4_0):
-    """float16 scale, 32 fifth bits, 16 bytes of nibbles."""
+    """Each weight takes five bits.
 
-    top, offset = 31, 16
+        byte 0            2               6            22
+             | scale: f16 | 32 fifth bits | 32 nibbles |
+
+    A weight is `scale * (quant - 16)`.
+    """
+
+    max_quant = 31
+    offset = 16
 
     def run(self, number: int) -> list[Field]:
-        return [Nibbles(6), FifthBits(2)]
+        return [Nibbles(offset=6), FifthBits(offset=2)]
 
 
 class Q4_1(BlockFormat):
-    """float16 scale and minimum, 16 bytes of nibbles."""
+    """Each weight takes four bits, and the block has a minimum.
 
-    top = 15
+        byte 0            2              4            20
+             | scale: f16 | minimum: f16 | 32 nibbles |
+
+    A weight is `scale * quant + minimum`.
+    """
+
+    max_quant = 15
 
     def run(self, number: int) -> list[Field]:
-        return [Nibbles(4)]
+        return [Nibbles(offset=4)]
 
     def scales(self, blocks: list[Pointer]) -> Scales:
         return halves_at(blocks, 0, self.block_bytes), halves_at(blocks, 2, self.block_bytes)
 
 
 class Q5_1(Q4_1):
-    """float16 scale and minimum, 32 fifth bits, 16 bytes of nibbles."""
+    """Each weight takes five bits, and the block has a minimum.
 
-    top = 31
+        byte 0            2              4               8            24
+             | scale: f16 | minimum: f16 | 32 fifth bits | 32 nibbles |
+
+    A weight is `scale * quant + minimum`.
+    """
+
+    max_quant = 31
 
     def run(self, number: int) -> list[Field]:
-        return [Nibbles(8), FifthBits(4)]
+        return [Nibbles(offset=8), FifthBits(offset=4)]
