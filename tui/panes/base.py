@@ -1,7 +1,7 @@
 """What every pane shares: it draws a moment as lines, and only the lines that changed are sent to the terminal."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import ClassVar
@@ -22,12 +22,15 @@ from tui.text import printable
 
 @lru_cache(maxsize=4096)
 def layered(*styles: str | Style) -> Style:
+    """Lay styles on top of each other, the last one uppermost."""
     return Style.chain(*(Style.parse(style) if isinstance(style, str) else style for style in styles))
 
 
 def segments(line: Text, base: Style) -> Iterator[Segment]:
-    """As `Text.render`, which mixes its styles anew for every line and so would take half of the app's time."""
-    cuts = sorted({0, len(line), *(end for span in line.spans for end in span[:2] if end < len(line))})
+    """Do what `Text.render` does. That mixes its styles anew for each line, and would take half of the app's time."""
+    span_edges = (edge for span in line.spans for edge in (span.start, span.end) if edge < len(line))
+    cuts = sorted({0, len(line), *span_edges})
+    # Between two cuts the style does not change. Each such piece collects the styles that lie on it.
     layers: list[list[str | Style]] = [[base, line.style] for _ in cuts[1:]]
     for start, end, style in line.spans:
         for layer in layers[bisect_left(cuts, start) : bisect_left(cuts, end)]:
@@ -38,6 +41,8 @@ def segments(line: Text, base: Style) -> Iterator[Segment]:
 
 
 class Lines(Widget):
+    """A widget that shows lines of text, and repaints only those that change."""
+
     ALLOW_SELECT = False
 
     def __init__(self, classes: str = "") -> None:
@@ -47,7 +52,8 @@ class Lines(Widget):
         self.line_width = 0
 
     def set_lines(self, lines: list[Text]) -> None:
-        before, self.lines = self.lines, lines
+        before = self.lines
+        self.lines = lines
         changed = [y for y in range(max(len(before), len(lines))) if before[y : y + 1] != lines[y : y + 1]]
         if changed:
             width = self.size.width
@@ -74,16 +80,16 @@ class Pane(Lines, can_focus=True):
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)
         self.moment: Moment | None = None
-        self.waiting = ""
+        self.waiting = ""  # what to say while there is no moment
         self.is_stale = True  # its lines are older than its moment, or than what the user did
         self.drawn_size = Size()
         self.heading = self.TITLE
         self.footnote = ""
-        self.captions = "", ""
-        self.offset_rows = 0
+        self.captions = "", ""  # the heading and the footnote that are on the border now
+        self.offset_rows = 0  # the lines that are scrolled out at the top
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        """May set `heading` and `footnote`. Lines past the height are reached by scrolling."""
+        """Give the lines that show a moment, and set `heading` and `footnote`. Lines past the height scroll."""
         raise NotImplementedError
 
     def content(self, moment: Moment | None, waiting: str, width: int, height: int) -> list[Text]:
@@ -107,10 +113,11 @@ class Pane(Lines, can_focus=True):
         if not width or not height:
             return
         lines = self.content(self.moment, self.waiting, width, height)
-        self.offset_rows = max(0, min(self.offset_rows, len(lines) - height))
+        self.offset_rows = clamp(self.offset_rows, 0, len(lines) - height)
         more = " ↓" if len(lines) > self.offset_rows + height else ""
         self.set_lines(lines[self.offset_rows :][:height])
-        if self.captions != (captions := (self.heading, (self.footnote + more).strip())):
+        captions = (self.heading, (self.footnote + more).strip())
+        if captions != self.captions:
             self.captions = captions
             self.border_title, self.border_subtitle = (Text(printable(caption)) for caption in captions)
 
@@ -120,6 +127,7 @@ class Pane(Lines, can_focus=True):
         return [Text()] * ((self.size.height - len(lines)) // 2) + list(lines)
 
     def move(self, across: int, down: int) -> None:
+        """React to an arrow key or the wheel. A pane without a cursor scrolls."""
         self.offset_rows += down
 
     def drill(self) -> None:
@@ -164,6 +172,17 @@ class Pane(Lines, can_focus=True):
         self.redraw()
 
 
+def clamp(value: int, low: int, high: int) -> int:
+    """Keep a value between two bounds. If they cross, the lower one holds."""
+    return max(low, min(value, high))
+
+
+def next_after(current: str, choices: Sequence[str]) -> str:
+    """Give the choice that follows the current one. The first follows the last."""
+    return choices[(choices.index(current) + 1) % len(choices)]
+
+
 def scrolled_to(first: int, cursor: int, count: int, room: int) -> int:
-    """The first of `room` visible items, moved just enough to show the cursor."""
-    return max(0, min(max(first, cursor - room + 1), cursor, count - room))
+    """Move the first of `room` visible items, out of `count`, just enough to show the cursor."""
+    first = clamp(first, cursor - room + 1, cursor)
+    return clamp(first, 0, count - room)

@@ -1,5 +1,7 @@
 """One stage of one layer: what it is, and how its times are spread."""
 
+import math
+
 import numpy as np
 from rich.text import Text
 
@@ -11,6 +13,10 @@ from tui.panes.base import Pane
 from tui.text import figure, percent, printable, scaled, size
 
 AXIS_WIDTH = 7
+LEAST_WIDTH_FOR_PLOTS = 40
+LEAST_HEIGHT_FOR_PLOTS = 8
+HISTOGRAM_MEDIANS = 3  # The histogram ends at this many medians, so that one stall does not squeeze it into a bar.
+LEAST_SPAN_US = 0.01  # of the histogram, even if all calls took the same time
 
 
 def column_chart(
@@ -29,12 +35,15 @@ def column_chart(
 
 
 class Detail(Pane):
+    """Describes the stage that the heat map's cursor is on."""
+
     TITLE = "Stage"
     NEEDS = ("steps", "stages")
-    identity: tuple[str, int | None, str] | None = None
+    identity: tuple[str, int | None, str] | None = None  # of that stage; the view sets it
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        totals, palette = moment.totals, moment.palette
+        totals = moment.totals
+        palette = moment.palette
         number = next((n for n, stage in enumerate(totals.stages) if stage.identity == self.identity), None)
         if number is None or not totals.calls[number]:
             return self.say("Choose a cell of the heat map." if totals.steps else moment.nothing_traced)
@@ -60,31 +69,38 @@ class Detail(Pane):
                 "GFLOP/s": figure(row.gflop_s),
             },
         ]
-        lines = [those_that_fit([labelled(k, printable(v), palette) for k, v in some.items()], width) for some in facts]
-        return (
-            lines + self.plots(moment, number, width, height - len(lines) - 1) if height >= 8 and width >= 40 else lines
-        )
+        lines = []
+        for line_of_facts in facts:
+            parts = [labelled(name, printable(value), palette) for name, value in line_of_facts.items()]
+            lines.append(those_that_fit(parts, width))
+        if width >= LEAST_WIDTH_FOR_PLOTS and height >= LEAST_HEIGHT_FOR_PLOTS:
+            lines += self.plots(moment, number, width, height - len(lines) - 1)
+        return lines
 
     def plots(self, moment: Moment, number: int, width: int, height: int) -> list[Text]:
-        """Draw a histogram of the stage's calls, and their times in order."""
-        palette, half = moment.palette, width // 2 - 1
+        """Draw a histogram of the stage's calls, and their times in order, under a line of captions."""
+        palette = moment.palette
         colour = palette.group(moment.totals.stages[number].group)
-        ran = [
-            (s.position, s.stage_ns[number] / 1e3)
-            for s in moment.totals.steps
-            if s.stage_ns is not None and s.stage_ns[number:][:1].any()
-        ]
-        positions, times = np.array(ran).T
-        low = times.min()
-        high = min(times.max(), 3 * float(np.median(times)))
+        half = width // 2 - 1
         columns = half - AXIS_WIDTH
-        counts, edges = np.histogram(np.minimum(times, high), columns, (low, max(high, low + 0.01)))
+        ran = [
+            (step.position, step.stage_ns[number] / 1e3)
+            for step in moment.totals.steps
+            if step.stage_ns is not None and number < len(step.stage_ns) and step.stage_ns[number]
+        ]
+        positions, times = np.array(ran).T  # The times are in µs.
+
+        low = times.min()
+        high = min(times.max(), HISTOGRAM_MEDIANS * float(np.median(times)))
+        counts, edges = np.histogram(np.minimum(times, high), columns, (low, max(high, low + LEAST_SPAN_US)))
         ends = (figure(edges[0]), figure(edges[-1], "µs"))
         left = column_chart(counts.tolist(), f"{counts.max():,}", ends, height, colour, palette)
-        calls = np.repeat(times, -(-columns // len(times)))  # Each of a few calls takes several columns.
+
+        calls = np.repeat(times, math.ceil(columns / len(times)))  # Each of a few calls takes several columns.
         longest = [float(calls[part].max()) for part in buckets(len(calls), columns)]
         ends = (f"{positions[0]:,.0f}", f"{positions[-1]:,.0f}")
         right = column_chart(longest, figure(max(longest)), ends, height, colour, palette)
+
         caption = "calls by µs" + (", slower ones in the last bar" if times.max() > high else "")
         captions = Text(f"{fit(caption, half)}  {fit('µs of each call, by position', half)}", palette.dim)
         return [captions, *(Text.assemble(a, "  ", b) for a, b in zip(left, right, strict=True))]

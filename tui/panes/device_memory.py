@@ -10,6 +10,7 @@ from tui.panes.devices import NAME_WIDTH, device_label
 from tui.text import megabytes, printable
 
 PART_GROUPS = {"weights": "mlp", "KV": "attn", "scratch": "norm", "model": "head", "rest": "head", "others": "other"}
+LEAST_ROWS_FOR_A_LIST = 7  # for each device; with fewer, the parts share lines
 
 
 def memory_parts(device: Device) -> dict[str, float]:
@@ -37,7 +38,7 @@ class DeviceMemory(Pane):
         if not devices:
             return self.say("No device has told of its memory.")
         devices.sort(key=lambda device: device.name == "CPU")  # The processor has the Memory view too.
-        has_room = height // len(devices) >= 7
+        has_room = height // len(devices) >= LEAST_ROWS_FOR_A_LIST
         lines = []
         for device in devices:
             lines += self.summary(moment, device, width)
@@ -49,6 +50,7 @@ class DeviceMemory(Pane):
         return lines[:-1] if has_room else lines
 
     def summary(self, moment: Moment, device: Device, width: int) -> list[Text]:
+        """Give the memory in use, a bar of its parts if the capacity is known, and what has spilled."""
         palette = moment.palette
         parts = memory_parts(device)
         used_mb = sum(parts.values())
@@ -68,6 +70,7 @@ class DeviceMemory(Pane):
         return lines
 
     def legend(self, moment: Moment, device: Device, width: int, *, one_to_a_line: bool) -> list[Text]:
+        """Name each part with its size: on a line of its own with a bar, or else as many to a line as fit."""
         lines: list[Text] = []
         parts = memory_parts(device)
         for name, mb in parts.items():

@@ -12,12 +12,16 @@ from tui.device_text import holdings, stepping_cost
 from tui.glyphs import bar, buckets, fit, graph, those_that_fit
 from tui.moment import Moment
 from tui.panes.base import Pane
+from tui.panes.stage_columns import SHARE_WIDTH, TIME_WIDTH, time_and_share
 from tui.panes.stage_rows import is_outside_the_graph
 from tui.text import figure, percent, printable
 
 DEVICE_GROUPS = ("attn", "norm", "head", "outside", "embedding", "sample")  # lend their colours to devices, in turn
 NAME_WIDTH = 9
 BORDER_ROWS = 2
+LEAST_WIDTH_FOR_A_LAYER_NUMBER = 3
+COLUMNS_A_TICK = 4  # on the ruler, where the cells are too narrow for a number each
+LEAST_GRAPH_ROWS = 2
 AROUND_THE_GRAPH = "sampling, setup"
 
 
@@ -31,6 +35,14 @@ def device_colour(moment: Moment, name: str) -> str:
 
 def device_label(moment: Moment, name: str) -> Text:
     return Text(fit(printable(name), NAME_WIDTH - 1) + " ", f"bold {device_colour(moment, name)}")
+
+
+def layer_ruler(columns: list[range], cell_width: int) -> str:
+    """Number the columns by their first layers."""
+    every = 1 if cell_width >= LEAST_WIDTH_FOR_A_LAYER_NUMBER else COLUMNS_A_TICK
+    marked = columns[: len(columns) - every + 1 : every]  # Each number needs the room of `every` columns.
+    ruler = "".join(fit(str(column[0]), every * cell_width) for column in marked)
+    return ruler.ljust(len(columns) * cell_width)
 
 
 class LayerMap(Pane):
@@ -48,10 +60,7 @@ class LayerMap(Pane):
         room = width - NAME_WIDTH - len("embed  head")
         columns = [range(count)[part] for part in buckets(count, room)]  # Several layers may share one.
         cell_width = max(1, room // max(1, len(columns)))
-        every = 1 if cell_width > 2 else 4
-        marked = columns[: len(columns) - every + 1 : every]  # Each number needs the room of `every` columns.
-        ruler = "".join(fit(str(column[0]), every * cell_width) for column in marked).ljust(len(columns) * cell_width)
-        lines = [Text(f"{'':<{NAME_WIDTH}}embed {ruler} head", palette.dim)]
+        lines = [Text(f"{'':<{NAME_WIDTH}}embed {layer_ruler(columns, cell_width)} head", palette.dim)]
         for device in holders:
             colour = device_colour(moment, device.name)
             embedding = ("▇▇▇▇▇ ", colour) if device.embedding_mb else ("····· ", palette.faint)
@@ -66,6 +75,7 @@ class LayerMap(Pane):
         return lines
 
     def cells(self, moment: Moment, held: Sequence[int], columns: list[range], width: int, colour: str) -> Text:
+        """Mark each column in which a device holds a layer."""
         line = Text()
         gap = " " if width > 1 else ""
         for column in columns:
@@ -84,6 +94,11 @@ def part_of(stage: Stage) -> str:
     return ggml_name(stage.device)
 
 
+def is_a_copy(part: str) -> bool:
+    """A copy is named after its direction, with an arrow between two devices."""
+    return "→" in part
+
+
 class DeviceTime(Pane):
     """Divides a token's time among the devices and the copies between them."""
 
@@ -93,10 +108,9 @@ class DeviceTime(Pane):
     def colour(self, moment: Moment, part: str) -> str:
         if part == AROUND_THE_GRAPH:
             return moment.palette.dim
-        return moment.palette.warm if "→" in part else device_colour(moment, part)
+        return moment.palette.warm if is_a_copy(part) else device_colour(moment, part)
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
-        palette = moment.palette
         totals = moment.totals
         self.footnote = moment.scope
         if not totals.tokens:
@@ -105,32 +119,37 @@ class DeviceTime(Pane):
         for number, stage in enumerate(totals.stages):
             members.setdefault(part_of(stage), []).append(number)
         ns = {part: float(totals.ns[numbers].sum()) for part, numbers in members.items()}
-        parts = sorted(
-            (part for part in members if ns[part]), key=lambda part: (part == AROUND_THE_GRAPH, "→" in part, -ns[part])
-        )
-
-        name_width = max(len(name) for name in [*parts, "unattributed"]) + 1
-        bar_width = max(0, width - name_width - 15)
-        lines = [Text(f"{'':<{name_width}} ms/tok  share", palette.dim)]
-        for part in parts:
-            colour = self.colour(moment, part)
-            share = ns[part] / totals.wall_ns
-            figures = f"{figure(ns[part] / totals.tokens / 1e6):>7}{percent(share, 1):>7} "
-            name = fit(printable(part), name_width)
-            lines.append(Text.assemble((name, colour), figures, (bar(share, bar_width), colour)))
-        rest = f"{figure(totals.unattributed_ns / totals.tokens / 1e6):>7}{percent(totals.unattributed_share, 1):>7}"
-        lines.append(Text(f"{'unattributed':<{name_width}}{rest}", palette.dim))
+        parts = [part for part in members if ns[part]]
+        # Devices come first, then copies, then the rest. Within each kind, the slowest leads.
+        parts.sort(key=lambda part: (part == AROUND_THE_GRAPH, is_a_copy(part), -ns[part]))
+        lines = self.table(moment, {part: ns[part] for part in parts}, width)
 
         stepping = self.stepping_lines(moment, width)
-        devices = {part: members[part] for part in parts if "→" not in part and part != AROUND_THE_GRAPH}
+        devices = {part: members[part] for part in parts if not is_a_copy(part) and part != AROUND_THE_GRAPH}
         lines += self.histories(moment, devices, width, height - len(lines) - len(stepping))
         return lines + [Text()] * (height - len(lines) - len(stepping)) + stepping
+
+    def table(self, moment: Moment, ns_by_part: dict[str, float], width: int) -> list[Text]:
+        """Paint each part's time for a token and its share, and last the time that no stage accounts for."""
+        palette = moment.palette
+        totals = moment.totals
+        name_width = max(len(name) for name in [*ns_by_part, "unattributed"]) + 1
+        bar_width = max(0, width - name_width - TIME_WIDTH - SHARE_WIDTH - 1)
+        lines = [Text(" " * name_width + "ms/tok".rjust(TIME_WIDTH) + "share".rjust(SHARE_WIDTH), palette.dim)]
+        for part, ns in ns_by_part.items():
+            colour = self.colour(moment, part)
+            share = ns / totals.wall_ns
+            name = fit(printable(part), name_width)
+            figures = time_and_share(ns / totals.tokens / 1e6, share)
+            lines.append(Text.assemble((name, colour), figures, " ", (bar(share, bar_width), colour)))
+        rest = time_and_share(totals.unattributed_ns / totals.tokens / 1e6, totals.unattributed_share)
+        return [*lines, Text("unattributed".ljust(name_width) + rest, palette.dim)]
 
     def histories(self, moment: Moment, devices: dict[str, list[int]], width: int, height: int) -> list[Text]:
         """Graph each device's time for a token over the last passes, if there is room."""
         totals = moment.totals
         rows = height // max(1, len(devices)) - 1
-        if rows < 2:
+        if rows < LEAST_GRAPH_ROWS:
             return []
         tokens = [[max(1, step.tokens)] for step in totals.steps]
         ms_per_token = stage_matrix(totals.steps, len(totals.stages)) / tokens / 1e6  # [step][stage]

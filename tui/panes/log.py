@@ -9,7 +9,7 @@ from rich.text import Text
 from engine.redaction import redacted
 from tui.keys import PLACES_A_PAGE
 from tui.moment import Moment
-from tui.panes.base import Pane
+from tui.panes.base import Pane, clamp
 from tui.text import counted, printable
 
 
@@ -48,14 +48,17 @@ class Log(Pane):
         if not self.lines_back:
             self.held = list(self.output)
         # The first lines of the output should fill the pane, and not stand alone in it.
+        most_lines_back = len(self.held) - max(1, self.lines_on_first_page())
+        self.lines_back = clamp(self.lines_back - down, 0, most_lines_back)
+
+    def lines_on_first_page(self) -> int:
+        """Count the lines at the start of the held output that fit in the pane once they are broken into rows."""
         rows = 0
-        first_page = 0
-        for line in self.held:
+        for count, line in enumerate(self.held):
             rows += len(rows_of(line, self.size.width))
             if rows > self.size.height:
-                break
-            first_page += 1
-        self.lines_back = max(0, min(self.lines_back - down, len(self.held) - max(1, first_page)))
+                return count
+        return len(self.held)
 
     def jump(self, places: int) -> None:
         """Scroll for a key that elsewhere moves through time: by a line, by a page, or to either end."""

@@ -1,10 +1,13 @@
 """What the system gives a server's process, and what it makes it wait for."""
 
+from typing import NamedTuple
+
 from rich.text import Text
 
 from engine.records.readings import Reading
 from tui.glyphs import labelled
 from tui.moment import Moment
+from tui.palette import Palette
 from tui.panes.base import Pane
 from tui.panes.rates import labelled_graph, readings_that_fit
 from tui.panes.traffic import meter
@@ -16,6 +19,58 @@ READINGS_AVERAGED = 3
 def cores_used(reading: Reading) -> float:
     cpu_ns = reading.process.cpu_ns if reading.process else None
     return cpu_ns / reading.since_ns if cpu_ns and reading.since_ns else 0.0
+
+
+class Figure(NamedTuple):
+    """One line of the Process pane. It has a gauge if it is a share of something."""
+
+    name: str
+    value: str
+    colour: str
+    share: float | None = None
+
+
+def process_figures(readings: list[Reading], palette: Palette) -> list[Figure]:
+    """Average some readings, the last of which has the process's counters. What they do not tell has no figure."""
+    ns = max(1, sum(reading.since_ns for reading in readings))
+    counters = [reading.process for reading in readings if reading.process]
+    scheduling = [reading.scheduling for reading in readings if reading.scheduling]
+    system = readings[-1].system
+    all_cores = len(system.core_load) if system else 0
+
+    cores = sum(each.cpu_ns or 0 for each in counters) / ns
+    figures = [Figure("CPU", percent(cores), palette.accent, cores / all_cores if all_cores else None)]
+    if scheduling:
+        wait_ns = sum(each.wait_ns for each in scheduling)
+        run_ns = sum(each.run_ns for each in scheduling)
+        waited = wait_ns / max(ns, wait_ns + run_ns)
+        figures.append(Figure("waiting", percent(waited), palette.warm, waited))
+    if scheduling and scheduling[-1].quota_cores:
+        throttled = min(1.0, sum(each.throttled_ns for each in scheduling) / ns)
+        figures.append(Figure("throttled", percent(throttled), palette.warm, throttled))
+
+    rss = counters[-1].rss
+    free = system.free_bytes if system else None
+    figures.append(Figure("RSS", size(rss), palette.accent, rss / (rss + free) if rss and free else None))
+    faults_a_second = sum(each.major_faults or 0 for each in counters) / ns * 1e9
+    figures.append(Figure("faults", f"{faults_a_second:,.0f} major/s", palette.warm))
+    if system and system.others_load is not None and all_cores:
+        figures.append(Figure("others", percent(system.others_load), palette.dim, system.others_load / all_cores))
+    if scheduling and scheduling[-1].swap_bytes:
+        figures.append(Figure("swapped", size(scheduling[-1].swap_bytes), palette.warm))
+    return figures
+
+
+def threads_and_cores(readings: list[Reading]) -> str:
+    """Say how many threads were busy at the last count, and how many cores they may use."""
+    scheduling = [reading.scheduling for reading in readings if reading.scheduling]
+    if not scheduling:
+        return ""
+    latest = scheduling[-1]
+    if not latest.allowed_cores:
+        return ""
+    limit = f"quota {latest.quota_cores:g}" if latest.quota_cores else counted(latest.allowed_cores, "core")
+    return f"{counted(latest.busy_threads, 'thread')} · {limit}" if latest.busy_threads else limit
 
 
 class Process(Pane):
@@ -30,37 +85,9 @@ class Process(Pane):
         self.footnote = ""
         if not latest or latest[-1].process is None:
             return self.say("There is no process to read.")
-        ns = max(1, sum(reading.since_ns for reading in latest))
-        counters = [reading.process for reading in latest if reading.process]
-        samples = [reading.scheduling for reading in latest if reading.scheduling]
-        system = latest[-1].system
-        cores = sum(each.cpu_ns or 0 for each in counters) / ns
-        allowed = len(system.core_load) if system else 0
-        rows: list[tuple[str, str, float | None, str]] = [
-            ("CPU", percent(cores), cores / allowed if allowed else None, palette.accent)
-        ]
-        if samples:
-            wait_ns = sum(sample.wait_ns for sample in samples)
-            waited = wait_ns / max(ns, wait_ns + sum(sample.run_ns for sample in samples))
-            rows.append(("waiting", percent(waited), waited, palette.warm))
-            if samples[-1].quota_cores:
-                throttled = min(1.0, sum(sample.throttled_ns for sample in samples) / ns)
-                rows.append(("throttled", percent(throttled), throttled, palette.warm))
-        rss = counters[-1].rss
-        free = system.free_bytes if system else None
-        rows.append(("RSS", size(rss), rss / (rss + free) if rss and free else None, palette.accent))
-        major = sum(each.major_faults or 0 for each in counters) / ns * 1e9
-        rows.append(("faults", f"{major:,.0f} major/s", None, palette.warm))
-        if system and system.others_load is not None and allowed:
-            rows.append(("others", percent(system.others_load), system.others_load / allowed, palette.dim))
-        if samples and samples[-1].swap_bytes:
-            rows.append(("swapped", size(samples[-1].swap_bytes), None, palette.warm))
-        if samples and samples[-1].allowed_cores:
-            quota = samples[-1].quota_cores
-            limit = f"quota {quota:g}" if quota else counted(samples[-1].allowed_cores, "core")
-            busy = samples[-1].busy_threads
-            self.footnote = f"{counted(busy, 'thread')} · {limit}" if busy else limit
-        return [meter(name, value, share, width, colour, palette) for name, value, share, colour in rows]
+        self.footnote = threads_and_cores(latest)
+        figures = process_figures(latest, palette)
+        return [meter(each.name, each.value, each.share, width, each.colour, palette) for each in figures]
 
 
 class CpuTime(Pane):

@@ -10,11 +10,14 @@ from textual.message import Message
 from engine.records.requests import Request
 from engine.records.steps import Step
 from tui.moment import Moment
-from tui.panes.base import Pane, scrolled_to
+from tui.palette import Palette
+from tui.panes.base import Pane, clamp, scrolled_to
 from tui.panes.passes import pass_table, passes_of
 from tui.text import figure, number
 
 LEAST_BAR_WIDTH = 10
+TOTAL_WIDTH = 9
+LEAST_POLLED_SCALE_NS = 10**9  # A request that fell between two polls has no length, and must not fill the row.
 
 
 @dataclass
@@ -36,8 +39,8 @@ class Column(NamedTuple):
 
     heading: str
     width: int
-    least_pane_width: int
     text: Callable[[Request], str]
+    least_pane_width: int = 0
     grows: bool = False  # while the request generates
 
 
@@ -49,21 +52,49 @@ def speed_of(request: Request) -> str:
 
 
 COLUMNS = (
-    Column("#", 5, 0, lambda request: str(request.id)),
-    Column("slot", 5, 54, lambda request: number(request.slot, 0)),
-    Column("prompt", 8, 0, lambda request: number(request.prompt_tokens, 0)),
-    Column("cached", 8, 0, lambda request: number(request.cached_tokens, 0)),
-    Column("output", 7, 0, lambda request: number(request.generated_tokens, 0), grows=True),
-    Column("TTFT ms", 8, 0, lambda request: figure(request.ttft_ms)),
-    Column("tok/s", 8, 0, speed_of),
+    Column("#", 5, lambda request: str(request.id)),
+    Column("slot", 5, lambda request: number(request.slot, 0), least_pane_width=54),
+    Column("prompt", 8, lambda request: number(request.prompt_tokens, 0)),
+    Column("cached", 8, lambda request: number(request.cached_tokens, 0)),
+    Column("output", 7, lambda request: number(request.generated_tokens, 0), grows=True),
+    Column("TTFT ms", 8, lambda request: figure(request.ttft_ms)),
+    Column("tok/s", 8, speed_of),
 )
 DRAFTS = Column(
-    "drafts kept", 13, 63, lambda request: f"{request.accepted_tokens:,}/{request.drafted_tokens:,}", grows=True
+    "drafts kept",
+    13,
+    lambda request: f"{request.accepted_tokens:,}/{request.drafted_tokens:,}",
+    least_pane_width=63,
+    grows=True,
 )
 
 
 def duration_ns(request: Request, now_ns: int) -> int:
     return max(1, (request.ended_ns or now_ns) - request.arrived_ns)
+
+
+def columns_for(requests: list[Request], width: int) -> list[Column]:
+    """Choose the columns that fit, and that have something to say about these requests."""
+    has_drafts = any(request.drafted_tokens for request in requests)
+    offered = (*COLUMNS, DRAFTS) if has_drafts else COLUMNS
+    unknown = set()
+    if all(request.is_polled for request in requests):
+        unknown.add("TTFT ms")  # Polls are too coarse for it.
+        if all(request.prompt_tokens is None for request in requests):
+            unknown.add("prompt")
+        if all(request.cached_tokens is None for request in requests):
+            unknown.add("cached")
+    return [column for column in offered if width >= column.least_pane_width and column.heading not in unknown]
+
+
+def duration_bar(request: Request, total_ns: int, longest_ns: int, width: int, palette: Palette) -> Text:
+    """Draw a request's time, in the colour of prefill up to its first token and in that of decode after it."""
+    prefill_ns = total_ns if request.first_token_ns is None else request.first_token_ns - request.arrived_ns
+    cells = max(1, round(total_ns / longest_ns * width))
+    prefill_cells = round(prefill_ns / longest_ns * width)
+    blocks = Text("■" * cells, palette.shade(palette.phase("decode"), 0.7))
+    blocks.stylize(palette.shade(palette.phase("prefill"), 0.7), 0, prefill_cells)
+    return blocks
 
 
 class Requests(Pane):
@@ -106,25 +137,17 @@ class Requests(Pane):
         return self.with_cursor(self.request_table(self.requests[self.first :][:room], moment, width), moment)
 
     def request_table(self, requests: list[Request], moment: Moment, width: int) -> list[Text]:
+        """Paint the headings, and a line for each of the requests that are on screen."""
         palette = moment.palette
         now_ns = moment.window.now_ns
-        has_drafts = any(request.drafted_tokens for request in self.requests)
-        offered = (*COLUMNS, DRAFTS) if has_drafts else COLUMNS
-        columns = [column for column in offered if width >= column.least_pane_width]
-        if all(request.is_polled for request in self.requests):  # Polls are too coarse for a TTFT.
-            unknown = {"TTFT ms"}
-            if all(request.prompt_tokens is None for request in self.requests):
-                unknown.add("prompt")
-            if all(request.cached_tokens is None for request in self.requests):
-                unknown.add("cached")
-            columns = [column for column in columns if column.heading not in unknown]
+        columns = columns_for(self.requests, width)
         heading = " " + "".join(column.heading.rjust(column.width) for column in columns)
-        bar_width = width - len(heading) - 10
+        bar_width = width - len(heading) - TOTAL_WIDTH - 1
         has_bars = bar_width >= LEAST_BAR_WIDTH
-        lines = [Text(heading + ("  total s" if has_bars else ""), palette.dim)]
+        lines = [Text(heading + ("total s".rjust(TOTAL_WIDTH) if has_bars else ""), palette.dim)]
         longest_ns = max(duration_ns(request, now_ns) for request in requests)
-        if requests[0].is_polled:  # One that fell between two polls has no length, and must not fill the row.
-            longest_ns = max(longest_ns, 10**9)
+        if requests[0].is_polled:
+            longest_ns = max(longest_ns, LEAST_POLLED_SCALE_NS)
         for request in requests:
             # A request keeps only its latest counts, which at an earlier moment it had not reached yet.
             is_ahead = moment.window.is_in_the_past and request.ended_ns is None
@@ -133,16 +156,13 @@ class Requests(Pane):
             line = Text.assemble((figures, palette.accent if request.ended_ns is None else ""))
             if has_bars:
                 total_ns = duration_ns(request, now_ns)
-                cells = max(1, round(total_ns / longest_ns * bar_width))
-                blocks = Text("■" * cells, palette.shade(palette.phase("decode"), 0.7))
-                prefill_ns = total_ns if request.first_token_ns is None else request.first_token_ns - request.arrived_ns
-                prefill_cells = round(prefill_ns / longest_ns * bar_width)
-                blocks.stylize(palette.shade(palette.phase("prefill"), 0.7), 0, prefill_cells)
-                line = Text.assemble(line, f"{total_ns / 1e9:>9.2f} ", blocks)
+                blocks = duration_bar(request, total_ns, longest_ns, bar_width, palette)
+                line = Text.assemble(line, f"{total_ns / 1e9:>{TOTAL_WIDTH}.2f} ", blocks)
             lines.append(line)
         return lines
 
     def draw_passes(self, request: Request, moment: Moment, width: int, room: int) -> list[Text]:
+        """List the passes of the opened request. The cursor follows when the user moves through time."""
         self.heading = f"{self.TITLE} › #{request.id}"
         self.passes = passes_of(request, moment)
         if not self.passes:
@@ -175,8 +195,9 @@ class Requests(Pane):
         return lines
 
     def select(self, row: int) -> None:
+        """Put the cursor on a row. Above the first request, it follows the newest again."""
         if self.opened and self.passes:
-            self.selected_pass = self.passes[min(max(row, 0), len(self.passes) - 1)]
+            self.selected_pass = self.passes[clamp(row, 0, len(self.passes) - 1)]
             self.post_message(PassPicked(self.selected_pass))
         elif self.requests and not self.opened:
             self.selected = None if row < 0 else self.requests[min(row, len(self.requests) - 1)].id

@@ -17,12 +17,18 @@ from tui.panes.base import Pane
 from tui.scatter import Cell, Range, Scatter
 from tui.text import figure, percent, printable
 
-LEAST_SHARE = 0.005
+LEAST_SHARE = 0.005  # Smaller stages would crowd the plot, and are shown only in a focus.
 MARKERS = {"decode": "●", "prefill": "▲"}
 OTHER_MARKER = "■"
 LEAST_WIDTH = 30
 LEAST_HEIGHT = 7
 CAPTION_ROWS = 2
+
+# The margins around the dots and roofs, in powers of ten. The right one holds labels.
+LEFT_MARGIN = 0.4
+RIGHT_MARGIN = 0.9
+BOTTOM_MARGIN = 0.2
+TOP_MARGIN = 0.15
 
 
 class Point(NamedTuple):
@@ -35,7 +41,10 @@ class Point(NamedTuple):
 
 
 def is_shown(row: Hotspot, focus: str) -> bool:
-    return in_focus(row, focus) and row.device == "cpu" and (row.share >= LEAST_SHARE or focus != "all")
+    """Tell whether a stage gets a dot. The roofs are the processor's, so a stage on a device gets none."""
+    if row.device != "cpu" or not in_focus(row, focus):
+        return False
+    return row.share >= LEAST_SHARE or focus != "all"
 
 
 def points_of(moment: Moment) -> list[Point]:
@@ -52,18 +61,18 @@ def points_of(moment: Moment) -> list[Point]:
 def plot_roofs(points: list[Point], peaks: Peaks, width: int, height: int, palette: Palette) -> Scatter:
     """Begin a plot that holds the points and both roofs, with a margin for labels."""
     bandwidth = log10(peaks.gb_s)
-    roofs = {"integer": log10(peaks.integer_gop_s), "float": log10(peaks.gflop_s)}
+    roofs = [log10(peaks.integer_gop_s), log10(peaks.gflop_s)]
     xs = [point.x for point in points]
     ys = [point.y for point in points]
-    ridge = max(roofs.values()) - bandwidth
-    x_range = Range(min(*xs, 0) - 0.4, max(*xs, ridge) + 0.9)
-    y_range = Range(min(*ys, bandwidth) - 0.2, max(*ys, *roofs.values()) + 0.15)
+    ridge = max(roofs) - bandwidth  # where the slope of memory meets the higher roof
+    x_range = Range(min(*xs, 0) - LEFT_MARGIN, max(*xs, ridge) + RIGHT_MARGIN)
+    y_range = Range(min(*ys, bandwidth) - BOTTOM_MARGIN, max(*ys, *roofs) + TOP_MARGIN)
     plot = Scatter(x_range, y_range, width, height)
 
     def roof_at(peak: float, x: float) -> float:
         return min(peak, x + bandwidth)
 
-    for roof in roofs.values():
+    for roof in roofs:
         plot.curve(partial(roof_at, roof), palette.dim)
     return plot
 

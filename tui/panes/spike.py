@@ -19,9 +19,21 @@ from tui.text import counted, figure, number, printable, token_text
 MOST_SPANS = 6
 LEAST_FOR_A_MEDIAN = 32
 SLOW_TIMES_MEDIAN = 1.5
+LEAST_FULL_BAR = 0.1  # of the step's time, so that noise does not fill the bars
+
+TOKEN_TEXT_WIDTH = 14
+WIDE_PANE = 50
+NAME_WIDTH = 13
+WIDE_NAME_WIDTH = 20
+MS_WIDTH = 6
+MEDIAN_WIDTH = 7
+EXTRA_WIDTH = 7
+LEAST_WIDTH_FOR_MEDIANS = 40
 
 
 class Spike(Pane):
+    """Explains one token, or one pass of a server, by the stages that took longer than usual."""
+
     TITLE = "This token"
     NEEDS = ("steps", "stages")
 
@@ -74,7 +86,7 @@ class Spike(Pane):
     def describe_token(self, moment: Moment, step: Step, width: int) -> list[Text]:
         """Give the time and the counters of a token of llmtop's own loop."""
         palette = moment.palette
-        self.heading = f"Token {step.position:,} {fit(token_text(step.text), 14).rstrip()}"
+        self.heading = f"Token {step.position:,} {fit(token_text(step.text), TOKEN_TEXT_WIDTH).rstrip()}"
         self.footnote = "against the median"
         counters = step.counters or Counters()
         figures = [
@@ -91,18 +103,26 @@ class Spike(Pane):
         if step.stage_ns is None:
             return [Text("not traced", palette.dim)]
         usual = [each for each in self.usual_steps(moment, step) if each.stage_ns is not None] or [step]
-        lines = []
         groups = {stage.label: colour_group(stage) for stage in window.header.stages if in_focus(stage, moment.focus)}
         rows = MedianToken(window.header.stages, usual).growth(step)
         rows = [row for row in rows if row.name in groups or moment.focus == "all"]
-        name_width, roomy = 13 if width < 50 else 20, width >= 40
-        largest = max([0.1 * step.wall_ns / 1e6, *(row.extra_ms for row in rows)])
-        lines.append(Text(f"{'stage':<{name_width}}{'ms':>6}{' median' if roomy else ''}{'extra':>7}", palette.dim))
+        full_bar_ms = max([LEAST_FULL_BAR * step.wall_ns / 1e6, *(row.extra_ms for row in rows)])
+
+        name_width = NAME_WIDTH if width < WIDE_PANE else WIDE_NAME_WIDTH
+        has_medians = width >= LEAST_WIDTH_FOR_MEDIANS
+
+        def columns(ms: str, median: str, extra: str) -> str:
+            median = median.rjust(MEDIAN_WIDTH) if has_medians else ""
+            return ms.rjust(MS_WIDTH) + median + extra.rjust(EXTRA_WIDTH)
+
+        heading = "stage".ljust(name_width) + columns("ms", "median", "extra")
+        bar_width = width - len(heading) - 1
+        lines = [Text(heading, palette.dim)]
         for row in rows:
             colour = palette.group(groups.get(row.name, "other"))
-            decimals = 2 if abs(row.extra_ms) < 99.99 else 0
-            median = figure(row.median_ms).rjust(7) if roomy else ""
-            figures_text = f"{figure(row.ms):>6}{median}{row.extra_ms:>+z7.{decimals}f} "
-            extra = bar(row.extra_ms / largest, width - name_width - 14 - 7 * roomy)
-            lines.append(Text.assemble((fit(printable(row.name), name_width), colour), figures_text, (extra, colour)))
+            decimals = 2 if abs(row.extra_ms) < 99.99 else 0  # More digits would not fit the column.
+            figures = columns(figure(row.ms), figure(row.median_ms), f"{row.extra_ms:+z.{decimals}f}")
+            name = fit(printable(row.name), name_width)
+            extra_bar = bar(row.extra_ms / full_bar_ms, bar_width)
+            lines.append(Text.assemble((name, colour), figures, " ", (extra_bar, colour)))
         return lines

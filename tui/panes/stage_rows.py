@@ -14,14 +14,19 @@ from engine.records.stages import DEVICE_GRAPH, HOST, Stage
 from tui.moment import Moment
 
 Path = tuple[str, ...]  # a group, then a stage's label, then a layer
-STAGE_DEPTH = 2  # the length of a stage's path
+# A row's depth is the length of its path.
+GROUP_DEPTH = 1
+STAGE_DEPTH = 2
+LAYER_DEPTH = 3
 OUTSIDE_THE_GRAPH = ("server", "graph_setup", "draft")
 
 
 class Row(NamedTuple):
+    """A line of the table, whose figures are the sum of some stages."""
+
     path: Path
     figures: Hotspot
-    members: list[int]
+    members: list[int]  # the numbers of those stages
     indented: bool = False
 
 
@@ -67,7 +72,11 @@ def rows_under(moment: Moment, by_path: dict[Path, list[int]], parent: Path, dep
             members[path[:depth]] += numbers
     totals = moment.totals
     peaks = moment.window.header.peaks
-    return [Row(path, hotspot(totals, path[-1], sorted(some), peaks), sorted(some)) for path, some in members.items()]
+    rows = []
+    for path, numbers in members.items():
+        numbers.sort()
+        rows.append(Row(path, hotspot(totals, path[-1], numbers, peaks), numbers))
+    return rows
 
 
 def by_its_median(row: Row, totals: Totals) -> Row:
@@ -87,20 +96,28 @@ def by_its_median(row: Row, totals: Totals) -> Row:
 
 
 def table_rows(moment: Moment, parent: Path, order: str, room: int) -> list[Row]:
-    """At the top, each group with as many of the largest stages as there is room for. A focus skips the groups."""
+    """Give the rows below a parent, in the chosen order. A focus skips the groups."""
     by_path = stages_by_path(moment)
     if len(parent) == STAGE_DEPTH:
-        layers = [by_its_median(row, moment.totals) for row in rows_under(moment, by_path, parent, STAGE_DEPTH + 1)]
+        layers = [by_its_median(row, moment.totals) for row in rows_under(moment, by_path, parent, LAYER_DEPTH)]
         return sorted(layers, key=ORDERS[order])
     if parent or moment.focus != "all":
         return sorted(rows_under(moment, by_path, parent, STAGE_DEPTH), key=ORDERS[order])
-    groups = rows_under(moment, by_path, (), 1)
-    stages = rows_under(moment, by_path, (), 2)
-    sizes = {group.path: len(group.members) for group in groups}
-    stages = sorted((row for row in stages if len(row.members) < sizes[row.path[:1]]), key=ORDERS["time"])
-    shown = sorted(stages[: max(0, room - len(groups))], key=ORDERS[order])
-    return [
-        row
-        for group in sorted(groups, key=ORDERS[order])
-        for row in (group, *(stage._replace(indented=True) for stage in shown if stage.path[:1] == group.path))
-    ]
+    return groups_and_largest_stages(moment, by_path, order, room)
+
+
+def groups_and_largest_stages(moment: Moment, by_path: dict[Path, list[int]], order: str, room: int) -> list[Row]:
+    """Give the top of the table: each group, and under it those of the largest stages that there is room for."""
+    groups = rows_under(moment, by_path, (), GROUP_DEPTH)
+    stages = rows_under(moment, by_path, (), STAGE_DEPTH)
+    group_sizes = {group.path: len(group.members) for group in groups}
+    # A stage that is all of its group would only repeat the group's row.
+    stages = [stage for stage in stages if len(stage.members) < group_sizes[stage.path[:GROUP_DEPTH]]]
+    spare_rows = max(0, room - len(groups))
+    largest = sorted(stages, key=ORDERS["time"])[:spare_rows]
+    largest.sort(key=ORDERS[order])
+    rows = []
+    for group in sorted(groups, key=ORDERS[order]):
+        rows.append(group)
+        rows += [stage._replace(indented=True) for stage in largest if stage.path[:GROUP_DEPTH] == group.path]
+    return rows

@@ -5,6 +5,7 @@ from rich.text import Text
 from engine.analysis.polled import correct_by_counters
 from engine.analysis.serving import serving
 from engine.records.readings import ServerCounters
+from engine.records.recording import Recording
 from tui.glyphs import gauge, graph, labelled
 from tui.moment import Moment
 from tui.palette import Palette
@@ -19,6 +20,7 @@ def meter(name: str, value: str, share: float | None, width: int, colour: str, p
 
 
 def load_lines(server: ServerCounters, width: int, palette: Palette) -> list[Text]:
+    """Lay out as much as the server tells of its slots, its queue and its KV cache."""
     lines = []
     if server.running is not None and server.slots:
         share = server.running / server.slots
@@ -37,6 +39,34 @@ def load_lines(server: ServerCounters, width: int, palette: Palette) -> list[Tex
     return lines
 
 
+def total_lines(stream: Recording, width: int, palette: Palette) -> list[Text]:
+    """Lay out what the server has done over the readings that the history holds."""
+    lines = []
+    served = serving(stream.requests, stream.readings)
+    correct_by_counters(served, stream.readings)
+    shares = (
+        ("cached", served.cached_tokens, served.prompt_tokens),
+        ("drafts", served.accepted_tokens, served.drafted_tokens),
+    )
+    for name, part, whole in shares:
+        if whole and part is not None:
+            lines.append(meter(name, percent(part / whole), part / whole, width, palette.accent, palette))
+    totals = (
+        ("requests", served.requests and f"{served.requests:,}"),
+        ("output", served.generated_tokens and f"{served.generated_tokens:,} tokens"),
+        ("TTFT", served.ttft_ms.mean and f"{figure(served.ttft_ms.mean, 'ms')} mean"),
+        ("TPOT", served.tpot_ms.mean and f"{figure(served.tpot_ms.mean, 'ms')} mean"),
+    )
+    lines += [meter(name, str(value), None, width, palette.accent, palette) for name, value in totals if value]
+    return lines
+
+
+def requests_in_hand(server: ServerCounters) -> int:
+    """Count the running and the queued requests. Where there are none to be seen, the clients stand in."""
+    requests = (server.running or 0) + (server.queued or 0)
+    return requests or server.connections or 0
+
+
 class Traffic(Pane):
     """Shows the present load, and totals over the readings that the history holds. What is not known has no line."""
 
@@ -48,27 +78,12 @@ class Traffic(Pane):
         stream = moment.window.stream
         servers = [reading.server for reading in stream.readings if reading.server]
         lines = load_lines(servers[-1], width, palette) if servers else []
-        served = serving(stream.requests, stream.readings)
-        correct_by_counters(served, stream.readings)
-        shares = (
-            ("cached", served.cached_tokens, served.prompt_tokens),
-            ("drafts", served.accepted_tokens, served.drafted_tokens),
-        )
-        for name, part, whole in shares:
-            if whole and part is not None:
-                lines.append(meter(name, percent(part / whole), part / whole, width, palette.accent, palette))
-        totals = (
-            ("requests", served.requests and f"{served.requests:,}"),
-            ("output", served.generated_tokens and f"{served.generated_tokens:,} tokens"),
-            ("TTFT", served.ttft_ms.mean and f"{figure(served.ttft_ms.mean, 'ms')} mean"),
-            ("TPOT", served.tpot_ms.mean and f"{figure(served.tpot_ms.mean, 'ms')} mean"),
-        )
-        lines += [meter(name, str(value), None, width, palette.accent, palette) for name, value in totals if value]
+        lines += total_lines(stream, width, palette)
         if not lines:
             return self.say("The server tells nothing of its load.")
         if height <= len(lines):
             return lines
-        load = [(each.running or 0) + (each.queued or 0) or each.connections or 0 for each in servers]
+        load = [requests_in_hand(server) for server in servers]
         top = max([*load[-width:], *(each.slots or 1 for each in servers[-1:])])
         rows = graph(load, width, height - len(lines), top)
         return [*lines, *(Text(row, palette.shade(palette.accent, 0.6)) for row in rows)]
