@@ -32,6 +32,7 @@ def lead(window: Window) -> tuple[str, str, bool]:
 
 
 def banner(window: Window, width: int, height: int, palette: Palette, console: Console) -> list[Text]:
+    """Lay out the verdict and its advice in at most `height` lines, of which the advice keeps one at least."""
     verdict, advice, is_warning = lead(window)
     colour = palette.warm if is_warning else palette.accent
     room = width - len(MARK)

@@ -12,8 +12,16 @@ from tui.progress_line import progress_line
 from tui.sources import Source
 from tui.text import counted, printable
 
+WIDE_TERMINAL = 100
+LEAST_WIDTH_FOR_THE_ADDRESS = 120
+LEAST_WIDTH_FOR_ALL_NAMES = 76  # of the views
+LONGEST_STATE = 12
+PHASE_WIDTH = 7
+GAP = "  "
+
 
 def state(source: Source) -> str:
+    """Say whether the source runs, and if not, why."""
     if source.error:
         return "✕ stopped"
     if source.history.selected is not None:
@@ -32,17 +40,20 @@ def model_place(history: History) -> str:
 
 
 def title(source: Source, window: Window | None, width: int, palette: Palette) -> Text:
+    """Name the model and its engine on the left, and the source's state on the right."""
     header = window.header if window else source.history.shown_header
     right = Text.assemble(
         ("● REC  " if source.recording else "", f"bold {palette.warm}"), (state(source), palette.accent)
     )
     if window and window.state:
-        right = Text.assemble((f" {printable(window.state[:12])} ", f"bold reverse {palette.warm}"), "  ", right)
+        right = Text.assemble(
+            (f" {printable(window.state[:LONGEST_STATE])} ", f"bold reverse {palette.warm}"), "  ", right
+        )
     left = Text.assemble(("llmtop  ", f"bold {palette.accent}"))
     if header:
-        engine = header.engine.title if width >= 100 else header.engine.name
+        engine = header.engine.title if width >= WIDE_TERMINAL else header.engine.name
         threads = counted(header.settings.threads, "thread") if header.settings.threads else ""
-        address = header.source.url if width >= 120 else None
+        address = header.source.url if width >= LEAST_WIDTH_FOR_THE_ADDRESS else None
         facts = filter(None, (model_place(source.history), engine, threads, address))
         details = printable(f" {header.model.main_type}".rstrip() + "".join(f" · {fact}" for fact in facts))
         room = width - left.cell_len - right.cell_len - 1
@@ -52,13 +63,21 @@ def title(source: Source, window: Window | None, width: int, palette: Palette) -
 
 
 def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, width: int, palette: Palette) -> Text:
-    """Each name carries the action that a click on it runs."""
+    """List the views, each with the number that a click on it opens. The focus and position follow if they fit."""
     left = Text()
-    has_room = width >= max(76, sum(len(name) + 4 for name in names))
+    has_room = width >= max(LEAST_WIDTH_FOR_ALL_NAMES, sum(len(f" 1 {name} ") for name in names))
     for number, name in enumerate(names):
         words = f" {number + 1} {name} " if has_room or number == current else f" {number + 1} "
         left.append(words, f"bold reverse {palette.accent}" if number == current else palette.dim)
         left.apply_meta({"view": number}, len(left) - len(words))
+    parts = whereabouts(focus, window, palette)
+    while parts and Text(GAP).join(parts).cell_len >= width - left.cell_len:
+        parts.pop()
+    return spread(left, Text(GAP).join(parts[::-1]), width)
+
+
+def whereabouts(focus: str, window: Window | None, palette: Palette) -> list[Text]:
+    """Give the focus, the use of the context and the phase, the most important first."""
     parts = [Text.assemble(("focus: ", palette.dim), (focus, f"bold {palette.groups.get(focus, palette.text)}"))]
     if window and "stages" not in window.header.features:
         parts = []
@@ -68,16 +87,12 @@ def tabs(names: Sequence[str], current: int, focus: str, window: Window | None, 
         used = step.position + step.tokens  # an encoder's rows are not in the context
         if used <= context and not window.is_served:  # a server has a position for each slot
             parts.append(Text(f"{used:>{len(str(context))}}/{context}"))
-        parts.append(Text(fit(printable(step.phase), 7), palette.dim))
-    shown = [
-        part
-        for count, part in enumerate(parts, 1)
-        if sum(p.cell_len + 2 for p in parts[:count]) <= width - left.cell_len + 1
-    ]
-    return spread(left, Text("  ").join(shown[::-1]), width)
+        parts.append(Text(fit(printable(step.phase), PHASE_WIDTH), palette.dim))
+    return parts
 
 
 def status(source: Source, window: Window | None, width: int, palette: Palette) -> Text:
+    """Give the error, or else the progress, or else the first finding of llmtop's own loop."""
     if source.error:
         return Text(fit(printable(str(source.error)), width), f"bold {palette.warm}")
     if source.status:
@@ -91,8 +106,13 @@ def status(source: Source, window: Window | None, width: int, palette: Palette) 
 
 
 def footer(keys: Sequence[tuple[str, str]], width: int, palette: Palette) -> Text:
-    """The last two, help and quit, are always there."""
+    """List as many keys as fit. The last two, help and quit, are always there."""
     parts = [Text.assemble((name, f"bold {palette.accent}"), (f" {meaning}", palette.dim)) for name, meaning in keys]
     always = those_that_fit(parts[-2:], width)
-    parts = [part for part, (name, _) in zip(parts, keys, strict=True) if width >= 100 or name != "0"]
-    return spread(those_that_fit(parts[:-2], width - always.cell_len - 2), always, width + (always.cell_len == width))
+    optional = [
+        part for part, (name, _) in zip(parts[:-2], keys, strict=False) if width >= WIDE_TERMINAL or name != "0"
+    ]
+    left = those_that_fit(optional, width - always.cell_len - len(GAP))
+    if always.cell_len == width:  # `spread` would drop it for want of a gap.
+        return always
+    return spread(left, always, width)

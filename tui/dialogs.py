@@ -9,11 +9,14 @@ from textual.widgets import Input
 
 
 class PromptBox(ModalScreen[str]):
+    """Asks for a prompt, and gives it to its caller unless the user cancels."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss")]
 
     def compose(self) -> ComposeResult:
         box = Input(placeholder="Type a prompt")
-        box.border_title, box.border_subtitle = "New prompt", "enter runs it · escape cancels"
+        box.border_title = "New prompt"
+        box.border_subtitle = "enter runs it · escape cancels"
         yield box
 
     def on_input_submitted(self, event: Input.Submitted) -> None:

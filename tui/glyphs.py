@@ -14,54 +14,69 @@ EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
 def fit(text: str, width: int) -> str:
-    """Exactly `width` cells."""
+    """Pad a text to exactly `width` cells, or cut it with an ellipsis."""
     if width <= 0:
         return ""
     return set_cell_size(text, width) if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
 
 
 def bar(share: float | None, width: int) -> str:
+    """Draw a share of `width` cells, to an eighth of a cell."""
     whole, rest = divmod(round(min(max(share or 0, 0), 1) * max(width, 0) * 8), 8)
     return fit("█" * whole + EIGHTHS[rest].strip(), width)
 
 
 def gauge(share: float | None, width: int, colour: str, palette: Palette) -> Text:
+    """Draw a share of `width` cells in whole cells, with dots for the rest."""
     filled = round(min(max(share or 0, 0), 1) * max(width, 0))
     return Text.assemble(("■" * filled, colour), ("·" * (width - filled), palette.faint))
 
 
 def graph(values: Sequence[float], width: int, height: int = 1, top: float | None = None) -> list[str]:
-    """Rows from the top down, for the last `width` values. The scale starts at zero; NaN leaves a gap."""
+    """Draw the last `width` values, as rows from the top down. The scale starts at zero; NaN leaves a gap."""
     values = [value if value > 0 else 0 for value in values[-width:]] if width > 0 else []
     top = top or max(values, default=0) or 1
-    eighths = [max(value > 0, round(value / top * height * 8)) for value in values]
+    # Any value above zero gets at least an eighth of a row.
+    eighths = [max(1, round(value / top * height * 8)) if value > 0 else 0 for value in values]
     levels = LEVELS if height == 1 else DOTS
     rows = ("".join(levels[min(max(level - 8 * row, 0), 8)] for level in eighths) for row in reversed(range(height)))
     return [row.rjust(width) for row in rows]
 
 
 def buckets(count: int, wanted: int) -> list[slice]:
-    """`count` items in at most `wanted` nearly equal stretches."""
+    """Divide `count` items into at most `wanted` nearly equal stretches."""
     pieces = min(count, wanted)
-    return (
-        [slice(*ends) for ends in pairwise(count * piece // pieces for piece in range(pieces + 1))]
-        if pieces > 0
-        else []
-    )
+    if pieces <= 0:
+        return []
+    edges = [count * piece // pieces for piece in range(pieces + 1)]
+    return [slice(start, end) for start, end in pairwise(edges)]
 
 
 def spread(left: Text, right: Text, width: int) -> Text:
-    """`right` is dropped if both do not fit."""
+    """Put two texts at the ends of a line. The right one is dropped if both do not fit."""
     gap = width - left.cell_len - right.cell_len
     return Text.assemble(left, " " * gap, right) if gap > 0 else left
 
 
 def those_that_fit(parts: Sequence[Text], width: int, gap: str = "  ") -> Text:
+    """Join parts into a line, and leave out each one that would make it too wide."""
     line = Text()
     for part in parts:
-        if line.cell_len + part.cell_len + len(gap) * bool(line) <= width:
-            line = Text.assemble(line, gap * bool(line), part)
+        before = gap if line else ""
+        if line.cell_len + len(before) + part.cell_len <= width:
+            line = Text.assemble(line, before, part)
     return line
+
+
+def packed(parts: Sequence[Text], width: int, gap: str = "  ") -> list[Text]:
+    """Put parts on as many lines as they need, without breaking one."""
+    lines: list[Text] = []
+    for part in parts:
+        if lines and lines[-1].cell_len + len(gap) + part.cell_len <= width:
+            lines[-1] = Text.assemble(lines[-1], gap, part)
+        else:
+            lines.append(part)
+    return lines
 
 
 def labelled(label: str, value: str, palette: Palette) -> Text:

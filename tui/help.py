@@ -60,6 +60,7 @@ class Help(Pane, can_focus=False):
         self.display = True
 
     def content(self, moment: Moment | None, waiting: str, width: int, height: int) -> list[Text]:
+        """Give the terms of the first pane, and then the keys. The help needs no moment."""
         width = min(width, LONGEST_LINE)
         lines = []
         if self.panes:

@@ -30,6 +30,21 @@ class Entry(NamedTuple):
     tokens: int  # passes that generated tokens in this run so far
 
 
+def entry_after(last: Entry, step: Step, header: Header, *, has_new_settings: bool) -> Entry:
+    """Make a step's entry from the last one of the same model."""
+    decodes = step.phase == "decode"
+    is_new_run = last.step.run != step.run
+    begins_a_prompt = not decodes and (is_new_run or last.step.phase == "decode")
+    lead = [] if begins_a_prompt or has_new_settings else last.lead
+    if not decodes and len(lead) < MAX_LEAD_STEPS:
+        lead.append(step)
+    prompt = step.prompt or ("" if is_new_run else last.prompt)
+    tokens = 0 if is_new_run else last.tokens
+    if step.generates:
+        tokens += 1
+    return Entry(step, header, lead, prompt, tokens)
+
+
 class History:
     """Live, old records are dropped. A replay holds them all, and lets them arrive in time.
 
@@ -77,6 +92,7 @@ class History:
             self.arrived = self.length
 
     def note_sensors(self, devices: list[DeviceCounters]) -> None:
+        """Remember which kinds of figure the devices have given, since their panes are offered only then."""
         for device in devices:
             if device.used_bytes is not None:
                 self.has_device_memory = True
@@ -93,6 +109,7 @@ class History:
             self.counted_tokens += server.counted.generated_tokens or 0
 
     def add_step(self, step: Step) -> None:
+        """Follow a step's changes to its model's header, and give it an entry unless it only sets up."""
         assert self.header is not None
         before = self.headers.get(step.model, self.header)
         header = before.after(step)
@@ -103,22 +120,12 @@ class History:
             self.note_sensors(step.surroundings.devices)
         if step.is_stepped:
             self.has_stepped = True
-        last = self.latest.get(step.model) or Entry(step, before, [], "", 0)
-        decodes = step.phase == "decode"
-        is_new_run = last.step.run != step.run
-        begins_a_prompt = not decodes and (is_new_run or last.step.phase == "decode")
-        lead = [] if begins_a_prompt or before.settings != header.settings else last.lead
-        if not decodes and len(lead) < MAX_LEAD_STEPS:
-            lead.append(step)
-        prompt = step.prompt or ("" if is_new_run else last.prompt)
-        tokens = 0 if is_new_run else last.tokens
-        if step.generates:
-            tokens += 1
-        entry = Entry(step, header, lead, prompt, tokens)
+        last = self.latest.get(step.model) or Entry(step, before, lead=[], prompt="", tokens=0)
+        entry = entry_after(last, step, header, has_new_settings=before.settings != header.settings)
         self.entries.append(entry)
         self.latest[step.model] = entry
         is_slowed = step.is_disturbed or not (step.stage_ns is None or header.engine.tracing_is_free)
-        if decodes and self.is_main(step.model) and not is_slowed:
+        if step.phase == "decode" and self.is_main(step.model) and not is_slowed:
             decoded, ns = self.totals.get(header.settings.threads, (0, 0))
             self.totals[header.settings.threads] = decoded + step.tokens, ns + step.wall_ns
 
@@ -205,6 +212,7 @@ class History:
         self.walk(places, is_a_stop)
 
     def walk(self, stops: int, is_a_stop: Callable[[int], bool]) -> None:
+        """Select the place that many stops from the cursor, backwards if `stops` is negative, or the last stop."""
         reached = self.cursor
         left = abs(stops)
         way = range(reached + 1, self.length) if stops > 0 else range(reached - 1, -1, -1)

@@ -33,22 +33,28 @@ class Baseline:
         header, steps, _ = main_stretch(recording)
         self.totals = Analysis(header, steps).totals
         self.stages: Sequence[Stage] = ()
-        self.keys: list[list[tuple[int | None, str]]] = []  # for each side, of each stage
+        # Stages that do the same work have the same key on both sides.
+        self.keys_then: list[tuple[int | None, str]] = []
+        self.keys_now: list[tuple[int | None, str]] = []
 
     def change(self, phase: str, now: Totals, members: list[int]) -> float | None:
-        """Of these stages' time for a token. Where the two sides fuse stages differently, there is none."""
+        """Give the relative change in these stages' time a token, or None if the two sides fuse them differently."""
         then = self.totals.get(phase)
         if then is None or not then.tokens:
             return None
         if now.stages is not self.stages:
             self.stages = now.stages
             partition = shared_partition(then.stages, now.stages)
-            self.keys = [[(s.layer, partition[s.label]) for s in side.stages] for side in (then, now)]
-        wanted = {self.keys[1][member] for member in members}
-        before, after = ([number for number, key in enumerate(keys) if key in wanted] for keys in self.keys)
+            self.keys_then = [(stage.layer, partition[stage.label]) for stage in then.stages]
+            self.keys_now = [(stage.layer, partition[stage.label]) for stage in now.stages]
+        wanted = {self.keys_now[member] for member in members}
+        before = [number for number, key in enumerate(self.keys_then) if key in wanted]
+        after = [number for number, key in enumerate(self.keys_now) if key in wanted]
         if len(after) != len(members) or not then.ns[before].sum():
             return None
-        return float(now.ns[members].sum() / now.tokens / (then.ns[before].sum() / then.tokens) - 1)
+        ns_now = now.ns[members].sum() / now.tokens
+        ns_then = then.ns[before].sum() / then.tokens
+        return float(ns_now / ns_then - 1)
 
 
 class Window:
@@ -63,6 +69,7 @@ class Window:
         self.header = self.past[-1].header if self.past else header
         self.stream = history.stream()
         self.is_in_the_past = history.cursor < history.length - 1
+        # A cached property is in `vars` once it has been worked out, and is then taken over while it holds.
         self.analysed_at_ns = self.now_ns
         if earlier and self.has_the_steps_of(earlier) and "analysis" in vars(earlier):
             self.analysis = earlier.analysis
@@ -73,6 +80,7 @@ class Window:
             self.judged_at_ns = earlier.judged_at_ns
 
     def has_the_verdict_of(self, earlier: "Window") -> bool:
+        """Tell whether an earlier verdict on a server is fresh enough to stay on screen."""
         if not earlier.past or self.is_in_the_past or earlier.is_in_the_past or self.model != earlier.model:
             return False
         return self.state == earlier.state and 0 <= self.now_ns - earlier.judged_at_ns < VERDICT_LIFETIME_NS
@@ -148,6 +156,7 @@ class Window:
 
     @cached_property
     def analysis(self) -> Analysis:
+        """The analysis of `steps`, with what other models and the readings tell of the same time."""
         if self.is_watched and not self.steps:
             return self.recent
         since_ns = self.steps[0].start_ns if self.steps else 0
@@ -230,6 +239,7 @@ class Moment:
 
     @property
     def nothing_traced(self) -> str:
+        """What a pane says when the chosen phase has no stage times."""
         has_run = self.window.analysis.steps.get(self.phase)
         return (
             f"The {self.phase} steps here were not traced."

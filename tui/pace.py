@@ -49,7 +49,8 @@ class Pace:
         """Give the time that the rest takes at the recent speed, or None while that is not known."""
         if not self.samples:
             return None
-        first, last = self.samples[0], self.samples[-1]
+        first = self.samples[0]
+        last = self.samples[-1]
         elapsed = last.seconds - first.seconds
         gained = last.done - first.done
         if elapsed < SHORTEST_SECONDS or not gained or last.done >= total:

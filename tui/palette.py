@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 GROUP_BY_PHASE = {"prefill": "mlp", "decode": "attn", "mixed": "head"}
+SHADES = 16  # Few shades mean few styles, which the caches can hold.
 
 
 @dataclass(frozen=True, eq=False)
 class Palette:
+    """The colours of one theme, each as "#rrggbb"."""
+
     background: str
     text: str
     dim: str
@@ -24,11 +27,13 @@ class Palette:
         return self.group(GROUP_BY_PHASE.get(name, "other"))
 
     def shade(self, colour: str, strength: float) -> str:
-        return blend(self.background, colour, round(min(max(strength, 0), 1) * 16) / 16)
+        """Fade a colour towards the background. A strength of 1 leaves it as it is."""
+        return blend(self.background, colour, round(min(max(strength, 0), 1) * SHADES) / SHADES)
 
 
 @lru_cache(maxsize=1024)
 def blend(start: str, end: str, share: float) -> str:
+    """Give the colour that lies this share of the way from one colour to another."""
     channels = zip(bytes.fromhex(start[1:]), bytes.fromhex(end[1:]), strict=True)
     return "#" + bytes(round(a + (b - a) * share) for a, b in channels).hex()
 

@@ -16,6 +16,8 @@ from tui.text import printable, size
 from tui.themes import THEMES
 
 NOTE = "Watch a running server, or profile a model in llmtop's own loop."
+LEAST_NAME_WIDTH = 12
+OTHER_COLUMNS_WIDTH = 44
 
 
 class Picker(RaisingApp[str | Server]):
@@ -40,6 +42,10 @@ class Picker(RaisingApp[str | Server]):
         self.table = DataTable[Text](cursor_type="row")
         self.choices: list[str | Server] = []
 
+    @property
+    def name_width(self) -> int:
+        return max(LEAST_NAME_WIDTH, self.size.width - OTHER_COLUMNS_WIDTH)
+
     def compose(self) -> ComposeResult:
         yield Static(Text.assemble(("llmtop  ", "bold"), NOTE))
         yield self.table
@@ -55,10 +61,11 @@ class Picker(RaisingApp[str | Server]):
 
     def add_server(self, server: Server) -> None:
         self.choices.append(server)
-        name = fit(printable(f"{server.kind} {server.url or ''}"), max(12, self.size.width - 44))
+        name = fit(printable(f"{server.kind} {server.url or ''}"), self.name_width)
         self.table.add_row(Text(name, "bold"), Text(), Text("running"), Text(f"pid {server.pid}"))
 
     def search(self) -> None:
+        """Look for models and recordings, on a thread of its own because disks can be slow."""
         found = [
             *find_models(),
             *(Found(str(p), p.name, p.stat().st_size, "recording", "here") for p in recent_recordings()),
@@ -66,17 +73,12 @@ class Picker(RaisingApp[str | Server]):
         self.call_from_thread(self.add, *found)
 
     def add(self, *found: Found) -> None:
+        """Give each model or recording a row."""
         for each in found:
             self.choices.append(each.source)
-            cells = (
-                fit(printable(each.name), max(12, self.size.width - 44)),
-                size(each.size),
-                printable(each.type),
-                each.store,
-            )
-            self.table.add_row(
-                *(Text(cell, justify="right" if column == 1 else None) for column, cell in enumerate(cells))
-            )
+            name = fit(printable(each.name), self.name_width)
+            file_size = Text(size(each.size), justify="right")
+            self.table.add_row(Text(name), file_size, Text(printable(each.type)), Text(each.store))
         has_servers = isinstance(self.choices[0], Server)
         self.table.border_title = "Servers, models and recordings" if has_servers else "Models and recordings"
 

@@ -12,7 +12,10 @@ from tui.palette import DARK, Palette
 from tui.text import printable
 
 Series = tuple[Sequence[float], Sequence[float]]
-LEAST_WIDTH, LEAST_HEIGHT = 16, 4
+LEAST_WIDTH = 16
+LEAST_HEIGHT = 4
+CELLS_A_TICK = 12
+ROWS_A_TICK = 3
 
 
 def channels(colour: str) -> tuple[int, ...]:
@@ -24,6 +27,7 @@ def pixel(colour: str) -> Any:
 
 
 def round_ticks(low: float, high: float, most: int) -> list[float]:
+    """Give the multiples of a round step that divide a range into at most this many parts."""
     rough = (high - low) / max(1, most)
     power = 10 ** math.floor(math.log10(rough))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
@@ -45,8 +49,11 @@ class Canvas:
         self.figure.axes(False)
 
     def axis(self, name: str, low: float, high: float, *, whole: bool = False) -> None:
+        """Set the range and the ticks of the axis "x" or "y". With `whole`, only whole numbers get a tick."""
         high = high if high > low else low + 1
-        ticks = round_ticks(low, high, self.width // 12 if name == "x" else max(2, self.height // 3))
+        ticks = round_ticks(
+            low, high, self.width // CELLS_A_TICK if name == "x" else max(2, self.height // ROWS_A_TICK)
+        )
         ticks = [tick for tick in ticks if not whole or tick == round(tick)] or [low]
         labels = [f"{tick:g}" for tick in ticks]
         ruler = self.figure.ruler(name)
@@ -65,10 +72,11 @@ class Canvas:
 
 
 def line_chart(series: Mapping[str, Series], x_label: str, width: int, height: int) -> list[Text]:
-    """For printing: each series has its own marker, since there may be no colour."""
+    """Draw a chart to be printed. Each series has its own marker, since there may be no colour."""
     canvas = Canvas(width, height, DARK)
     markers = dict(zip(series, cycle("●○■□▲△◆◇")))
-    xs, ys = ([value for pair in series.values() for value in pair[side]] for side in (0, 1))
+    xs = [x for its_xs, _ in series.values() for x in its_xs]
+    ys = [y for _, its_ys in series.values() for y in its_ys]
     canvas.axis("x", min(xs), max(xs), whole=True)
     canvas.axis("y", 0, max(ys))
     for pair in series.values():

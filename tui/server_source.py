@@ -75,6 +75,7 @@ class ServerSource(Live):
                 self.error = self.error or self.program.failure()
 
     def read_log(self) -> None:
+        """Take a piece of the program's output, or all that is left once it has ended."""
         assert self.program is not None
         while output := self.program.read_output():
             self.log_bytes += len(output)

@@ -8,7 +8,7 @@ VISIBLE_SPACES = str.maketrans({" ": "·", "\n": "↵", "\t": "→"})
 
 
 def printable(text: str) -> str:
-    """One line that cannot move the cursor: control and invisible characters are spelled out."""
+    """Make one line that cannot move the cursor, by spelling out control and invisible characters."""
     if not text.isprintable():
         text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
     return text.translate(VARIATION_SELECTORS)
@@ -16,17 +16,28 @@ def printable(text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def token_text(text: str) -> str:
+    """Show a token so that its spaces and line breaks can be seen, and an empty one too."""
     return printable(text.translate(VISIBLE_SPACES)) or "∅"
 
 
 def number(value: float | None, decimals: int = 1, unit: str = "") -> str:
-    return MISSING if value is None else f"{value:,.{decimals}f}{unit and ' '}{unit}"
+    if value is None:
+        return MISSING
+    digits = f"{value:,.{decimals}f}"
+    return f"{digits} {unit}" if unit else digits
 
 
 def figure(value: float | None, unit: str = "") -> str:
-    """About three significant digits."""
-    size = abs(value or 0)
-    decimals = sum(size < limit for limit in (99.95, 9.995, 0.1)) if size else 2
+    """Write a value with about three significant digits."""
+    magnitude = abs(value or 0)
+    if 0 < magnitude < 0.1:
+        decimals = 3
+    elif magnitude < 9.995:  # The bounds are where rounding would add a digit.
+        decimals = 2
+    elif magnitude < 99.95:
+        decimals = 1
+    else:
+        decimals = 0
     return number(value, decimals, unit)
 
 
@@ -35,14 +46,18 @@ def percent(share: float | None, decimals: int = 0, sign: str = "") -> str:
 
 
 def scaled(value: float | None, unit: str, prefixes: tuple[str, ...] = ("", "k", "M", "G", "T")) -> str:
+    """Write a value with the prefix that brings it below a thousand."""
     if value is None:
         return MISSING
-    power = sum(abs(value) >= 999.5 * 1000**step for step in range(len(prefixes) - 1))
+    power = 0
+    while power < len(prefixes) - 1 and abs(value) >= 999.5 * 1000**power:
+        power += 1
     digits = figure(value / 1000**power) if power or value != int(value) else str(int(value))
     return f"{digits} {prefixes[power]}{unit}".strip()
 
 
 def size(count: float | None) -> str:
+    """Write a number of bytes."""
     return scaled(count, "B")
 
 
@@ -55,4 +70,5 @@ def parameters(count: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, in the plural where that is due."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

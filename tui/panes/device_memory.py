@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from engine.analysis.results import Device
-from tui.glyphs import bar, fit, spread
+from tui.glyphs import bar, fit, packed, spread
 from tui.moment import Moment
 from tui.panes.base import Pane
 from tui.panes.devices import NAME_WIDTH, device_label
@@ -79,10 +79,6 @@ class DeviceMemory(Pane):
                 label = Text.assemble((f"{name:<{NAME_WIDTH}}", colour), f"{megabytes(mb):>8} ")
                 share = bar(mb / sum(parts.values()), width - label.cell_len)
                 lines.append(Text.assemble(label, (share, moment.palette.shade(colour, 0.7))))
-                continue
-            entry = Text.assemble((name, colour), f" {megabytes(mb)}")
-            if lines and lines[-1].cell_len + 2 + entry.cell_len <= width:
-                lines[-1] = Text.assemble(lines[-1], "  ", entry)
             else:
-                lines.append(entry)
-        return lines
+                lines.append(Text.assemble((name, colour), f" {megabytes(mb)}"))
+        return lines if one_to_a_line else packed(lines, width)

@@ -52,6 +52,7 @@ class Findings(Pane):
         return paragraphs + [(note, palette.dim) for note in (report.roofline.note, *report.notes) if note]
 
     def of_a_server(self, moment: Moment) -> list[Paragraph]:
+        """Give a server's findings and notes, without what the banner or another pane already says."""
         window = moment.window
         report = window.judged
         palette = moment.palette

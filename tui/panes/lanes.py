@@ -72,6 +72,14 @@ def cells_of(lane: Lane, start_ns: int, now_ns: int, columns: int) -> list[Cell 
     return cells
 
 
+def span_seconds(lanes: list[Lane], now_ns: int, columns: int) -> int:
+    """Choose the shortest time scale that holds the last few requests of the lane that began one last."""
+    wanted = max(1, columns // COLUMNS_A_REQUEST)
+    latest_lane = max(lanes, key=lambda lane: lane.requests[-1].arrived_ns)
+    needed_ns = now_ns - latest_lane.requests[-wanted:][0].arrived_ns
+    return next((span for span in SPANS_SECONDS if span * 10**9 >= needed_ns), SPANS_SECONDS[-1])
+
+
 class Lanes(Pane):
     """Shows which slot served which request, and when."""
 
@@ -85,10 +93,7 @@ class Lanes(Pane):
         if not lanes or columns < 1:
             return self.say("No request yet.")
         now_ns = moment.window.now_ns
-        wanted = max(1, columns // COLUMNS_A_REQUEST)
-        busiest = max(lanes, key=lambda lane: lane.requests[-1].arrived_ns)
-        needed_ns = now_ns - busiest.requests[-wanted:][0].arrived_ns
-        seconds = next((span for span in SPANS_SECONDS if span * 10**9 >= needed_ns), SPANS_SECONDS[-1])
+        seconds = span_seconds(lanes, now_ns, columns)
         rows = min(max(1, (height - 1) // len(lanes)), MOST_ROWS_A_LANE)
         lines = []
         for lane in lanes:

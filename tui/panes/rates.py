@@ -13,6 +13,7 @@ from tui.panes.base import Pane
 from tui.text import figure, percent
 
 LABEL_WIDTH = 15
+SHARE_WIDTH = 5
 READINGS_IN_A_GRAPH = 40  # at least, if it is wide enough to give each several columns
 
 
@@ -82,11 +83,13 @@ def labelled_graph(
 def rate_graph(
     phase: str, rates: list[float], mean: float | None, size: tuple[int, int], palette: Palette
 ) -> list[Text]:
+    """Graph one phase's speeds, beside the latest, the mean and the highest."""
+    _, height = size
     colour = palette.phase(phase)
     top = max(rates, default=0)
     latest = rates[-1] if rates else 0
     now = Text.assemble((figure(latest), f"bold {colour}"), " tok/s") if latest else Text("–", palette.dim)
-    labels = [Text(phase, colour), now] if size[1] > 1 else [now]
+    labels = [Text(phase, colour), now] if height > 1 else [now]
     labels += [labelled(name, figure(rate), palette) for name, rate in (("mean", mean), ("max ", top)) if rate]
     return labelled_graph(labels, rates, top, colour, size, palette)
 
@@ -113,10 +116,11 @@ class Rates(Pane):
         ]
 
     def limit(self, moment: Moment, width: int) -> list[Text]:
+        """Give a gauge of the speed against this machine's limit, or no line if that is not known."""
         palette = moment.palette
         roof = moment.window.judged.roofline
         if not roof.efficiency:
             return []
         label = labelled("limit", f"{figure(roof.ceiling_tok_s, 'tok/s')} ", palette)
-        meter = gauge(roof.efficiency, width - label.cell_len - 5, palette.accent, palette)
-        return [Text.assemble(label, meter, f"{percent(roof.efficiency):>5}")]
+        meter = gauge(roof.efficiency, width - label.cell_len - SHARE_WIDTH, palette.accent, palette)
+        return [Text.assemble(label, meter, percent(roof.efficiency).rjust(SHARE_WIDTH))]

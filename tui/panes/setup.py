@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from tui.glyphs import fit
+from tui.glyphs import fit, packed
 from tui.moment import Moment
 from tui.panes.base import Pane
 from tui.text import printable
@@ -17,17 +17,12 @@ class Flags(Pane):
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         window = moment.window
         flags = next((model.flags for model in window.stream.models if model.id == window.model), {})
-        lines = [Text()]
+        entries = []
         for flag, value in flags.items():
             words = Text(fit(printable(f"{flag} {value}".rstrip()), width).rstrip())
             words.stylize(moment.palette.accent, 0, len(flag))
-            if not lines[-1]:
-                lines[-1] = words
-            elif lines[-1].cell_len + 2 + words.cell_len <= width:
-                lines[-1] = Text.assemble(lines[-1], "  ", words)
-            else:
-                lines.append(words)
-        return lines
+            entries.append(words)
+        return packed(entries, width)
 
 
 class Unseen(Pane):

@@ -1,0 +1,167 @@
+"""A source whose records come from a worker process, and which passes the user's commands to it."""
+
+import threading
+import time
+from collections import deque
+from datetime import datetime
+from pathlib import Path
+from typing import Self
+
+from engine.child import Child, Status
+from engine.errors import LlmtopError
+from engine.inference.profiling.launch import start_worker
+from engine.inference.profiling.spec import RunSpec
+from engine.records.header import OWN_FEATURES, Header, ModelLoaded
+from engine.records.readings import Reading
+from engine.records.requests import Request
+from engine.records.steps import SETUP_PHASES, Step
+from engine.settings import MAX_THREADS
+from engine.stream import messages
+from tui.history import History
+from tui.sources.base import Source
+
+STEP_EVERY = 32  # passes, unless --trace-every gave a number
+ABILITY_BY_COMMAND: dict[type[messages.Command], str] = {
+    messages.OneStep: "step",
+    messages.NewPrompt: "prompt",
+    messages.SetThreads: "threads",
+    messages.RecordTo: "record",
+}
+
+
+class Live(Source):
+    """A worker that runs any producer."""
+
+    is_live = True
+
+    def __init__(self, worker: Child) -> None:
+        super().__init__(History(bounded=True))
+        self.worker = worker
+        self.inbox = deque[object]()
+        self.listener = threading.Thread(target=self.listen, daemon=True)
+        self.worker_has_failed = False
+        self.obeys: frozenset[type[messages.Command]] = frozenset()
+        self.threads = 0  # as last asked for
+        self.wants_recording = False
+
+    @classmethod
+    def of_own_loop(cls, spec: RunSpec, worker: Child | None = None) -> Self:
+        """Start llmtop's own loop, unless its worker is given. Its panes and keys are there while the model loads."""
+        live = cls(worker or start_worker(spec))
+        live.expected_features = frozenset(OWN_FEATURES) - {"experts"}
+        live.obeys = frozenset({messages.Pause, *ABILITY_BY_COMMAND})
+        live.is_endless = spec.load.runs is None
+        live.wants_recording = spec.record is not None
+        return live
+
+    @property
+    def abilities(self) -> set[str]:
+        obeyed = {ability for command, ability in ABILITY_BY_COMMAND.items() if command in self.obeys}
+        if messages.StepDevices in self.obeys and self.is_offloaded:
+            obeyed.add("step devices")
+        return super().abilities | obeyed
+
+    def start_listening(self) -> None:
+        if self.listener.ident is None:
+            self.listener.start()
+
+    def listen(self) -> None:
+        """Move the worker's messages to the inbox, on a thread of its own. `take` raises what fails here."""
+        try:
+            for message in self.worker.messages():
+                self.inbox.append(message)
+        except Exception as error:
+            self.inbox.append(error)
+
+    def poll(self) -> None:
+        while self.inbox:
+            self.take(self.inbox.popleft())
+
+    def take(self, message: object) -> None:
+        """Act on one message from the worker."""
+        match message:
+            case Step():
+                self.history.add(message)
+                self.finished = False
+                if message.phase not in SETUP_PHASES:
+                    self.status = None
+            case ModelLoaded() | Request() | Reading():
+                self.history.add(message)
+            case Header():
+                self.history.header = message
+                self.threads = message.settings.threads
+            case messages.Obeys(commands):
+                self.obeys = commands
+            case Status():
+                self.status = message if message.what else None
+                self.pace.note(message.what, message.done, time.monotonic())
+            case messages.Notice(text):
+                self.notices.append(text)
+                self.last_notices.append(text)
+            case messages.RecordingTo(path):
+                self.recording = path
+                self.wants_recording = path is not None
+                if path:
+                    self.recorded.append(path)
+            case messages.Finished():
+                self.finished = True
+                self.status = None
+            case messages.Ready():
+                self.status = None
+            case LlmtopError():
+                self.error = message
+                self.worker_has_failed = True
+                self.recording = None
+                self.status = None
+            case Exception():
+                raise message
+
+    def toggle_pause(self) -> None:
+        """A server is never paused. Its screen is held at the present moment instead."""
+        if self.holds_an_answer:
+            self.paused = False
+            self.history.selected = None
+            self.worker.send(messages.Pause(self.paused))
+        elif messages.Pause in self.obeys:
+            super().toggle_pause()
+            self.worker.send(messages.Pause(self.paused))
+        elif self.history.selected is None and self.history.arrived:
+            self.history.selected = self.history.cursor
+        else:
+            self.history.selected = None
+
+    def one_token(self) -> None:
+        self.paused = True
+        self.history.selected = None
+        self.worker.send(messages.OneStep())
+
+    def new_prompt(self, prompt: str) -> None:
+        self.history.selected = None
+        self.worker.send(messages.NewPrompt(prompt))
+        if self.paused:
+            self.toggle_pause()
+
+    def change_threads(self, by: int) -> None:
+        if self.threads:
+            self.threads = min(max(1, self.threads + by), MAX_THREADS)
+            self.worker.send(messages.SetThreads(self.threads))
+
+    def toggle_stepping(self) -> None:
+        """Start or stop timing the stages on devices, in one pass of every few."""
+        self.wants_stepping = not self.is_stepping
+        header = self.history.shown_header
+        chosen = (header.settings.trace_every or 0) if header else 0
+        every = chosen if chosen > 1 else STEP_EVERY
+        self.worker.send(messages.StepDevices(every if self.wants_stepping else 0))
+        self.notices.append(f"Stepping through one pass in {every}." if self.wants_stepping else "Stepping is off.")
+
+    def toggle_recording(self) -> None:
+        self.wants_recording = not self.wants_recording
+        path = Path(datetime.now().strftime("llmtop-%Y%m%d-%H%M%S.json"))
+        self.worker.send(messages.RecordTo(path if self.wants_recording else None))
+
+    def close(self) -> None:
+        self.worker.close()
+        if self.listener.is_alive():
+            self.listener.join()
+        self.poll()
