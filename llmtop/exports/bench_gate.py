@@ -46,8 +46,8 @@ def gate_line(benchmark: Benchmark, gate: Gate) -> str:
         return f"Gate failed: B {', and '.join(causes)}. {sensitivity}"
     if not too_noisy:
         return f"Gate passed. {sensitivity}"
-    unseen = f"a slowdown of {gate.threshold * 100:g}% in {' or '.join(too_noisy)}"
-    return f"Gate passed, but it could not have seen {unseen}. {sensitivity} Raise --runs or --budget."
+    unseen = f"a {gate.threshold * 100:g}% slowdown in {' or '.join(too_noisy)}"
+    return f"Gate passed, but could not see {unseen}. {sensitivity}"
 
 
 def gate_facts(title: str, gate: Gate) -> Facts:

@@ -74,8 +74,8 @@ def test_a_gate_says_when_it_could_not_have_seen_the_slowdown_that_was_asked_for
         assert line == "Gate passed. Smallest detectable slowdown: decode 5%, prefill 5%."
     else:
         assert line == (
-            "Gate passed, but it could not have seen a slowdown of 5% in prefill. "
-            f"Smallest detectable slowdown: decode 5%, prefill {limit}. Raise --runs or --budget."
+            "Gate passed, but could not see a 5% slowdown in prefill. "
+            f"Smallest detectable slowdown: decode 5%, prefill {limit}."
         )
 
 
