@@ -30,17 +30,31 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 GRACE_SECONDS = 2.0
 OUTPUT_BYTES_KEPT = 64 << 10  # of what a child printed before it died
+SEND_BUFFER_BYTES = 1 << 20
+MAX_LAST_WORDS = 200  # characters
+STDIN = 0
+STDOUT = 1
+STDERR = 2
+SIGNAL_REMEDIES = {
+    "SIGKILL": "If nobody killed it, memory ran out: use a smaller model or context",
+    "SIGBUS": "The model file was cut or overwritten while in use: start again",
+    "SIGILL": "The engine was built for another processor: build it again on this one",
+}
 # With -P the current folder is not searched, so a user's own engine.py is never imported.
 START = "import sys; sys.path.insert(0, sys.argv[1]); from engine.child import serve; serve()"
 
 
 class Status(NamedTuple):
+    """How far the child's present work is, as the arguments of a `Progress`."""
+
     what: str
     done: int
     total: int
 
 
 class Returned(NamedTuple):
+    """The result of the child's function, which is its last message."""
+
     value: Any
 
 
@@ -58,17 +72,18 @@ class Failed(NamedTuple):
 
 
 class Link:
-    """The child's end."""
+    """The child's end of the connection to its parent."""
 
     def __init__(self) -> None:
-        self.output = os.fdopen(os.dup(1), "wb", 1 << 20)
-        os.dup2(2, 1)  # what native libraries print must not land among the messages
+        self.output = os.fdopen(os.dup(STDOUT), "wb", SEND_BUFFER_BYTES)
+        os.dup2(STDERR, STDOUT)  # what native libraries print must not land among the messages
         # On Windows, a thread that waits on descriptor 0 hangs the import of numpy, whose runtime inspects it.
-        self.input = os.fdopen(os.dup(0), "rb")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        self.input = os.fdopen(os.dup(STDIN), "rb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), STDIN)
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen(self) -> None:
+        """Put the parent's messages in the inbox, on a thread of its own. End the process once the parent is gone."""
         with suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
                 self.inbox.put(pickle.load(self.input))
@@ -143,11 +158,11 @@ def last_words(output: str) -> str:
     """Return the last thing that a dead child said, before the stacks that Python and ggml print."""
     lines = output.partition("Fatal Python error")[0].splitlines()
     said = [line for line in lines if line.strip() and not line.startswith(("/", "#"))]
-    return safe_line(said[-1], 200) if said else ""
+    return safe_line(said[-1], MAX_LAST_WORDS) if said else ""
 
 
 class Child:
-    """Runs `function(link, *arguments)`."""
+    """The parent's handle on a process that runs `function(link, *arguments)`."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any, env: Mapping[str, str] | None = None) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)
@@ -178,7 +193,7 @@ class Child:
             self.process.stdin.flush()
 
     def messages(self) -> Iterator[Any]:
-        """Until the function returns or the child is closed. Its failure or death is raised."""
+        """Yield the child's messages until its function returns or it is closed. Raise its failure or death."""
         assert self.process.stdout is not None
         while True:
             try:
@@ -199,7 +214,7 @@ class Child:
                 return
 
     def answer(self, progress: Progress = silent) -> Any:
-        """The next message that is no status."""
+        """Wait for the child's next message, and pass any `Status` to `progress` meanwhile."""
         for message in self.messages():
             if not isinstance(message, Status):
                 return message.value if isinstance(message, Returned) else message
@@ -210,18 +225,16 @@ class Child:
         """Return the error that says how the child died, and keep what it printed in the log file."""
         code = self.process.wait()
         name = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit code {code}"
-        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - OUTPUT_BYTES_KEPT))
+        size = self.log.seek(0, os.SEEK_END)
+        self.log.seek(max(0, size - OUTPUT_BYTES_KEPT))
         output = self.log.read().decode(errors="replace")
         where = keep_details(f"{output}\nWorker {self.process.pid} died ({name}).")
         said = last_words(output)
-        cure = {
-            "SIGKILL": "If nobody killed it, memory ran out: use a smaller model or context",
-            "SIGBUS": "The model file was cut or overwritten while in use: start again",
-            "SIGILL": "The engine was built for another processor: build it again on this one",
-        }.get(name, f"It said: {said}" if said else "Start it again")
-        return EngineError(f"The worker died ({name}). {cure}. {where}")
+        remedy = SIGNAL_REMEDIES.get(name, f"It said: {said}" if said else "Start it again")
+        return EngineError(f"The worker died ({name}). {remedy}. {where}")
 
     def close(self) -> None:
+        """Close the child's input, which tells it to end, and kill it if it does not."""
         assert self.process.stdin is not None
         self.closing = True
         with suppress(OSError):
@@ -237,6 +250,7 @@ class Child:
 
 
 def isolated(function: Callable[..., T], *arguments: Any, progress: Progress = silent) -> T:
+    """Run `function(link, *arguments)` in a child process, and return its result."""
     with Child(function, *arguments) as child:
         result: T = child.answer(progress)
         return result

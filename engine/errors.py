@@ -1,4 +1,4 @@
-"""Failures that are told to the user in one line: the cause, then the cure."""
+"""Failures that are told to the user in one line: the cause, then the remedy."""
 
 
 class LlmtopError(Exception):

@@ -9,6 +9,7 @@ import platformdirs
 
 
 def cache_folder(name: str) -> Path:
+    """Give the path of one of llmtop's caches, which may not exist yet."""
     root = os.environ.get("LLMTOP_CACHE") or platformdirs.user_cache_dir("llmtop")
     return Path(root) / name
 

@@ -24,6 +24,7 @@ MACOS_FREE_PAGES = ("vm.page_free_count", "vm.page_pageable_external_count", "vm
 
 
 def read(path: Path) -> str:
+    """Give the text of a file of the kernel's, or "" if this system lacks it."""
     try:
         return path.read_text().strip()
     except OSError:
@@ -31,6 +32,7 @@ def read(path: Path) -> str:
 
 
 def sysctl(name: str) -> str:
+    """Give a setting of the macOS kernel, or "" on any other system."""
     if sys.platform != "darwin":
         return ""
     return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, check=False).stdout.strip()
@@ -46,20 +48,25 @@ def own_cgroups(controller: str, pid: int = 0) -> Iterator[Path]:
 
 
 def quota_cores(pid: int = 0) -> float:
+    """Give the number of cores that a process's control groups allow it, which is infinite without a quota."""
     quotas = [math.inf]
     for group in own_cgroups("cpu", pid):
-        words = read(group / "cpu.max").split() or [read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        # Version 2 has the quota and its period in one file, and version 1 in two. No quota reads "max" or -1.
+        words = read(group / "cpu.max").split() or [read(group / "cpu.cfs_quota_us"), read(group / "cpu.cfs_period_us")]
         if all(word.isdigit() for word in words):
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas)
 
 
 def physical_cores(pid: int = 0) -> list[int]:
-    """One processor number for each physical core that a process may use."""
+    """Give the lowest processor number of each physical core that a process may use."""
     if not hasattr(os, "sched_getaffinity"):
         return list(range(psutil.cpu_count(logical=False) or 1))
-    allowed = sorted(os.sched_getaffinity(pid), reverse=True)
-    return sorted({read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu: cpu for cpu in allowed}.values())
+    first_of_core: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(pid)):
+        siblings = read(CPUS / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+        first_of_core.setdefault(siblings, cpu)
+    return list(first_of_core.values())
 
 
 def parse_cpu_list(text: str) -> set[int]:
@@ -121,6 +128,7 @@ def default_threads() -> int:
 
 
 def memory_limit() -> int | None:
+    """Give the tightest limit of this process's control groups in bytes, if there is one."""
     limits = (read(group / name) for group in own_cgroups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
     return min((int(limit) for limit in limits if limit.isdigit()), default=None)
 
@@ -145,21 +153,27 @@ def free_memory() -> int:
 def processor_name() -> str:
     lines = read(Path("/proc/cpuinfo")).splitlines()
     name = next((line.partition(":")[2] for line in lines if line.startswith("model name")), "")
-    return " ".join((name or sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()).split())
+    name = name or sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
+    return " ".join(name.split())
 
 
 def last_cache_bytes() -> int | None:
-    """Summed over the separate caches of the last level."""
-    caches = {
-        (read(f / "level"), read(f / "shared_cpu_list")): read(f / "size") for f in CPUS.glob("cpu*/cache/index*")
-    }
-    last = max((level for level, _ in caches), default="")
-    sizes = [int(size[:-1]) << 10 for (level, _), size in caches.items() if level == last and size.endswith("K")]
-    return sum(sizes) or int(sysctl("hw.l3cachesize") or sysctl("hw.perflevel0.l2cachesize") or 0) or None
+    """Give the size of the processor's last level of cache, summed over the separate caches of that level."""
+    # Each processor lists every cache that it uses, so a cache is known by its level and by who shares it.
+    sizes = {}
+    for folder in CPUS.glob("cpu*/cache/index*"):
+        sizes[read(folder / "level"), read(folder / "shared_cpu_list")] = read(folder / "size")  # such as "512K"
+    last_level = max((level for level, _ in sizes), default="")
+    total = 0
+    for (level, _), size in sizes.items():
+        if level == last_level and size.endswith("K"):
+            total += int(size.removesuffix("K")) * 1024
+    return total or int(sysctl("hw.l3cachesize") or sysctl("hw.perflevel0.l2cachesize") or 0) or None
 
 
 @cache
 def this_machine() -> Machine:
+    """Describe the machine as this process may use it, within the limits of any container."""
     total = int(psutil.virtual_memory().total)
     cores = usable_cores()
     fast_cores = default_threads()

@@ -9,8 +9,8 @@ CacheType = Literal["f16", "f32", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"
 CACHE_TYPES = get_args(CacheType)
 DEFAULT_CONTEXT = 4096
 DEFAULT_TOKENS = 128
-DEFAULT_THRESHOLD = 0.05
-DEFAULT_DRIFT = 0.20
+DEFAULT_THRESHOLD = 0.05  # the least change of a speed that matters, as a share of it
+DEFAULT_DRIFT = 0.20  # the share by which the machine's own speed may differ between two recordings
 DEFAULT_BENCH_BUDGET = 27  # seconds, so that a whole gate ends within 30
 DEFAULT_BENCH_TIMEOUT = 900  # seconds
 MAX_THREADS = 1024
@@ -45,6 +45,8 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
+    """How the next token is picked. A temperature of 0 is greedy, and a `top_k` of 0 keeps all tokens."""
+
     temperature: Annotated[float, Meta(ge=0)] = 0.0
     top_k: Tokens = 0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0

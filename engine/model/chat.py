@@ -63,6 +63,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def raise_exception(message: str) -> None:
+    """Let a template refuse a conversation. Templates call this by its name."""
     raise TemplateError(message)
 
 
@@ -98,6 +99,7 @@ def bounded(max_characters: int) -> Iterator[None]:
 
 
 def render(template: str, prompt: str, bos: str, eos: str, **special_tokens: str) -> str:
+    """Run a template on a conversation of one message from the user, up to where the answer begins."""
     sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, *EXTENSIONS])
     sandbox.filters["tojson"] = to_json
     try:
@@ -121,11 +123,12 @@ def render(template: str, prompt: str, bos: str, eos: str, **special_tokens: str
 
 
 def encode_chat(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """Ids of a one-message conversation, or of the bare prompt when the file has no template."""
+    """Give the ids of a one-message conversation, or of the bare prompt when the file has no template."""
     template = tokenizer.file.get("tokenizer.chat_template", str, "")
     if not template:
         return tokenizer.encode(prompt)
-    bos, eos = ("" if token is None else tokenizer.label(token) for token in (tokenizer.bos, tokenizer.eos))
+    bos = "" if tokenizer.bos is None else tokenizer.label(tokenizer.bos)
+    eos = "" if tokenizer.eos is None else tokenizer.label(tokenizer.eos)
     special_tokens = {}
     for name, role in SPECIAL_TOKENS.items():
         if (token := tokenizer.named_token(role)) is not None:

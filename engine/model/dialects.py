@@ -76,7 +76,7 @@ class Contents:
         return str(self.metadata.get(key, ""))
 
     def copy_key(self, source: str, target: str) -> None:
-        """A value that the file already has under llama.cpp's name is kept."""
+        """Copy a value to llama.cpp's name for it, unless the file already has one there."""
         if source in self.metadata:
             self.metadata.setdefault(target, self.metadata[source])
 
@@ -98,6 +98,7 @@ def is_ollamas_gemma3(contents: Contents) -> bool:
 
 
 def gemma3(contents: Contents) -> None:
+    """Rename the keys of the two ropes, and add the constants that Ollama's engine has built in."""
     if not is_ollamas_gemma3(contents):
         return
     metadata = contents.metadata
@@ -120,6 +121,7 @@ def gemma4(contents: Contents) -> None:
 
 
 def gpt_oss(contents: Contents) -> None:
+    """Respell the architecture's name in every key, and rename the tensors of attention and its norm."""
     metadata = {key.replace("gptoss.", "gpt-oss.", 1): value for key, value in contents.metadata.items()}
     metadata["general.architecture"] = "gpt-oss"
     metadata[PRETOKENIZER] = "gpt-4o"
@@ -147,6 +149,7 @@ def llama(contents: Contents) -> None:
 
 
 def mistral3(contents: Contents) -> None:
+    """Rename the keys of YaRN and of the attention's temperature, and name the pre-tokenizer."""
     scaling = "mistral3.rope.scaling"
     contents.copy_key(f"{scaling}.beta_fast", f"{scaling}.yarn_beta_fast")
     contents.copy_key(f"{scaling}.beta_slow", f"{scaling}.yarn_beta_slow")

@@ -1,5 +1,6 @@
 """An opened model: metadata with checked types, and memory-mapped tensors."""
 
+import codecs
 import math
 import mmap
 import re
@@ -18,6 +19,7 @@ from engine.model.kinds import check_is_language_model
 T = TypeVar("T", int, float, str, bool)
 MAX_LAYERS = 1024
 MAX_NAME = 200
+SNIFFED_BYTES = 64  # enough to recognize each of the LOOKALIKES
 SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 # How files begin that people mistake for models, what they are, and what to do.
@@ -30,22 +32,26 @@ LOOKALIKES = [
 
 
 def map_gguf(path: Path) -> mmap.mmap:
+    """Map a GGUF file into memory, or tell the user what the file is instead."""
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file. Give the path of a .gguf model.")
         with path.open("rb") as file:
-            start = file.read(64)
+            start = file.read(SNIFFED_BYTES)
             if start.startswith(b"GGUF"):
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise InputError(f"Cannot open {path}: {error.strerror}. Check the path and its permissions.") from None
     if not start:
         raise InputError(f"{path} is empty. Download it again.")
-    start = start.removeprefix(b"\xef\xbb\xbf").lstrip()
-    raise InputError(next(f"{path} is {verdict}." for starts, verdict in LOOKALIKES if start.startswith(starts)))
+    start = start.removeprefix(codecs.BOM_UTF8).lstrip()
+    verdict = next(verdict for starts, verdict in LOOKALIKES if start.startswith(starts))  # The last fits any file.
+    raise InputError(f"{path} is {verdict}.")
 
 
 class Stamp(NamedTuple):
+    """Tells one version of a file from another."""
+
     inode: int
     modified_ns: int
 
@@ -59,7 +65,7 @@ def stamp(path: Path) -> Stamp | None:
 
 
 def shards_of(path: Path) -> list[Path]:
-    """All parts of a split model, by the name of any."""
+    """List all parts of a split model, given the path of any one of them."""
     if not (name := SHARD.fullmatch(path.name)):
         return [path]
     count = int(name["count"])
@@ -70,7 +76,10 @@ def shards_of(path: Path) -> list[Path]:
 
 
 class ModelFile:
-    """Keys that begin with a dot are the architecture's own: `.block_count` reads `llama.block_count`."""
+    """The metadata and tensors of a GGUF model, with its shards joined and in llama.cpp's spelling.
+
+    Keys that begin with a dot are the architecture's own: `.block_count` reads `llama.block_count`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -87,9 +96,11 @@ class ModelFile:
         self.repaired_keys = dialects.repaired_keys(original, repaired)
         self.upstream_refuses = dialects.upstream_refuses(original)
         self.architecture = self.get("general.architecture", str)
-        self.name = (self.get("general.name", str, "") or path.stem.encode(errors="replace").decode())[:MAX_NAME]
+        name = self.get("general.name", str, "") or path.stem.encode(errors="replace").decode()
+        self.name = name[:MAX_NAME]
 
     def join_shards(self) -> None:
+        """Add the tensors of the later shards to those of the first, which holds the metadata."""
         count = self.get("split.count", int, 1)
         if count <= 1:
             self.paths = self.paths[:1]
@@ -98,14 +109,21 @@ class ModelFile:
                 f"{self.path} is one of {count} shards. Keep their names, NAME-00001-of-{count:05}.gguf and so on."
             )
         for path in self.paths[1:]:
-            self.tensors |= HeaderParser(path, map_gguf(path)).parse()[1]
+            _, tensors = HeaderParser(path, map_gguf(path)).parse()
+            self.tensors |= tensors
         if len(self.tensors) != self.get("split.tensors.count", int, len(self.tensors)):
             raise InputError(f"The shards of {self.path} do not belong together. Download them again.")
 
     def is_overwritten(self) -> bool:
-        """A file that was deleted or replaced stays mapped as it was. One that is written to changes under the map."""
-        pairs = ((then, stamp(part)) for part, then in self.stamps.items())
-        return any(then and now and now.inode == then.inode and now != then for then, now in pairs)
+        """Tell whether a shard was written to since it was opened, which changes the mapped weights.
+
+        A file that was deleted or replaced stays mapped as it was, and does not count.
+        """
+        for part, then in self.stamps.items():
+            now = stamp(part)
+            if then and now and now.inode == then.inode and now.modified_ns != then.modified_ns:
+                return True
+        return False
 
     def full_key(self, key: str) -> str:
         return self.architecture + key if key.startswith(".") else key
@@ -117,6 +135,7 @@ class ModelFile:
         return InputError(f"{self.path}: the key {self.full_key(key)} {problem}. Download or convert the model again.")
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """Read a key as the type `kind`. Without a default, the key must be there."""
         self.keys_read.add(self.full_key(key))
         value = self.metadata.get(self.full_key(key), default)
         if value is None:
@@ -128,13 +147,14 @@ class ModelFile:
         return kind(value)
 
     def size(self, key: str, default: int | None = None, *, least: int = 1, most: int = 1 << 31) -> int:
+        """Read a whole number that must lie between `least` and `most`."""
         value = self.get(key, int, default)
         if not least <= value <= most:
             raise self.bad_key(key, f"is {value:,}, outside {least:,} to {most:,}")
         return value
 
     def per_layer(self, key: str, default: int | None = None) -> list[int]:
-        """A count that files give once, or once for each layer."""
+        """Read a count for each layer. Files give it either once for all, or as an array."""
         value = self.metadata.get(self.full_key(key))
         if not isinstance(value, np.ndarray):
             return [self.size(key, default, least=0)] * self.layers
@@ -143,6 +163,7 @@ class ModelFile:
         return [int(count) for count in value[: self.layers]]
 
     def numbers(self, key: str, count: int) -> NDArray[Any] | None:
+        """Read an array of at least `count` numbers, or give None if the key is missing."""
         value = self.metadata.get(self.full_key(key))
         if value is not None and (not isinstance(value, np.ndarray) or len(value) < count):
             raise self.bad_key(key, f"should hold {count:,} numbers")
@@ -161,22 +182,24 @@ class ModelFile:
 
     @property
     def layers(self) -> int:
-        """Layers that a token passes through: trailing multi-token-prediction blocks are not among them."""
+        """The number of layers that a token passes through, without trailing multi-token-prediction blocks."""
         blocks = self.size(".block_count", most=MAX_LAYERS)
         return blocks - self.size(".nextn_predict_layers", 0, least=0, most=blocks - 1)
 
     def running_tensors(self) -> dict[str, Tensor]:
-        """Those that take part in decoding text."""
-        blocks = range(self.layers, self.size(".block_count")) if self.has(".block_count") else ()
-        idle = (*dialects.EMBEDDED_PREFIXES, *(f"blk.{block}." for block in blocks))
-        return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(idle)}
+        """Give the tensors that take part in decoding text."""
+        idle_prefixes: tuple[str, ...] = dialects.EMBEDDED_PREFIXES
+        if self.has(".block_count"):
+            prediction_blocks = range(self.layers, self.size(".block_count"))
+            idle_prefixes += tuple(f"blk.{block}." for block in prediction_blocks)
+        return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(idle_prefixes)}
 
     @property
     def hears(self) -> bool:
         return self.architecture == "whisper"
 
     def encoder_tensors(self) -> set[str]:
-        """Those that are read once for each window of sound, and not for each token."""
+        """Name the tensors that are read once for each window of sound, and not for each token."""
         return {name for name in self.tensors if re.match(r"enc\.|blk\.\d+\.cross_[kv]\.", name)}
 
     @property
@@ -188,7 +211,7 @@ class ModelFile:
         return sum(tensor.data.nbytes for tensor in self.tensors.values())
 
     def bytes_by_type(self) -> dict[str, int]:
-        """The real mix of weight types, largest first, whatever the file's name says."""
+        """Give the real mix of weight types, largest first, whatever the file's name says."""
         mix: Counter[str] = Counter()
         for tensor in self.tensors.values():
             mix[tensor.type] += tensor.data.nbytes

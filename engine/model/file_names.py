@@ -60,6 +60,7 @@ def choose(names: list[str], quant: str | None) -> list[str]:
 
 
 def parts_of(name: str, names: list[str]) -> list[str]:
+    """List all shards of the model that the file `name` belongs to, in order."""
     shard = SHARD.fullmatch(name)
     if shard is None:
         return [name]

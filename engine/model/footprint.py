@@ -11,7 +11,7 @@ from engine.model.windows import cached_positions, sliding_windows
 
 LOOKED_UP = ("token_embd.weight", "per_layer_token_embd.weight", "position_embd.weight")  # a token reads one row
 FLOAT32_BYTES = 4
-ATTENTION_TENSORS = ("attn_k", "attn_qkv", "attn_kv_a_mqa")
+ATTENTION_TENSORS = ("attn_k", "attn_v", "attn_qkv", "attn_kv_a_mqa")
 
 
 class LayerState(NamedTuple):
@@ -95,32 +95,36 @@ def own_caches(file: ModelFile) -> int:
 
 def cached_elements(file: ModelFile, layer: int, heads: int, kv_heads: int, *, slides: bool) -> int:
     """Give the number of key and value elements that a layer stores for a token."""
-    tensors = {name: file.tensors.get(f"blk.{layer}.{name}.weight") for name in (*ATTENTION_TENSORS, "attn_v")}
-    if latent := tensors["attn_kv_a_mqa"]:
+    tensors = {name: file.tensors.get(f"blk.{layer}.{name}.weight") for name in ATTENTION_TENSORS}
+    if latent := tensors["attn_kv_a_mqa"]:  # Latent attention stores one compressed vector for both.
         return len(latent.data)
     if keys := tensors["attn_k"]:
-        return len(keys.data) + len((tensors["attn_v"] or keys).data)
-    if not tensors["attn_qkv"] or f"blk.{layer}.ssm_a" in file.tensors:
+        values = tensors["attn_v"] or keys
+        return len(keys.data) + len(values.data)
+    is_recurrent = f"blk.{layer}.ssm_a" in file.tensors
+    if not tensors["attn_qkv"] or is_recurrent:
         return 0
-    size = (largest(file, ".embedding_length") or 0) // max(1, heads)
+
+    # A fused matrix does not show where its parts end, so the sizes come from the metadata.
+    head_size = (largest(file, ".embedding_length") or 0) // max(1, heads)
     lengths = 0
     for key in (".attention.key_length", ".attention.value_length"):
         windowed_length = largest(file, f"{key}_swa") if slides else None  # Gemma 4's windowed heads are smaller.
-        lengths += windowed_length or largest(file, key) or size
+        lengths += windowed_length or largest(file, key) or head_size
     return kv_heads * lengths
 
 
 def recurrent_elements(file: ModelFile, layer: int) -> int:
-    taps = next(
-        filter(None, (file.tensors.get(f"blk.{layer}.{n}.weight") for n in ("ssm_conv1d", "shortconv.conv"))), None
-    )
-    if taps is None:
+    """Give the number of elements in the state of a recurrent layer, or 0 for a layer that attends."""
+    convolution = file.tensors.get(f"blk.{layer}.ssm_conv1d.weight")  # [channels, taps]
+    convolution = convolution or file.tensors.get(f"blk.{layer}.shortconv.conv.weight")
+    if convolution is None:
         return 0
-    return (
-        taps.weights
-        - len(taps.data)
-        + (largest(file, ".ssm.inner_size") or 0) * (largest(file, ".ssm.state_size") or 0)
-    )
+    channels = len(convolution.data)
+    past_inputs = convolution.weights - channels  # Each channel keeps an input for every tap but the newest.
+    inner_size = largest(file, ".ssm.inner_size") or 0
+    state_size = largest(file, ".ssm.state_size") or 0
+    return past_inputs + inner_size * state_size
 
 
 def footprint(file: ModelFile, cache_type: str = "f16", *, batch: int = 0, windowed: bool = True) -> Footprint:

@@ -1,7 +1,14 @@
 """Parses a GGUF header, trusting none of its counts.
 
 `gguf.GGUFReader` needs 13 s and 700 MB for a vocabulary of 262,144 tokens and refuses a whole file for one unknown
-tensor type, so this reads the format directly.
+tensor type, so this reads the format directly. All numbers are little-endian:
+
+    "GGUF", version (u32), number of tensors (u64), number of keys (u64)
+    each key:     name (string), type (u32), value
+    each tensor:  name (string), dimensions (u32), their lengths (u64 each), type (u32), offset (u64)
+    padding up to the alignment, and then the tensors' data
+
+A string is its length (u64) and its bytes. An array is its elements' type (u32), their number (u64) and the elements.
 """
 
 import bisect
@@ -23,6 +30,10 @@ MAX_TENSORS = 262_144
 MAX_STRINGS = 4_194_304  # over all string arrays; the largest vocabularies hold under a million with their merges
 MAX_STRING_BYTES = 64 << 20
 MAX_DIMENSIONS = 4
+MAX_NAME_SHOWN = 80  # characters of a tensor's name in an error
+MAGIC = b"GGUF"
+DEFAULT_ALIGNMENT = 32
+LENGTH_BYTES = 8  # before each string
 
 SCALARS = {
     GGUFValueType.UINT8: "<B",
@@ -41,6 +52,8 @@ read_length = struct.Struct("<Q").unpack_from
 
 
 class WeightType(NamedTuple):
+    """A quantization type, which stores each block of `block_weights` weights in `block_bytes` bytes."""
+
     name: str
     block_weights: int
     block_bytes: int
@@ -55,6 +68,8 @@ WEIGHT_TYPES = {
 
 
 class TensorEntry(NamedTuple):
+    """What the header says about one tensor."""
+
     name: str
     shape: tuple[int, ...]
     type_id: int
@@ -73,9 +88,11 @@ class Strings:
         return self.count
 
     def read(self) -> list[bytes]:
-        items, end, buffer = [], self.offset, self.buffer
+        items = []
+        buffer = self.buffer  # a local, since the loop runs for every token
+        end = self.offset
         for _ in range(self.count):
-            start = end + 8
+            start = end + LENGTH_BYTES
             end = start + read_length(buffer, end)[0]
             items.append(buffer[start:end])
         return items
@@ -83,6 +100,8 @@ class Strings:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """A tensor whose weights stay as the file stores them."""
+
     name: str
     shape: tuple[int, ...]  # numpy order: the last axis is a row
     type: str
@@ -94,20 +113,30 @@ class Tensor:
 
 
 class HeaderParser:
+    """Reads one file's header from front to back. `offset` is the next byte to read."""
+
     def __init__(self, path: Path, buffer: mmap.mmap) -> None:
-        self.path, self.buffer, self.offset = path, buffer, 4
+        self.path = path
+        self.buffer = buffer
+        self.offset = len(MAGIC)
         self.strings_left = MAX_STRINGS
 
     def parse(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Give the file's metadata and its tensors, each by name."""
         self.check_version(self.number("<I"))
         tensor_count = self.count("tensors", MAX_TENSORS)
         key_count = self.count("keys", MAX_KEYS)
-        metadata = {self.string(): self.value(self.number("<I")) for _ in range(key_count)}
+        metadata = {}
+        for _ in range(key_count):
+            key = self.string()
+            kind = self.number("<I")
+            metadata[key] = self.value(kind)
         entries = [self.tensor_entry() for _ in range(tensor_count)]
-        alignment = metadata.get("general.alignment", 32)
+        alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
             raise self.damaged("its alignment is no power of two")
-        data_start = -(-self.offset // alignment) * alignment
+        padding = -self.offset % alignment
+        data_start = self.offset + padding
         offsets = sorted(entry.offset for entry in entries)
         tensors = {entry.name: self.tensor(entry, data_start, offsets) for entry in entries}
         if len(tensors) < tensor_count:
@@ -117,26 +146,28 @@ class HeaderParser:
     def damaged(self, cause: str) -> InputError:
         return InputError(f"{self.path} is damaged: {cause}. Download it again.")
 
-    def cut(self, needed: int) -> InputError:
+    def cut_short(self, needed: int) -> InputError:
         size = len(self.buffer)
         return InputError(f"{self.path} is cut short: it has {size:,} bytes of at least {needed:,}. Download it again.")
 
     def check_version(self, version: int) -> None:
-        if version and not version & 0xFFFF:
+        if version and not version & 0xFFFF:  # A small number with its bytes swapped has an empty low half.
             raise InputError(f"{self.path} is a big-endian GGUF file. Get the little-endian one.")
         if version < 2:
             raise InputError(f"{self.path} is GGUF version {version}, which is obsolete. Get a newer conversion.")
         if version > 3:
             raise InputError(f"{self.path} is GGUF version {version}; llmtop reads 2 and 3. Update llmtop.")
 
-    def take(self, size: int) -> int:
-        start, self.offset = self.offset, self.offset + size
+    def advance(self, size: int) -> int:
+        """Move past `size` bytes, and give the offset at which they begin."""
+        start = self.offset
+        self.offset += size
         if self.offset > len(self.buffer):
-            raise self.cut(self.offset)
+            raise self.cut_short(self.offset)
         return start
 
     def number(self, layout: str) -> Any:
-        return struct.unpack_from(layout, self.buffer, self.take(struct.calcsize(layout)))[0]
+        return struct.unpack_from(layout, self.buffer, self.advance(struct.calcsize(layout)))[0]
 
     def count(self, what: str, limit: int) -> int:
         count: int = self.number("<Q")
@@ -145,10 +176,11 @@ class HeaderParser:
         return count
 
     def string(self) -> str:
-        start = self.take(self.count("bytes in one string", MAX_STRING_BYTES))
+        start = self.advance(self.count("bytes in one string", MAX_STRING_BYTES))
         return self.buffer[start : self.offset].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
+        """Read the value of a key. An array of numbers stays in the mapped file."""
         if kind == GGUFValueType.STRING:
             return self.string()
         if kind != GGUFValueType.ARRAY:
@@ -158,8 +190,9 @@ class HeaderParser:
             return self.strings()
         if kind == GGUFValueType.ARRAY:
             raise self.damaged("it holds an array of arrays, which llama.cpp refuses too")
-        dtype, count = np.dtype(self.layout(kind)), self.number("<Q")
-        return np.frombuffer(self.buffer, dtype, count, self.take(count * dtype.itemsize))
+        dtype = np.dtype(self.layout(kind))
+        count = self.number("<Q")
+        return np.frombuffer(self.buffer, dtype, count, self.advance(count * dtype.itemsize))
 
     def layout(self, kind: Any) -> str:
         if kind not in SCALARS:
@@ -167,21 +200,25 @@ class HeaderParser:
         return SCALARS[kind]
 
     def strings(self) -> Strings:
+        """Skip an array of strings, and give a handle that can read it later."""
         count = self.count("strings in an array", self.strings_left)
         self.strings_left -= count
-        end, buffer = self.offset, self.buffer
+        buffer = self.buffer  # a local, since the loop runs for every token
+        end = self.offset
         try:
             for _ in range(count):
-                end += 8 + read_length(buffer, end)[0]
+                end += LENGTH_BYTES + read_length(buffer, end)[0]
         except (struct.error, OverflowError):
-            raise self.cut(end + 8) from None
-        return Strings(buffer, self.take(end - self.offset), count)
+            raise self.cut_short(end + LENGTH_BYTES) from None
+        return Strings(buffer, self.advance(end - self.offset), count)
 
     def tensor_entry(self) -> TensorEntry:
-        name, dimensions = self.string(), self.number("<I")
+        name = self.string()
+        dimensions = self.number("<I")
         if dimensions > MAX_DIMENSIONS:
-            raise self.damaged(f"tensor {name[:80]} claims {dimensions:,} dimensions")
-        shape = tuple(self.number("<Q") for _ in range(dimensions))[::-1] or (1,)
+            raise self.damaged(f"tensor {name[:MAX_NAME_SHOWN]} claims {dimensions:,} dimensions")
+        lengths = [self.number("<Q") for _ in range(dimensions)]
+        shape = tuple(reversed(lengths)) or (1,)  # ggml lists the length of a row first, and numpy last.
         type_id = self.number("<I")
         return TensorEntry(name, shape, type_id, offset=self.number("<Q"))
 
@@ -198,12 +235,12 @@ class HeaderParser:
         size = rows * blocks_per_row * weight_type.block_bytes
         start = data_start + entry.offset
         if start + size > len(self.buffer):
-            raise self.cut(start + size)
+            raise self.cut_short(start + size)
         data = np.frombuffer(self.buffer, np.uint8, size, start).reshape(rows, -1)
         return Tensor(entry.name, entry.shape, weight_type.name, data)
 
     def impossible_shape(self, entry: TensorEntry) -> InputError:
-        return self.damaged(f"tensor {entry.name[:80]} has the impossible shape {entry.shape}")
+        return self.damaged(f"tensor {entry.name[:MAX_NAME_SHOWN]} has the impossible shape {entry.shape}")
 
     def unknown_type(self, entry: TensorEntry, data_start: int, offsets: list[int]) -> WeightType:
         """Describe a type that a newer llama.cpp may run, with one row as its block.
@@ -213,8 +250,8 @@ class HeaderParser:
         """
         if entry.type_id < max(WEIGHT_TYPES):
             raise InputError(
-                f"{self.path}: tensor {entry.name[:80]} has weight type {entry.type_id}, which llama.cpp has removed. "
-                "Get the model in a current quantization."
+                f"{self.path}: tensor {entry.name[:MAX_NAME_SHOWN]} has weight type {entry.type_id}, "
+                "which llama.cpp has removed. Get the model in a current quantization."
             )
         following = bisect.bisect_right(offsets, entry.offset)
         end = offsets[following] if following < len(offsets) else len(self.buffer) - data_start

@@ -99,6 +99,7 @@ def cached_model(snapshot: Path, listing: list[str], quant: str | None) -> Path 
 
 
 def is_whole_checkpoint(folder: Path) -> bool:
+    """Tell whether a folder has all the files that a conversion needs."""
     parts = {"model.safetensors"}
     with suppress(OSError, ValueError, KeyError):
         index = json.loads((folder / "model.safetensors.index.json").read_bytes())
@@ -107,6 +108,7 @@ def is_whole_checkpoint(folder: Path) -> bool:
 
 
 def download(repository: str, quant: str | None, progress: Progress) -> Path:
+    """Ask what the repository holds, and fetch the wanted GGUF file or else the checkpoint."""
     from huggingface_hub import list_repo_files
 
     listing = list_repo_files(repository)
@@ -123,6 +125,7 @@ def download(repository: str, quant: str | None, progress: Progress) -> Path:
 
 
 def download_checkpoint(repository: str, listing: list[str], quant: str | None, progress: Progress) -> Path:
+    """Fetch the safetensors files with their config and tokenizer, and return their folder."""
     names = sorted(filter(CHECKPOINT_FILES.fullmatch, listing))
     weights = [name for name in names if name.endswith(".safetensors")]
     if "config.json" not in names or not weights:
@@ -151,6 +154,8 @@ def progress_bar_class(name: str, progress: Progress) -> Any:
     from tqdm import tqdm
 
     class Reporter(tqdm):  # type: ignore[misc]
+        """All bars of one file share the class's two counts of bytes."""
+
         file_size = 0
         furthest = 0
 
@@ -191,6 +196,7 @@ def explain(error: BaseException, repository: str) -> str:
 
 
 def explain_status(status: int) -> str:
+    """Word an HTTP error as `explain` does."""
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return (
             f"cannot be downloaded: access was refused (HTTP {status}). "

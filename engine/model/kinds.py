@@ -7,11 +7,16 @@ from engine.errors import InputError
 from engine.model.header import Tensor
 
 ENCODERS = ("bert", "t5encoder", "gemma-embedding", "llama-embed")
+POOLING_TYPES = ("1", "2", "3", "4")  # mean, first token, last token and rank, in llama_pooling_type
 
 
 def check_is_language_model(path: Path, metadata: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    kind, family = (str(metadata.get(f"general.{key}", "")) for key in ("type", "architecture"))
-    pools, is_causal = (str(metadata.get(f"{family}.{key}", "")) for key in ("pooling_type", "attention.causal"))
+    """Refuse a file that cannot generate text, and say what it is."""
+    # The values are compared as text, because a damaged file can hold any type under these keys.
+    kind = str(metadata.get("general.type", ""))
+    family = str(metadata.get("general.architecture", ""))
+    pools = str(metadata.get(f"{family}.pooling_type", "")) in POOLING_TYPES
+    is_bidirectional = str(metadata.get(f"{family}.attention.causal", "")) == "False"
     if kind == "adapter" or any(name.endswith(".lora_a") for name in tensors):
         verdict = "a LoRA adapter. Give the base model, or merge the two with llama-export-lora"
     elif kind == "imatrix" or "imatrix.chunk_count" in metadata:
@@ -20,7 +25,7 @@ def check_is_language_model(path: Path, metadata: dict[str, Any], tensors: dict[
         verdict = "a vision or audio projector (clip). Give the language model that comes with it"
     elif family == "controlvector":
         verdict = "a control vector. Give the model itself"
-    elif any(name in family for name in ENCODERS) or pools in ("1", "2", "3", "4") or is_causal == "False":
+    elif any(name in family for name in ENCODERS) or pools or is_bidirectional:
         verdict = "an embedding or ranking model, which decodes no text. Give one that generates"
     else:
         return

@@ -10,12 +10,15 @@ def merge(text: str, rank: Rank) -> list[bytes]:
     """Start from characters and join neighbours, lowest rank and then leftmost first, until no pair has a rank."""
     symbols = [character.encode() for character in text]
     count = len(symbols)
+    # The symbols form a linked list. A symbol that was merged into its left neighbour is left empty.
     before = list(range(-1, count - 1))
     after = list(range(1, count + 1))
-    queue: list[tuple[float, int, int, int]] = []
+    queue: list[tuple[float, int, int, int]] = []  # rank, left, right, and their length together
 
     def offer(left: int, right: int) -> None:
-        if left >= 0 and right < count and (order := rank(symbols[left], symbols[right])) is not None:
+        if left < 0 or right >= count:
+            return
+        if (order := rank(symbols[left], symbols[right])) is not None:
             heapq.heappush(queue, (order, left, right, len(symbols[left]) + len(symbols[right])))
 
     for index in range(count - 1):

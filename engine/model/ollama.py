@@ -12,19 +12,26 @@ from engine.model.app_settings import moved_ollama_store
 
 MODEL_LAYER = "application/vnd.ollama.image.model"
 TENSOR_LAYER = "application/vnd.ollama.image.tensor"  # a model for MLX has these in place of a GGUF file
-DEFAULTS = ("registry.ollama.ai", "library")  # host and namespace
+DEFAULT_HOST = "registry.ollama.ai"
+DEFAULT_NAMESPACE = "library"
+MAX_NAMES_SHOWN = 8
 
 
 class Layer(msgspec.Struct, rename="camel"):
+    """One file of a model, such as its weights or its template. The digest names its blob."""
+
     media_type: str
     digest: str
 
 
 class Manifest(msgspec.Struct):
+    """The list of a model's files, which Ollama keeps at manifests/HOST/NAMESPACE/MODEL/TAG."""
+
     layers: list[Layer] | None = None
 
 
 def stores() -> list[Path]:
+    """List the folders in which Ollama may keep models."""
     if chosen := os.environ.get("OLLAMA_MODELS"):
         return [Path(chosen).expanduser()]
     usual = [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
@@ -33,17 +40,30 @@ def stores() -> list[Path]:
 
 
 def short_name(parts: tuple[str, ...]) -> str:
-    """From host, namespace, model and tag to the name that `ollama list` shows."""
+    """Turn host, namespace, model and tag into the name that `ollama list` shows."""
     *path, tag = parts
-    for default in (DEFAULTS[0], "ollama.com"), DEFAULTS[1:]:
-        if path[0] not in default:
-            break
+    if path[0] in (DEFAULT_HOST, "ollama.com"):
         del path[0]
+        if path[0] == DEFAULT_NAMESPACE:
+            del path[0]
     return f"{'/'.join(path)}:{tag}"
 
 
+def normalized(name: str) -> str:
+    """Spell a name that the user typed as `short_name` does, and in lower case."""
+    *path, model = name.lower().split("/")
+    tag = "latest"
+    if ":" in model:  # A colon before the last slash belongs to the host's port.
+        model, _, tag = model.rpartition(":")
+    if not path:
+        path = [DEFAULT_NAMESPACE]
+    if len(path) == 1:
+        path.insert(0, DEFAULT_HOST)
+    return short_name((*path, model, tag))
+
+
 def manifests() -> Iterator[tuple[str, Path, Path]]:
-    """Each model's name, manifest and store."""
+    """Yield each model's name, manifest and store."""
     for store in stores():
         for folder in (store / "manifests-v2", store / "manifests"):
             paths = sorted(folder.glob("*/*/*/*")) if os.access(folder, os.X_OK) else []
@@ -51,6 +71,7 @@ def manifests() -> Iterator[tuple[str, Path, Path]]:
 
 
 def blob_of(manifest: Path, store: Path) -> Path:
+    """Give the path of the GGUF file that a manifest names."""
     try:
         layers = msgspec.json.decode(manifest.read_bytes(), type=Manifest).layers or []
     except (OSError, ValueError) as error:
@@ -64,11 +85,12 @@ def blob_of(manifest: Path, store: Path) -> Path:
 
 
 def find_blob(name: str) -> Path:
-    path, _, tag = name.rpartition(":") if ":" in name.rpartition("/")[2] else (name, "", "latest")
-    parts = path.lower().split("/")
-    wanted = short_name((*DEFAULTS[: max(0, 3 - len(parts))], *parts, tag.lower()))
-    known = {found: (manifest, store) for found, manifest, store in reversed(list(manifests()))}
-    if match := next((place for found, place in known.items() if found.lower() == wanted), None):
-        return blob_of(*match)
-    others = f", or choose from {', '.join(sorted(known)[:8])}" if known else ", or set OLLAMA_MODELS"
+    """Give the GGUF file of a model such as `llama3.2:1b`. Of two stores that have it, the first counts."""
+    wanted = normalized(name)
+    known = set()
+    for found, manifest, store in manifests():
+        if found.lower() == wanted:
+            return blob_of(manifest, store)
+        known.add(found)
+    others = f", or choose from {', '.join(sorted(known)[:MAX_NAMES_SHOWN])}" if known else ", or set OLLAMA_MODELS"
     raise InputError(f"Ollama's store has no model {name}. Run `ollama pull {name}`{others}.")

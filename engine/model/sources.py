@@ -14,6 +14,8 @@ from engine.progress import Progress
 logger = logging.getLogger(__name__)
 
 DEMO = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+MAX_NAMES_SHOWN = 4
+FILE_SUFFIXES = (".gguf", ".safetensors", ".json", ".bin")  # These mark `folder/name` as a path, and no repository.
 REPOSITORY = re.compile(r"(?:(?:https://)?(?:hf\.co|huggingface\.co)/|hf:)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 
 
@@ -23,7 +25,8 @@ def converted(folder: Path, name: str, quant: str | None, progress: Progress, on
     return convert.converted(folder, name, quant, progress, only=only)
 
 
-def local(path: Path, quant: str | None, progress: Progress, name: str = "") -> Path:
+def local_model(path: Path, quant: str | None, progress: Progress, name: str = "") -> Path:
+    """Return the GGUF file for a file or folder on this machine, converting safetensors first."""
     if path.suffix.lower() == ".safetensors" and not path.is_dir():
         return converted(path.parent, name or path.absolute().parent.name, quant, progress, only=path)
     if (path / "config.json").is_file() and any(path.glob("*.safetensors")):
@@ -36,9 +39,9 @@ def local(path: Path, quant: str | None, progress: Progress, name: str = "") -> 
     models = [name for name in files if not is_later_shard(name)]
     if len(models) == 1:
         return path / models[0]
-    found = (
-        f"several models ({', '.join(models[:4])})" if models else "no GGUF file, nor safetensors with a config.json"
-    )
+    found = "no GGUF file, nor safetensors with a config.json"
+    if models:
+        found = f"several models ({', '.join(models[:MAX_NAMES_SHOWN])})"
     raise InputError(f"The folder {path} holds {found}. Give the path of one model.")
 
 
@@ -49,24 +52,43 @@ def resolve(model: str, progress: Progress) -> Path:
     return path
 
 
+def split_quant(model: str) -> tuple[str, str | None]:
+    """Split `NAME:Q8_0` into the name and the quantization, which is None if none is given."""
+    if match := re.fullmatch(r"(.+):([\w.-]+)", model):
+        return match[1], match[2]
+    return model, None
+
+
 def locate(model: str, progress: Progress) -> Path:
+    """Try MODEL as a path, as a name in Ollama's store, as a path with a quantization, and last as a repository."""
+    where, quant = split_quant(DEMO if model == "demo" else model)
     try:
-        if Path(model).expanduser().exists() and not (model == "demo" and Path(model).is_dir()):
-            return local(Path(model).expanduser(), None, progress)
+        path = Path(model).expanduser()
+        is_folder_named_demo = model == "demo" and path.is_dir()
+        if path.exists() and not is_folder_named_demo:
+            return local_model(path, None, progress)
         if model.startswith("ollama:"):
             from engine.model import ollama
 
             return ollama.find_blob(model.removeprefix("ollama:"))
-        where = DEMO if model == "demo" else model
-        where, quant = (match[1], match[2]) if (match := re.fullmatch(r"(.+):([\w.-]+)", where)) else (where, None)
-        if Path(where).expanduser().exists():
-            return local(Path(where).expanduser(), quant, progress)
+        path = Path(where).expanduser()
+        if path.exists():
+            return local_model(path, quant, progress)
     except (OSError, RuntimeError) as error:
         raise InputError(f"Cannot open {model}: {getattr(error, 'strerror', error)}. Check the path.") from None
+
     repository = REPOSITORY.fullmatch(where)
-    if not repository or where.lower().endswith((".gguf", ".safetensors", ".json", ".bin")):
+    if not repository or where.lower().endswith(FILE_SUFFIXES):
         raise InputError(f"There is no file {model}. Check the path, or try `llmtop demo`.")
+    return hub_model(repository[1], quant, progress)
+
+
+def hub_model(repository: str, quant: str | None, progress: Progress) -> Path:
+    """Return the GGUF file for a Hugging Face repository, converting it if it holds a checkpoint."""
     from engine.model import hub
 
-    path = hub.fetch(repository[1], quant, progress)
-    return local(path, quant, progress, repository[1].split("/")[1]) if path.is_dir() else path
+    path = hub.fetch(repository, quant, progress)
+    if not path.is_dir():
+        return path
+    _owner, name = repository.split("/")
+    return local_model(path, quant, progress, name)

@@ -21,6 +21,8 @@ HUB_LAYOUT = "models--*/snapshots/*/**/"
 
 
 class Found(NamedTuple):
+    """A model that the picker can offer."""
+
     source: str  # what MODEL would be
     name: str
     size: int | None
@@ -29,7 +31,7 @@ class Found(NamedTuple):
 
 
 def folders() -> list[tuple[str, Path, str]]:
-    """Each store's name and folder, and where below it the files are."""
+    """List each store's name and folder, and the pattern of the subfolders that hold its files."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     llama_cache = os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir(
@@ -46,7 +48,7 @@ def folders() -> list[tuple[str, Path, str]]:
 
 
 def described(path: Path, source: str, name: str, store: str) -> Iterator[Found]:
-    """Nothing for what is no language model, such as a projector or a cut download."""
+    """Yield the model in a file, or nothing if it is no language model, such as a projector or a cut download."""
     with suppress(InputError):
         model = describe_model(ModelFile(path))
         yield Found(source, name, model.weight_bytes, model.main_type, store)

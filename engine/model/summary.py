@@ -7,6 +7,7 @@ from engine.records.descriptions import ModelInfo
 
 
 def largest(file: ModelFile, key: str) -> int | None:
+    """Read a size that may be missing, or given for each layer. Of several, give the largest."""
     value = file.metadata.get(file.full_key(key))
     if isinstance(value, np.ndarray) and len(value) and value.dtype.kind in "iu":
         return int(value.max())
@@ -14,6 +15,7 @@ def largest(file: ModelFile, key: str) -> int | None:
 
 
 def describe_model(file: ModelFile) -> ModelInfo:
+    """Describe a model for a recording's header. A size that the file does not give is None."""
     heads = largest(file, ".attention.head_count")
     return ModelInfo(
         name=file.name,

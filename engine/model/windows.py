@@ -24,23 +24,23 @@ class Pattern(NamedTuple):
 # A window in the file of any other architecture counts only if the file also flags the layers that use it.
 # Mistral and Phi-3 files name a window that llama.cpp leaves unused.
 PATTERNS = {
-    "afmoe": Pattern(4),
-    "cohere2": Pattern(4),
-    "cohere2moe": Pattern(4, full_first=True),
-    "exaone-moe": Pattern(4),
-    "exaone4": Pattern(4, default_window=4096),
-    "gemma2": Pattern(2, default_window=4096),
-    "gemma3": Pattern(6),
-    "gemma3n": Pattern(5),
-    "gemma4": Pattern(6),
-    "gpt-oss": Pattern(2),
-    "laguna": Pattern(4, full_first=True),
-    "lfm2": Pattern(0),
-    "llama4": Pattern(4, default_window=8192, fixed_window=8192),  # chunks, which are cached as windows are
-    "mellum": Pattern(4),
-    "olmo2": Pattern(4),
-    "plamo3": Pattern(8),
-    "smallthinker": Pattern(4, full_first=True, fixed_window=4096),
+    "afmoe": Pattern(period=4),
+    "cohere2": Pattern(period=4),
+    "cohere2moe": Pattern(period=4, full_first=True),
+    "exaone-moe": Pattern(period=4),
+    "exaone4": Pattern(period=4, default_window=4096),
+    "gemma2": Pattern(period=2, default_window=4096),
+    "gemma3": Pattern(period=6),
+    "gemma3n": Pattern(period=5),
+    "gemma4": Pattern(period=6),
+    "gpt-oss": Pattern(period=2),
+    "laguna": Pattern(period=4, full_first=True),
+    "lfm2": Pattern(period=0),
+    "llama4": Pattern(period=4, default_window=8192, fixed_window=8192),  # chunks, which are cached as windows are
+    "mellum": Pattern(period=4),
+    "olmo2": Pattern(period=4),
+    "plamo3": Pattern(period=8),
+    "smallthinker": Pattern(period=4, full_first=True, fixed_window=4096),
 }
 EXAONE4_WINDOWED_LAYERS = 64  # only the 32B model has windows
 
@@ -53,7 +53,7 @@ def sliding_windows(file: "ModelFile") -> dict[int, int]:
         return {}
     if file.architecture == "exaone4" and file.layers != EXAONE4_WINDOWED_LAYERS:
         return {}
-    pattern = pattern or Pattern(0)
+    pattern = pattern or Pattern(period=0)
     window = file.size(WINDOW_KEY, pattern.default_window, least=0, most=MAX_WINDOW)
     if not window:
         return {}
@@ -73,5 +73,5 @@ def cached_positions(context: int, window: int | None, batch: int = 0) -> int:
     if not window:
         return context
     needed = window + (batch or LLAMA_CPP_BATCH)
-    padded = -(-needed // CACHE_PADDING) * CACHE_PADDING
-    return min(context, padded)
+    padding = -needed % CACHE_PADDING
+    return min(context, needed + padding)

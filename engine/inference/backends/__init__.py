@@ -16,31 +16,33 @@ from engine.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+# These are given by name, so that only the chosen engine is imported.
 BACKENDS = {
     "numpy": "engine.inference.backends.numpy_backend:NumpyBackend",
     "llama.cpp": "engine.inference.backends.llamacpp.backend:LlamaCppBackend",
 }
-LISTENERS = {"numpy": "engine.inference.backends.speech_backend:SpeechBackend"}
+AUDIO_BACKENDS = {"numpy": "engine.inference.backends.speech_backend:SpeechBackend"}
 
 
 def open_tokenizer(file: ModelFile, settings: Settings) -> Tokenizer:
     """Give the tokenizer that belongs to the chosen engine."""
     if settings.engine != "llama.cpp" or file.hears:
         return load_tokenizer(file)
-    from engine.inference.backends.llamacpp import (
-        tokenizer,  # Like the engine itself, it is imported only when it is chosen.
-    )
+    from engine.inference.backends.llamacpp import tokenizer
 
     return tokenizer.load_tokenizer(file, settings.library)
 
 
 def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progress: Progress = silent) -> Backend:
-    """`positions` is how many tokens the context must hold."""
+    """Settle the settings that were left open, check that the model fits in memory, and load it.
+
+    `positions` is how many tokens the context must hold.
+    """
     if settings.engine not in BACKENDS:
         raise InputError(
             f"There is no engine '{settings.engine}'. Set --engine or LLMTOP_ENGINE to {' or '.join(BACKENDS)}."
         )
-    backends = LISTENERS if file.hears else BACKENDS
+    backends = AUDIO_BACKENDS if file.hears else BACKENDS
     if settings.engine not in backends:
         raise InputError(f"{settings.engine} cannot run a speech model. Use --engine {' or '.join(backends)}.")
     context = choose_context(file, settings.context, positions)
@@ -49,6 +51,7 @@ def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progre
     warning = check_fit(file, settings)
     logger.info("Opening %s on the engine %s", file.name, settings.engine)
     backend: Backend = pkgutil.resolve_name(backends[settings.engine])(file, settings, progress)
-    backend.info = replace(backend.info, notes=(*backend.info.notes, *filter(None, [warning])))
+    if warning:
+        backend.info = replace(backend.info, notes=(*backend.info.notes, warning))
     logger.info("The engine is %s, with %s", backend.info, backend.settings)
     return backend

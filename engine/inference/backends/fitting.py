@@ -62,7 +62,8 @@ def split_demand(file: ModelFile, settings: Settings, gpu_layers: int) -> tuple[
         layer = layer_of(name)
         is_tied_head = name == "token_embd.weight" and "output.weight" not in file.tensors
         is_input = name in LOOKED_UP and not is_tied_head  # embeddings always stay in main memory
-        if not is_input and (head if layer is None else layer) >= first_on_gpu:
+        place = head if layer is None else layer
+        if not is_input and place >= first_on_gpu:
             gpu_weights += tensor.data.nbytes
             gpu_reads += reads[name]
         else:

@@ -13,17 +13,23 @@ from engine.settings import Settings
 
 
 class Trace(NamedTuple):
+    """What was measured during one pass."""
+
     stage_ns: NDArray[np.int64]  # in the order of `Backend.stages`
     stage_bytes: dict[int, int]  # of the stages whose traffic depends on routing
     experts: dict[int, list[int]]  # by layer, those that ran
 
 
 class Memory(NamedTuple):
+    """The bytes that an engine holds besides the weights. None means that it cannot tell."""
+
     state: int | None  # KV cache in use, and recurrent state
     scratch: int | None
 
 
 class Backend(Protocol):
+    """An engine with one model loaded. `position` is the number of tokens in its context."""
+
     info: EngineInfo
     settings: Settings  # as they took effect
     stages: list[Stage]  # may grow
@@ -34,15 +40,16 @@ class Backend(Protocol):
         """Do now what would otherwise slow the first step."""
 
     def forward(self, ids: list[int], *, traced: bool = False) -> Floats:
-        """Take in up to `settings.batch` tokens and give the last one's logits, valid until the next call."""
+        """Run up to `settings.batch` tokens and give the last one's logits, valid until the next call."""
 
     def trace(self) -> Trace:
         """Give the times of the last pass, which was traced. On a device all are, and `traced` asks for stepping."""
 
     def all_logits(self, ids: list[int], tap: Tap | None = None) -> Floats:
-        """As `forward`, with logits for every token."""
+        """Do as `forward` does, but give the logits of every token. `tap` is shown each stage's output."""
 
-    def snapshot(self) -> object: ...
+    def snapshot(self) -> object:
+        """Give what `restore` needs to come back to the present context."""
 
     def restore(self, snapshot: object) -> None:
         """Go back to a snapshot whose tokens are still the first ones in the context."""
@@ -60,10 +67,11 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-class Listener(Backend, Protocol):
-    """The backend of a model that hears. Each step gives the number of rows that it made."""
+class AudioBackend(Backend, Protocol):
+    """The backend of a speech model, which has an audio encoder before its decoder."""
 
-    def spectrogram(self, samples: Floats, *, traced: bool = False) -> int: ...
+    def spectrogram(self, samples: Floats, *, traced: bool = False) -> int:
+        """Make the mel spectrogram of one window of sound, and give its number of frames."""
 
     def encode(self, *, traced: bool = False) -> int:
-        """Of the last spectrogram. Tokens attend to the result from now on."""
+        """Encode the last spectrogram, and give the number of positions that tokens attend to from now on."""

@@ -11,28 +11,34 @@ from engine.inference.kernels.tape import Tape
 
 
 class SpeechBackend(NumpyBackend):
+    """The `AudioBackend` for Whisper. Its two encoder tapes make the spectrogram and encode it."""
+
     mel: Floats | None = None
 
     @cached_property
     def samples(self) -> Floats:
         return aligned((WINDOW_SAMPLES,))
 
-    def record_front(self) -> list[Tape]:
-        mel, encoder = self.new_tape(FRAMES), self.new_tape(FRAMES)
-        mel.always_full = encoder.always_full = True
+    def record_encoder(self) -> list[Tape]:
+        mel_tape = self.new_tape(FRAMES)
+        encoder_tape = self.new_tape(FRAMES)
+        mel_tape.always_full = True
+        encoder_tape.always_full = True
         earlier = self.mel
-        self.mel = whisper.spectrogram(Network(self.file, mel), self.samples)
+        self.mel = whisper.spectrogram(Network(self.file, mel_tape), self.samples)
         if earlier is not None:  # the threads may change between the two phases
             self.mel[:] = earlier
-        whisper.encode(Network(self.file, encoder), self.mel)
-        return [mel, encoder]
+        whisper.encode(Network(self.file, encoder_tape), self.mel)
+        return [mel_tape, encoder_tape]
 
     def spectrogram(self, samples: Floats, *, traced: bool = False) -> int:
         self.samples[: len(samples)] = samples
         self.samples[len(samples) :] = 0
-        self.program(self.front[0]).run(0, FRAMES, timed=traced)
+        mel_tape, _ = self.encoder_tapes
+        self.program(mel_tape).run(0, FRAMES, timed=traced)
         return FRAMES
 
     def encode(self, *, traced: bool = False) -> int:
-        self.program(self.front[1]).run(0, FRAMES, timed=traced)
+        _, encoder_tape = self.encoder_tapes
+        self.program(encoder_tape).run(0, FRAMES, timed=traced)
         return whisper.POSITIONS

@@ -12,11 +12,15 @@ from engine.inference.kernels.arrays import Floats
 from engine.inference.kernels.mel import SAMPLE_RATE, WINDOW_SAMPLES
 
 BLOCK_SAMPLES = 1 << 17  # over all channels
-LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
-PAUSE_SAMPLES, PAUSES_SEARCHED = SAMPLE_RATE // 10, 50
+LOWEST_RATE = 1000
+HIGHEST_RATE = 768_000
+LARGEST_SAMPLE = 1e9  # Sound lies between -1 and 1. NaN and infinity both fail a comparison with this.
+PAUSE_SAMPLES = SAMPLE_RATE // 10
+PAUSES_SEARCHED = 50
 
 
 def blocks(path: Path) -> Iterator[Floats]:
+    """Yield a file's sound in short blocks, mixed to mono and resampled."""
     try:
         if not path.is_file() or not path.stat().st_size:
             raise InputError(f"The audio file {path} is {'empty' if path.is_file() else 'missing'}. Check the path.")
@@ -27,7 +31,7 @@ def blocks(path: Path) -> Iterator[Floats]:
             is_last = False
             while not is_last:
                 mono = file.read(BLOCK_SAMPLES // file.channels, "float32", always_2d=True).mean(1)
-                if not (np.abs(mono) < 1e9).all():
+                if not (np.abs(mono) < LARGEST_SAMPLE).all():
                     raise InputError(f"{path} holds samples that are not finite. Export it again.")
                 is_last = not len(mono)
                 yield mono if file.samplerate == SAMPLE_RATE else resampler.resample_chunk(mono, is_last)
@@ -39,15 +43,20 @@ def blocks(path: Path) -> Iterator[Floats]:
 
 
 def quiet_end(samples: Floats) -> int:
-    """The middle of the quietest tenth of a second in a window's last five seconds, so that no word is cut in two."""
+    """Choose where a window ends, so that no word is cut in two.
+
+    That is the middle of the quietest tenth of a second in the window's last five seconds.
+    """
     start = WINDOW_SAMPLES - PAUSES_SEARCHED * PAUSE_SAMPLES
     loudness = np.square(samples[start:WINDOW_SAMPLES]).reshape(PAUSES_SEARCHED, -1).sum(1)
-    return WINDOW_SAMPLES - int(loudness[::-1].argmin()) * PAUSE_SAMPLES - PAUSE_SAMPLES // 2
+    pauses_from_end = int(loudness[::-1].argmin())  # Of equally quiet pauses, the latest wins.
+    return WINDOW_SAMPLES - pauses_from_end * PAUSE_SAMPLES - PAUSE_SAMPLES // 2
 
 
 def windows(name: str) -> Iterator[Floats]:
-    """Of at most 30 s each."""
-    path, pending = Path(name).expanduser(), np.zeros(0, np.float32)
+    """Yield the sound of the file `name`, in windows of at most 30 s."""
+    path = Path(name).expanduser()
+    pending = np.zeros(0, np.float32)
     for block in blocks(path):
         pending = np.concatenate([pending, block])
         while len(pending) > WINDOW_SAMPLES:

@@ -26,7 +26,7 @@ def start_worker(spec: RunSpec) -> Child:
 
 
 def work(link: Link, spec: RunSpec) -> None:
-    """This runs in the worker, which alone imports the engine."""
+    """Load the model and produce its records. This runs in the worker, which alone imports the engine."""
     with collecting_rarely():
         from engine.inference.profiling.producer import LoopProducer
         from engine.stream.worker import Worker

@@ -18,22 +18,23 @@ from engine.model.sources import resolve
 
 
 def logits_of(backend: Backend, ids: list[int]) -> Iterator[Floats]:
-    """For each position, valid until the next is asked for."""
+    """Yield the logits after each position. Each array is valid until the next is asked for."""
     for first in range(0, len(ids), backend.settings.batch):
         yield from backend.all_logits(ids[first : first + backend.settings.batch])
 
 
-def top_logits(link: Link, request: RunSpec) -> Logits:
-    file = ModelFile(resolve(request.model, link.progress))
-    check_audio(file, request.load)
-    tokenizer = open_tokenizer(file, request.settings)
-    ids = prompt_ids(tokenizer, request.load)
-    backend = open_backend(file, request.settings, len(ids), link.progress)
-    if request.load.audio:
+def top_logits(link: Link, spec: RunSpec) -> Logits:
+    """Load the model in this worker, run the prompt, and list the likeliest tokens after each position."""
+    file = ModelFile(resolve(spec.model, link.progress))
+    check_audio(file, spec.load)
+    tokenizer = open_tokenizer(file, spec.settings)
+    ids = prompt_ids(tokenizer, spec.load)
+    backend = open_backend(file, spec.settings, len(ids), link.progress)
+    if spec.load.audio:
         from engine.inference.profiling.speech import hear_first_window  # text models need not load the sound libraries
 
-        hear_first_window(backend, request.load.audio)
-    rank = Ranker(compiler_for(host_target()), file.vocabulary_size, request.load.top)
+        hear_first_window(backend, spec.load.audio)
+    rank = Ranker(compiler_for(host_target()), file.vocabulary_size, spec.load.top)
     first_unusable = None
     positions = []
     for position, logits in enumerate(logits_of(backend, ids)):

@@ -36,40 +36,56 @@ def ollama_note(engine: str) -> str:
     return f"This is llmtop's {engine} engine on Ollama's file. For Ollama's own speed, use llmtop attach."
 
 
+def setup_step(phase: str, *, start_ns: int, wall_ns: int) -> Step:
+    """Describe work that comes before any token."""
+    return Step(run=0, phase=phase, start_ns=start_ns, wall_ns=wall_ns, position=0, tokens=0, stage_ns=None)
+
+
 class Loop:
+    """A loaded model with its prompt. Go through `prepare` once, and then through `run` for each answer."""
+
     def __init__(self, path: Path, settings: Settings, load: Load, progress: Progress) -> None:
-        origin = perf_counter_ns()
+        origin_ns = perf_counter_ns()
         self.given_name = ""  # what the user calls the model
-        self.load, self.progress = load, progress
+        self.asked_settings = settings  # `backend.settings` has those that took effect
+        self.load = load
+        self.progress = progress
+
         progress("Loading the model", 0, 0)
         self.file = ModelFile(path)
         check_audio(self.file, load)
-        self.tokenizer, self.asked = open_tokenizer(self.file, settings), settings
-        self.ids: list[int] = []
-        self.backend = open_backend(self.file, settings, self.read_prompt(), progress)
-        loaded = perf_counter_ns()
+        self.tokenizer = open_tokenizer(self.file, settings)
+        self.ids = self.read_prompt()
+        self.backend = open_backend(self.file, settings, self.positions_needed(), progress)
+        load_ns = perf_counter_ns() - origin_ns
+
         self.backend.compile(batches=len(self.ids) > 1 or load.depth > 1)
-        self.stepper = Stepper(self.backend, self.tokenizer, load.top, origin)
+        self.stepper = Stepper(self.backend, self.tokenizer, load.top, origin_ns)
+        compile_ns = perf_counter_ns() - origin_ns - load_ns
         self.setup = [
-            Step(run=0, phase=phase, start_ns=start - origin, wall_ns=end - start, position=0, tokens=0, stage_ns=None)
-            for phase, start, end in (("load", origin, loaded), ("compile", loaded, perf_counter_ns()))
+            setup_step("load", start_ns=0, wall_ns=load_ns),
+            setup_step("compile", start_ns=load_ns, wall_ns=compile_ns),
         ]
+
         self.process_meter = ProcessMeter(weight_files=self.file.paths)
         self.system_meter = SystemMeter()
         self.device_meter = DeviceMeter()
-        self.start = self.backend.snapshot()
+        self.start = self.backend.snapshot()  # the context that each run begins with
         self.runs = count()
 
-    def read_prompt(self) -> int:
-        """Sets `ids`, and gives the positions that a run needs."""
-        load = self.load
-        self.ids = prompt_ids(self.tokenizer, self.load)
-        least = 1 if self.asked.context else ROOM_FOR_AN_ANSWER
-        answer = least if load.tokens is None else load.tokens
-        return load.depth + len(self.ids) + answer
+    def read_prompt(self) -> list[int]:
+        """Give the ids that each run begins with."""
+        return prompt_ids(self.tokenizer, self.load)
+
+    def positions_needed(self) -> int:
+        """Count the tokens that the context must hold for one run."""
+        answer = self.load.tokens
+        if answer is None:
+            answer = 1 if self.asked_settings.context else ROOM_FOR_AN_ANSWER
+        return self.load.depth + len(self.ids) + answer
 
     def sampler(self) -> Sampler:
-        """Each run draws from the next seed."""
+        """Make the sampler of the present run. Each run draws from the next seed."""
         sampling = replace(self.load.sampling, seed=self.load.sampling.seed + self.stepper.run)
         return Sampler(sampling, suppressed_tokens(self.file))
 
@@ -92,13 +108,15 @@ class Loop:
         )
 
     def set_prompt(self, prompt: str) -> None:
+        """Use another prompt from the next run on. One that does not fit is refused, and changes nothing."""
         load = replace(self.load, prompt=prompt, ids=None, prompt_tokens=None)
         ids = prompt_ids(self.tokenizer, load)
         context = self.backend.settings.context
         if load.depth + len(ids) + (load.tokens or 1) > context:
             raise InputError(f"This prompt of {len(ids):,} tokens does not fit the context of {context:,}. Shorten it.")
         self.backend.compile(batches=True)
-        self.load, self.ids = load, ids
+        self.load = load
+        self.ids = ids
 
     def metered(self, step: Step, *, closely: bool = False) -> Step:
         """Add the counters to a step. `closely` also takes the expensive readings, whether or not they are due."""
@@ -132,16 +150,23 @@ class Loop:
             yield self.stepper.decode(self.sampler(), "warmup")
 
     def run(self) -> Iterator[Step]:
-        """One prompt and its answer."""
+        """Yield the steps of one prompt and its answer."""
         self.stepper.run = next(self.runs)
         self.backend.restore(self.start)
         for number, step in enumerate(self.stepper.prefill(self.ids, "prefill")):
-            step.prompt = None if number else describe_prompt(self.load)
-            yield self.metered(step, closely=not number)
-        sampler, exact = self.sampler(), self.load.tokens
-        for left in reversed(range(self.backend.settings.context - self.backend.position if exact is None else exact)):
+            is_first = number == 0
+            if is_first:
+                step.prompt = describe_prompt(self.load)
+            yield self.metered(step, closely=is_first)
+
+        sampler = self.sampler()
+        # A number of tokens that was asked for is decoded exactly, even past an end token.
+        stops_at_end_token = self.load.tokens is None
+        room = self.backend.settings.context - self.backend.position
+        max_tokens = room if self.load.tokens is None else self.load.tokens
+        for decoded in range(1, max_tokens + 1):
             step = self.stepper.decode(sampler)
-            is_last = not left or (exact is None and step.token in self.tokenizer.end_tokens)
-            yield self.metered(step, closely=is_last)
-            if is_last:
+            has_ended = stops_at_end_token and step.token in self.tokenizer.end_tokens
+            yield self.metered(step, closely=has_ended or decoded == max_tokens)
+            if has_ended:
                 return

@@ -1,4 +1,4 @@
-"""From a request to the loop that serves it."""
+"""Opens the loop that suits a `RunSpec`: the one for text, or the one for speech."""
 
 from pathlib import Path
 
@@ -9,17 +9,18 @@ from engine.progress import Progress
 from engine.records.names import without_folders
 
 
-def open_loop(request: RunSpec, progress: Progress) -> Loop:
+def open_loop(spec: RunSpec, progress: Progress) -> Loop:
+    """Find the model's file, which may mean a download, and load it."""
     kind = Loop
-    if request.load.audio is not None:
+    if spec.load.audio is not None:
         from engine.inference.profiling import audio, speech  # text models need not load the sound libraries
 
-        next(audio.windows(request.load.audio))  # a bad file is refused before a model is downloaded
+        next(audio.windows(spec.load.audio))  # a bad file is refused before a model is downloaded
         kind = speech.SpeechLoop
-    path = resolve(request.model, progress)
-    loop = kind(path, request.settings, request.load, progress)
-    name = without_folders(request.model)
-    is_only_its_folder = name in (".", "..") or path.parent == Path(request.model).expanduser()
+    path = resolve(spec.model, progress)
+    loop = kind(path, spec.settings, spec.load, progress)
+    name = without_folders(spec.model)
+    is_only_its_folder = name in (".", "..") or path.parent == Path(spec.model).expanduser()
     if not is_only_its_folder:
         loop.given_name = name.encode(errors="replace").decode()  # A file's name need not be valid UTF-8.
     return loop

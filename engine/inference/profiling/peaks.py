@@ -1,4 +1,4 @@
-"""Measures this machine's roofs, in a process of their own, and remembers them."""
+"""Measures this machine's peak bandwidth and arithmetic, in a process of their own, and remembers them."""
 
 import logging
 from contextlib import suppress
@@ -26,25 +26,24 @@ logger = logging.getLogger(__name__)
 
 LEAST_BUFFER_BYTES = 512 << 20
 TIMES_THE_CACHE = 4
-READ_PATTERNS = (
-    (1, 2048),
-    (1, 4096),
-    (1, 8192),
-    (2, 2048),
-    (4, 1024),
-    (8, 512),
-    (8, 0),
-)  # streams, bytes prefetched ahead
+# The ways of reading to try, as the number of streams and the bytes prefetched ahead. Processors differ in the best.
+READ_PATTERNS = ((1, 2048), (1, 4096), (1, 8192), (2, 2048), (4, 1024), (8, 512), (8, 0))
+CHUNKS_PER_THREAD = 16
+PAGE_BYTES = 4096
 TRIALS = 3
 # Bandwidth depends on the cores that the threads run on, by half on some virtual machines. A nap lets them move.
-NAPS, NAP_SECONDS = 8, 0.1
-ROUNDS = 20_000
-DISTURBING_CORES = 0.6
+NAPS = 8
+NAP_SECONDS = 0.1
+ROUNDS = 20_000  # of multiply-adds, in each chunk
+OPERATIONS_PER_MULTIPLY_ADD = 2
+STEPS_PER_BYTE_ROUND = 8  # One round of `multiply_bytes` does this many, and one of `multiply_floats` does one.
+BYTES_PER_LANE = 4  # A lane that holds one float holds four integers.
+DISTURBING_CORES = 0.6  # If other programs keep more cores busy, the peaks are soon measured again.
 SECONDS_TO_KEEP_DISTURBED = 600
 
 
 def best_ns(pool: Pool, job: Job, trials: int) -> int:
-    """A peak is the best that was seen: noise only ever slows a probe."""
+    """Give the shortest time of a job in some trials. Noise only ever slows it."""
     cursor = np.zeros(2, np.int64)
     table = pool.bind(np.array([job.words(pool.compiler.address(job.code), cursor, 1)]), np.zeros(1, np.int64))
     durations = []
@@ -56,23 +55,28 @@ def best_ns(pool: Pool, job: Job, trials: int) -> int:
 
 
 def sweep_bytes() -> int:
-    """A buffer of this size pushes everything else out of the caches."""
-    return min(max(LEAST_BUFFER_BYTES, TIMES_THE_CACHE * (this_machine().cache_bytes or 0)), free_memory() // 2)
+    """Give the size of a buffer that pushes everything else out of the caches."""
+    cache_bytes = this_machine().cache_bytes or 0
+    wanted = max(LEAST_BUFFER_BYTES, TIMES_THE_CACHE * cache_bytes)
+    return min(wanted, free_memory() // 2)
 
 
 def measure_peaks(_link: Link, threads: int) -> Peaks:
-    target, chunks = host_target(), 16 * threads
+    """Time three kernels: one only reads memory, one only multiplies floats, and one only multiplies bytes."""
+    target = host_target()
+    chunks = CHUNKS_PER_THREAD * threads
     pool = Pool(compiler_for(target), threads)
     out = np.zeros((chunks, 32), np.float32)
     size = sweep_bytes()
-    size -= size % (chunks * 4096)
+    size -= size % (chunks * PAGE_BYTES)
     memory = np.ones(size, np.uint8)
     inputs = np.full(1024, 0.5, np.float32)
     reads = [probes.read_streams(memory, size, out, streams=n, ahead=ahead).split(chunks) for n, ahead in READ_PATTERNS]
-    operations = 2 * probes.CHAINS * target.lanes * ROUNDS * chunks
+    operations = OPERATIONS_PER_MULTIPLY_ADD * probes.CHAINS * target.lanes * ROUNDS * chunks
     floats = probes.multiply_floats(inputs, ROUNDS, out).split(chunks)
-    integers = probes.multiply_bytes(inputs, ROUNDS // 8, out).split(chunks)
+    integers = probes.multiply_bytes(inputs, ROUNDS // STEPS_PER_BYTE_ROUND, out).split(chunks)
     pool.compiler.prepare((job.code for job in (*reads, floats, integers)), silent)
+
     meter = SystemMeter()
     durations = []
     read = min(reads, key=lambda job: best_ns(pool, job, TRIALS))
@@ -80,11 +84,12 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
         sleep(NAP_SECONDS)
         durations.append([best_ns(pool, job, TRIALS) for job in (read, floats, integers)])
     read_ns, float_ns, integer_ns = map(min, zip(*durations, strict=True))
+
     peaks = Peaks(
         threads=threads,
         gb_s=round(size / read_ns, 2),
         gflop_s=round(operations / float_ns, 1),
-        integer_gop_s=round(4 * operations / integer_ns, 1),
+        integer_gop_s=round(BYTES_PER_LANE * operations / integer_ns, 1),
         buffer_bytes=size,
         measured=datetime.now().astimezone().isoformat(timespec="seconds"),
     )
@@ -97,15 +102,20 @@ def cache_path(threads: int) -> Path:
 
 
 def known_peaks(threads: int) -> Peaks | None:
+    """Give the cached peaks, if there are any. Those that other programs disturbed expire."""
     try:
         path = cache_path(threads)
         peaks = msgspec.json.decode(path.read_bytes(), type=Peaks)
-        return None if peaks.disturbed and time() - path.stat().st_mtime > SECONDS_TO_KEEP_DISTURBED else peaks
+        age_seconds = time() - path.stat().st_mtime
     except (OSError, ValueError):
         return None
+    if peaks.disturbed and age_seconds > SECONDS_TO_KEEP_DISTURBED:
+        return None
+    return peaks
 
 
 def peaks_for(threads: int, progress: Progress, *, again: bool = False) -> Peaks:
+    """Give the peaks for a number of threads. They are measured if none are cached, or if `again` is set."""
     if not again and (peaks := known_peaks(threads)):
         logger.info("Found this machine's peaks in %s", cache_path(threads))
         return peaks

@@ -36,7 +36,9 @@ class LoopProducer:
         self.changes: Changes | None = None  # that the next step announces
         self.file_is_intact = True
         self.numbers_are_finite = True
-        self.preparation = self.loop.prepare(briefly=self.is_only_watched and self.loop.asked.engine == "numpy")
+        self.preparation = self.loop.prepare(
+            briefly=self.is_only_watched and self.loop.asked_settings.engine == "numpy"
+        )
         self.steps = self.all_steps()
 
     @property
@@ -95,6 +97,7 @@ class LoopProducer:
             self.finished = False
 
     def produce(self) -> Iterator[Step | Notice]:
+        """Take one step and yield it, followed by any warning that it gives cause for."""
         step = next(self.steps, None)
         if step is None:
             self.finished = True
@@ -114,6 +117,7 @@ class LoopProducer:
             yield Notice(f"{self.loop.file.path} changed while in use, so tokens may be wrong. Start again.")
 
     def obey(self, command: Command) -> None:
+        """Carry out a command from the dashboard, between two steps."""
         match command:
             case Pause(paused):
                 self.paused = paused

@@ -6,15 +6,17 @@ from engine.model.tokenizer import Tokenizer
 from engine.settings import Load
 
 DEFAULT_PROMPT = "Explain, step by step, how a computer turns a line of text into numbers and back again."
+FILLER_START = 300  # past the control and byte tokens that begin many vocabularies
 FILLER_STRIDE = 7919  # a prime, so that the filler visits the whole vocabulary and, with it, all experts
 
 
 def filler(count: int, vocabulary: int) -> list[int]:
-    """A fixed prompt that needs no tokenizer."""
-    return [(300 + FILLER_STRIDE * position) % vocabulary for position in range(count)]
+    """Make a fixed prompt that needs no tokenizer."""
+    return [(FILLER_START + FILLER_STRIDE * position) % vocabulary for position in range(count)]
 
 
 def check_audio(file: ModelFile, load: Load) -> None:
+    """Refuse a speech model without audio, and audio for a text model."""
     if file.hears and load.audio is None:
         raise InputError(f"{file.name} transcribes speech. Give it some with --audio FILE.")
     if load.audio is not None and not file.hears:
@@ -22,6 +24,7 @@ def check_audio(file: ModelFile, load: Load) -> None:
 
 
 def prompt_ids(tokenizer: Tokenizer, load: Load) -> list[int]:
+    """Give the ids of the load's prompt, in whichever way it was given, and check that the model has them."""
     vocabulary = tokenizer.file.vocabulary_size
     if load.ids is not None:
         ids = list(load.ids)
@@ -31,8 +34,9 @@ def prompt_ids(tokenizer: Tokenizer, load: Load) -> list[int]:
         ids = encode(tokenizer, DEFAULT_PROMPT if load.prompt is None else load.prompt, raw=load.raw)
     if not ids:
         raise InputError("The prompt has no tokens. Give some text, --ids or --prompt-tokens.")
-    if (outside := next((token for token in ids if not 0 <= token < vocabulary), None)) is not None:
-        raise InputError(f"The token id {outside} is out of range. This model takes 0 to {vocabulary - 1}.")
+    for token in ids:
+        if not 0 <= token < vocabulary:
+            raise InputError(f"The token id {token} is out of range. This model takes 0 to {vocabulary - 1}.")
     return ids
 
 

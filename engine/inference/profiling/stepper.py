@@ -29,12 +29,13 @@ class Stepper:
         self.backend = backend
         self.tokenizer = tokenizer
         self.origin_ns = origin_ns
-        self.run = self.decoded = 0
+        self.run = 0
+        self.decoded = 0  # tokens, over all runs
         self.traces_prefill = True
         self.logits: Floats = np.zeros(0, np.float32)
         self.rank = Ranker(compiler_for(host_target()), tokenizer.file.vocabulary_size, top)
         self.characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self.announced = len(backend.stages)
+        self.stages_announced = len(backend.stages)  # the number of stages that the header or some step has told of
         self.context: list[int] = []  # the tokens that the backend holds
         self.not_finite: NotFinite | None = None
         self.stops_if_not_finite = False
@@ -45,7 +46,7 @@ class Stepper:
 
     @property
     def stages(self) -> list[Stage]:
-        return [SAMPLE, *self.backend.stages[: self.announced]]
+        return [SAMPLE, *self.backend.stages[: self.stages_announced]]
 
     @property
     def leaves_clean_passes(self) -> bool:
@@ -53,11 +54,18 @@ class Stepper:
         return (self.backend.settings.trace_every or 0) > 1 + self.passes_to_recover
 
     def is_traced(self, number: int, *, first: bool) -> bool:
-        """One in `trace_every`: the first of them, or the second, so that a short run has both kinds."""
+        """Tell whether the run or token with this number is traced, as one in `trace_every` is.
+
+        That is the first of each group, or else the second, so that even a short run has both kinds.
+        """
         every = self.backend.settings.trace_every
-        return bool(every) and number % (every or 1) == (0 if first or every == 1 else 1)
+        if not every:
+            return False
+        place_in_group = 0 if first or every == 1 else 1
+        return number % every == place_in_group
 
     def finish(self, phase: str, start: int, position: int, tokens: int, *, traced: bool, sample_ns: int = 0) -> Step:
+        """Stop the clock that was read at `start`, and describe the pass that has just run."""
         wall_ns = max(1, perf_counter_ns() - start)
         start_ns = start - self.origin_ns
         step = Step(
@@ -73,14 +81,19 @@ class Stepper:
         if self.steps_devices:
             self.mark_stepping(step, is_stepped=traced)
         if traced or (self.steps_devices and phase in ("prefill", "decode")):
-            trace = self.backend.trace()
-            step.stage_ns = compact(np.concatenate(([sample_ns], trace.stage_ns)))
-            step.stage_bytes = {slot + 1: size for slot, size in trace.stage_bytes.items()} or None
-            step.experts = trace.experts or None
-            if added := self.backend.stages[self.announced :]:
-                step.changes = Changes(stages=added)
-                self.announced = len(self.backend.stages)
+            self.add_trace(step, sample_ns)
         return step
+
+    def add_trace(self, step: Step, sample_ns: int) -> None:
+        """Give a step its times by stage, and announce any stage that ran for the first time."""
+        trace = self.backend.trace()
+        # Sampling is the first stage of a step, so the backend's stages all move up by one.
+        step.stage_ns = compact(np.concatenate(([sample_ns], trace.stage_ns)))
+        step.stage_bytes = {slot + 1: size for slot, size in trace.stage_bytes.items()} or None
+        step.experts = trace.experts or None
+        if added := self.backend.stages[self.stages_announced :]:
+            step.changes = Changes(stages=added)
+            self.stages_announced = len(self.backend.stages)
 
     def mark_stepping(self, step: Step, *, is_stepped: bool) -> None:
         """Mark a pass that was stepped through on a device, and those that it slows after it."""
@@ -104,6 +117,7 @@ class Stepper:
         step.not_finite = self.not_finite
 
     def prefill(self, ids: list[int], phase: str) -> Iterator[Step]:
+        """Add tokens to the context, and yield a step for each batch of them."""
         self.characters.reset()
         for first in range(0, len(ids), self.backend.settings.batch):
             batch = ids[first : first + self.backend.settings.batch]
@@ -118,6 +132,7 @@ class Stepper:
             yield step
 
     def decode(self, sample: Callable[[Floats], int], phase: str = "decode") -> Step:
+        """Sample a token from the last logits, and run it through the model. The step's time covers both."""
         ranking = self.rank(self.logits)
         position = self.backend.position
         traced = phase == "decode" and self.is_traced(self.decoded, first=False)
@@ -136,7 +151,8 @@ class Stepper:
         step.text = self.characters.decode(self.tokenizer.piece(token))
         step.logit = rounded(logit)
         step.top = [
-            Candidate(i, self.tokenizer.label(i), rounded(x)) for i, x in zip(ranking.ids, ranking.logits, strict=True)
+            Candidate(candidate, self.tokenizer.label(candidate), rounded(its_logit))
+            for candidate, its_logit in zip(ranking.ids, ranking.logits, strict=True)
         ]
         step.log_sum_exp = rounded(ranking.log_sum_exp)
         step.entropy = rounded(ranking.entropy)
@@ -144,4 +160,5 @@ class Stepper:
 
 
 def rounded(number: float) -> float | None:
+    """Shorten a number for the recording. JSON has no NaN or infinity, so those become None."""
     return round(float(number), 4) if np.isfinite(number) else None

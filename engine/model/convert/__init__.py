@@ -33,31 +33,39 @@ CONVERTERS: dict[str, Callable[[Checkpoint], Conversion]] = {
     "whisper": whisper.plan,
 }
 TYPES = ("Q8_0", "F32", "F16", "BF16")
+MAX_NAME_CHARACTERS = 80  # of the model's name within the file's
 REVISION = 3  # raised when a converter's output changes, so that cached files are made again
 
 
 def converter_for(folder: Path, quant: str | None) -> Callable[[Checkpoint], Conversion]:
+    """Give the function that plans a checkpoint's conversion, or refuse the checkpoint from its config alone."""
     if quant and quant.upper() not in TYPES:
         raise InputError(f"llmtop converts to {', '.join(TYPES)}, not to {quant}. Use one of those, or llama-quantize.")
     config = read_json(folder / "config.json")
     family = str(config.get("model_type"))
     if family not in CONVERTERS:
-        cure = "Convert it with llama.cpp's convert_hf_to_gguf.py, or find a GGUF of it"
-        raise InputError(f"{folder} holds a {family!r} model, and llmtop converts {', '.join(CONVERTERS)}. {cure}.")
+        remedy = "Convert it with llama.cpp's convert_hf_to_gguf.py, or find a GGUF of it"
+        raise InputError(f"{folder} holds a {family!r} model, and llmtop converts {', '.join(CONVERTERS)}. {remedy}.")
     check_config(folder, config)
     return CONVERTERS[family]
 
 
-def converted(folder: Path, name: str, quant: str | None, progress: Progress, only: Path | None = None) -> Path:
-    plan = converter_for(folder, quant)
-    quant = quant and quant.upper()
-    checkpoint = Checkpoint(folder, only)
+def cached_path(checkpoint: Checkpoint, name: str, quant: str | None) -> Path:
+    """Name a conversion in the cache. The name changes whenever one of the checkpoint's files does."""
+    folder = checkpoint.folder
     sources = sorted({*checkpoint.files, *folder.glob("*.json"), *folder.glob("*.jinja")})
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources if path.exists()]
     digest = hashlib.sha256(ascii((REVISION, stamps)).encode()).hexdigest()[:8]
-    target = (
-        cache_folder("models") / f"{re.sub(r'[^A-Za-z0-9._-]', '_', name)[:80]}-{digest}-{quant or 'original'}.gguf"
-    )
+    safe_name = re.sub(r"[^A-Za-z0-9._-]", "_", name)[:MAX_NAME_CHARACTERS]
+    return cache_folder("models") / f"{safe_name}-{digest}-{quant or 'original'}.gguf"
+
+
+def converted(folder: Path, name: str, quant: str | None, progress: Progress, only: Path | None = None) -> Path:
+    """Return the GGUF file of a checkpoint, and make it unless it is cached. `only` picks one safetensors file."""
+    plan = converter_for(folder, quant)
+    quant = quant and quant.upper()
+    checkpoint = Checkpoint(folder, only)
+    target = cached_path(checkpoint, name, quant)
     if is_whole(target):
         logger.info("Found the conversion of %s in the cache", folder)
         return target

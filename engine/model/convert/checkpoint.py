@@ -11,6 +11,7 @@ from engine.errors import InputError
 from engine.model.header import Tensor
 
 MAX_JSON_BYTES = 256 << 20
+LENGTH_BYTES = 8
 ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
@@ -25,11 +26,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
-    """The format: the length of a JSON index as 8 bytes, the index, then the data. Its own library lacks BF16."""
+    """Map the tensors of a safetensors file, whose own library lacks BF16.
+
+    The file holds the length of a JSON index as 8 bytes, then the index, and then the data.
+    """
     try:
         data = np.memmap(path, np.uint8, "r")
-        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-        index = json.loads(data[8 : min(start, MAX_JSON_BYTES) if start <= len(data) else 8].tobytes())
+        start = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES].tobytes(), "little")
+        if start > len(data):
+            raise ValueError("the index is longer than the file")
+        index = json.loads(data[LENGTH_BYTES : min(start, MAX_JSON_BYTES)].tobytes())
         index.pop("__metadata__", None)
         tensors = {}
         for name, entry in index.items():
@@ -38,9 +44,8 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             kind = entry["dtype"]
             if kind not in ELEMENT_BYTES:
                 raise InputError(f"{path} holds {kind} weights, and llmtop converts floats. Get the unquantized model.")
-            rows = np.asarray(data[start + first : start + last]).reshape(
-                math.prod(shape[:-1]), shape[-1] * ELEMENT_BYTES[kind]
-            )
+            row_bytes = shape[-1] * ELEMENT_BYTES[kind]
+            rows = np.asarray(data[start + first : start + last]).reshape(math.prod(shape[:-1]), row_bytes)
             tensors[name] = Tensor(name, shape, kind, rows)
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{path} is missing, cut short or a Git LFS pointer. Download it again.") from None
@@ -48,21 +53,22 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 class Checkpoint:
+    """A model as `transformers` saves it: a config, a tokenizer and safetensors files in one folder."""
+
     def __init__(self, folder: Path, only: Path | None = None) -> None:
         self.folder = folder
         self.config = read_json(folder / "config.json")
-        index = folder / "model.safetensors.index.json"
-        parts = (
-            {Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()}
-            if index.exists()
-            else set()
-        )
-        if parts and (only is None or only.name in parts):
-            self.files = [folder / name for name in sorted(parts)]
-        else:
-            self.files = (
-                [only] if only else sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
-            )
+        self.files = self.weight_files(only)
+
+    def weight_files(self, only: Path | None) -> list[Path]:
+        """List the safetensors files. If `only` is one shard of several, it stands for them all."""
+        weight_map = self.optional_json("model.safetensors.index.json").get("weight_map", {})
+        shards = {Path(str(name)).name for name in weight_map.values()}
+        if shards and (only is None or only.name in shards):
+            return [self.folder / name for name in sorted(shards)]
+        if only:
+            return [only]
+        return sorted(self.folder.glob("model*.safetensors")) or sorted(self.folder.glob("*.safetensors"))
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for path in self.files for name, tensor in read_safetensors(path).items()}

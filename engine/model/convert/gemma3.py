@@ -50,6 +50,7 @@ def window_period(folder: Path, config: dict[str, Any]) -> int:
 
 
 def check_supported(folder: Path, config: dict[str, Any]) -> None:
+    """Refuse a config whose settings GGUF has no keys for."""
     if config["hidden_activation"] != DEFAULTS["hidden_activation"]:
         raise refuse(folder, f"the activation {config['hidden_activation']!r}")
     if config.get("attn_logit_softcapping"):

@@ -6,6 +6,10 @@ from typing import Any
 from engine.errors import InputError
 
 ATTENTION_LAYERS = {"attention", "full_attention"}
+# What `transformers` assumes where a config is silent.
+QWEN_WINDOW = 4096
+QWEN_FULL_LAYERS = 28
+GRANITE_EXPERTS = 8
 
 
 def refuse(folder: Path, what: str) -> InputError:
@@ -14,11 +18,11 @@ def refuse(folder: Path, what: str) -> InputError:
 
 
 def has_windowed_qwen_layers(config: dict[str, Any]) -> bool:
-    if not config.get("use_sliding_window") or not config.get("sliding_window", 4096):
+    if not config.get("use_sliding_window") or not config.get("sliding_window", QWEN_WINDOW):
         return False
     if layer_types := config.get("layer_types"):
         return "sliding_attention" in layer_types
-    return bool(config.get("max_window_layers", 28) < config["num_hidden_layers"])
+    return bool(config.get("max_window_layers", QWEN_FULL_LAYERS) < config["num_hidden_layers"])
 
 
 def unsupported_feature(config: dict[str, Any]) -> str | None:
@@ -29,7 +33,7 @@ def unsupported_feature(config: dict[str, Any]) -> str | None:
     if family == "granitemoehybrid":
         if not set(config.get("layer_types") or ["mamba"]) <= ATTENTION_LAYERS:
             return "Mamba layers"
-        if config.get("num_local_experts", 8):
+        if config.get("num_local_experts", GRANITE_EXPERTS):
             return "experts"
     if family in ("qwen2", "qwen3") and has_windowed_qwen_layers(config):
         return "Qwen layers with a sliding window"

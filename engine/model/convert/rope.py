@@ -36,6 +36,7 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def llama3_divisors(rope: dict[str, Any], size: int) -> np.ndarray:
+    """Give a divisor for each frequency. Llama 3 keeps the high ones, slows the low ones, and blends between."""
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, size, 2) / size)
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
@@ -66,6 +67,7 @@ def check_supported(folder: Path, architecture: str, rope: dict[str, Any]) -> No
 
 
 def add_rope(conversion: Conversion, folder: Path, config: dict[str, Any], rope: dict[str, Any]) -> None:
+    """Add the keys and tensors of the rope that `rope_settings` found."""
     check_supported(folder, conversion.architecture, rope)
     size = int(head_size(config) * rope["partial_rotary_factor"])
     conversion.metadata[".rope.freq_base"] = float(rope["rope_theta"])

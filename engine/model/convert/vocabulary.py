@@ -20,7 +20,7 @@ ROLES = {"bos": "bos", "unk": "unknown", "pad": "padding"}  # Hugging Face's nam
 
 
 def pretokenizer_name(tokenizer: dict[str, Any]) -> str:
-    """An unknown one leaves a model that takes --ids."""
+    """Give GGUF's name for the pre-tokenizer. If it is "unknown", the model still runs with --ids."""
     description = tokenizer.get("pre_tokenizer") or {}
     text = json.dumps(description)
     plain = "gpt-2" if description.get("type") == "ByteLevel" else "unknown"
@@ -67,7 +67,19 @@ def end_token_keys(ids: list[int]) -> dict[str, Any]:
     return keys
 
 
+def chat_template(checkpoint: Checkpoint) -> str | None:
+    """Return the template from its own file, or else from the tokenizer's config, which may list several."""
+    path = checkpoint.folder / "chat_template.jinja"
+    if path.exists():
+        return path.read_text(encoding="utf-8-sig")
+    template = checkpoint.optional_json("tokenizer_config.json").get("chat_template")
+    if isinstance(template, list):
+        return next((each["template"] for each in template if each["name"] == "default"), None)
+    return template
+
+
 def special_keys(checkpoint: Checkpoint, tokenizer: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
+    """Return the keys of the special tokens and the chat template."""
     config = checkpoint.optional_json("tokenizer_config.json")
     keys = end_token_keys(ids_for("eos", checkpoint, tokens))
     for role, gguf_role in ROLES.items():
@@ -75,17 +87,13 @@ def special_keys(checkpoint: Checkpoint, tokenizer: dict[str, Any], tokens: list
             keys[f"tokenizer.ggml.{gguf_role}_token_id"] = ids[0]
     begins_with_special = '"single": [{"SpecialToken"' in json.dumps(tokenizer.get("post_processor"))
     keys["tokenizer.ggml.add_bos_token"] = bool(begins_with_special or config.get("add_bos_token"))
-    template = config.get("chat_template")
-    beside = checkpoint.folder / "chat_template.jinja"
-    if isinstance(template, list):
-        template = next((each["template"] for each in template if each["name"] == "default"), None)
-    template = beside.read_text(encoding="utf-8-sig") if beside.exists() else template
-    return keys | ({"tokenizer.chat_template": template} if template else {})
+    if template := chat_template(checkpoint):
+        keys["tokenizer.chat_template"] = template
+    return keys
 
 
-def vocabulary_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
-    if not (tokenizer := checkpoint.optional_json("tokenizer.json")):
-        return {"tokenizer.ggml.model": "none", ".vocab_size": size}
+def tokens_and_types(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
+    """Return the text and the type of each id below `size`. Ids that the tokenizer lacks are padding."""
     model = tokenizer["model"]
     tokens = [f"[PAD{index}]" for index in range(size)]
     types = [TokenType.UNUSED] * size
@@ -93,11 +101,22 @@ def vocabulary_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
         is_byte = model.get("byte_fallback") and text.encode() in BYTE_TOKENS
         tokens[index] = text
         types[index] = TokenType.BYTE if is_byte else TokenType.NORMAL
-    for added in (added for added in tokenizer.get("added_tokens", ()) if added["id"] < size):
+    for added in tokenizer.get("added_tokens", ()):
+        if added["id"] >= size:
+            continue
         if not added["special"] and not added["content"].strip(SPACE) and added["content"] in model["vocab"]:
             continue  # Gemma lists its runs of spaces here too, but merges make them and they must show as spaces
         tokens[added["id"]] = added["content"]
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    return tokens, types
+
+
+def vocabulary_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
+    """Return all keys of the tokenizer, for an embedding of `size` rows."""
+    if not (tokenizer := checkpoint.optional_json("tokenizer.json")):
+        return {"tokenizer.ggml.model": "none", ".vocab_size": size}
+    model = tokenizer["model"]
+    tokens, types = tokens_and_types(tokenizer, size)
     merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
     keys: dict[str, Any] = {"tokens": tokens, "token_type": [int(kind) for kind in types]}
     if model.get("byte_fallback"):  # SentencePiece: a token scores by the first merge that makes it

@@ -17,6 +17,7 @@ NAMES = {
     **{"embed_tokens": "token_embd", "embed_positions": "position_embd", "proj_out": "output"},
 }
 TENSOR = re.compile(r"(?:model\.)?(?:(encoder)\.|decoder\.)?(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
+MULTILINGUAL_VOCABULARY = 51865  # The English-only models have one token fewer.
 
 
 def flattened(tensor: Tensor) -> Tensor:
@@ -25,16 +26,26 @@ def flattened(tensor: Tensor) -> Tensor:
     return float_tensor(tensor.name, values.swapaxes(1, 2).reshape(len(values), -1))
 
 
-def plan(checkpoint: Checkpoint) -> Conversion:
-    config, tensors = checkpoint.config, {}
-    if config.get("activation_function", "gelu") != "gelu" or config.get("scale_embedding"):
-        raise ValueError("its activation or its embedding scale is not Whisper's")
-    for source, tensor in checkpoint.tensors().items():
+def renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Give the tensors GGUF's names, and flatten the convolutions."""
+    result = {}
+    for source, tensor in tensors.items():
         if not (match := TENSOR.fullmatch(source)):
             raise KeyError(source)
         is_encoder, layer, name, part = match.groups()
-        prefix = ("enc." if is_encoder else "") + (f"blk.{layer}." if layer else "")
-        tensors[f"{prefix}{NAMES[name]}.{part}"] = flattened(tensor) if len(tensor.shape) == 3 else tensor
+        prefix = "enc." if is_encoder else ""
+        if layer:
+            prefix += f"blk.{layer}."
+        is_convolution = len(tensor.shape) == 3
+        result[f"{prefix}{NAMES[name]}.{part}"] = flattened(tensor) if is_convolution else tensor
+    return result
+
+
+def plan(checkpoint: Checkpoint) -> Conversion:
+    config = checkpoint.config
+    if config.get("activation_function", "gelu") != "gelu" or config.get("scale_embedding"):
+        raise ValueError("its activation or its embedding scale is not Whisper's")
+    tensors = renamed(checkpoint.tensors())
     metadata: dict[str, Any] = {
         ".block_count": config["decoder_layers"],
         ".context_length": config["max_target_positions"],
@@ -46,9 +57,9 @@ def plan(checkpoint: Checkpoint) -> Conversion:
         ".encoder.mel_bins": config["num_mel_bins"],
     }
     generation = config | checkpoint.optional_json("generation_config.json")
-    metadata |= {
-        f".{key}": generation[key] for key in ("suppress_tokens", "begin_suppress_tokens") if generation.get(key)
-    }
-    metadata[".multilingual"] = bool(generation.get("is_multilingual", config["vocab_size"] >= 51865))
+    for key in ("suppress_tokens", "begin_suppress_tokens"):
+        if generation.get(key):
+            metadata[f".{key}"] = generation[key]
+    metadata[".multilingual"] = bool(generation.get("is_multilingual", config["vocab_size"] >= MULTILINGUAL_VOCABULARY))
     metadata |= vocabulary_keys(checkpoint, tensors["token_embd.weight"].shape[0])
     return Conversion("whisper", metadata | {"tokenizer.ggml.add_bos_token": False}, tensors)

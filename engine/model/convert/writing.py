@@ -12,11 +12,14 @@ from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 from engine.model.header import Tensor
 from engine.progress import ByteCount, Progress
 
-WEIGHTS_AT_A_TIME = 1 << 22
+WEIGHTS_AT_A_TIME = 1 << 22  # bounds the float32 copy that quantizing needs
+QUANT_BLOCK_WEIGHTS = 32  # A row must be made of whole blocks.
 
 
 @dataclass
 class Conversion:
+    """What a GGUF file is to hold. The tensors are still in the checkpoint's type."""
+
     architecture: str
     metadata: dict[str, Any]  # keys that begin with a dot are the architecture's own
     tensors: dict[str, Tensor]
@@ -32,12 +35,16 @@ def float_values(tensor: Tensor) -> np.ndarray:
 
 
 def stored_type(name: str, tensor: Tensor, quant: str | None) -> GGMLQuantizationType:
+    """Choose a tensor's type in the file. Norms, biases and position embeddings are always float32."""
     if len(tensor.shape) == 1 or "position_embd" in name:
         return GGMLQuantizationType.F32
-    return GGMLQuantizationType[quant if quant and tensor.shape[-1] % 32 == 0 else tensor.type]
+    if quant and tensor.shape[-1] % QUANT_BLOCK_WEIGHTS == 0:
+        return GGMLQuantizationType[quant]
+    return GGMLQuantizationType[tensor.type]
 
 
 def stored_bytes(tensor: Tensor, kind: GGMLQuantizationType, order: np.ndarray | None) -> np.ndarray:
+    """Convert a tensor to the type `kind`, and put its rows in the given order."""
     step = max(1, WEIGHTS_AT_A_TIME // tensor.shape[-1])
     source = GGMLQuantizationType[tensor.type]
     pieces = (tensor.data[first : first + step] for first in range(0, len(tensor.data), step))
@@ -46,12 +53,14 @@ def stored_bytes(tensor: Tensor, kind: GGMLQuantizationType, order: np.ndarray |
 
 
 def write(conversion: Conversion, target: Path, name: str, quant: str | None, progress: Progress) -> None:
+    """Write the header, and then convert and write one tensor at a time."""
     writer = GGUFWriter(target, conversion.architecture)
     try:
         writer.add_name(name.encode(errors="replace").decode())
         for key, value in conversion.metadata.items():
             kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-            writer.add_key_value(conversion.architecture * key.startswith(".") + key, value, kind)
+            full_key = conversion.architecture + key if key.startswith(".") else key
+            writer.add_key_value(full_key, value, kind)
         kinds = {name: stored_type(name, tensor, quant) for name, tensor in conversion.tensors.items()}
         for name, tensor in conversion.tensors.items():
             shape = gguf.quant_shape_to_byte_shape(tensor.shape, kinds[name])

@@ -19,7 +19,7 @@ from engine.ggml.stages import NO_STAGE
 from engine.ggml.table import StageTable
 from engine.inference.backends.interface import Memory, Trace
 from engine.inference.backends.llamacpp.graphs import Graphs, NamedGraph
-from engine.inference.backends.llamacpp.library import load_library
+from engine.inference.backends.llamacpp.library import Device, load_library
 from engine.inference.backends.llamacpp.nodes import read_values, wait_for_result
 from engine.inference.backends.llamacpp.placements import read_placements
 from engine.inference.backends.llamacpp.threadpools import ThreadPools
@@ -35,7 +35,9 @@ from engine.settings import Settings
 DEFAULT_BATCH = 512
 STEPPED_TRACE_EVERY = 8  # the default where tracing stops the scheduler
 NAP_SECONDS = 0.005
-FLASH_ATTENTION = {None: -1, False: 0, True: 1}
+MAX_NAPS = 50
+IDLE_CORES = 0.25  # A process that keeps fewer busy during a nap has no spinning thread.
+FLASH_ATTENTION = {None: -1, False: 0, True: 1}  # in llama_flash_attn_type, where -1 lets llama.cpp choose
 
 
 class LlamaCppBackend:
@@ -56,29 +58,8 @@ class LlamaCppBackend:
             gpu_layers=settings.gpu_layers if gpu else 0,
             trace_every=1 if settings.trace_every is None else settings.trace_every,
         )
-        instructions, missing = self.library.instructions()
-        notes = []
-        if settings.gpu_layers and not gpu:
-            notes.append("This llama.cpp has no usable GPU, so it runs on the processor.")
-        if not gpu and (idle := self.library.gpus()):
-            names = ", ".join(map(self.library.description_of, idle))
-            notes.append(
-                f"No layer is on {names}. Use --gpu-layers all, or --gpu-layers auto for as many as fit in free memory."
-            )
-        if gpu and settings.rpc and self.settings.trace_every:
-            notes.append("Each node of a remote device includes a round trip, so its small stages look too large.")
-        if settings.delay:
-            notes.append("On llama.cpp, --delay leaves out the steps that take several tokens, such as a prompt's.")
-        self.info = EngineInfo(
-            name="llama.cpp",
-            version=self.library.version,
-            instructions=instructions,
-            features=self.library.features,
-            missing_instructions=missing,
-            device=gpu.name if gpu else None,
-            device_bytes=gpu.memory_bytes if gpu else None,
-            notes=tuple(notes),
-        )
+        self.info = self.describe(settings, gpu)
+
         self.chosen_trace_every = settings.trace_every
         if gpu or self.library.has_accelerator():
             self.trace_by_stepping()
@@ -91,13 +72,40 @@ class LlamaCppBackend:
         self.graphs = Graphs(self.library, file, self.table, settings.delay) if needs_callbacks else None
         self.token_errands: Integers | None = None  # from the last pass of a single token that was traced
         self.footprint = footprint(file, settings.cache_type, batch=self.settings.batch)
+
         self.model = self.load_model(progress)
         self.context = self.make_context()
         self.pools = ThreadPools(self.library, self.context)
         self.pools.attach(settings.threads)
         self.batch = self.api.llama_batch_init(self.settings.batch, 0, 1)
-        self.tokens = 0
+        self.last_tokens = 0  # the number of tokens in the last pass
         self.vocabulary = self.api.llama_vocab_n_tokens(self.api.llama_model_get_vocab(self.model))
+
+    def describe(self, asked: Settings, gpu: Device | None) -> EngineInfo:
+        """Describe the build and its GPU, with notes on whatever will differ from what the user may expect."""
+        notes = []
+        if asked.gpu_layers and not gpu:
+            notes.append("This llama.cpp has no usable GPU, so it runs on the processor.")
+        if not gpu and (idle := self.library.gpus()):
+            names = ", ".join(map(self.library.description_of, idle))
+            notes.append(
+                f"No layer is on {names}. Use --gpu-layers all, or --gpu-layers auto for as many as fit in free memory."
+            )
+        if gpu and asked.rpc and self.settings.trace_every:
+            notes.append("Each node of a remote device includes a round trip, so its small stages look too large.")
+        if asked.delay:
+            notes.append("On llama.cpp, --delay leaves out the steps that take several tokens, such as a prompt's.")
+        instructions, missing = self.library.instructions()
+        return EngineInfo(
+            name="llama.cpp",
+            version=self.library.version,
+            instructions=instructions,
+            features=self.library.features,
+            missing_instructions=missing,
+            device=gpu.name if gpu else None,
+            device_bytes=gpu.memory_bytes if gpu else None,
+            notes=tuple(notes),
+        )
 
     def trace_by_stepping(self) -> None:
         """Give up the abort callback, because it does not see every node or its readings cannot be placed."""
@@ -122,6 +130,7 @@ class LlamaCppBackend:
         return self.library.load_model(self.file, options, use_gpu=bool(self.settings.gpu_layers))
 
     def make_context(self) -> Any:
+        """Make llama.cpp's context, with the tracer's callbacks in it, and note the batch size that it took."""
         settings = self.settings
         options = self.library.default_context_params()
         options.n_ctx = settings.context
@@ -160,10 +169,12 @@ class LlamaCppBackend:
         self.settings = replace(self.settings, flash_attention=flash)
 
     def decode(self, ids: list[int], outputs: int) -> Floats:
+        """Run tokens as one batch. Give the logits of the last `outputs` of them, in llama.cpp's own memory."""
         if self.position + len(ids) > self.settings.context:
             raise InputError(f"The context of {self.settings.context:,} tokens is full. Raise it with -c.")
         batch = self.batch
-        batch.n_tokens = self.tokens = len(ids)
+        batch.n_tokens = len(ids)
+        self.last_tokens = len(ids)
         for place, token in enumerate(ids):
             batch.token[place] = token
             batch.pos[place] = self.position + place
@@ -179,26 +190,31 @@ class LlamaCppBackend:
 
     def forward(self, ids: list[int], *, traced: bool = False) -> Floats:
         self.was_stepped = traced
-        if self.tracer and self.info.device and traced:
-            self.tracer.start_stepping(partial(wait_for_result, self.library) if self.settings.rpc else None)
-        elif self.tracer and self.info.device:
-            self.tracer.start_stamping(NO_ERRANDS)
-        elif self.tracer and self.info.tracing_is_free and (traced or self.settings.delay):
-            # A batch's graph can change with its size, so only a single token's is known before it runs.
-            self.tracer.start_stamping(self.token_errands if len(ids) == 1 else None)
-        elif self.tracer and traced:
-            self.tracer.start_stepping()
+        if self.tracer:
+            self.start_tracing(self.tracer, len(ids), traced=traced)
         try:
-            logits: Floats = self.decode(ids, 1)[0]
+            logits: Floats = self.decode(ids, outputs=1)[0]
         finally:
             if self.tracer:
                 self.tracer.stop()
         return logits
 
+    def start_tracing(self, tracer: Tracer, tokens: int, *, traced: bool) -> None:
+        """Tell the tracer how to time the next pass: by stamping, by stepping, or not at all."""
+        if self.info.device and traced:
+            tracer.start_stepping(partial(wait_for_result, self.library) if self.settings.rpc else None)
+        elif self.info.device:
+            tracer.start_stamping(NO_ERRANDS)
+        elif self.info.tracing_is_free and (traced or self.settings.delay):
+            # A batch's graph can change with its size, so only a single token's is known before it runs.
+            tracer.start_stamping(self.token_errands if tokens == 1 else None)
+        elif traced:
+            tracer.start_stepping()
+
     def last_graph(self, readings: int, *, stamped: bool) -> NamedGraph:
         assert self.tracer is not None
         assert self.graphs is not None
-        return self.graphs.of_last_pass(self.tracer, self.tokens, readings, stamped=stamped)
+        return self.graphs.of_last_pass(self.tracer, self.last_tokens, readings, stamped=stamped)
 
     def trace(self) -> Trace:
         """Sum the times of the last pass's nodes by stage."""
@@ -209,7 +225,7 @@ class LlamaCppBackend:
         graph = self.last_graph(len(node_ns), stamped=self.info.tracing_is_free)
         computed = graph.stage_of_reading != NO_STAGE
         stage_ns = np.bincount(graph.stage_of_reading[computed], node_ns[computed], len(self.stages)).astype(np.int64)
-        if self.info.tracing_is_free and self.tokens == 1:
+        if self.info.tracing_is_free and self.last_tokens == 1:
             self.token_errands = graph.errands
 
         # The tracer misses some experts if the graph was not the expected one.
@@ -221,7 +237,7 @@ class LlamaCppBackend:
         experts = {}
         for product, used in zip(routed, used_experts, strict=True):
             experts[self.stages[product.stage].layer or 0] = used
-            if self.tokens > 1:  # The stage's cost already counts the experts of a single token.
+            if self.last_tokens > 1:  # The stage's cost already counts the experts of a single token.
                 stage_bytes[product.stage] = product.expert_bytes * len(used)
         return Trace(stage_ns, stage_bytes, experts)
 
@@ -229,7 +245,7 @@ class LlamaCppBackend:
         """Sum the times of the last pass by stage, for a model on a device. Which experts ran is not read there."""
         assert self.tracer is not None
         assert self.graphs is not None
-        graph = self.graphs.split_of_last_pass(self.tracer, self.tokens)
+        graph = self.graphs.split_of_last_pass(self.tracer, self.last_tokens)
         stops = self.tracer.stops() if self.was_stepped else None
         return Trace(graph.stage_ns(self.tracer.clock(), stops), stage_bytes={}, experts={})
 
@@ -250,7 +266,7 @@ class LlamaCppBackend:
         return logits
 
     def snapshot(self) -> object:
-        """A position restores a KV cache. Recurrent state and sliding windows must be copied."""
+        """Give the position, which restores a KV cache, and a copy of any recurrent state or sliding windows."""
         flags = self.api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
         forgets = self.api.llama_model_is_recurrent(self.model) or self.api.llama_model_is_hybrid(self.model)
         if not self.position or not (forgets or self.api.llama_model_n_swa(self.model)):
@@ -278,15 +294,16 @@ class LlamaCppBackend:
         self.settings = replace(self.settings, threads=threads)
 
     def rest(self) -> None:
-        """Its idle threads spin for some milliseconds, and nothing can tell them to stop."""
-        for _ in range(50):
+        """Wait until llama.cpp's idle threads stop spinning. Nothing can tell them to."""
+        for _ in range(MAX_NAPS):
             before = time.process_time()
             time.sleep(NAP_SECONDS)
-            if time.process_time() - before < NAP_SECONDS / 4:
+            if time.process_time() - before < IDLE_CORES * NAP_SECONDS:
                 return
 
     def memory(self) -> Memory:
-        return Memory(None if self.settings.gpu_layers else self.footprint.state_at(self.position), None)
+        state = None if self.settings.gpu_layers else self.footprint.state_at(self.position)
+        return Memory(state=state, scratch=None)
 
     def close(self) -> None:
         self.api.llama_batch_free(self.batch)

@@ -59,6 +59,7 @@ class Errand(IntEnum):
 
 
 def field(tensor: Pointer, offset: int, number: int = 0) -> Value:
+    """Read a 64-bit field of a `ggml_tensor`, or element `number` of an array of them."""
     return (tensor + offset).view(I64)[number]
 
 

@@ -20,38 +20,43 @@ from engine.model.file import ModelFile
 
 FOLDER_VARIABLE = "LLAMA_CPP_LIB_PATH"  # llama-cpp-python loads libllama from there, and not its own.
 BOUND_COMMITS = {"0.3.38": "f5e6915c2"}  # The llama.cpp of each llama-cpp-python, which only its changelog tells.
-ERROR_LEVEL = 4
-DISCRETE_GPU, INTEGRATED_GPU, ACCELERATOR = 1, 2, 3  # in ggml_backend_dev_type
-P = ctypes.c_void_p
+ERROR_LEVEL = 4  # in ggml_log_level
+MAX_ERRORS = 8
+MAX_ERROR_CHARACTERS = 300
+# These three are from ggml_backend_dev_type.
+DISCRETE_GPU = 1
+INTEGRATED_GPU = 2
+ACCELERATOR = 3
+POINTER = ctypes.c_void_p
 TEXT = ctypes.c_char_p
 SIZE = ctypes.c_size_t
 INT = ctypes.c_int
 GGML_FUNCTIONS: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
-    "ggml_get_name": (P, P),
-    "ggml_op_desc": (TEXT, P),
+    "ggml_get_name": (POINTER, POINTER),
+    "ggml_op_desc": (TEXT, POINTER),
     "ggml_op_name": (TEXT, INT),
     "ggml_type_name": (TEXT, INT),
-    "ggml_nbytes": (SIZE, P),
-    "ggml_backend_tensor_get": (None, P, P, SIZE, SIZE),
-    "ggml_backend_buffer_is_host": (ctypes.c_bool, P),
-    "ggml_backend_buffer_get_usage": (INT, P),
-    "ggml_backend_buffer_name": (TEXT, P),
-    "ggml_backend_buffer_get_size": (SIZE, P),
-    "ggml_backend_buffer_get_type": (P, P),
-    "ggml_backend_buft_get_device": (P, P),
-    "ggml_backend_register": (None, P),
-    "ggml_backend_reg_by_name": (P, TEXT),
+    "ggml_nbytes": (SIZE, POINTER),
+    "ggml_backend_tensor_get": (None, POINTER, POINTER, SIZE, SIZE),
+    "ggml_backend_buffer_is_host": (ctypes.c_bool, POINTER),
+    "ggml_backend_buffer_get_usage": (INT, POINTER),
+    "ggml_backend_buffer_name": (TEXT, POINTER),
+    "ggml_backend_buffer_get_size": (SIZE, POINTER),
+    "ggml_backend_buffer_get_type": (POINTER, POINTER),
+    "ggml_backend_buft_get_device": (POINTER, POINTER),
+    "ggml_backend_register": (None, POINTER),
+    "ggml_backend_reg_by_name": (POINTER, TEXT),
     "ggml_backend_load_all_from_path": (None, TEXT),
     "ggml_backend_dev_count": (SIZE,),
-    "ggml_backend_dev_get": (P, SIZE),
-    "ggml_backend_dev_type": (INT, P),
-    "ggml_backend_dev_name": (TEXT, P),
-    "ggml_backend_dev_description": (TEXT, P),
-    "ggml_backend_dev_memory": (None, P, P, P),
-    "ggml_backend_dev_by_type": (P, INT),
-    "ggml_backend_dev_backend_reg": (P, P),
-    "ggml_backend_reg_get_proc_address": (P, P, TEXT),
-    "ggml_threadpool_params_init": (None, P, INT),
+    "ggml_backend_dev_get": (POINTER, SIZE),
+    "ggml_backend_dev_type": (INT, POINTER),
+    "ggml_backend_dev_name": (TEXT, POINTER),
+    "ggml_backend_dev_description": (TEXT, POINTER),
+    "ggml_backend_dev_memory": (None, POINTER, POINTER, POINTER),
+    "ggml_backend_dev_by_type": (POINTER, INT),
+    "ggml_backend_dev_backend_reg": (POINTER, POINTER),
+    "ggml_backend_reg_get_proc_address": (POINTER, POINTER, TEXT),
+    "ggml_threadpool_params_init": (None, POINTER, INT),
 }
 
 
@@ -77,24 +82,16 @@ class Library:
         self.default_context_params = self.bind("llama_context_default_params", context_params)
         if os.environ.get(FOLDER_VARIABLE):
             self.check_defaults()
-        self.load_from_file = self.bind("llama_model_load_from_file", P, TEXT, model_params)
-        self.init_from_model = self.bind("llama_init_from_model", P, P, context_params)
-        self.attach_threadpool = self.bind("llama_attach_threadpool", None, P, P, P)
-        self.set_abort_callback = self.bind("llama_set_abort_callback", None, P, P, P)
+        self.load_from_file = self.bind("llama_model_load_from_file", POINTER, TEXT, model_params)
+        self.init_from_model = self.bind("llama_init_from_model", POINTER, POINTER, context_params)
+        self.attach_threadpool = self.bind("llama_attach_threadpool", None, POINTER, POINTER, POINTER)
+        self.set_abort_callback = self.bind("llama_set_abort_callback", None, POINTER, POINTER, POINTER)
 
-        self.no_devices = (P * 1)()  # A list that ends at once. A model keeps its address.
-        self.errors: deque[str] = deque(maxlen=8)
+        self.no_devices = (POINTER * 1)()  # A list that ends at once. A model keeps its address.
+        self.errors: deque[str] = deque(maxlen=MAX_ERRORS)
         self.listener = api.llama_log_callback(self.log)
         api.llama_log_set(self.listener, None)
-        # Where libllama's own handle does not reach the libraries that it links, as on Windows, they lie beside it.
-        handles = [api.llama_cpp._lib, *(ctypes.CDLL(str(path)) for path in self.folder.glob("ggml*.dll"))]
-        self.ggml: dict[str, Any] = {}
-        for name, (result, *arguments) in GGML_FUNCTIONS.items():
-            self.ggml[name] = (
-                next((handle[name] for handle in handles if hasattr(handle, name)), None) or handles[0][name]
-            )
-            self.ggml[name].restype = result
-            self.ggml[name].argtypes = arguments
+        self.ggml = self.bind_ggml()
         if not self.ggml["ggml_backend_dev_count"]():  # a build whose backends are plug-ins
             self.ggml["ggml_backend_load_all_from_path"](os.fsencode(self.folder))
         api.llama_backend_init()
@@ -106,10 +103,25 @@ class Library:
             self.remote.connect(servers)
 
     def bind(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Give a function of libllama with these types, and leave llama-cpp-python's own binding as it is."""
         function = self.api.llama_cpp._lib[name]
         function.restype = result
         function.argtypes = arguments
         return function
+
+    def bind_ggml(self) -> dict[str, Any]:
+        """Bind each of the GGML_FUNCTIONS, from whichever shared library has it."""
+        libllama = self.api.llama_cpp._lib
+        # Where libllama's own handle does not reach the libraries that it links, as on Windows, they lie beside it.
+        handles = [libllama, *(ctypes.CDLL(str(path)) for path in self.folder.glob("ggml*.dll"))]
+        functions = {}
+        for name, (result, *arguments) in GGML_FUNCTIONS.items():
+            owner = next((handle for handle in handles if hasattr(handle, name)), libllama)
+            function = owner[name]  # If none has it, this raises the AttributeError that `load_library` explains.
+            function.restype = result
+            function.argtypes = arguments
+            functions[name] = function
+        return functions
 
     def check_defaults(self) -> None:
         """Refuse a build whose structs are laid out otherwise than llama-cpp-python's."""
@@ -140,9 +152,10 @@ class Library:
             self.errors.append(text.decode(errors="replace").strip())
 
     def first_error(self) -> str:
+        """Take the errors that llama.cpp has logged, and give the first, without its function's name."""
         said = next(iter(self.errors), "it gave no reason")
-        self.errors = deque(maxlen=8)
-        return re.sub(r"^(\w+: )+", "", said)[:300].rstrip(".")
+        self.errors = deque(maxlen=MAX_ERRORS)
+        return re.sub(r"^(\w+: )+", "", said)[:MAX_ERROR_CHARACTERS].rstrip(".")
 
     @property
     def version(self) -> str:
@@ -154,7 +167,7 @@ class Library:
         return " ".join(re.findall(r"(\w+) = 1", self.api.llama_print_system_info().decode()))
 
     def instructions(self) -> tuple[str, tuple[str, ...]]:
-        """The best that the build uses, and those of this processor that it lacks."""
+        """Name the best instruction set that the build uses, and those of this processor that it lacks."""
         built = self.features.split()
         return best_instructions(built), unused_instructions(built)
 
@@ -185,7 +198,8 @@ class Library:
 
     def describe(self, device: int) -> Device:
         """Ask a device for its memory, which can make its driver start up and take some."""
-        free, total = SIZE(), SIZE()
+        free = SIZE()
+        total = SIZE()
         self.ggml["ggml_backend_dev_memory"](device, ctypes.byref(free), ctypes.byref(total))
         return Device(self.description_of(device), memory_bytes=total.value, free_bytes=free.value)
 
@@ -218,7 +232,7 @@ def wrong_version(folder: str, evidence: str) -> EngineError:
 
 @cache
 def load_library(folder: str | None) -> Library:
-    """A process can hold only one build."""
+    """Load the build in `folder`, or else llama-cpp-python's own. A process can hold only one build."""
     if importlib.util.find_spec("llama_cpp") is None:
         raise InputError("The llama.cpp engine is not installed. In llmtop's checkout, run: pip install '.[llamacpp]'")
     if folder:

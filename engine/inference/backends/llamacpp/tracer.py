@@ -58,11 +58,13 @@ class Tracer:
         self.mark_end = TAKES_ADDRESS(compiler.address(callback.AbortCallback(callback.mark_end, (), ())))
 
         ops = number_ops(library, {*VIEW_OPS, ROUTED_PRODUCT})
+        # Each of these two has a byte for each operation, for use as `Word.STOPS`.
         self.working_ops = np.ones(MAX_OPS, np.uint8)
         self.working_ops[[ops[name] for name in VIEW_OPS]] = 0
         self.routed_ops = np.zeros(MAX_OPS, np.uint8)
         self.routed_ops[ops[ROUTED_PRODUCT]] = 1
 
+        # The callbacks write to these arrays. `Word` says what each holds.
         self.addresses = np.zeros(MAX_NODES, np.int64)
         self.readings = np.zeros(MAX_NODES, np.int64)
         self.listed_at = np.zeros(MAX_NODES, np.int64)

@@ -25,12 +25,12 @@ class Twins:
 
     def match(self, stages: list[Stage]) -> list[Stage]:
         """Give the stages of one graph the costs and parts of their twins."""
-        devices = Counter(stage.identity for stage in stages)
+        devices_of_stage = Counter(stage.identity for stage in stages)
         matched = []
         for stage in stages:
             twin = self.stages.get(stage.identity)
             # A twin's cost is that of the whole stage, so it does not fit a stage that is split between devices.
-            if twin is None or devices[stage.identity] > 1:
+            if twin is None or devices_of_stage[stage.identity] > 1:
                 matched.append(stage)
             elif stage.name in COUNTED_FROM_GRAPH:
                 matched.append(replace(stage, parts=twin.parts))
