@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from tests.engine.profiling.test_loop import one_run
+from tests.engine.inference.profiling.test_loop import one_run
 
 from engine.inference.profiling.sampling import Sampler
 from engine.settings import Load, Sampling
