@@ -148,7 +148,7 @@ def verify(
     If they differ and `find_cause` is set, both sides run again to find the stage at which they diverge.
     """
     file = ModelFile(resolve(request.model, link.progress))
-    if file.hears:
+    if file.is_speech_model:
         raise InputError(f"verify compares text models. For {file.name}, use `llmtop logits` with --audio.")
     request = request._replace(settings=replace(request.settings, batch=request.settings.batch or BATCH))
     if is_recording(path := Path(against).expanduser()):

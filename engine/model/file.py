@@ -195,7 +195,7 @@ class ModelFile:
         return {name: tensor for name, tensor in self.tensors.items() if not name.startswith(idle_prefixes)}
 
     @property
-    def hears(self) -> bool:
+    def is_speech_model(self) -> bool:
         return self.architecture == "whisper"
 
     def encoder_tensors(self) -> set[str]:

@@ -26,7 +26,7 @@ AUDIO_BACKENDS = {"numpy": "engine.inference.backends.speech_backend:SpeechBacke
 
 def open_tokenizer(file: ModelFile, settings: Settings) -> Tokenizer:
     """Give the tokenizer that belongs to the chosen engine."""
-    if settings.engine != "llama.cpp" or file.hears:
+    if settings.engine != "llama.cpp" or file.is_speech_model:
         return load_tokenizer(file)
     from engine.inference.backends.llamacpp import tokenizer
 
@@ -42,7 +42,7 @@ def open_backend(file: ModelFile, settings: Settings, positions: int = 1, progre
         raise InputError(
             f"There is no engine '{settings.engine}'. Set --engine or LLMTOP_ENGINE to {' or '.join(BACKENDS)}."
         )
-    backends = AUDIO_BACKENDS if file.hears else BACKENDS
+    backends = AUDIO_BACKENDS if file.is_speech_model else BACKENDS
     if settings.engine not in backends:
         raise InputError(f"{settings.engine} cannot run a speech model. Use --engine {' or '.join(backends)}.")
     context = choose_context(file, settings.context, positions)

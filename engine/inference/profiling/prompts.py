@@ -17,9 +17,9 @@ def filler(count: int, vocabulary: int) -> list[int]:
 
 def check_audio(file: ModelFile, load: Load) -> None:
     """Refuse a speech model without audio, and audio for a text model."""
-    if file.hears and load.audio is None:
+    if file.is_speech_model and load.audio is None:
         raise InputError(f"{file.name} transcribes speech. Give it some with --audio FILE.")
-    if load.audio is not None and not file.hears:
+    if load.audio is not None and not file.is_speech_model:
         raise InputError(f"{file.name} is a text model. Leave out --audio, or use one such as openai/whisper-tiny.")
 
 
