@@ -13,6 +13,7 @@ ALIASES = {"attention": "attn", "ffn": "mlp", "gemm": "matmul", "embed": "embedd
 
 
 def parse_focus(text: str) -> str:
+    """Give the focus that a value of --focus names, in any of its spellings."""
     focus = ALIASES.get(text.lower(), text.lower())
     if focus not in FOCI:
         raise InputError(f"There is no focus '{text}'. Choose from {', '.join(FOCI)}.")

@@ -15,13 +15,13 @@ from engine.records.stages import HOST, Stage
 
 K = TypeVar("K", bound=Hashable)
 FLOAT_TYPES = ("F32", "F16", "BF16")
-SHORT_CALL_NS = 20_000
-FAR_FROM_A_ROOF = 0.35
-OUTLIER_DEVIATION = 0.15
+SHORT_CALL_NS = 20_000  # In a shorter call, starting the threads and waiting for them can outweigh the work.
+FAR_FROM_A_ROOF = 0.35  # of efficiency
+OUTLIER_DEVIATION = 0.15  # of a layer's time, from that of the median layer
 
 
 def gather(totals: Totals, key: Callable[[Stage], K], chosen: Callable[[Stage], bool]) -> dict[K, list[int]]:
-    """Numbers of the chosen stages that ran, by key."""
+    """Group the numbers of the chosen stages that ran, by their key."""
     members = defaultdict(list)
     for number in np.flatnonzero(totals.calls).tolist():
         if chosen(totals.stages[number]):
@@ -40,19 +40,25 @@ def by_label(totals: Totals, focus: str) -> dict[str, list[int]]:
 
 
 def multiplies_integers(stage: Stage) -> bool:
+    """Tell whether a stage's roof is that of 8-bit arithmetic, and not that of floats."""
     quantized = bool(stage.tensors) and stage.tensors[0].type not in FLOAT_TYPES
     return stage.matmul and quantized and stage.kernel not in ("numpy", "general")
 
 
 def roof_ns(totals: Totals, members: list[int], peaks: Peaks) -> tuple[float, float]:
-    """The least time that memory allows these stages, and the least that arithmetic does."""
+    """Give the least time that memory allows these stages, and the least that arithmetic does."""
     rates = [peaks.integer_gop_s if multiplies_integers(totals.stages[m]) else peaks.gflop_s for m in members]
     return float(totals.bytes[members].sum() / peaks.gb_s), float((totals.flops[members] / rates).sum())
 
 
 def hotspot(totals: Totals, name: str, members: list[int], peaks: Peaks | None) -> Hotspot:
+    """Sum the stages numbered `members` into one row. Only stages on the processor are held against its peaks."""
     stages = [totals.stages[member] for member in members]
-    ns, calls, size, flops = (float(a[members].sum()) for a in (totals.ns, totals.calls, totals.bytes, totals.flops))
+    ns = float(totals.ns[members].sum())
+    calls = float(totals.calls[members].sum())
+    size = float(totals.bytes[members].sum())
+    flops = float(totals.flops[members].sum())
+    macs = flops / 2  # Each is a multiplication and an addition.
     devices = sorted({stage.device for stage in stages})
     matmul = all(stage.matmul for stage in stages)
     bound: Bound | None = None
@@ -76,10 +82,10 @@ def hotspot(totals: Totals, name: str, members: list[int], peaks: Peaks | None) 
         min_us=float(totals.least_ns[members].min()) / 1e3,
         max_us=float(totals.most_ns[members].max()) / 1e3,
         bytes_per_token=ratio(size, totals.tokens),
-        macs_per_token=ratio(flops / 2, totals.tokens),
+        macs_per_token=ratio(macs, totals.tokens),
         gb_s=ratio(size, ns),
         gflop_s=ratio(flops, ns),
-        ns_per_weight=ratio(ns, flops / 2) if matmul else None,
+        ns_per_weight=ratio(ns, macs) if matmul else None,
         intensity=ratio(flops, size),
         bound=bound,
         efficiency=efficiency,
@@ -91,13 +97,15 @@ def hotspot(totals: Totals, name: str, members: list[int], peaks: Peaks | None) 
 
 
 def hotspots(totals: Totals, members: dict[str, list[int]], peaks: Peaks | None) -> list[Hotspot]:
+    """Make a row of each group of stages, the largest first."""
     return sorted((hotspot(totals, name, some, peaks) for name, some in members.items()), key=lambda row: -row.share)
 
 
 def typical_ns(totals: Totals, ns: np.ndarray) -> np.ndarray:
     """For each stage, the median of its times `ns` over the layers in which it has the same types and cost."""
     typical = ns.copy()
-    for members in gather(totals, lambda s: (s.label, s.cost, s.device), lambda s: s.layer is not None).values():
+    alike = gather(totals, lambda stage: (stage.label, stage.cost, stage.device), lambda stage: stage.layer is not None)
+    for members in alike.values():
         typical[members] = statistics.median(ns[members].tolist())
     return typical
 

@@ -17,7 +17,7 @@ def last_megabytes(samples: Sequence[Counters | SystemLoad], name: str) -> float
 
 
 def memory_use(header: Header, steps: Sequence[Step], readings: Sequence[Reading]) -> MemoryUse:
-    """llmtop's own loop puts its counters on its steps. Those of another process come as readings."""
+    """Sum up the process's memory. llmtop's own counters are on its steps, and another process's are in readings."""
     read = [reading.process for reading in readings if reading.process]
     counters = [step.counters for step in steps if step.counters] + read
     measured = [step.counters for step in steps if step.counters and step.phase not in SETUP_PHASES] + read
@@ -39,7 +39,7 @@ def memory_use(header: Header, steps: Sequence[Step], readings: Sequence[Reading
 
 
 def split(use: MemoryUse) -> dict[str, float | None]:
-    """Megabytes. Where the system does not say which weights are resident, the rest is not known either."""
+    """Divide the RSS into its uses, in MB. If the resident weights are not known, the rest is not either."""
     parts = {"weights": use.weights_resident_mb, "KV": use.kv_cache_mb, "scratch": use.scratch_mb}
     if use.rss_mb is None or use.weights_resident_mb is None:
         return parts | {"other": None}

@@ -38,7 +38,10 @@ def fit_on(gpu: DeviceCounters, file: ModelFile, states: list[int]) -> GpuFit:
             weights[-1] += tensor.data.nbytes
     free = max(0, (gpu.total_bytes or 0) - (gpu.used_bytes or 0))
     room = free - RESERVE_BYTES
-    first = next((at for at in range(len(weights)) if sum(weights[at:]) + sum(states[at:]) <= room), len(weights))
+    first = 0  # the first layer on the GPU
+    while first < len(weights) and sum(weights[first:]) + sum(states[first:]) > room:
+        first += 1
+    # With --n-cpu-moe N, the experts of the first N layers stay on the processor.
     excess = sum(weights) + sum(states) - room
     enough = (count for count in range(len(experts) + 1) if sum(experts[:count]) >= excess)
     return GpuFit(

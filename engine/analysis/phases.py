@@ -19,10 +19,13 @@ PERCENTILES = (50, 95, 99)
 def undisturbed(header: Header, steps: Sequence[Step]) -> Sequence[Step]:
     """Pick the steps that speeds are taken from: those that neither stepping nor tracing slowed, if there are any."""
     steps = [step for step in steps if not step.is_disturbed] or steps
-    return steps if header.engine.tracing_is_free else [step for step in steps if step.stage_ns is None] or steps
+    if header.engine.tracing_is_free:
+        return steps
+    return [step for step in steps if step.stage_ns is None] or steps
 
 
 def by_run(steps: Iterable[Step]) -> list[list[Step]]:
+    """Group steps by their run, in the order in which the runs began."""
     runs = defaultdict(list)
     for step in steps:
         runs[step.run].append(step)
@@ -49,6 +52,7 @@ def latency(milliseconds: Iterable[float]) -> Latency:
     if not ms:
         return Latency()
     p50, p95, p99 = (ms[math.ceil(percent * len(ms) / 100) - 1] for percent in PERCENTILES)
+    # The 99th percentile of fewer than 100 samples is just their maximum.
     too_few = [f"p{percent}" for percent in PERCENTILES if len(ms) * (100 - percent) < 100]
     return Latency(
         mean=statistics.fmean(ms),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from engine.analysis.results import Phase, Roofline, Serving
-from engine.analysis.roofline import GRADES
+from engine.analysis.roofline import GRADES, grade_of
 from engine.analysis.totals import known_sum, ratio
 from engine.records.header import Header
 from engine.records.readings import Counted, Progress, Reading
@@ -48,7 +48,7 @@ def polled_decode(readings: Sequence[Reading]) -> Phase:
 
 
 def polled_prefill(readings: Sequence[Reading]) -> Phase:
-    """The server's own counters come first, since a poll sees a prompt advance only by whole batches."""
+    """Give the speed of prompts. The server's counters come first, since a poll sees only whole batches."""
     counted = total_counted(readings) or Counted()
     tokens = counted.prompt_tokens
     ns = counted.prompt_ns
@@ -67,7 +67,7 @@ def polled_roofline(header: Header, decode: Phase) -> Roofline:
         roof.peak_gb_s = header.peaks.gb_s
         roof.efficiency = decode.gb_s / header.peaks.gb_s
         roof.ceiling_tok_s = decode.tok_s / roof.efficiency
-        roof.grade = next(grade for grade, least in GRADES.items() if roof.efficiency >= least)
+        roof.grade = grade_of(roof.efficiency)
         if decode.last_position is None:
             roof.note = "This build does not tell the depth of its slots, so the limit leaves the prompts' cache out."
     elif decode.gb_s:
@@ -113,5 +113,6 @@ def polled_notes(header: Header, readings: Sequence[Reading]) -> list[str]:
 
 
 def is_serving(reading: Reading) -> bool:
+    """Tell whether a request was running at a reading, or generated tokens since the one before."""
     server = reading.server
     return server is not None and bool(server.running or (server.counted and server.counted.generated_tokens))

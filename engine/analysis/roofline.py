@@ -11,12 +11,18 @@ from engine.records.stages import HOST
 GRADES = {"A": 0.8, "B": 0.65, "C": 0.5, "D": 0.35, "E": 0.2, "F": 0.0}  # the least efficiency for each
 
 
+def grade_of(efficiency: float) -> str:
+    return next(grade for grade, least in GRADES.items() if efficiency >= least)
+
+
 def roofline(header: Header, decode: Phase, totals: Totals) -> Roofline:
+    """Hold decode against the slower of two roofs: reading its bytes, and computing its FLOPs."""
     roof = Roofline(gb_s=decode.gb_s, gflop_s=decode.gflop_s, intensity=decode.intensity, grade_thresholds=GRADES)
     if header.peaks is None:
         roof.note = "This machine's peaks were not measured."
         return roof
-    peaks, ran = header.peaks, np.flatnonzero(totals.calls).tolist()
+    peaks = header.peaks
+    ran = np.flatnonzero(totals.calls).tolist()
     roof.peak_gb_s = peaks.gb_s
     roof.peak_gflop_s = peaks.gflop_s
     roof.peak_integer_gop_s = peaks.integer_gop_s
@@ -34,7 +40,7 @@ def roofline(header: Header, decode: Phase, totals: Totals) -> Roofline:
         return roof
     roof.ridge = ratio(totals.flops.sum(), compute_ns * peaks.gb_s)  # for this model's mix of integers and floats
     roof.bound = "memory" if memory_ns >= compute_ns else "compute"
-    roof.grade = next(grade for grade, least in GRADES.items() if roof.efficiency >= least)
+    roof.grade = grade_of(roof.efficiency)
     if header.machine.cache_bytes and decode.bytes_per_token:
         roof.fits_in_cache = decode.bytes_per_token < header.machine.cache_bytes
     if roof.fits_in_cache:

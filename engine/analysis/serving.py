@@ -55,16 +55,19 @@ class Disturbance:
         self.tokens: Counter[int | None] = Counter()  # generated, by request
         for step in self.steps:
             for span in step.spans:
-                self.tokens[span.request] += span.kept if span.generated else 0
+                if span.generated:
+                    self.tokens[span.request] += span.kept
 
     def between(self, start_ns: int, end_ns: int) -> list[Step]:
         """List the disturbed steps that began in an interval."""
         return self.steps[bisect_left(self.starts, start_ns) : bisect_left(self.starts, end_ns)]
 
     def ttft_ms(self, request: Request) -> float | None:
+        """Give a request's time to the first token, unless a disturbed pass fell into it."""
         return None if self.between(request.arrived_ns, request.first_token_ns or 0) else request.ttft_ms
 
     def tpot_ms(self, request: Request) -> float | None:
+        """Give a request's time per output token, without the disturbed passes and their tokens."""
         steps = self.between(request.first_token_ns or 0, request.at_ns)
         if request.tpot_ms is None or not steps:
             return request.tpot_ms
@@ -74,6 +77,7 @@ class Disturbance:
         return calm_ms / calm_gaps if calm_gaps > 0 and calm_ms > 0 else None
 
     def output_tok_s(self, requests: Sequence[Request]) -> float | None:
+        """Give the speed of all requests together, without the disturbed passes and their tokens."""
         tokens = sum(request.generated_tokens - self.tokens[request.id] for request in requests)
         spans = (self.between(request.arrived_ns, request.at_ns) for request in requests)
         disturbed_ns = {step.start_ns: step.wall_ns for steps in spans for step in steps}

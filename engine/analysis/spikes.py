@@ -13,11 +13,13 @@ from engine.records.readings import Counters
 from engine.records.stages import Stage
 from engine.records.steps import Step
 
-MEDIAN_SAMPLE = 2048
+MEDIAN_SAMPLE = 2048  # steps at most, which bounds the work on a long recording
 UNATTRIBUTED = "unattributed"
 
 
 class Growth(NamedTuple):
+    """A stage's time in one token, beside its time in the median token."""
+
     name: str
     ms: float
     median_ms: float
@@ -48,7 +50,7 @@ class MedianToken:
         self.ms = {name: statistics.median(times.tolist()) for name, times in sums.items() if traced}
 
     def growth(self, step: Step) -> list[Growth]:
-        """Largest first; none for a step that was not traced."""
+        """List a step's stages, with those that grew most first. A step that was not traced has none."""
         if step.stage_ns is None:
             return []
         sums = summed_by(self.labels, self.stages, [step])
@@ -57,6 +59,7 @@ class MedianToken:
 
 
 def slowest_tokens(stages: Sequence[Stage], steps: Sequence[Step], count: int) -> list[SlowToken]:
+    """List the `count` slowest tokens, each with the stage that grew most."""
     steps = [step for step in steps if not step.is_disturbed] or steps
     if not count or not steps:
         return []

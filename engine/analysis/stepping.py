@@ -21,7 +21,7 @@ def describe_stepping(steps: Sequence[Step]) -> Stepping | None:
     slowdowns = [step.wall_ns / usual_ns for step, usual_ns in pairs if step.is_stepped]
     added_ns = max(0, sum(step.wall_ns - usual_ns for step, usual_ns in pairs))
     return Stepping(
-        passes=sum(step.is_stepped for step in steps),
+        passes=len([step for step in steps if step.is_stepped]),
         disturbed_passes=len(disturbed),
         times_slower=statistics.median(slowdowns) if slowdowns else None,
         share_of_time=added_ns / sum(step.wall_ns for step in steps) if pairs else None,
@@ -30,7 +30,7 @@ def describe_stepping(steps: Sequence[Step]) -> Stepping | None:
 
 def stepping_notes(steps_by_phase: dict[str, list[Step]]) -> list[str]:
     """Say how the stages on devices were had, and which speeds could not be kept clear of stepping."""
-    stepped = sum(step.is_stepped for steps in steps_by_phase.values() for step in steps)
+    stepped = len([step for steps in steps_by_phase.values() for step in steps if step.is_stepped])
     if not stepped:
         return []
     slowed = [name for name, steps in steps_by_phase.items() if steps and all(step.is_disturbed for step in steps)]

@@ -21,21 +21,28 @@ PAGE_BYTES = 4096
 LONG_PROMPT_TOKENS = 128
 SIMILAR_LENGTHS = (0.85, 1.6)  # of a prompt, against the one before: alike, or grown by a turn
 LEAST_SIGHTINGS = 3  # of a free slot; fewer may be the moments between two requests
-LEAST_CACHED_SHARE = 0.3
-STALL_TIMES_THE_USUAL = 8
+LEAST_CACHED_SHARE = 0.3  # of a prompt; with less, it missed the cache
+STALL_TIMES_THE_USUAL = 8  # against the median decode pass
 SHORTEST_STALL_NS = 400_000_000
 UNTELLING_FLAGS = ("--port", "--host", "--alias", "--media-path")  # They differ between any two runners.
+NAMED_RELOAD_CAUSES = 3
+NAMED_SAMPLING_SETTINGS = 4
 
 
 def is_busy(reading: Reading) -> bool:
-    """A process may be at work for all the time between two polls that find it idle."""
+    """Tell whether the server worked on requests in the time of a reading."""
     if reading.server and reading.server.state in ("loading", "gone"):
         return False
-    cpu_ns = reading.process.cpu_ns or 0 if reading.process else 0
-    return bool(reading.server and reading.server.running) or cpu_ns >= BUSY_CORES * reading.since_ns > 0
+    if reading.server and reading.server.running:
+        return True
+    if not reading.process or not reading.since_ns:
+        return False
+    # A process may be at work for all the time between two polls that find it idle.
+    return (reading.process.cpu_ns or 0) >= BUSY_CORES * reading.since_ns
 
 
 def measure_scheduling(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
+    """Sum up how the system ran the server's threads, and what else it ran meanwhile."""
     samples = [reading.scheduling for reading in busy if reading.scheduling]
     others = [each.system.others_load for each in busy if each.system and each.system.others_load is not None]
     symptoms.others_load = statistics.median(others) if others else None
@@ -59,9 +66,7 @@ def measure_paging(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
         (now.rss or 0) - (then.rss or 0) >= (now.major_faults or 0) * PAGE_BYTES / 2 for then, now in pairwise(paging)
     )
     symptoms.paging_readings = 0 if keeps_growing else len(paging)
-    symptoms.cores_used = ratio(
-        known_sum(reading.process.cpu_ns for reading in busy if reading.process), symptoms.busy_s, 1e-9
-    )
+    symptoms.cores_used = ratio(known_sum(sample.cpu_ns for sample in samples), symptoms.busy_s, 1e-9)
 
 
 def idle_connections(readings: Sequence[Reading]) -> int:
@@ -121,8 +126,8 @@ def measure_stalls(symptoms: Symptoms, steps: Sequence[Step], readings: Sequence
     decode_ns = [step.wall_ns for step in steps if step.phase == "decode"]
     least_ns = max(SHORTEST_STALL_NS, STALL_TIMES_THE_USUAL * statistics.median(decode_ns or [0]))
     token_at: dict[int | None, int] = {}  # by request
-    prompt_at = 0
-    counted_until = 0
+    prompt_at = 0  # the end of the latest pass with prompt tokens
+    counted_until = 0  # so that a wait which several requests share counts once
     stalls = []
     for step in steps:
         if step.phase != "decode":
@@ -139,6 +144,7 @@ def measure_stalls(symptoms: Symptoms, steps: Sequence[Step], readings: Sequence
 
 
 def measure_drafts(symptoms: Symptoms, steps: Sequence[Step], readings: Sequence[Reading]) -> None:
+    """Count drafted and accepted tokens, from the passes or else from the server's own counters."""
     rounds = [span for step in steps for span in step.spans if span.generated and span.tokens > 1]
     if rounds:
         # A round's first token was sampled by the main model, and the others are the draft.
@@ -156,7 +162,8 @@ def differences(before: ModelLoaded, after: ModelLoaded) -> list[str]:
     changed = []
     if before.settings and after.settings:
         for name, option in (("context", "num_ctx"), ("threads", "num_thread")):
-            old, new = getattr(before.settings, name), getattr(after.settings, name)
+            old = getattr(before.settings, name)
+            new = getattr(after.settings, name)
             if old and new and old != new:
                 changed.append(f"{option} {min(old, new)} and {max(old, new)}")
     flags = [flag for flag in before.flags | after.flags if flag not in UNTELLING_FLAGS]
@@ -168,8 +175,8 @@ def measure_reloads(symptoms: Symptoms, stream: Recording) -> None:
     latest: dict[str, ModelLoaded] = {}
     causes: Counter[str] = Counter()
     for loaded in stream.models:
-        is_in_a_runner = loaded.engine is not None and loaded.engine.name == "Ollama"
-        is_in_a_runner = is_in_a_runner or loaded.pid not in (None, stream.header.source.pid)
+        is_ollama = loaded.engine is not None and loaded.engine.name == "Ollama"
+        is_in_a_runner = is_ollama or loaded.pid not in (None, stream.header.source.pid)
         if loaded.role != "main" or not is_in_a_runner or loaded.is_restart:
             continue
         name = loaded.description.path or loaded.description.name
@@ -179,11 +186,19 @@ def measure_reloads(symptoms: Symptoms, stream: Recording) -> None:
             symptoms.reloaded_model = loaded.description.name
             causes.update(differences(latest[name], loaded))
         latest[name] = loaded
-    symptoms.reload_causes = [cause for cause, _ in causes.most_common(3)]
+    symptoms.reload_causes = [cause for cause, _ in causes.most_common(NAMED_RELOAD_CAUSES)]
+
+
+def measure_sampling(symptoms: Symptoms, requests: Sequence[Request]) -> None:
+    """Count the requests whose settings make each sample expensive, and name some of those settings."""
+    heavy = [request for request in requests if request.heavy_sampling]
+    settings = {setting for request in heavy for setting in request.heavy_sampling}
+    symptoms.heavy_sampling = sorted(settings)[:NAMED_SAMPLING_SETTINGS]
+    symptoms.heavy_sampling_share = len(heavy) / len(requests) if requests else 0.0
 
 
 def measure_symptoms(stream: Recording, steps: Sequence[Step], prefill_tok_s: float | None) -> Symptoms:
-    """`steps` are the main model's measured ones."""
+    """Measure all symptoms of a watched server. `steps` are the main model's measured ones."""
     readings = stream.readings
     loaded_at = min((loaded.at_ns for loaded in stream.models), default=0)
     busy = [reading for reading in readings if reading.at_ns > loaded_at and is_busy(reading)]
@@ -203,7 +218,5 @@ def measure_symptoms(stream: Recording, steps: Sequence[Step], prefill_tok_s: fl
     measure_reloads(symptoms, stream)
     placed = [reading.scheduling.remote_page_share for reading in readings if reading.scheduling]
     symptoms.remote_page_share = next((share for share in reversed(placed) if share is not None), None)
-    heavy = [request for request in requests if request.heavy_sampling]
-    symptoms.heavy_sampling = sorted({part for request in heavy for part in request.heavy_sampling})[:4]
-    symptoms.heavy_sampling_share = len(heavy) / len(requests) if requests else 0.0
+    measure_sampling(symptoms, requests)
     return symptoms

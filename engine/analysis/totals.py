@@ -57,8 +57,9 @@ class Totals:
     def __init__(self, stages: Sequence[Stage], steps: Sequence[Step]) -> None:
         self.stages = stages
         traced = [step for step in steps if step.stage_ns is not None]
-        self.steps = [step for step in traced if not step.is_disturbed]
-        self.steps = self.steps or [step for step in traced if step.is_stepped] or traced
+        undisturbed = [step for step in traced if not step.is_disturbed]
+        stepped = [step for step in traced if step.is_stepped]
+        self.steps = undisturbed or stepped or traced
         self.tokens = sum(step.tokens for step in self.steps)
         self.wall_ns = sum(step.wall_ns for step in self.steps)
         self.unattributed_ns = float(self.wall_ns)  # in which no stage ran on any device
@@ -72,7 +73,6 @@ class Totals:
             costs = Costs(stages)
             for first in range(0, len(self.steps), STEPS_AT_A_TIME):
                 self.add(self.steps[first : first + STEPS_AT_A_TIME], costs)
-        stepped = [step for step in traced if step.is_stepped]
         if stepped and not self.steps[0].is_disturbed:
             self.divide_device_graphs(Totals(stages, stepped[-STEPS_AT_A_TIME:]))
 
@@ -104,6 +104,7 @@ class Totals:
                 sums[whole] = 0
 
     def add(self, steps: Sequence[Step], costs: Costs) -> None:
+        """Add some traced steps to the sums."""
         matrix = stage_matrix(steps, len(self.stages))
         ran = matrix > 0
         work = costs.of(steps, ran)

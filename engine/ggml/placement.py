@@ -7,6 +7,7 @@ from typing import NamedTuple
 from engine.ggml.graph import Graph, Tensor
 from engine.records.descriptions import Placement
 
+# These are values of ggml's `enum ggml_backend_buffer_usage`.
 USAGE_WEIGHTS = 1
 USAGE_COMPUTE = 2
 PROCESSOR = "CPU"
@@ -40,8 +41,12 @@ def device_of(tensor: Tensor) -> str:
 
 def layers_of(weights: list[Weight], kind: re.Pattern[str]) -> tuple[int, ...]:
     """List the layers that have a matrix of some kind among these weights."""
-    names = (weight.tensor.name for weight in weights if weight.tensor.shape[1] > 1)
-    return tuple(sorted({int(layer[1]) for name in names if kind.match(name) and (layer := LAYER.match(name))}))
+    layers = set()
+    for weight in weights:
+        is_matrix = weight.tensor.shape[1] > 1
+        if is_matrix and kind.match(weight.tensor.name) and (layer := LAYER.match(weight.tensor.name)):
+            layers.add(int(layer[1]))
+    return tuple(sorted(layers))
 
 
 def bytes_held(weights: list[Weight]) -> int:
@@ -66,7 +71,7 @@ class Inventory:
         self.scratch: dict[tuple[str, str], int] = {}  # bytes, by the device and the buffer's name
 
     def add(self, graph: Graph, buffers: Sequence[Buffer]) -> None:
-        """`buffers` has one for each of the graph's tensors. What a later graph shows replaces the earlier."""
+        """Take stock of a graph, which replaces what earlier ones showed. `buffers` has one for each of its tensors."""
         states = {}
         for tensor, buffer in zip(graph.tensors, buffers, strict=True):
             if buffer.usage == USAGE_COMPUTE:
@@ -86,6 +91,7 @@ class Inventory:
         return [self.placement(device) for device in sorted(devices, key=lambda name: (name != PROCESSOR, name))]
 
     def placement(self, device: str) -> Placement:
+        """Sum up the weights, caches and scratch memory of one device."""
         weights = [weight for weight in self.weights.values() if device_of(weight.tensor) == device]
         computed_with = {weight.tensor.name for weight in weights if not weight.is_looked_up}
         return Placement(

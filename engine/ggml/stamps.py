@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from engine.ggml.graph import COMPUTE_FLAG, VIEW_OPS, Graph
 
-OUTPUT_FLAG = 2
+OUTPUT_FLAG = 2  # ggml's GGML_TENSOR_FLAG_OUTPUT: the program reads this tensor after the pass
 
 
 class NodeOrder:

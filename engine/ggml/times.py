@@ -39,15 +39,17 @@ class StageTimes:
         self.table = table
         self.node_stages: list[np.ndarray] = []  # each is shifted by one, so that NO_STAGE is 0
         self.node_ns: list[np.ndarray] = []
-        self.others: list[tuple[int, int]] = []
+        self.others: list[tuple[int, int]] = []  # a stage's index, and its nanoseconds
         self.device_graphs: dict[str, Stage] = {}  # by device, of those that ran whole splits
         self.is_whole = True  # the nodes of every split on the processor could be told
 
     def add(self, stage: Stage, ns: int) -> None:
+        """Count time that belongs to no node, such as a wait or a copy."""
         if ns > 0:
             self.others.append((self.table.index_of(stage), ns))
 
     def to_array(self) -> np.ndarray:
+        """Sum all times into one for each stage of the table, as `Step.stage_ns` holds them."""
         count = len(self.table.stages)
         stage_ns = np.zeros(count, np.int64)
         if self.node_stages:

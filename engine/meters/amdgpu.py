@@ -46,6 +46,7 @@ def hwmon_number(card: Path, *names: str) -> float | None:
 
 
 def read_card(card: Path) -> DeviceCounters:
+    """Read the sensors of a card that is awake. `DeviceMeter` gives it its name."""
     busy_percent = read_number(card / "gpu_busy_percent")
     clock_levels = re.findall(r"(\d+)mhz", read_text(card / "pp_dpm_sclk").lower())
     labels = [read_text(path) for path in card.glob("hwmon/hwmon*/in*_label")]
@@ -63,7 +64,7 @@ def read_card(card: Path) -> DeviceCounters:
 
 
 class AmdMeter:
-    """The driver has no energy counter in these files, so energy is the power times the time."""
+    """Samples AMD's GPUs for one process. These files count no energy, so that is the power times the time."""
 
     def __init__(self, pid: int, root: Path) -> None:
         self.process = root / f"proc/{pid}"
@@ -84,6 +85,7 @@ class AmdMeter:
         return [self.sample_card(card, held, seconds) for card in self.cards]
 
     def sample_card(self, card: Path, held: Counter[tuple[str, str]] | None, seconds: float) -> DeviceCounters:
+        """Read one card, and add the process's part of its memory. `held` is what `held_by` gave."""
         if is_asleep(card):
             total = read_number(card / "mem_info_vram_total")  # The driver keeps this, and need not ask the card.
             return DeviceCounters(name="", description="AMD GPU", total_bytes=total, process_bytes=0)
@@ -93,11 +95,11 @@ class AmdMeter:
         if held is None:
             return counters
         own = held[card.name, "vram"]
-        borrowed = held[card.name, "gtt"]
+        borrowed = held[card.name, "gtt"]  # The GTT is system memory that the card can address.
         if counters.is_integrated:  # System memory is its own.
             counters.process_bytes = own + borrowed
-            for field, name in (("used_bytes", "mem_info_gtt_used"), ("total_bytes", "mem_info_gtt_total")):
-                setattr(counters, field, (getattr(counters, field) or 0) + (read_number(card / name) or 0))
+            counters.used_bytes = (counters.used_bytes or 0) + (read_number(card / "mem_info_gtt_used") or 0)
+            counters.total_bytes = (counters.total_bytes or 0) + (read_number(card / "mem_info_gtt_total") or 0)
         elif own or not self.kfd_process.exists():  # Some kernels leave ROCm's memory out of fdinfo.
             counters.process_bytes = own
             counters.spilled_bytes = borrowed

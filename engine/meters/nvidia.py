@@ -13,7 +13,7 @@ import psutil
 from engine.meters.sysfs import cards_of, is_asleep
 from engine.records.readings import DeviceCounters
 
-SM_CLOCK = 1
+SM_CLOCK = 1  # NVML_CLOCK_SM: the clock of the cores that compute
 # The bits of nvmlClocksEventReason that hold a working card back.
 THROTTLE_REASONS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
@@ -60,7 +60,7 @@ def cuda_order(cards: Sequence[Card], variables: Mapping[str, str]) -> list[str]
 
 
 class NvidiaMeter:
-    """NVML can take seconds to start, so it does that on a thread, and samples are empty until then."""
+    """Samples NVIDIA's GPUs for one process. NVML can take seconds to start, and samples are empty until then."""
 
     def __init__(self, pid: int, root: Path) -> None:
         self.pid = pid
@@ -78,11 +78,13 @@ class NvidiaMeter:
         self.energy: dict[str, tuple[int, float]] = {}  # by UUID: millijoules, and when they were read
 
     def start(self) -> None:
+        """Begin to open NVML on a thread, once."""
         if self.has_driver and self.opening is None:
             self.opening = threading.Thread(target=self.open, name="nvml", daemon=True)
             self.opening.start()
 
     def open(self) -> None:
+        """Start NVML, list the cards, and work out the numbers that CUDA gives them in the process."""
         ask("nvmlInit")
         cards = []
         for index in range(ask("nvmlDeviceGetCount") or 0):
@@ -109,6 +111,7 @@ class NvidiaMeter:
         return [self.sample_card(card, is_busy=is_busy) for card in self.cards]
 
     def sample_card(self, card: Card, *, is_busy: bool) -> DeviceCounters:
+        """Read one card's sensors, unless that would wake it or keep it awake."""
         counters = DeviceCounters(name="", description=card.description)
         if (card.folder and is_asleep(card.folder)) or (card.uuid in self.unused and not is_busy):
             self.energy.pop(card.uuid, None)

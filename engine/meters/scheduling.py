@@ -13,7 +13,8 @@ from engine.meters.process import status_number
 from engine.records.readings import Scheduling
 
 BUSY_SHARE = 0.25  # of the time between two samples
-SECONDS_BETWEEN_LIMITS = 5.0
+SECONDS_BETWEEN_LIMITS = 5.0  # The affinity mask and the quota seldom change.
+SCHEDSTAT_BYTES = 100  # The file holds three numbers.
 RESTING_SHARE = 0.03  # of a core
 SHORTEST_REST_NS = 500_000_000
 SECONDS_BETWEEN_PLACEMENTS = 30.0
@@ -31,7 +32,7 @@ def thread_times(pid: int) -> dict[str, ThreadTimes]:
     times = {}
     for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208 (pathlib would take three times as long)
         with suppress(OSError), open(f"/proc/{pid}/task/{thread}/schedstat", "rb", buffering=0) as file:  # noqa: PTH123
-            run_ns, wait_ns, _ = file.read(100).split()
+            run_ns, wait_ns, _ = file.read(SCHEDSTAT_BYTES).split()
             times[thread] = ThreadTimes(int(run_ns), int(wait_ns))
     return times
 
@@ -41,7 +42,9 @@ def throttled_ns(pid: int) -> int:
     longest = 0
     for group in own_cgroups("cpu", pid):
         counts = dict(line.split() for line in read(group / "cpu.stat").splitlines())
-        longest = max(longest, int(counts.get("throttled_usec", 0)) * 1000, int(counts.get("throttled_time", 0)))
+        v1_ns = int(counts.get("throttled_time", 0))
+        v2_ns = int(counts.get("throttled_usec", 0)) * 1000
+        longest = max(longest, v1_ns, v2_ns)
     return longest
 
 
@@ -60,6 +63,7 @@ class SchedulingMeter:
         self.placement_is_known = False  # It is not, once the process has worked again.
 
     def read_limits(self) -> None:
+        """Read the cores that the affinity mask and a container's quota allow the process."""
         self.allowed_cores = len(physical_cores(self.pid))
         quota = quota_cores(self.pid)
         self.quota_cores = None if math.isinf(quota) else quota

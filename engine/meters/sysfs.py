@@ -21,5 +21,5 @@ def cards_of(driver: str, root: Path) -> list[Path]:
 
 
 def is_asleep(card: Path) -> bool:
-    """The kernel answers this itself, while a question to the driver may wake the card."""
+    """Tell whether a card is powered down. The kernel answers this, while a question to the driver may wake it."""
     return read_text(card / "power/runtime_status") in ("suspended", "suspending")

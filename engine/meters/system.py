@@ -22,6 +22,7 @@ class CoreTime(NamedTuple):
     total: float
 
     def load_since(self, before: "CoreTime") -> float:
+        """Give the share of the time since an earlier reading in which the core worked."""
         return 1 - (self.idle - before.idle) / max(self.total - before.total, 1e-9)
 
 

@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 from engine.records.names import file_name
 
 Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
+LARGE_TYPE_SHARE = 0.05  # of the weights' bytes
+LEAST_SHOWN_SHARE = 0.005  # A smaller one would round to 0%.
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
@@ -36,13 +38,17 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     @property
     def main_type(self) -> str:
         """The type that holds the most bytes, with a plus if another holds more than 5% too."""
-        large = [name for name, size in self.types.items() if size > 0.05 * self.weight_bytes]
+        large = [name for name, size in self.types.items() if size > LARGE_TYPE_SHARE * self.weight_bytes]
         return next(iter(self.types), "") + ("+" if len(large) > 1 else "")
 
     @property
     def mix(self) -> str:
+        """Each weight type with its share of the bytes, as in "Q4_K 80%, Q6_K 20%"."""
         shares = {name: size / max(1, self.weight_bytes) for name, size in self.types.items()}
-        return ", ".join(f"{name} {share:.0%}" if share >= 0.005 else f"{name} <1%" for name, share in shares.items())
+        parts = [
+            f"{name} {share:.0%}" if share >= LEAST_SHOWN_SHARE else f"{name} <1%" for name, share in shares.items()
+        ]
+        return ", ".join(parts)
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):
@@ -62,6 +68,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     @property
     def title(self) -> str:
+        """The name with the instructions and the GPU, as in "llama.cpp AVX2 + CUDA0"."""
         return " ".join(filter(None, (self.name, self.instructions, self.device and f"+ {self.device}")))
 
 

@@ -14,7 +14,7 @@ KEPT_READINGS = 3600
 
 
 class LatestRecords:
-    """Its memory stops growing once each kind of record has reached its limit."""
+    """Collects a stream's records. Its memory stops growing once each kind of record has reached its limit."""
 
     def __init__(self, header: Header) -> None:
         self.header = header
@@ -26,6 +26,7 @@ class LatestRecords:
         self.forgotten = Forgotten()
 
     def add(self, record: Record) -> None:
+        """Keep a record, and let the oldest of its kind go if there are too many."""
         match record:
             case Step():
                 self.add_step(record)
@@ -42,6 +43,7 @@ class LatestRecords:
                     self.forgotten.readings += 1
 
     def add_step(self, step: Step) -> None:
+        """Keep a step. Each role and phase has its own limit, so that decode never pushes the prompts out."""
         if step.changes:
             self.steps_with_changes.append(step)
             return

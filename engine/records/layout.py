@@ -1,6 +1,11 @@
 """How a recording is laid out: one JSON document, with its header on the first line and then a record on each.
 
-Version 1 holds the steps of llmtop's own loop. Version 2 holds records of every kind, told apart by `kind`.
+Version 1 holds the steps of llmtop's own loop. Version 2 holds records of every kind, told apart by `kind`:
+
+    {"version":2,"header":{...},"records":[
+    {"kind":"model",...}
+    ,{"kind":"step",...}
+    ]}
 """
 
 import codecs
@@ -22,6 +27,8 @@ END = b"]}\n"
 FIRST_BYTES = re.compile(rb'{"version":\d+,"header":{"model":{')
 MAX_REFORMATTED_BYTES = 4 << 30  # of a recording that another program saved again, which must be read whole
 MAX_LISTED_REFORMATTED_BYTES = 64 << 20  # the same while a folder is searched, which must be quick
+BYTES_TO_TELL_JSON = 4096  # leaves room for white space before the first bracket
+BYTES_TO_TELL_A_RECORDING = 64  # holds `FIRST_BYTES` and a byte order mark
 
 
 class Document(Struct):
@@ -63,7 +70,7 @@ def version_for(header: Header) -> int:
 def begins_like_json(path: Path) -> bool:
     """Whether a file starts with a bracket, in any encoding that JSON may have."""
     with suppress(OSError), path.open("rb") as file:
-        start = file.read(4096)
+        start = file.read(BYTES_TO_TELL_JSON)
         return start.decode(json.detect_encoding(start), "ignore").lstrip().startswith(("{", "["))
     return False
 
@@ -74,7 +81,7 @@ def holds_recording(path: Path, max_reformatted_bytes: int = MAX_REFORMATTED_BYT
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            if FIRST_BYTES.match(file.read(64).removeprefix(codecs.BOM_UTF8)):
+            if FIRST_BYTES.match(file.read(BYTES_TO_TELL_A_RECORDING).removeprefix(codecs.BOM_UTF8)):
                 return True  # even if it is cut short
         if begins_like_json(path) and path.stat().st_size <= max_reformatted_bytes:
             whole = path.read_bytes()

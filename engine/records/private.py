@@ -49,7 +49,7 @@ def redact_settings(settings: Settings) -> Settings:
 
 
 def redact_step(step: Step) -> Step:
-    """Token ids spell the text. Candidates, logits and the chosen experts let someone who has the model guess it."""
+    """Take out the text and token ids, and the logits and experts from which the text could be guessed."""
     changes = step.changes
     if changes and changes.settings:
         changes = replace(changes, settings=redact_settings(changes.settings))
@@ -84,6 +84,7 @@ class Redactor:
         return self.names[path]
 
     def sentence(self, text: str) -> str:
+        """Take the folders out of the paths in a note."""
         for path in sorted(filter(None, self.names), key=len, reverse=True):
             text = text.replace(path, self.names[path])
         return FOLDERS_IN_A_SENTENCE.sub("", text)

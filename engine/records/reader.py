@@ -176,6 +176,7 @@ class Reader:
         return recording
 
     def read(self) -> Recording:
+        """Read the file. Its first line tells whether it is laid out as llmtop writes it."""
         with self.path.open("rb", buffering=BUFFER_BYTES) as file:
             first = file.readline(MAX_LINE_BYTES).removeprefix(codecs.BOM_UTF8).rstrip()
             if first.startswith(b'{"version":') and first.endswith(FIRST_LINE_ENDS):

@@ -63,6 +63,7 @@ class Stage(Struct, frozen=True):
 
     @property
     def identity(self) -> tuple[str, int | None, str]:
+        """The stack, layer and name, by which two engines' stages are matched."""
         return self.stack, self.layer, self.name
 
     @property
@@ -86,6 +87,7 @@ GROUP_BY_PREFIX: dict[Group, tuple[str, ...]] = {
 
 
 def group_of(name: str) -> Group:
+    """Give the group that a stage of this name is summed in."""
     if "norm" in name:
         return "norm"
     return next((group for group, prefixes in GROUP_BY_PREFIX.items() if name.startswith(prefixes)), "other")

@@ -131,10 +131,10 @@ class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=Tru
 
 def phase_of(spans: Iterable[Span]) -> str:
     """Name the phase of a pass by the tokens that it holds."""
-    kinds = {span.generated for span in spans}
-    if len(kinds) == 2:
-        return "mixed"
-    return "decode" if True in kinds else "prefill"
+    kinds = {"decode" if span.generated else "prefill" for span in spans}
+    if "decode" not in kinds:
+        return "prefill"
+    return "mixed" if "prefill" in kinds else "decode"
 
 
 def of_phase(steps: Iterable[Step], phase: str) -> list[Step]:

@@ -51,6 +51,7 @@ class Worker:
                 self.obey(command)
 
     def obey(self, command: Command) -> None:
+        """Hand a command to the publisher or the producer, and tell the app when it is done."""
         if isinstance(command, RecordTo):
             self.publisher.record_to(command.path)
         else:

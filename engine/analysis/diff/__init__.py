@@ -1,0 +1,145 @@
+"""What changed between two recordings, and whether it is more than noise.
+
+B has regressed if any phase or any stage is slower. Each rule is one function:
+
+    sampling.samples         cuts a phase into the pieces whose scatter gives the interval
+    phases.judge_phase       compares the time for a token in one phase
+    phases.is_gross_change   decides a phase that has too few samples for a useful interval
+    stages.share_interval    compares a stage's share of the median step
+    stages.stage_verdict     blames a stage only if its own time moved too
+    stages.explains_phase    also names the stages that hold most of a watched program's change
+
+For example, a token of A takes 10 ms, of which 2 ms are in `attn_q`. In B that stage takes 3 ms, so a token takes 11.
+The runs scatter enough for a margin of 2%, the threshold is 5%, and the drift is 20%.
+
+    decode    The ratio is 1.10. Margin and drift give 1.02 × 1.20 = 1.224, so the interval is 0.90 to 1.35. It holds 1,
+              so the verdict is "inconclusive", and the smallest change that could be seen is 22%. With no drift the
+              interval is 1.08 to 1.12, and the verdict is "slower".
+    attn_q    Its share rose from 20% to 27.3%, which is more than the scatter and the allowance of 2 points. Its time
+              grew 1.5 times while the typical stage's did not grow. It is "slower", whatever the drift.
+"""
+
+from typing import NamedTuple
+
+from engine.analysis.diff.phases import judge_phase, main_phase, prompt_mismatch
+from engine.analysis.diff.results import Diff, Difference, PhaseChange, StageChange
+from engine.analysis.diff.sampling import (
+    ENOUGH_RUNS,
+    Times,
+    real_time_factors,
+    samples,
+    times_of_polls,
+    times_of_requests,
+    times_of_steps,
+)
+from engine.analysis.diff.setup import differences, figures, unequal_work
+from engine.analysis.diff.stages import (
+    has_stage_times,
+    is_watched,
+    judge_stages,
+    judges_prefill_stages,
+    shared_partition,
+)
+from engine.analysis.report import Analysis, main_stretch
+from engine.analysis.totals import ratio
+from engine.records.recording import Recording
+from engine.records.steps import not_finite_places
+
+__all__ = ["Diff", "Difference", "StageChange", "compare", "samples", "shared_partition"]
+
+
+def analyse(recording: Recording) -> Analysis:
+    """Give the analysis of a recording's main model."""
+    stretch = main_stretch(recording, recording.main_model())
+    return Analysis(stretch.header, stretch.steps, stream=recording)
+
+
+class Timings(NamedTuple):
+    """The samples of both sides, and what limits their comparison."""
+
+    a: Times
+    b: Times
+    has_passes: bool  # whether both sides' passes were timed or polled
+    notes: list[str]
+
+
+def choose_timings(a: Analysis, b: Analysis) -> Timings:
+    """Take the times of passes, or else of polls. If a side has neither, take both sides' requests."""
+    times_a = times_of_steps(a) or times_of_polls(a)
+    times_b = times_of_steps(b) or times_of_polls(b)
+    if times_a and times_b:
+        notes = []
+        if a.is_polled or b.is_polled:
+            notes.append("A polled server's decode speed is summed over its slots, so both sides need the same load.")
+        return Timings(times_a, times_b, has_passes=True, notes=notes)
+
+    requests_a = times_of_requests(a.stream)
+    requests_b = times_of_requests(b.stream)
+    if requests_a and requests_b:
+        note = "A recording has no passes, so requests were compared. Their prefill includes the time in a queue."
+        return Timings(requests_a, requests_b, has_passes=False, notes=[note])
+    return Timings(times_a, times_b, has_passes=False, notes=[])
+
+
+def judge_total(a: Analysis, b: Analysis, timings: Timings, main: str, threshold: float, drift: float) -> PhaseChange:
+    """Judge the figure that leads the comparison: the time for a second of speech, or for a token of `main`."""
+    if a.report.rtf and b.report.rtf:
+        return judge_phase("transcription", real_time_factors(a), real_time_factors(b), threshold, drift)
+    # The total agrees with the reported speeds, which weigh each sample by its tokens.
+    estimate = ratio(a.phases[main].tok_s, b.phases[main].tok_s) if timings.has_passes else None
+    mismatch = prompt_mismatch(a, b) if main == "prefill" else 1
+    return judge_phase(main, timings.a[main], timings.b[main], threshold, drift, estimate=estimate, mismatch=mismatch)
+
+
+def compare(first: Recording, second: Recording, threshold: float, drift: float) -> Diff:
+    """Compare the main models of two recordings. `threshold` and `drift` are shares, such as 0.05."""
+    a = analyse(first)
+    b = analyse(second)
+    timings = choose_timings(a, b)
+    notes = unequal_work(a, b) + timings.notes
+    main = main_phase(timings.a, timings.b)
+
+    phases = {}
+    for name in timings.a | timings.b:
+        if name in timings.a and name in timings.b:
+            mismatch = prompt_mismatch(a, b) if name == "prefill" else 1
+            phases[name] = judge_phase(name, timings.a[name], timings.b[name], threshold, drift, mismatch=mismatch)
+        else:
+            notes.append(f"Only {'A' if name in timings.a else 'B'} has the phase {name}, so it was not compared.")
+
+    stages = []
+    for name, phase in phases.items():
+        if name == "prefill" and main != "prefill" and not judges_prefill_stages(a, b):
+            if is_watched(a, b) and timings.has_passes:
+                notes.append(f"The stages of prefill need {ENOUGH_RUNS} prompts of a like length on each side.")
+            continue
+        if has_stage_times(a, name) and has_stage_times(b, name):
+            stages += judge_stages(a, b, name, phase.verdict, threshold, drift)
+    stages.sort(key=lambda change: change.verdict not in ("slower", "faster"))
+    if not stages:
+        notes.append("A recording has no stage times, so only whole phases were compared.")
+
+    total = judge_total(a, b, timings, main, threshold, drift)
+    phases.pop(total.name, None)  # The total is not listed twice.
+    phase_changes = [total, *phases.values()]
+
+    verdicts = [phase.verdict for phase in phase_changes] + [stage.verdict for stage in stages]
+    not_finite = [name for name, side in (("A", first), ("B", second)) if not_finite_places(side.steps)]
+    return Diff(
+        verdict=total.verdict,
+        ratio=total.ratio,
+        interval=total.interval,
+        smallest_detectable_change=total.smallest_detectable_change,
+        threshold=threshold,
+        drift=drift,
+        engines=(a.report.engine, b.report.engine),
+        models=(a.report.model.short_name, b.report.model.short_name),
+        differences=differences(a.report, b.report),
+        figures=figures(a.report, b.report),
+        stages=stages,
+        phases={name: phase.verdict for name, phase in phases.items()},
+        regressed="slower" in verdicts or bool(not_finite),
+        not_finite=not_finite,
+        phase_changes=phase_changes,
+        notes=notes,
+    )

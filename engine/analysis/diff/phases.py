@@ -1,0 +1,81 @@
+"""Judges whether a whole phase, such as decode, got slower or faster."""
+
+import math
+from collections.abc import Sequence
+
+from engine.analysis.diff.results import PhaseChange
+from engine.analysis.diff.sampling import (
+    Times,
+)
+from engine.analysis.intervals import TimeRatio, unpaired_ratio
+from engine.analysis.phases import count_runs
+from engine.analysis.report import Analysis
+from engine.analysis.totals import ratio
+from engine.errors import InputError
+from engine.records.steps import GENERATING_PHASES
+
+GROSS_RATIO = 3  # of times; drift and a cold cache stay well below it
+
+
+def main_phase(times_a: Times, times_b: Times) -> str:
+    """Give the phase that stands for the total, or refuse recordings that cannot be compared."""
+    sides = {"first": times_a, "second": times_b}
+    for name, times in sides.items():
+        if not times:
+            raise InputError(f"The {name} recording has no timed pass or request. Record it again, under some load.")
+    for phase in GENERATING_PHASES:
+        if phase in times_a and phase in times_b:
+            return phase
+    # If only one side generated tokens, a verdict on the prompts alone would hide what became of them.
+    generated = any(phase in times_a or phase in times_b for phase in GENERATING_PHASES)
+    if not generated and "prefill" in times_a and "prefill" in times_b:
+        return "prefill"
+    lacking = "second" if "decode" in times_a or not any(map(times_b.get, GENERATING_PHASES)) else "first"
+    raise InputError(f"The {lacking} recording has no decoded token. Record both with the same load, such as -n 64.")
+
+
+def is_gross_change(fast: Sequence[float], slow: Sequence[float], least_ratio: float) -> bool:
+    """Tell whether even the best of the slow samples is far behind the worst of the fast ones."""
+    return min(slow) > least_ratio * max(fast)
+
+
+def prompt_mismatch(a: Analysis, b: Analysis) -> float:
+    """Give how many times as long one side's prompts are. A token of the shorter ones may cost that much more."""
+    length_a, length_b = (ratio(side.phases["prefill"].tokens, count_runs(side.steps["prefill"])) for side in (a, b))
+    return max(length_a / length_b, length_b / length_a) if length_a and length_b else 1
+
+
+def judge_phase(
+    name: str,
+    a: Sequence[float],
+    b: Sequence[float],
+    threshold: float,
+    drift: float,
+    *,
+    estimate: float | None = None,
+    mismatch: float = 1,
+) -> PhaseChange:
+    """Compare the samples of one phase. `estimate` replaces the ratio of their means."""
+    times = unpaired_ratio(a, b, drift)
+    if estimate:
+        times = TimeRatio(estimate, times.margin)
+    verdict = times.verdict(threshold)
+
+    # One run has no interval, and two have a very wide one. A tenfold slowdown must not pass for that reason.
+    gross_ratio = max(GROSS_RATIO * mismatch, 1 + threshold, 1 + drift)
+    if is_gross_change(a, b, gross_ratio):
+        verdict = "slower"
+    elif is_gross_change(b, a, gross_ratio):
+        verdict = "faster"
+
+    smallest_gross_change = gross_ratio * max(a) / min(b) * times.ratio - 1
+    smallest_by_interval = times.smallest_detectable_change(threshold)
+    if smallest_by_interval is None:
+        smallest_by_interval = math.inf
+    return PhaseChange(
+        name=name,
+        ratio=times.ratio,
+        interval=times.interval,
+        smallest_detectable_change=min(smallest_by_interval, smallest_gross_change),
+        verdict=verdict,
+    )

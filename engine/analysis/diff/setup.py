@@ -1,0 +1,77 @@
+"""Sets two recordings side by side, with no verdict: their settings, their figures and their loads."""
+
+from operator import attrgetter
+
+from engine.analysis.diff.results import Difference, Figure
+from engine.analysis.diff.stages import have_similar_passes
+from engine.analysis.report import Analysis
+from engine.analysis.results import Report
+
+# These are paths in a `Report`.
+COMPARED = (
+    "source.program",
+    "model.name",
+    "model.architecture",
+    "model.mix",
+    "model.parameters",
+    "engine_info.title",
+    "engine_info.version",
+    "threads",
+    "settings.context",
+    "settings.batch",
+    "settings.flash_attention",
+    "settings.cache_type",
+    "settings.gpu_layers",
+    "settings.delay",
+    "settings.library",
+    "machine.processor",
+    "machine.cores",
+    "machine.system",
+    "decode.first_position",
+    "decode.last_position",
+    "audio_s",
+)
+FIGURES = (
+    "decode.tok_s",
+    "prefill.tok_s",
+    "ttft_ms",
+    "decode.latency_ms.p50",
+    "decode.latency_ms.p99",
+    "memory.peak_rss_mb",
+    "rtf",
+)
+
+
+def differences(a: Report, b: Report) -> list[Difference]:
+    """Give the parts of the setup that differ."""
+    found = []
+    for name in COMPARED:
+        value_a, value_b = map(attrgetter(name), (a, b))
+        is_unseen = "server" in (a.source.kind, b.source.kind) and None in (value_a, value_b)
+        if value_a != value_b and not is_unseen:
+            found.append(Difference(name.replace("engine_info", "engine"), str(value_a), str(value_b)))
+    for flag in a.flags | b.flags:
+        if a.flags.get(flag) != b.flags.get(flag):
+            value_a, value_b = (side.flags.get(flag, "not given") or "given" for side in (a, b))
+            found.append(Difference(flag, value_a, value_b))
+    return found
+
+
+def unequal_work(a: Analysis, b: Analysis) -> list[str]:
+    """Name the phases whose passes differ in size. A token costs less in a larger pass, whatever the engine."""
+    notes = []
+    for name, phase_a in a.phases.items():
+        phase_b = b.phases.get(name)
+        if phase_b is None or not phase_a.tokens or not phase_b.tokens or a.is_polled or b.is_polled:
+            continue
+        size_a = phase_a.tokens / phase_a.passes
+        size_b = phase_b.tokens / phase_b.passes
+        if not have_similar_passes(phase_a, phase_b):
+            notes.append(f"The loads differ: a {name} pass holds {size_a:.1f} tokens in A and {size_b:.1f} in B.")
+    return notes
+
+
+def figures(a: Report, b: Report) -> list[Figure]:
+    """Give the main figures that either side has."""
+    both = [Figure(name, a=attrgetter(name)(a), b=attrgetter(name)(b)) for name in FIGURES]
+    return [figure for figure in both if figure.a or figure.b]
