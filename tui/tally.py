@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from engine.analysis.wording import counted
 from engine.records.requests import Request
-from tui.text import counted, figure
+from tui.text import figure
 
 
 @dataclass

@@ -67,8 +67,3 @@ def megabytes(mb: float | None) -> str:
 
 def parameters(count: int) -> str:
     return scaled(count, "", ("", "K", "M", "B", "T")).replace(" ", "")
-
-
-def counted(count: int, noun: str) -> str:
-    """Write a count with its noun, in the plural where that is due."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

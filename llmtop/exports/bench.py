@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from engine.analysis.wording import counted
 from engine.bench.axes import ENGINE, MODEL, SWEPT_AXES, THREADS, Axis, show_gpu_layers, show_switch
 from engine.bench.cells import Cell, axes_of, varying
 from engine.bench.interval_text import interval_text
@@ -11,7 +12,7 @@ from llmtop.exports.bench_answer import kl_in_words, kl_scale, leader_line
 from llmtop.exports.bench_gate import gate_facts, gate_line, gate_summary
 from llmtop.exports.bench_names import rival_names, short_labels, short_values
 from llmtop.exports.document import Code, Document, Facts, Lines, Plot, Table
-from tui.text import counted, figure, megabytes, number, percent, size
+from tui.text import figure, megabytes, number, percent, size
 
 SAME_WEIGHTS = {True: "", False: "; NOT the same weights", None: "; its weights could not be compared"}
 

@@ -7,9 +7,10 @@ from html import escape
 from engine.analysis.focus import in_focus
 from engine.analysis.report import Analysis, main_stretch
 from engine.analysis.results import Report
+from engine.analysis.wording import counted
 from engine.records.recording import Recording
 from tui.palette import DARK, blend
-from tui.text import counted, figure, printable
+from tui.text import figure, printable
 
 # These are in pixels.
 WIDTH = 1400

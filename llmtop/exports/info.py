@@ -10,9 +10,10 @@ from msgspec.structs import asdict
 from engine.analysis.context_cost import ContextCost
 from engine.analysis.info import Info
 from engine.analysis.offload import GpuFit
+from engine.analysis.wording import counted
 from llmtop.exports.document import Document, Facts, Lines, Table
 from llmtop.exports.profile import shape_of
-from tui.text import MISSING, counted, figure, percent, size
+from tui.text import MISSING, figure, percent, size
 
 SCRATCH_NOTE = "Memory is weights and cache. Leave room for the engine's own buffers too."
 

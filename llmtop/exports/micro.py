@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from engine.analysis.wording import counted
 from engine.records.names import short_names
 from llmtop.exports.document import Document, Lines, Table
-from tui.text import counted, figure, size
+from tui.text import figure, size
 
 if TYPE_CHECKING:
     from engine.bench.micro_attention import Timings

@@ -7,12 +7,13 @@ from msgspec.structs import asdict, replace
 
 from engine import __version__
 from engine.analysis.results import Hotspot, Phase, Report
+from engine.analysis.wording import counted
 from engine.records.descriptions import ModelInfo
 from engine.redaction import shareable
 from llmtop.exports import devices, polled, server, symptoms
 from llmtop.exports.document import Document, Facts, Folded, Lines, Table, with_text_changed
 from llmtop.exports.summary import speed_of, summary
-from tui.text import MISSING, counted, figure, megabytes, number, parameters, percent, size, token_text
+from tui.text import MISSING, figure, megabytes, number, parameters, percent, size, token_text
 
 COUNTED = (
     "* counted from shapes and types; GB/s and GFLOP/s divide such counts by measured times. All else is measured."

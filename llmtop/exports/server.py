@@ -3,8 +3,9 @@
 import shlex
 
 from engine.analysis.results import Latency, Phase, Report, Serving
+from engine.analysis.wording import counted
 from llmtop.exports.document import Facts, Lines, Table
-from tui.text import counted, figure, percent
+from tui.text import figure, percent
 
 # The stages that are no node of a graph, and what happens in each.
 OUTSIDE_THE_GRAPH = {

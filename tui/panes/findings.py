@@ -3,10 +3,11 @@
 from rich.text import Text
 
 from engine.analysis.results import Symptoms
+from engine.analysis.wording import counted
 from tui.banner import lead
 from tui.moment import Moment
 from tui.panes.base import Pane
-from tui.text import counted, percent, printable
+from tui.text import percent, printable
 
 Paragraph = tuple[str, str]  # a text and its style
 

@@ -6,11 +6,12 @@ from functools import lru_cache
 from rich.cells import chop_cells
 from rich.text import Text
 
+from engine.analysis.wording import counted
 from engine.redaction import redacted
 from tui.keys import PLACES_A_PAGE
 from tui.moment import Moment
 from tui.panes.base import Pane, clamp
-from tui.text import counted, printable
+from tui.text import printable
 
 
 @lru_cache(maxsize=256)

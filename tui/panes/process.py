@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from engine.analysis.wording import counted
 from engine.records.readings import Reading
 from tui.glyphs import labelled
 from tui.moment import Moment
@@ -11,7 +12,7 @@ from tui.palette import Palette
 from tui.panes.base import Pane
 from tui.panes.rates import labelled_graph, readings_that_fit
 from tui.panes.traffic import meter
-from tui.text import counted, figure, percent, size
+from tui.text import figure, percent, size
 
 READINGS_AVERAGED = 3
 

@@ -4,11 +4,12 @@ from rich.text import Text
 
 from engine.analysis.results import Latency
 from engine.analysis.serving import serving
+from engine.analysis.wording import counted
 from tui.glyphs import gauge, graph, labelled, those_that_fit
 from tui.moment import Moment
 from tui.palette import Palette
 from tui.panes.base import Pane
-from tui.text import counted, figure, number, percent
+from tui.text import figure, number, percent
 
 LABEL_WIDTH = 7
 

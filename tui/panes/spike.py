@@ -7,6 +7,7 @@ from rich.text import Text
 
 from engine.analysis.focus import in_focus
 from engine.analysis.spikes import MedianToken
+from engine.analysis.wording import counted
 from engine.records.readings import Counters
 from engine.records.steps import Step
 from tui.glyphs import bar, fit, labelled, those_that_fit
@@ -14,7 +15,7 @@ from tui.moment import Moment
 from tui.panes.base import Pane
 from tui.panes.passes import request_name, span_phase
 from tui.panes.stage_rows import colour_group
-from tui.text import counted, figure, number, printable, token_text
+from tui.text import figure, number, printable, token_text
 
 MOST_SPANS = 6
 LEAST_FOR_A_MEDIAN = 32

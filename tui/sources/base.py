@@ -3,13 +3,14 @@
 from collections import deque
 from pathlib import Path
 
+from engine.analysis.wording import counted
 from engine.child import Status
 from engine.errors import LlmtopError
 from engine.records.header import Header
 from engine.records.stages import HOST
 from tui.history import History
 from tui.pace import Pace
-from tui.text import counted, figure
+from tui.text import figure
 
 NOTICES_KEPT = 5
 
