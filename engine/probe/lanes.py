@@ -37,6 +37,7 @@ class Lane:
     requests: Requests | None = None
     end: int = 0  # of the latest step
     graph: KnownGraph | None = None  # of the latest step
+    warm_up_position: int | None = 0  # that llama-bench's warm-up has reached, or None once it is over
 
 
 class Lanes:
@@ -128,7 +129,21 @@ class Lanes:
             ids = self.numbering.requests
             lane.requests = Requests(lane.model.id, ids, self.numbering.origin_ns, is_after_gap=self.has_had_gap)
             lane.requests.runs_ahead = "--ollama-engine" in self.command.flags
+            lane.requests.may_lack_prompts = self.command.is_llama_bench
         return lane.model
+
+    def follow_bench_warm_up(self, lane: Lane, batch: Batch) -> bool:
+        """Tell whether a batch belongs to a warm-up of llama-bench, which its own figures leave out too.
+
+        Each of its tests has a new context. The warm-up is all that runs there until the cache is first cleared.
+        """
+        if not self.command.is_llama_bench or "--no-warmup" in self.command.flags:
+            return False
+        if lane.warm_up_position is None or [span.position for span in batch.spans] != [lane.warm_up_position]:
+            lane.warm_up_position = None
+            return False
+        lane.warm_up_position += batch.tokens
+        return True
 
     def finish(self, lane: Lane) -> None:
         """Make the steps of a lane's open batch."""
@@ -142,8 +157,12 @@ class Lanes:
         model = self.model_of(lane, batch)
         lane.graph = batch.passes[-1][1]
         start = batch.start
-        phase = "warmup" if batch.is_warm_up else None
-        if lane.requests:
+        # In llama-bench, the first token of each generation test only looks like a warm-up.
+        phase = "warmup" if batch.is_warm_up and not self.command.is_llama_bench else None
+        if self.follow_bench_warm_up(lane, batch):
+            phase = "warmup"
+            spans = [unserved_span(span) for span in batch.spans]
+        elif lane.requests:
             self.finish_drafts()
             spans, goes_on = lane.requests.follow(batch)
             if goes_on and lane.end:
@@ -217,6 +236,6 @@ def patience(batch: Batch) -> int:
 
 
 def unserved_span(span: probe.RawSpan) -> Span:
-    """Make a span of a draft model or a projector, which has no requests of its own."""
+    """Make a span that belongs to no request, as those of a draft model or a projector do."""
     is_drafted = span.tokens == span.outputs == 1
     return Span(None, max(0, span.position), span.tokens, span.outputs, is_drafted)

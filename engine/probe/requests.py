@@ -55,6 +55,7 @@ class Requests:
         self.forks: dict[int, Fork] = {}  # of the latest batch, by sampler
         self.has_sampler = False
         self.runs_ahead = False  # Ollama's own engine passes even the last token of a request through the model.
+        self.may_lack_prompts = False  # llama-bench generates from an empty or a restored cache.
         self.is_after_gap = is_after_gap  # The next batch may be in the middle of its requests.
 
     def follow(self, batch: Batch) -> tuple[list[Span], bool]:
@@ -138,6 +139,7 @@ class Requests:
             cached_tokens=span.position,
         )
         progress = Progress(request, -1, span.position, arrived_ns)
+        progress.is_generating = self.may_lack_prompts and span.tokens == 1
         if self.is_after_gap and span.position > 0:
             progress.is_generating = span.outputs == span.tokens
             # The rest of a prompt looks like a new one with a cached start, but no sampler is made ready for it.

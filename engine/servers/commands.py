@@ -1,6 +1,7 @@
 """Reads a server's flags from its command line, and leaves out its secrets and prompts."""
 
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,7 +22,9 @@ PRIVATE_NAME = re.compile(
 KEY_NAME = re.compile(r"(api[-_]key|hf[-_]token|^-hft)$", re.IGNORECASE)
 FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,60}(=.*)?", re.DOTALL)
 SWITCHES = re.compile(r"--(no-.*|cache-prompt|verbose-prompt|display-prompt)")  # They look private, and take no value.
-VARIABLE_PREFIXES = ("LLAMA_ARG_", "OLLAMA_")
+# These programs change how another one runs, and then become it, with the same pid.
+WRAPPERS = {"env", "taskset", "numactl", "nice", "ionice", "chrt", "nohup", "stdbuf"}
+ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)=(?P<value>.*)", re.DOTALL)
 MODEL_FLAGS = ("-m", "--model", "LLAMA_ARG_MODEL")
 DRAFT_FLAGS = ("-md", "--model-draft", "--spec-draft-model", "LLAMA_ARG_MODEL_DRAFT", "LLAMA_ARG_SPEC_DRAFT_MODEL")
 SPECULATION = re.compile(r"draft|spec[-_]|^-md$|^-hfr?d$", re.IGNORECASE)
@@ -78,6 +81,28 @@ def public_value(name: str, value: str, *, is_bench: bool = False) -> str:
     return redacted(value)[:LONGEST_VALUE]
 
 
+def unwrapped(words: Sequence[str], environment: Mapping[str, str]) -> tuple[Sequence[str], Mapping[str, str]]:
+    """Give the words and variables of the known program behind wrappers, as in `taskset -c 0 env A=1 ollama serve`."""
+    if not words or Path(words[0]).name not in WRAPPERS:
+        return words, environment
+    variables = dict(environment)
+    for place, word in enumerate(words[1:], 1):
+        if assignment := ASSIGNMENT.fullmatch(word):
+            variables[assignment["name"]] = assignment["value"]
+        elif path := shutil.which(word, path=variables.get("PATH")):
+            if KNOWN_PROGRAM.search(Path(path).name):
+                return words[place:], variables
+            if Path(path).name not in WRAPPERS:  # The words after it are its own, and may be private.
+                break
+    return words, environment
+
+
+def variables_of(path: str, environment: Mapping[str, str]) -> dict[str, str]:
+    """Pick the variables that stand for flags. Ollama's bear only on Ollama, and on the runners in its folder."""
+    prefixes = ("LLAMA_ARG_", "OLLAMA_") if "ollama" in path.lower() else ("LLAMA_ARG_",)
+    return {name: public_value(name, value) for name, value in environment.items() if name.startswith(prefixes)}
+
+
 @dataclass(frozen=True)
 class CommandLine:
     """How a process was started. Of a program that llmtop does not know, no flag is kept, since any may be private."""
@@ -92,10 +117,7 @@ class CommandLine:
         hide_keys(words, environment)
         if not KNOWN_PROGRAM.search(program):
             return cls(program, folder=folder)
-        variables = {
-            name: public_value(name, value) for name, value in environment.items() if name.startswith(VARIABLE_PREFIXES)
-        }
-        flags = variables | parse_flags(words[1:], is_bench="bench" in program)
+        flags = variables_of(words[0], environment) | parse_flags(words[1:], is_bench="bench" in program)
         return cls(program, {name: value.encode(errors="replace").decode() for name, value in flags.items()}, folder)
 
     @classmethod
@@ -125,6 +147,11 @@ class CommandLine:
         if "ollama" in self.program:
             return "Ollama"
         return "llama.cpp" if "llama" in self.program else "ggml"
+
+    @property
+    def is_llama_bench(self) -> bool:
+        """Whether it is llama-bench, which feeds the model tokens of its own and never samples."""
+        return "llama-bench" in self.program
 
     @property
     def drafts(self) -> bool:

@@ -1,6 +1,7 @@
 """Starts a program with the probe inside, and a worker that reads the probe."""
 
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from engine.probe.build import can_be_preloaded, probe_library
 from engine.progress import Progress
 from engine.records.writer import check_destination
 from engine.servers import interrupts
-from engine.servers.commands import CommandLine
+from engine.servers.commands import CommandLine, unwrapped
 from engine.servers.discovery import Kind, Server, kind_of
 from engine.servers.program import Program, find_program, why_no_probe
 
@@ -46,10 +47,12 @@ def start_watched(
 
     With `holds_signals`, SIGINT and SIGTERM are held back from then on, and the caller must release them.
     """
-    obstacle = why_no_probe(find_program(command[0]))
+    find_program(command[0])
+    words, environment = unwrapped(command, os.environ)
+    obstacle = why_no_probe(Path(shutil.which(words[0], path=environment.get("PATH")) or words[0]))
     if record:
         check_destination(record)
-    worker = Child(work, CommandLine.parse(command, os.environ), kind_of(command), obstacle, record, step_every, redact)
+    worker = Child(work, CommandLine.parse(words, environment), kind_of(words), obstacle, record, step_every, redact)
     try:
         variables = worker.answer(progress)
         if holds_signals:

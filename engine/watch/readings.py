@@ -58,10 +58,14 @@ class ReadingTaker:
         self.devices: DeviceMeter | None = None
         self.taken_ns: int | None = None
         self.has_had_steps = False  # since the latest reading
-        root = CommandLine.of_process(runners.server.pid) if runners.server.pid else None
-        self.ollama_slots = None  # Another user's variables cannot be seen, so neither can its slots.
+
+    def ollama_slots(self) -> int | None:
+        """Give the slots of each of Ollama's models. They are read each time, since a restart may change them."""
+        pid = self.runners.server.pid
+        root = CommandLine.of_process(pid) if pid else None
         if root and (root.folder != Path() or root.value("OLLAMA_NUM_PARALLEL")):
-            self.ollama_slots = number_flag(root, MOST_SLOTS, "OLLAMA_NUM_PARALLEL") or 1
+            return number_flag(root, MOST_SLOTS, "OLLAMA_NUM_PARALLEL") or 1
+        return None  # Another user's variables cannot be seen, so neither can its slots.
 
     def follow_the_work(self) -> int | None:
         """Point the meters at the process that works, and give the id of its model."""
@@ -90,9 +94,9 @@ class ReadingTaker:
             counters.state = "unanswering"
         if runners.server.kind == "Ollama":
             counters.queued = None  # Requests wait in Ollama, so its runners see no queue.
-            if counters.slots is None and self.ollama_slots:
+            if counters.slots is None and (slots := self.ollama_slots()):
                 at_work = [runner for runner in in_order if runner.is_at_work]
-                counters.slots = self.ollama_slots * max(1, len(at_work))
+                counters.slots = slots * max(1, len(at_work))
             if busiest and busiest.is_new and not busiest.loaded and not self.probes:
                 counters.state = "loading"
         if runners.server.pid and runners.server.url and counters.queued is None:

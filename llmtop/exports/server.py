@@ -29,7 +29,7 @@ def headline(report: Report) -> Lines:
         speed = f"{program} read prompts at {figure(report.prefill.tok_s, 'tok/s')}, and ran no decode pass"
     elif served.output_tok_s:
         speed = f"{program} generated {figure(served.output_tok_s, 'tok/s')}"
-    elif report.passes.total or served.requests:
+    elif report.passes.total or served.requests or (report.symptoms and report.symptoms.busy_readings):
         speed = f"{program} was at work, but no speed was measured"
     else:
         speed = f"No request to {program} was seen, so there are no speeds"

@@ -58,7 +58,7 @@ def test_run_ends_with_the_program(tiny, tmp_path):
     report = in_a_thread(llmtop.run, command, record=tmp_path / "run.json", redact=True)
     by_command = json.loads(run("run", "--format", "json", "--", *command).stdout)
     assert isinstance(report, llmtop.Report)
-    assert report.passes.total == by_command["passes"]["total"] > 0
+    assert report.passes.total == by_command["passes"]["total"] == 8
     assert report.model.path == "tiny.gguf"
     assert llmtop.profile(tmp_path / "run.json").passes == report.passes
 

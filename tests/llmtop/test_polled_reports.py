@@ -1,8 +1,10 @@
 """The reports, exports and diffs of a server that was polled, and the secrets that they leave out."""
 
 import json
+import sys
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 from engine.analysis.diff import compare
@@ -13,10 +15,11 @@ from engine.records.header import ModelLoaded, Source
 from engine.records.readings import Counted, Progress, Reading, ServerCounters
 from engine.records.recording import Recording
 from engine.redaction import redacted, shareable
-from engine.servers.commands import CommandLine
+from engine.servers.commands import CommandLine, unwrapped
 from engine.servers.headers import server_header
 from llmtop.exports import profile
 from llmtop.exports.plain import as_text
+from llmtop.exports.server import headline
 from tests.helpers import refusal, run
 from tests.programs import find_llama_cpp, llama_server
 from tests.synthetic import save
@@ -50,6 +53,23 @@ def test_a_remote_server_has_no_line_for_what_is_unknown():
     unknown = ("n/a", "batch", "f16", "cache reuse", "Process", made.header.machine.processor)
     assert [words for words in unknown if words in text] == []
     assert "480 of the prompt tokens (75%)" in text_of(polled(cached=30))
+
+
+def test_a_server_that_worked_unseen_is_not_said_to_have_had_no_request():
+    report = build_report(Recording(server_header(Source(kind="server", program="ollama"), "Ollama", ["server"]), []))
+    report.verdict = ""
+    assert headline(report).lines == ["No request to ollama was seen, so there are no speeds."]
+    report.symptoms = replace(build_report(polled()).symptoms, busy_readings=5)
+    assert headline(report).lines == ["ollama was at work, but no speed was measured."]
+
+
+def test_wrappers_are_seen_through_only_up_to_the_first_other_program(tmp_path):
+    ollama = tmp_path / "ollama"
+    ollama.touch(mode=0o755)
+    inner = [str(ollama), "serve"]
+    assert unwrapped(["taskset", "-c", "0", "env", "A=1", *inner], {"B": "2"}) == (inner, {"A": "1", "B": "2"})
+    script = ["env", sys.executable, *inner]
+    assert unwrapped(script, {}) == (script, {})
 
 
 def test_a_long_watch_says_what_its_report_covers(monkeypatch):

@@ -149,7 +149,8 @@ void describe_build(void *caller) {
     if (reader_knows(key)) return;
     char lines[512];
     const char *(*version)(void) = (const char *(*)(void))find_symbol("ggml_version", caller);
-    int length = snprintf(lines, sizeof lines, "version=%.40s\n", version ? version() : "");
+    const char *number = version ? version() : NULL;  // Ollama's ggml has the function, and gives NULL.
+    int length = snprintf(lines, sizeof lines, "version=%.40s\n", number ? number : "");
     for (size_t feature = 0; feature < COUNT_OF(features); feature++) {
         char name[64];
         snprintf(name, sizeof name, "ggml_cpu_has_%s", features[feature]);

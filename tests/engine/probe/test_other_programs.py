@@ -39,11 +39,40 @@ def test_llama_bench_is_timed_and_diff_names_the_stage_that_changed(tmp_path):
     bench(wide, tmp_path / "b.json")
 
     assert report["source"]["kind"] == "probe" and report["source"]["program"] == "llama-bench"
-    assert report["prefill"]["tokens"] == 6 * 48  # with llama-bench's own warm-up
-    assert report["decode"]["tokens"] == 5 * 15  # The token at position 0 looks like a warm-up.
+    assert report["prefill"]["tokens"] == 5 * 48
+    assert report["decode"]["tokens"] == 5 * 16
     assert report["passes"]["attributed"] == report["passes"]["total"]
     stages = run_json("diff", tmp_path / "a.json", tmp_path / "b.json")["stages"]
     assert {stage["name"] for stage in stages if stage["verdict"] == "slower"} == {"output"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompt_tokens", "generated_tokens"),
+    [
+        ("-p 0 -n 8 -r 1", 0, 8),
+        ("-p 0 -n 1 -r 3", 0, 3),
+        ("-p 40 -b 16 -n 4 -r 2", 80, 8),
+        ("-p 40 -n 4 -r 2 --no-warmup", 80, 8),
+        ("-p 0 -n 0 -pg 20,4 -r 2", 40, 8),
+        ("-p 0 -n 4 -d 24 -r 3", 24, 12),  # The depth is read once, and restored from then on.
+    ],
+)
+def test_llama_bench_has_the_tokens_that_it_was_asked_for(flags, prompt_tokens, generated_tokens, tiny):
+    command = [find_llama_cpp("llama-bench"), "-m", tiny, "-t", 1, *flags.split()]
+    report = json.loads(run("run", "--format", "json", "--", *command).stdout)
+
+    assert (report["prefill"]["tokens"] or 0) == prompt_tokens
+    assert report["decode"]["tokens"] == generated_tokens
+    assert report["serving"]["generated_tokens"] == generated_tokens
+
+
+def test_a_program_behind_wrappers_is_known_for_what_it_is(tiny):
+    wrappers = ["nice", "-n", 1, "env", "OLLAMA_NUM_PARALLEL=4"]
+    command = [*wrappers, find_llama_cpp("llama-bench"), "-m", tiny, "-t", 1, "-p", 0, "-n", 4, "-r", 1]
+    report = json.loads(run("run", "--format", "json", "--", *command).stdout)
+
+    assert report["source"]["program"] == "llama-bench"
+    assert list(report["flags"]) == ["-m", "-t", "-p", "-n", "-r"]  # Ollama's variable means nothing to it.
 
 
 def test_a_python_script_is_timed_although_its_calls_cannot_be_hooked(tiny, tmp_path):
@@ -74,6 +103,7 @@ def test_ollamas_runners_are_followed(new_engine, tiny, tmp_path):
     assert [each.generated_tokens for each in probed.requests] == generated
     assert [model.description.layers for model in probed.recording.models] == [2, 3]
     report = probed.report
+    assert "null" not in report["engine_info"]["version"]
     assert report["passes"]["attributed"] == report["passes"]["total"] > 0
     assert {"ffn_up", "attn_core", "server"} <= {row["name"] for row in report["stages"]}
 
