@@ -5,12 +5,20 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from engine.analysis.diff import Diff, Difference, StageChange
+from engine.analysis.diff import Diff, Difference, PhaseChange, StageChange
 from engine.records.names import short_names
-from llmtop.exports.document import Document, Lines, Table
-from tui.text import figure, number, percent
+from llmtop.exports.document import Document, Facts, Lines, Table
+from tui.text import counted, figure, number, percent
 
-MAX_BLAMED = 3  # names on the last line
+MAX_BLAMED = 3  # names in the answer for a phase, and on the last line
+LEAST_LISTED_SHARE = 0.02  # of a step; a smaller stage is in the table only if it changed
+CHANGED = ("slower", "faster")
+PHASE_VERDICTS = {
+    "slower": "B is slower.",
+    "faster": "B is faster.",
+    "no change": "There is no change.",
+    "inconclusive": "Noise and drift hide whether it changed.",
+}
 WORDS = {"None": "not set", "True": "on", "False": "off"}
 DELAY = re.compile(r"\('(?P<stage>.*)', (?P<ms>[\d.e+-]+)\)")  # as the JSON has it: ('ffn_up', 2.0)
 PATH_START = ("/", "~", "./", "../")
@@ -53,8 +61,51 @@ def differences_table(diff: Diff) -> Table:
     return Table("What differs", ("<setting", "<A", "<B"), rows)
 
 
+def stage_sentence(stage: StageChange) -> str:
+    """Say how the time of one stage changed."""
+    if stage.a_ms is None:
+        return f"{stage.name} is new, with {figure(stage.b_ms, 'ms')}."
+    if stage.b_ms is None:
+        return f"{stage.name} is gone, and took {figure(stage.a_ms, 'ms')}."
+    return f"{stage.name} goes from {figure(stage.a_ms)} to {figure(stage.b_ms, 'ms')}."
+
+
+def phase_answer(phase: PhaseChange, stages: list[StageChange]) -> str:
+    """Give a phase's verdict, and then the changed stages that gained or lost the most time."""
+    changed = [stage for stage in stages if stage.phase == phase.name and stage.verdict in CHANGED]
+    changed.sort(key=lambda stage: -abs((stage.b_ms or 0) - (stage.a_ms or 0)))
+    sentences = [PHASE_VERDICTS[phase.verdict], f"It takes {phase.ratio:.2f}× the time of A."]
+    return " ".join(sentences + [stage_sentence(stage) for stage in changed[:MAX_BLAMED]])
+
+
+def answer(diff: Diff) -> Facts:
+    """Return one entry for each phase, which says what changed. Times mean little if logits are not finite."""
+    if diff.not_finite:
+        return Facts("", [("warning", f"Logits are not finite in {' and '.join(diff.not_finite)}.")])
+    return Facts("", [(phase.name, phase_answer(phase, diff.stages)) for phase in diff.phase_changes])
+
+
+def listed_stages(diff: Diff) -> list[StageChange]:
+    """Return the stages that changed or are large, phase by phase."""
+    places = {phase.name: place for place, phase in enumerate(diff.phase_changes)}
+    listed = [
+        stage
+        for stage in diff.stages
+        if stage.verdict in CHANGED or max(stage.a_share, stage.b_share) >= LEAST_LISTED_SHARE
+    ]
+    return sorted(listed, key=lambda stage: places.get(stage.phase, len(places)))
+
+
+def unlisted_note(diff: Diff) -> list[str]:
+    """Return a line that says how many stages the table leaves out, if it does."""
+    unlisted = len(diff.stages) - len(listed_stages(diff))
+    if not unlisted:
+        return []
+    return [f"JSON and CSV also hold {counted(unlisted, 'stage')} of under {LEAST_LISTED_SHARE:.0%} of a step."]
+
+
 def stages_table(diff: Diff) -> Table:
-    """Return one row for each stage."""
+    """Return one row for each listed stage. A stage that kept its share may still have changed with its phase."""
     rows = [
         [
             stage_name(stage),
@@ -63,9 +114,9 @@ def stages_table(diff: Diff) -> Table:
             number(stage.ratio, 2),
             interval(stage.interval),
             interval(stage.share_interval, 100, "+.1f"),
-            stage.verdict,
+            "same share" if stage.verdict == "no change" else stage.verdict,
         ]
-        for stage in diff.stages
+        for stage in listed_stages(diff)
     ]
     columns = ("<stage", "A ms", "B ms", "B ÷ A", "99% interval", "share, points", "<verdict")
     return Table("Stages of the median step, judged by their change in share", columns, rows)
@@ -110,11 +161,12 @@ def document(diff: Diff, *, is_gate: bool = False) -> Document:
     for row in diff.figures:
         figures.append([row.name, figure(row.a), figure(row.b), number(row.b / row.a if row.a and row.b else None, 2)])
     return [
+        answer(diff),
         differences_table(diff),
         Table(f"Totals: A on {diff.engines[0]}, B on {diff.engines[1]}", ("<figure", "A", "B", "B ÷ A"), figures),
         stages_table(diff),
         phases_table(diff),
-        Lines("", [*diff.notes, *advice(diff)]),
+        Lines("", [*unlisted_note(diff), *diff.notes, *advice(diff)]),
         Lines("", [last_line(diff, is_gate=is_gate)]),
     ]
 

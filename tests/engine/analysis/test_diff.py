@@ -94,6 +94,20 @@ def test_the_last_line_says_whether_the_gate_passed_and_what_it_could_see(tmp_pa
     assert run(*gate, "--drift", 0, code=1).stdout.splitlines()[-1].strip() == failed
 
 
+def test_the_report_begins_with_the_stage_that_changed(tmp_path):
+    files = save(tmp_path / "a.json", recording()), save(tmp_path / "b.json", recording(times={"attn_q": 50.0}))
+    opening = " ".join(run("diff", *files).stdout.partition("\n\n")[0].split())
+    # A token of 10 ms gains 98.
+    assert opening.startswith("decode B is slower. It takes 10.80× the time of A. attn_q goes from 2.00 to 100 ms.")
+
+
+def test_a_stage_that_doubled_with_its_phase_is_not_called_unchanged(tmp_path):
+    files = save(tmp_path / "a.json", recording()), save(tmp_path / "b.json", recording(scale=2))
+    text = run("diff", *files).stdout
+    assert "same share" in text
+    assert "no change" not in text
+
+
 def test_no_drift_and_twenty_runs_catch_a_tenth_among_runs_that_scatter_by_four_percent():
     for seed in range(0, 20, 2):
         before = recording(20, 4, noise=0.04, seed=seed)
