@@ -109,8 +109,15 @@ def typical_ratio(changes: Sequence[StageChange]) -> float:
     return statistics.median(ratios) if ratios else 1.0
 
 
-def stage_verdict(change: StageChange, typical: float, phase_verdict: Verdict, threshold: float) -> Verdict:
-    """Judge a stage by its share. A share also moves when other stages change, so its own time must move too."""
+def passive_shift(change: StageChange, typical: float, step_b_ms: float) -> float:
+    """Give the change in share that the other stages alone would cause, had this one moved as the typical one did."""
+    return (change.a_ms or 0) * typical / step_b_ms - change.a_share if step_b_ms else 0
+
+
+def stage_verdict(
+    change: StageChange, typical: float, step_b_ms: float, phase_verdict: Verdict, threshold: float
+) -> Verdict:
+    """Judge a stage by its share. A share also moves when other stages change, so it must move by more than that."""
     if change.share_interval is None:
         return "inconclusive"
     low, high = change.share_interval
@@ -121,9 +128,10 @@ def stage_verdict(change: StageChange, typical: float, phase_verdict: Verdict, t
     # When most stages really got faster, one that kept its time is not slower. The reverse holds too.
     slower_than = max(typical, 1) if phase_verdict == "faster" else typical
     faster_than = min(typical, 1) if phase_verdict == "slower" else typical
-    if low > 0 and own_ratio > slower_than * (1 + threshold):
+    shift = passive_shift(change, typical, step_b_ms)
+    if low > max(0, shift) and own_ratio > slower_than * (1 + threshold):
         return "slower"
-    if high < 0 and own_ratio < faster_than / (1 + threshold):
+    if high < min(0, shift) and own_ratio < faster_than / (1 + threshold):
         return "faster"
     if low > -threshold and high < threshold:
         return "no change"
@@ -172,8 +180,9 @@ def judge_stages(
     typical = typical_ratio(changes)
     may_explain = is_watched(a, b) and have_similar_passes(a.phases[phase], b.phases[phase])
     phase_change_ms = sum(added_ms(change) for change in changes)
+    step_b_ms = sum(change.b_ms or 0 for change in changes)
     for change in changes:
-        change.verdict = stage_verdict(change, typical, phase_verdict, threshold)
+        change.verdict = stage_verdict(change, typical, step_b_ms, phase_verdict, threshold)
         if may_explain and explains_phase(change, phase_verdict, phase_change_ms):
             change.verdict = phase_verdict
     return sorted(changes, key=lambda change: -abs((change.b_ms or 0) / typical - (change.a_ms or 0)))

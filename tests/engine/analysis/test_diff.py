@@ -39,6 +39,14 @@ def test_a_stage_that_got_faster_does_not_make_the_others_slower():
     assert not result.regressed and (result.stages[0].name, result.stages[0].verdict) == ("ffn_up", "faster")
 
 
+def test_a_share_that_only_made_room_for_another_stage_is_no_evidence():
+    slow_attention = recording(noise=0.01, times={"attn_q": 10.0})
+    mended = recording(noise=0.01, seed=1, times={"attn_core": 0.46})
+    for a, b, verdict in ((slow_attention, mended, "faster"), (mended, slow_attention, "slower")):
+        stages = compare(a, b, 0.05, 0.2).stages
+        assert [(s.name, s.verdict) for s in stages if s.verdict in ("slower", "faster")] == [("attn_q", verdict)]
+
+
 def test_differences_in_the_setup_are_listed():
     (difference,) = diff(settings=replace(HEADER.settings, threads=1)).differences
     assert (difference.name, difference.a, difference.b) == ("threads", "2", "1")
