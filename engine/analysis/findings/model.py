@@ -27,6 +27,15 @@ def not_finite(report: Report) -> Finding | None:
     )
 
 
+def advice_for_whisper(report: Report) -> str | None:
+    """Say how a Whisper model gets smaller. llama-quantize cannot read one, and llmtop converts no lower than Q8_0."""
+    if report.model.architecture != "whisper":
+        return None
+    if report.model.main_type.startswith("Q8_0"):
+        return "Try a smaller model or faster memory."
+    return "Open the model with :Q8_0 after its name."
+
+
 def bound_by_bandwidth(report: Report) -> Finding | None:
     """Find matmuls that take most of a token, and say whether they use the bandwidth of memory well."""
     matmuls = [row for row in report.stages if row.matmul]
@@ -51,13 +60,14 @@ def bound_by_bandwidth(report: Report) -> Finding | None:
     if gb_s > roof.peak_gb_s:
         evidence += " So the model is partly in cache, or the peak is stale: run with --measure-peaks."
     small = report.model.main_type.startswith(SMALL_TYPES)
+    advice = "Try a smaller model or faster memory." if small else "Try a smaller quantization, such as Q4_0."
     return Finding(
         name="bandwidth",
         engine=report.engine,
         gain=share * (0.2 if small else 0.4),
         summary=f"Matmuls take {share:.0%} of a token at {gb_s / roof.peak_gb_s:.0%} of this machine's bandwidth.",
         evidence=evidence,
-        advice="Try a smaller model or faster memory." if small else "Try a smaller quantization, such as Q4_0.",
+        advice=advice_for_whisper(report) or advice,
     )
 
 
@@ -66,13 +76,14 @@ def large_head(report: Report) -> Finding | None:
     head = next((row for row in report.stages if row.group == "head" and row.matmul), None)
     if head is None or head.share < LARGE_HEAD_SHARE:
         return None
+    advice = "Store it in fewer bits, with llama-quantize's --output-tensor-type and --token-embedding-type."
     return Finding(
         name="large_head",
         engine=report.engine,
         gain=head.share * 0.45,
         summary=f"The output head takes {head.share:.0%} of a token.",
         evidence=f"It reads {(head.bytes_per_token or 0) / 1e6:.0f} MB of {'/'.join(head.types)} weights a token.",
-        advice="Store it in fewer bits, with llama-quantize's --output-tensor-type and --token-embedding-type.",
+        advice=advice_for_whisper(report) or advice,
     )
 
 

@@ -122,6 +122,17 @@ def test_a_finding_appears_only_where_it_holds(name):
     assert [finding.gain for finding in found] == sorted((finding.gain for finding in found), reverse=True)
 
 
+@pytest.mark.parametrize(
+    ("main_type", "advice"),
+    [("F32", "Open the model with :Q8_0 after its name."), ("Q8_0", "Try a smaller model or faster memory.")],
+)
+def test_whisper_gets_advice_that_works_for_it(main_type, advice):
+    model = replace(HEADER.model, architecture="whisper", types={main_type: 1000})
+    findings = build_report(recording(times={"output": 4}, model=model)).findings
+    advised = {finding.name: finding.advice for finding in findings}
+    assert advised["large_head"] == advised["bandwidth"] == advice
+
+
 @pytest.mark.parametrize(("scale", "is_said"), [(1, False), (0.2, True)])
 def test_more_than_the_peak_bandwidth_is_explained(scale, is_said):
     (finding,) = (each for each in build_report(recording(scale=scale)).findings if each.name == "bandwidth")
