@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from engine.analysis.diff import Diff, Difference, PhaseChange, StageChange
+from engine.analysis.diff.results import Diff, Difference, PhaseChange, StageChange
 from engine.analysis.wording import counted
 from engine.records.names import short_names
 from llmtop.exports.document import Document, Facts, Lines, Table
