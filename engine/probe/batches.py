@@ -10,6 +10,7 @@ from engine.probe.records import Pass, RawSpan, Transfer
 
 MOST_WARM_UP_TOKENS = 2
 UNKNOWN_SEQUENCE = -1
+UNKNOWN_POSITION = -1
 # From a batch's spans, the tokens that each has left, and the size of the next pass, to what it takes from each.
 Rule = Callable[[list[RawSpan], list[int], int], list[int]]
 
@@ -75,8 +76,8 @@ class Batch:
 
 
 def infer_spans(one: Pass) -> list[RawSpan]:
-    """Make the spans of a pass outside llama_decode. A position that the graph does not show is -1."""
-    spans = one.spans or [RawSpan(UNKNOWN_SEQUENCE, -1, one.tokens, 0)]
+    """Make the spans of a pass outside llama_decode, whose graph may not show sequences or positions."""
+    spans = one.spans or [RawSpan(UNKNOWN_SEQUENCE, UNKNOWN_POSITION, one.tokens, 0)]
     # Programs put generated tokens first, each with an output. Any other outputs are those of the last prompt.
     inferred = []
     outputs_left = one.outputs
@@ -111,11 +112,13 @@ def take_from_neighbours(spans: list[RawSpan], left: list[int], tokens: int) -> 
 
 
 def share_out(chosen: list[int], left: list[int], tokens: int) -> list[int]:
+    """Take the same number of tokens from each chosen span, and none from the others."""
     each = tokens // max(1, len(chosen))
     return [min(each, count) if place in chosen else 0 for place, count in enumerate(left)]
 
 
 def divide_by(rule: Rule, batch: Batch) -> list[list[int]] | None:
+    """Give what each pass takes from each span under a rule, or None if that does not fit the passes' sizes."""
     left = [span.tokens for span in batch.spans]
     shares = []
     for one, _ in batch.passes:
@@ -132,6 +135,11 @@ def divide_among_passes(batch: Batch, *, equally: bool) -> list[list[int]] | Non
 
     llama.cpp has three rules for that. The first that gives every pass its measured size is taken, or else none.
     """
-    rules = [take_from_neighbours, take_equally]
-    rules.insert(len(rules) if equally else 0, take_in_order)
-    return next(filter(None, (divide_by(rule, batch) for rule in rules)), None)
+    if equally:
+        rules = (take_from_neighbours, take_equally, take_in_order)
+    else:
+        rules = (take_in_order, take_from_neighbours, take_equally)
+    for rule in rules:
+        if shares := divide_by(rule, batch):
+            return shares
+    return None

@@ -22,6 +22,7 @@ SOURCES = Path(__file__).parent / "c"
 # Unwind tables let a C++ exception pass through a hook.
 FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-funwind-tables")
 LIBRARIES = ("-ldl", "-lpthread")
+LONGEST_CAUSE = 300  # characters of a compiler's message, so that the error stays one line
 
 
 def find_compiler() -> list[str]:
@@ -48,7 +49,8 @@ def compile_probe(path: Path, extra_flags: Sequence[str] = ()) -> None:
     if result.returncode != 0:
         lines = result.stderr.splitlines() or [f"exit code {result.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
-        raise EngineError(f"{command[0]} could not compile the probe: {cause[:300]}. Set CC to another compiler.")
+        cause = cause[:LONGEST_CAUSE]
+        raise EngineError(f"{command[0]} could not compile the probe: {cause}. Set CC to another compiler.")
 
 
 def probe_library(progress: Progress = silent) -> Path:

@@ -2,7 +2,9 @@
 
 import struct
 from collections.abc import Callable, Iterator
+from enum import IntEnum
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -30,12 +32,35 @@ from engine.probe.records import (
 
 REPACKING_BUFFERS = (b"CPU", b"AMX")  # They lie in the processor's memory, although ggml does not call them host.
 
+
+class RecordKind(IntEnum):
+    """The values of `enum record_kind`."""
+
+    GAP = 1
+    NOTICE = 2
+    BUILD = 3
+    CONTEXT = 4
+    CONTEXT_FREED = 5
+    GRAPH = 6
+    BATCH = 7
+    BATCH_END = 8
+    PASS = 9
+    TRANSFER = 10
+    SAMPLE = 11
+    SAMPLER_CLONED = 12
+    SAMPLER_RETIRED = 13
+    DEVICE = 14
+
+
 RECORD_HEAD = struct.Struct("=II")
 ADDRESS = struct.Struct("=Q")
 TWO_ADDRESSES = struct.Struct("=QQ")
 CONTEXT = struct.Struct("=Q4I")
 GRAPH = struct.Struct("=QII4096s")
-TENSOR = struct.Struct("=4q3Q10i4i64s32s16s48s")
+SHAPE = struct.Struct("=4q")
+SOURCES = struct.Struct("=10i")
+# A tensor's two arrays come out as bytes, so that each field of `struct tensor_record` is one value.
+TENSOR = struct.Struct(f"={SHAPE.size}s3Q{SOURCES.size}s4i64s32s16s48s")
 SPAN = struct.Struct("=4i")
 BATCH = struct.Struct("=QQII")
 BATCH_END = struct.Struct("=QQq")
@@ -44,7 +69,7 @@ SPLIT = struct.Struct("=QQ4i32s")
 TRANSFER = struct.Struct("=3Q48s48s")
 DEVICE = struct.Struct("=Q48s128s")
 SAMPLE = struct.Struct("=4Qii")
-GAP_RECORD = RECORD_HEAD.pack(1, 0)
+GAP_RECORD = RECORD_HEAD.pack(RecordKind.GAP, 0)
 
 
 def text(field: bytes) -> str:
@@ -59,34 +84,41 @@ def device_name(field: bytes) -> str:
 
 
 def read_build(body: bytes) -> Build:
+    """Read lines of NAME=VALUE: ggml's version, and 1 or 0 for each instruction set."""
     values = dict(line.split("=", 1) for line in text(body).splitlines())
     version = values.pop("version")
     return Build(version, {name: value == "1" for name, value in values.items()})
 
 
+def read_tensor(fields: tuple[Any, ...]) -> tuple[Tensor, Buffer]:
+    """Make a tensor and its buffer of the fields of one `struct tensor_record`. A link to no tensor is -1."""
+    shape, size, buffer, buffer_size, sources, view_of, flags, is_host, usage, name, op, type_name, buffer_name = fields
+    tensor = Tensor(
+        name=text(name),
+        op=text(op),
+        type=text(type_name),
+        shape=SHAPE.unpack(shape),
+        size=size,
+        buffer=text(buffer_name),
+        is_host=bool(is_host) or buffer_name.startswith(REPACKING_BUFFERS),
+        is_weight=usage == USAGE_WEIGHTS,
+        flags=flags,
+        sources=tuple(source for source in SOURCES.unpack(sources) if source >= 0),
+        view_of=view_of if view_of >= 0 else None,
+    )
+    return tensor, Buffer(buffer, buffer_size, usage)
+
+
 def read_graph(body: bytes) -> GraphDescribed:
-    graph_id, nodes, _, path = GRAPH.unpack_from(body)
+    """Read a graph's head and the tensors after it. The first tensors are its nodes, in the order in which they run."""
+    graph_id, node_count, _tensor_count, path = GRAPH.unpack_from(body)
     tensors = []
     buffers = []
     for fields in TENSOR.iter_unpack(body[GRAPH.size :]):
-        size, buffer, buffer_size = fields[4:7]
-        view_of, flags, is_host, usage, name, op, type_name, buffer_name = fields[17:]
-        tensor = Tensor(
-            name=text(name),
-            op=text(op),
-            type=text(type_name),
-            shape=fields[:4],
-            size=size,
-            buffer=text(buffer_name),
-            is_host=bool(is_host) or buffer_name.startswith(REPACKING_BUFFERS),
-            is_weight=usage == USAGE_WEIGHTS,
-            flags=flags,
-            sources=tuple(source for source in fields[7:17] if source >= 0),
-            view_of=view_of if view_of >= 0 else None,
-        )
+        tensor, buffer = read_tensor(fields)
         tensors.append(tensor)
-        buffers.append(Buffer(buffer, buffer_size, usage))
-    return GraphDescribed(graph_id, text(path), Graph(tensors, list(range(nodes))), buffers)
+        buffers.append(buffer)
+    return GraphDescribed(graph_id, text(path), Graph(tensors, list(range(node_count))), buffers)
 
 
 def read_spans(body: bytes) -> list[RawSpan]:
@@ -94,13 +126,14 @@ def read_spans(body: bytes) -> list[RawSpan]:
 
 
 def read_batch(body: bytes) -> BatchBegun:
-    context, start, threads, _ = BATCH.unpack_from(body)
+    context, start, threads, _span_count = BATCH.unpack_from(body)
     return BatchBegun(context, start, threads, read_spans(body[BATCH.size :]))
 
 
 def read_pass(body: bytes) -> Pass:
+    """Read a pass's head, then its splits, then the stamps of one split after the other, and then its spans."""
     head = PASS.unpack_from(body)
-    context, scheduler, graph, start, end, tokens, outputs, threads, split_count, stamp_count, _ = head
+    context, scheduler, graph, start, end, tokens, outputs, threads, split_count, stamp_count, _span_count = head
     stamps_at = PASS.size + split_count * SPLIT.size
     all_stamps = np.frombuffer(body, np.int64, stamp_count, stamps_at)
     splits = []
@@ -123,22 +156,21 @@ def read_device(body: bytes) -> DeviceDescribed:
     return DeviceDescribed(device_name(name), text(description), total_bytes or None)
 
 
-# The keys are the values of `enum record_kind`.
 READERS: dict[int, Callable[[bytes], ProbeRecord]] = {
-    1: lambda _: Gap(),
-    2: lambda body: Remark(text(body)),
-    3: read_build,
-    4: lambda body: Context(*CONTEXT.unpack(body)),
-    5: lambda body: ContextFreed(*ADDRESS.unpack(body)),
-    6: read_graph,
-    7: read_batch,
-    8: lambda body: BatchEnded(*BATCH_END.unpack(body)),
-    9: read_pass,
-    10: read_transfer,
-    11: lambda body: Sample(*SAMPLE.unpack(body)),
-    12: lambda body: SamplerCloned(*TWO_ADDRESSES.unpack(body)),
-    13: lambda body: SamplerRetired(*ADDRESS.unpack(body)),
-    14: read_device,
+    RecordKind.GAP: lambda _: Gap(),
+    RecordKind.NOTICE: lambda body: Remark(text(body)),
+    RecordKind.BUILD: read_build,
+    RecordKind.CONTEXT: lambda body: Context(*CONTEXT.unpack(body)),
+    RecordKind.CONTEXT_FREED: lambda body: ContextFreed(*ADDRESS.unpack(body)),
+    RecordKind.GRAPH: read_graph,
+    RecordKind.BATCH: read_batch,
+    RecordKind.BATCH_END: lambda body: BatchEnded(*BATCH_END.unpack(body)),
+    RecordKind.PASS: read_pass,
+    RecordKind.TRANSFER: read_transfer,
+    RecordKind.SAMPLE: lambda body: Sample(*SAMPLE.unpack(body)),
+    RecordKind.SAMPLER_CLONED: lambda body: SamplerCloned(*TWO_ADDRESSES.unpack(body)),
+    RecordKind.SAMPLER_RETIRED: lambda body: SamplerRetired(*ADDRESS.unpack(body)),
+    RecordKind.DEVICE: read_device,
 }
 
 
@@ -147,5 +179,6 @@ def read_records(data: bytes) -> Iterator[ProbeRecord]:
     offset = 0
     while offset < len(data):
         kind, size = RECORD_HEAD.unpack_from(data, offset)
-        offset += RECORD_HEAD.size + size
-        yield READERS[kind](data[offset - size : offset])
+        body_start = offset + RECORD_HEAD.size
+        offset = body_start + size
+        yield READERS[kind](data[body_start:offset])

@@ -21,9 +21,10 @@ class KnownGraph:
         self.holdings = holdings_of(described)
         self.flow = Flow(self.graph)
         weights = find_weights(self.flow)
-        # Without weights, a graph only keeps house, as when it shifts the KV cache. An empty one was too large to tell.
-        self.is_forward_pass = bool(weights) or not self.graph.nodes
-        self.is_language_model = any(name.startswith("blk.") for name in weights) or not self.graph.nodes
+        was_too_large = not self.graph.nodes  # for the probe to describe
+        # A graph without weights does other work than a forward pass, such as shifting the KV cache.
+        self.is_forward_pass = bool(weights) or was_too_large
+        self.is_language_model = any(name.startswith("blk.") for name in weights) or was_too_large
         self.has_head = any(name.startswith("output_norm") for name in weights)
         # The first layer's weights tell models apart. Others may be left out of a pass.
         first_layer = {(name, weight.shape, weight.type) for name, weight in weights.items() if "blk.0." in name}

@@ -21,6 +21,7 @@ from engine.stream.messages import Notice
 
 QUIET_NS = 400_000_000  # after which a batch is taken to have had all its samples
 LONGEST_DEVICE_WAIT_NS = 30_000_000_000
+LONGEST_UNSEEN_PASS_NS = 2_000_000_000
 MOST_LANES = 256
 REMEMBERED_DRAFTS = 512
 UNKNOWN_ORDER = "This ggml runs its nodes in a way that llmtop does not know, so such passes are timed as wholes."
@@ -57,11 +58,13 @@ class Lanes:
         self.has_had_gap = False
 
     def say_once(self, text: str) -> None:
+        """Give the user a notice, unless this process has caused the same one before."""
         if text not in self.said:
             self.said.add(text)
             self.output.append(Notice(text))
 
     def lane(self, key: Hashable) -> Lane:
+        """Give a context's lane, and make one if it is new. With too many, the oldest is closed."""
         if key not in self.by_key:
             if len(self.by_key) >= MOST_LANES:
                 self.close_lane(next(iter(self.by_key)))
@@ -69,9 +72,15 @@ class Lanes:
         return self.by_key[key]
 
     def close_lane(self, key: Hashable) -> None:
+        """Give out the last steps and requests of a lane, and forget it."""
         if lane := self.by_key.pop(key, None):
             self.rest(lane)
-            self.output += lane.requests.news() if lane.requests else []
+            self.publish_requests(lane)
+
+    def publish_requests(self, lane: Lane) -> None:
+        """Add those of a lane's requests to the output that have changed."""
+        if lane.requests:
+            self.output += lane.requests.news()
 
     def take_lost_passes(self) -> int:
         """Count the passes that became no step since the last call."""
@@ -88,6 +97,7 @@ class Lanes:
                 lane.requests.lose_track()
 
     def discard(self, lane: Lane) -> None:
+        """Drop a lane's batch. The passes of one that was still open count as lost."""
         if lane.batch and lane.is_open:
             self.lost_passes += len(lane.batch.passes)
         lane.batch = None
@@ -95,7 +105,7 @@ class Lanes:
         lane.end = 0
 
     def role_of(self, graph: KnownGraph, lane: Lane) -> str:
-        """A server makes its draft's context after the target's."""
+        """Tell a main model from a draft and a projector. A server makes its draft's context after the target's."""
         if not graph.is_language_model:
             return "projector"
         if not self.command.drafts:
@@ -121,16 +131,20 @@ class Lanes:
             self.models[key] = ProbedModel(next(self.numbering.models), role, graph, circumstances, at_ns)
             self.output.append(self.models[key].loaded)
         lane.model = self.models[key]
+        self.restart_requests(lane, lane.model)
+        return lane.model
+
+    def restart_requests(self, lane: Lane, model: ProbedModel) -> None:
+        """End the requests of a lane's earlier model. Only a main model has requests of its own."""
         if lane.requests:
             lane.requests.end_all()
-            self.output += lane.requests.news()
+            self.publish_requests(lane)
         lane.requests = None
-        if role == "main":
+        if model.role == "main":
             ids = self.numbering.requests
-            lane.requests = Requests(lane.model.id, ids, self.numbering.origin_ns, is_after_gap=self.has_had_gap)
+            lane.requests = Requests(model.id, ids, self.numbering.origin_ns, is_after_gap=self.has_had_gap)
             lane.requests.runs_ahead = "--ollama-engine" in self.command.flags
             lane.requests.may_lack_prompts = self.command.is_llama_bench
-        return lane.model
 
     def follow_bench_warm_up(self, lane: Lane, batch: Batch) -> bool:
         """Tell whether a batch belongs to a warm-up of llama-bench, which its own figures leave out too.
@@ -155,7 +169,7 @@ class Lanes:
             return
         lane.is_open = False
         model = self.model_of(lane, batch)
-        lane.graph = batch.passes[-1][1]
+        _, lane.graph = batch.passes[-1]
         start = batch.start
         # In llama-bench, the first token of each generation test only looks like a warm-up.
         phase = "warmup" if batch.is_warm_up and not self.command.is_llama_bench else None
@@ -180,7 +194,15 @@ class Lanes:
         lane.end = batch.last_event
         if model.role == "draft":
             self.drafting.append((batch.start, lane.end))
-        while lane.requests and self.drafting and self.drafting[0][1] <= lane.end:
+        if lane.requests:
+            self.forget_drafts(until=lane.end)
+
+    def forget_drafts(self, until: int) -> None:
+        """Drop the draft's intervals that the target's steps have covered."""
+        while self.drafting:
+            _, end = self.drafting[0]
+            if end > until:
+                break
             self.drafting.popleft()
 
     def finish_drafts(self) -> None:
@@ -208,31 +230,41 @@ class Lanes:
     def take_output(self, now_ns: int, *, has_ended: bool = False) -> list[Record | Notice]:
         """Give what has become known. A process that has been quiet for a while gives its last batches too."""
         batches = [lane.batch for lane in self.by_key.values() if lane.batch and lane.is_open]
-        if has_ended or all(batch.end is not None and now_ns - batch.last_event > patience(batch) for batch in batches):
+        if has_ended or all(is_over(batch, now_ns) for batch in batches):
             for lane in list(self.by_key.values()):
                 self.rest(lane)
         for lane in self.by_key.values():
-            self.output += lane.requests.news() if lane.requests else []
+            self.publish_requests(lane)
         output = self.output
         self.output = []
         return output
 
 
+def is_over(batch: Batch, now_ns: int) -> bool:
+    """Tell whether a batch's call has returned, and so long ago that nothing more of it is likely to come."""
+    return batch.end is not None and now_ns - batch.last_event > patience(batch)
+
+
 def awaits_a_device(batch: Batch) -> bool:
     """llama_decode returns while a device still works, and the wait for it shows only when it is over."""
-    splits = batch.passes[-1][0].splits if batch.passes else []
+    if not batch.passes:
+        return False
+    last_pass, _ = batch.passes[-1]
+    splits = last_pass.splits
     if not splits or splits[-1].backend in HOST_BACKENDS or splits[-1].is_stepped:
         return False
     return batch.last_event == batch.end
 
 
 def patience(batch: Batch) -> int:
-    """Outside llama_decode a pass shows only when it is over, so silence may be the next pass at work."""
+    """Give the nanoseconds of silence after which a batch is taken to be over."""
     if awaits_a_device(batch):
         return LONGEST_DEVICE_WAIT_NS
     if batch.is_hooked:
         return QUIET_NS
-    return QUIET_NS + min(2 * (batch.last_event - batch.start), 5 * QUIET_NS)
+    # Outside llama_decode a pass shows only when it is over, so silence may be the next pass, at up to twice the time.
+    pass_ns = batch.last_event - batch.start
+    return QUIET_NS + min(2 * pass_ns, LONGEST_UNSEEN_PASS_NS)
 
 
 def unserved_span(span: probe.RawSpan) -> Span:

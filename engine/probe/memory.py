@@ -8,6 +8,7 @@ from engine.ggml.placement import USAGE_COMPUTE, USAGE_WEIGHTS, device_of
 from engine.probe.records import GraphDescribed
 
 Purpose = Literal["weights", "state", "scratch"]
+PURPOSE_BY_USAGE: dict[int, Purpose] = {USAGE_WEIGHTS: "weights", USAGE_COMPUTE: "scratch"}
 
 
 class Holding(NamedTuple):
@@ -24,8 +25,7 @@ def holdings_of(described: GraphDescribed) -> dict[int, Holding]:
     for tensor, buffer in zip(described.graph.tensors, described.buffers, strict=True):
         if buffer.address and buffer.address not in holdings:
             device = device_of(tensor)
-            purposes: dict[int, Purpose] = {USAGE_WEIGHTS: "weights", USAGE_COMPUTE: "scratch"}
-            holdings[buffer.address] = Holding(device, purposes.get(buffer.usage, "state"), buffer.size)
+            holdings[buffer.address] = Holding(device, PURPOSE_BY_USAGE.get(buffer.usage, "state"), buffer.size)
     return holdings
 
 

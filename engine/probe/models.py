@@ -54,6 +54,7 @@ def open_model_file(graph: KnownGraph, role: str, command: CommandLine) -> Model
 
 
 def describe_engine(graph: KnownGraph, circumstances: Circumstances, placements: list[Placement]) -> EngineInfo:
+    """Describe the program's ggml: its version, its instruction sets, and the devices that hold weights."""
     holders = [each for each in placements if each.device != PROCESSOR and each.weight_bytes]
     build = circumstances.build
     used = [name.upper() for name, has in build.features.items() if has] if build else []
@@ -70,6 +71,7 @@ def describe_engine(graph: KnownGraph, circumstances: Circumstances, placements:
 
 
 def describe_settings(graph: KnownGraph, circumstances: Circumstances) -> Settings:
+    """Give the settings that the context and the graph show. A size that is not known is 0."""
     context = circumstances.context
     return Settings(
         engine="llama.cpp",
@@ -111,16 +113,18 @@ class ProbedModel:
         )
 
     def describe(self, graph: KnownGraph, command: CommandLine) -> ModelInfo:
+        """Describe the model by its file, or by its graph if the file cannot be read."""
         if self.file:
             return describe_model(self.file)
         name = Path(graph.path).stem or f"{command.program}'s {self.role} model"
         description = graph.describe_model(name, graph.path)
         # A warm-up runs every expert, so it does not tell how many a token uses.
-        return (
-            replace(description, experts_used=None) if description.experts_used == description.experts else description
-        )
+        if description.experts_used == description.experts:
+            return replace(description, experts_used=None)
+        return description
 
     def find_placements(self) -> list[Placement]:
+        """List what each device holds of the model, with what ggml says of that device."""
         placements = []
         for placement in self.inventory.placements():
             device = self.devices.get(placement.device) or DeviceDescribed(placement.device, "", None)

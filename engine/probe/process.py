@@ -63,6 +63,7 @@ class ProbedProcess:
                 self.samplers.clear()  # Any of them may have been reset for another request meanwhile.
 
     def number_of(self, sampler: int) -> int:
+        """Give the number of the sampler at an address. Addresses are used again, and numbers never are."""
         if sampler not in self.samplers:
             if len(self.samplers) >= MOST_SAMPLERS:
                 del self.samplers[next(iter(self.samplers))]
@@ -70,12 +71,14 @@ class ProbedProcess:
         return self.samplers[sampler]
 
     def take_graph(self, described: probe.GraphDescribed) -> None:
+        """Keep a graph. With too many, all are forgotten, and the probe describes those in use again."""
         if len(self.graphs) >= MOST_GRAPHS:
             self.graphs.clear()
             self.needs_descriptions = True
         self.graphs[described.id] = KnownGraph(described)
 
     def begin(self, lane: Lane, batch: Batch) -> None:
+        """Finish a lane's batch, and make this one its open batch."""
         self.lanes.finish(lane)
         batch.has_new_sampler = self.has_new_sampler
         self.has_new_sampler = False
@@ -84,6 +87,7 @@ class ProbedProcess:
         self.latest = lane
 
     def take_pass(self, one: probe.Pass) -> None:
+        """Add a pass to its context's open batch. A pass outside llama_decode is a batch of its own."""
         graph = self.graphs.get(one.graph)
         transfers = self.loose_transfers
         self.loose_transfers = []
@@ -93,17 +97,25 @@ class ProbedProcess:
         elif not graph.is_forward_pass:
             return
         elif one.context:
-            lane = self.lanes.lane(one.context)
-            if lane.batch and lane.is_open and lane.batch.end is None:
-                lane.batch.passes.append((one, graph))
-            else:
-                self.lanes.lost_passes += 1
+            self.add_to_open_batch(one, graph)
         else:
-            # A program's threads for prompts may differ from those for single tokens, which stand for the model.
-            threads = one.threads if one.tokens == 1 else 0
-            batch = Batch(one.start, infer_spans(one), threads, is_hooked=False, end=one.end, passes=[(one, graph)])
-            batch.transfers = [transfer for transfer in transfers if transfer.start >= one.start]
-            self.begin(self.lanes.lane((one.scheduler, graph.is_language_model)), batch)
+            self.begin_unhooked_batch(one, graph, transfers)
+
+    def add_to_open_batch(self, one: probe.Pass, graph: KnownGraph) -> None:
+        """Add a pass to the call of llama_decode that is under way. It is lost if that call's start was dropped."""
+        lane = self.lanes.lane(one.context)
+        if lane.batch and lane.is_open and lane.batch.end is None:
+            lane.batch.passes.append((one, graph))
+        else:
+            self.lanes.lost_passes += 1
+
+    def begin_unhooked_batch(self, one: probe.Pass, graph: KnownGraph, transfers: list[probe.Transfer]) -> None:
+        """Make a batch of one pass. Its context is not known, so its scheduler stands for the lane."""
+        # A program's threads for prompts may differ from those for single tokens, which stand for the model.
+        threads = one.threads if one.tokens == 1 else 0
+        batch = Batch(one.start, infer_spans(one), threads, is_hooked=False, end=one.end, passes=[(one, graph)])
+        batch.transfers = [transfer for transfer in transfers if transfer.start >= one.start]
+        self.begin(self.lanes.lane((one.scheduler, graph.is_language_model)), batch)
 
     def take_batch_end(self, ended: probe.BatchEnded) -> None:
         lane = self.lanes.by_key.get(ended.context)
@@ -114,6 +126,7 @@ class ProbedProcess:
             self.lanes.discard(lane)
 
     def take_transfer(self, transfer: probe.Transfer) -> None:
+        """Add a transfer to the latest batch. Outside llama_decode it may be the next pass's, so it is kept too."""
         batch = self.latest.batch if self.latest and self.latest.is_open else None
         if batch and len(batch.transfers) < MOST_TRANSFERS:
             batch.transfers.append(transfer)
@@ -121,6 +134,7 @@ class ProbedProcess:
             self.loose_transfers.append(transfer)
 
     def take_sample(self, sample: probe.Sample) -> None:
+        """Add a sample to the batch whose logits it was drawn from."""
         lane = self.lanes.lane(sample.context)
         if lane.batch is None and self.latest and self.latest.batch and not self.latest.batch.is_hooked:
             self.latest.context = lane.context  # Only now is it known which context those passes belong to.
@@ -128,7 +142,8 @@ class ProbedProcess:
         place = lane.batch.locate(sample.row) if lane.batch else None
         if lane.batch is None or place is None:
             return
-        draw = Draw(*place, self.number_of(sample.sampler), sample.start, sample.end, sample.is_last)
+        span, position = place
+        draw = Draw(span, position, self.number_of(sample.sampler), sample.start, sample.end, sample.is_last)
         if lane.is_open:
             lane.batch.draws.append(draw)
         elif lane.requests:

@@ -27,6 +27,10 @@ class Tap:
     probed: ProbedProcess
     process: psutil.Process | None  # None if it had ended before its ring arrived
 
+    @property
+    def is_alive(self) -> bool:
+        return self.process is not None and is_alive(self.process)
+
 
 class ProbeReader:
     """Joins the records of several probed processes into one stream."""
@@ -53,25 +57,29 @@ class ProbeReader:
     def read(self, *, for_the_last_time: bool = False) -> Iterator[Record | Notice]:
         """Give all that has become known since the last call."""
         for tap in list(self.taps):
-            now_ns = time.monotonic_ns()
-            tap.ring.step_every(self.step_every)
-            data = tap.ring.take()
-            has_ended = for_the_last_time or (not data and (tap.process is None or not is_alive(tap.process)))
-            if has_ended:
-                data += tap.ring.take()
-            for record in read_records(data):
-                tap.probed.take(record)
-            for message in tap.probed.lanes.take_output(now_ns, has_ended=has_ended):
-                yield replace(message, pid=tap.ring.pid) if isinstance(message, ModelLoaded) else message
-            if data:
-                self.busiest = tap
-            self.dropped_passes += tap.ring.take_dropped_passes() + tap.probed.lanes.take_lost_passes()
-            if tap.probed.needs_descriptions:
-                tap.probed.needs_descriptions = False
-                tap.ring.ask_for_descriptions()
-            if has_ended:
-                tap.ring.close()
-                self.taps.remove(tap)
+            yield from self.read_tap(tap, for_the_last_time=for_the_last_time)
+
+    def read_tap(self, tap: Tap, *, for_the_last_time: bool) -> Iterator[Record | Notice]:
+        """Empty one process's ring, and close it if the process has ended."""
+        now_ns = time.monotonic_ns()
+        tap.ring.step_every(self.step_every)
+        data = tap.ring.take()
+        has_ended = for_the_last_time or (not data and not tap.is_alive)
+        if has_ended:  # It may have written more just before it ended.
+            data += tap.ring.take()
+        for record in read_records(data):
+            tap.probed.take(record)
+        for message in tap.probed.lanes.take_output(now_ns, has_ended=has_ended):
+            yield replace(message, pid=tap.ring.pid) if isinstance(message, ModelLoaded) else message
+        if data:
+            self.busiest = tap
+        self.dropped_passes += tap.ring.take_dropped_passes() + tap.probed.lanes.take_lost_passes()
+        if tap.probed.needs_descriptions:
+            tap.probed.needs_descriptions = False
+            tap.ring.ask_for_descriptions()
+        if has_ended:
+            tap.ring.close()
+            self.taps.remove(tap)
 
     def take_dropped_passes(self) -> int:
         """Count the passes that were lost since the last call."""

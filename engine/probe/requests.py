@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.probe.batches import MOST_WARM_UP_TOKENS, UNKNOWN_SEQUENCE, Batch, Draw
+from engine.probe.batches import MOST_WARM_UP_TOKENS, UNKNOWN_POSITION, UNKNOWN_SEQUENCE, Batch, Draw
 from engine.probe.records import RawSpan
 from engine.records.requests import Request
 from engine.records.steps import Span
@@ -18,7 +18,7 @@ from engine.records.steps import Span
 MOST_INFERRED_SEQUENCES = 256
 
 
-@dataclass
+@dataclass(eq=False)  # Two of them are the same only if they are one object.
 class Progress:
     """How far one request has come. Its times count from the start of the stream."""
 
@@ -34,12 +34,35 @@ class Progress:
     is_partly_seen: bool = False  # it began unseen, so it is not published
     is_news: bool = False  # it has changed since it was last published
 
+    def return_to_prompt(self) -> None:
+        """Take back the start of the generation, since the prompt has turned out to go on."""
+        self.is_generating = False
+        self.request.generated_tokens = 0
+        self.request.first_token_ns = None
+
 
 class Fork(NamedTuple):
     """Several completions of one prompt each sample its last row, and then go on in sequences of their own."""
 
     parent: Progress
     draw: Draw
+
+
+def counted_position(progress: Progress | None, span: RawSpan) -> int:
+    """Infer a span's position from the tokens before it, since the graph of a model without RoPE shows none."""
+    if progress is None:
+        return 0
+    is_new_prompt = progress.is_generating and span.tokens != 1
+    return 0 if is_new_prompt else progress.next_position
+
+
+def count_draft(request: Request, span: RawSpan, sampled: int, *, is_replay: bool) -> int:
+    """Count a span of one generated token and the drafted ones after it. Give how many of them were rejected."""
+    kept = min(span.tokens, max(1, sampled))
+    request.accepted_tokens += kept - 1
+    if not is_replay:
+        request.drafted_tokens += span.tokens - 1
+    return span.tokens - kept
 
 
 class Requests:
@@ -71,27 +94,24 @@ class Requests:
             draws = [draw for draw in batch.draws if draw.span == place]
             sequence = self.sequence_of(raw)
             progress = self.by_sequence.get(sequence)
-            if raw.position < 0:  # A model without RoPE shows no positions, so they are counted.
-                is_next_token = progress is not None and (raw.tokens == 1 or not progress.is_generating)
-                raw = raw._replace(position=progress.next_position if progress and is_next_token else 0)
+            if raw.position < 0:
+                raw = raw._replace(position=counted_position(progress, raw))
             if progress and self.was_part_of_a_prompt(progress, raw):
-                progress.is_generating = False
-                progress.request.generated_tokens = 0
-                progress.request.first_token_ns = None
+                progress.return_to_prompt()
             fork = forks.get(draws[0].sampler) if draws else None
             if fork:
                 progress = self.take_up(fork, sequence, raw, batch)
                 goes_on = True
             elif progress is None or not self.continues(progress, raw, draws):
                 progress = self.begin(sequence, raw, batch)
-            elif any(progress is each for each in before):
+            elif progress in before:
                 goes_on = True
             spans.append(self.advance(progress, raw, draws, batch))
             self.of_latest_batch.append(progress)
             if len(draws) > 1 and not progress.has_generated_span:
                 self.forks |= {draw.sampler: Fork(progress, draw) for draw in draws}
         for progress in before:
-            if not any(progress is each for each in self.of_latest_batch):
+            if progress not in self.of_latest_batch:
                 self.end(progress)
         self.is_after_gap = False
         return spans, goes_on
@@ -100,10 +120,11 @@ class Requests:
         """Where the program does not tell a span's sequence, it is the one that has come to its position."""
         if span.sequence != UNKNOWN_SEQUENCE:
             return span.sequence
-        taken = [id(progress) for progress in self.of_latest_batch]
-        free = {sequence: progress for sequence, progress in self.by_sequence.items() if id(progress) not in taken}
-        for sequence, progress in sorted(free.items(), key=lambda item: -item[1].latest_ns):
-            if span.position in (progress.next_position, -1):
+        taken = set(self.of_latest_batch)
+        free = {sequence: progress for sequence, progress in self.by_sequence.items() if progress not in taken}
+        latest_first = sorted(free, key=lambda sequence: free[sequence].latest_ns, reverse=True)
+        for sequence in latest_first:
+            if span.position in (free[sequence].next_position, UNKNOWN_POSITION):
                 return sequence
         idle = (sequence for sequence, progress in free.items() if progress.request.ended_ns is not None)
         return next(idle, len(self.by_sequence) % MOST_INFERRED_SEQUENCES)
@@ -125,7 +146,7 @@ class Requests:
         return span.position == progress.next_position and span.tokens == 1
 
     def begin(self, sequence: int, span: RawSpan, batch: Batch) -> Progress:
-        """What lies before a request's first span came from the cache."""
+        """Start a new request in a sequence. What lies before its first span came from the cache."""
         if earlier := self.by_sequence.get(sequence):
             self.end(earlier)
             self.replaced.append(earlier)
@@ -138,7 +159,7 @@ class Requests:
             prompt_tokens=span.position,
             cached_tokens=span.position,
         )
-        progress = Progress(request, -1, span.position, arrived_ns)
+        progress = Progress(request, span_start=-1, next_position=span.position, latest_ns=arrived_ns)
         progress.is_generating = self.may_lack_prompts and span.tokens == 1
         if self.is_after_gap and span.position > 0:
             progress.is_generating = span.outputs == span.tokens
@@ -164,38 +185,48 @@ class Requests:
         is_generated = progress.is_generating
         # A model that cannot take tokens back computes the accepted part of a draft again.
         is_replay = is_generated and span.position == progress.span_start
-        if span.position < progress.span_start:  # The context was shifted.
-            progress.last_drawn = span.position - 1
         generated_before = request.generated_tokens
-        progress.span_start = span.position
-        progress.next_position = span.position + span.tokens
-        progress.latest_ns = max(0, (batch.end or batch.start) - self.origin_ns)
-        progress.is_generating = is_generated or span.outputs > 0
-        progress.is_news = not batch.is_warm_up
-        request.ended_ns = None
+        self.move_past(progress, span, batch)
         if not is_generated:
             request.prompt_tokens = (request.prompt_tokens or 0) + span.tokens
         for draw in draws:
             is_drafted_past_the_end = progress.has_end_token and span.tokens > 1
             if not is_drafted_past_the_end:
                 self.count_draw(progress, draw)
-        # Ollama samples in Go, unseen, from every row of logits. llama-bench never samples, and feeds its own tokens.
-        is_taken_unseen = span.outputs > 0 and not batch.is_hooked
-        is_spare_pass = self.runs_ahead and is_generated and not progress.has_generated_span
-        if not self.has_sampler and (is_generated or is_taken_unseen) and not is_spare_pass:
+        if self.has_unsampled_token(progress, span, batch, is_generated=is_generated):
             self.count_token(progress, progress.latest_ns)
         progress.has_generated_span = is_generated
 
-        kept = span.tokens
+        rejected = 0
         if is_generated and span.tokens > 1:
-            kept = min(span.tokens, max(1, request.generated_tokens - generated_before))
-            request.accepted_tokens += kept - 1
-            if not is_replay:
-                request.drafted_tokens += span.tokens - 1
-        return Span(request.id, span.position, span.tokens, span.outputs, is_generated, span.tokens - kept)
+            rejected = count_draft(request, span, request.generated_tokens - generated_before, is_replay=is_replay)
+        return Span(request.id, span.position, span.tokens, span.outputs, is_generated, rejected)
+
+    def move_past(self, progress: Progress, span: RawSpan, batch: Batch) -> None:
+        """Move a request to the end of a span, and open it again if it was taken to be over."""
+        if span.position < progress.span_start:  # The context was shifted.
+            progress.last_drawn = span.position - 1
+        progress.span_start = span.position
+        progress.next_position = span.position + span.tokens
+        progress.latest_ns = max(0, (batch.end or batch.start) - self.origin_ns)
+        progress.is_generating = progress.is_generating or span.outputs > 0
+        progress.is_news = not batch.is_warm_up
+        progress.request.ended_ns = None
+
+    def has_unsampled_token(self, progress: Progress, span: RawSpan, batch: Batch, *, is_generated: bool) -> bool:
+        """Tell whether a span gave a token although the probe sees no sampler.
+
+        Ollama samples in Go, unseen, from every row of logits. llama-bench never samples, and feeds its own tokens.
+        """
+        if self.has_sampler:
+            return False
+        if is_generated:
+            is_spare_pass = self.runs_ahead and not progress.has_generated_span
+            return not is_spare_pass
+        return span.outputs > 0 and not batch.is_hooked
 
     def count_draw(self, progress: Progress, draw: Draw) -> None:
-        """A row that is sampled again gives no new token."""
+        """Count a sample as a generated token, unless its row was sampled before."""
         progress.sampler = draw.sampler
         progress.latest_ns = max(0, draw.end - self.origin_ns)
         if draw.position > progress.last_drawn:

@@ -15,10 +15,12 @@ from engine.probe.decoding import GAP_RECORD
 if sys.platform != "win32":
     import fcntl
 
-MAGIC = 0x32706F746D6C6C
+# These four repeat `c/records.h`.
+MAGIC = 0x32706F746D6C6C  # "llmtop2"
 HEAD_BYTES = 4096
 CAPACITY = 16 << 20
-SPARE_BYTES = 1 << 20
+SPARE_BYTES = 1 << 20  # With less room than this, the probe starts no new record.
+
 FILE_NAME = "/memfd:llmtop-probe"
 SOCKET_VARIABLE = "LLMTOP_PROBE_SOCKET"
 STEPPING_LEASE_NS = 2_000_000_000
@@ -44,6 +46,7 @@ class Ring:
         self.dropped_before = 0
 
     def lock_and_map(self) -> mmap.mmap:
+        """Map the ring, if this version's probe made it and nobody else reads it."""
         has_our_size = os.fstat(self.file.fileno()).st_size == HEAD_BYTES + CAPACITY
         if not has_our_size or int.from_bytes(self.file.read(8), sys.byteorder) != MAGIC:
             raise InputError(f"The probe in process {self.pid} is another llmtop's. Restart it with this one's.")
@@ -79,6 +82,7 @@ class Ring:
         if not 0 <= size <= CAPACITY:  # Something has overwritten the head.
             self.words[READ] = written
             return GAP_RECORD
+        # The records may wrap around the ring's end, and then go on at its start.
         offset = read % CAPACITY
         before_the_end = min(size, CAPACITY - offset)
         data = self.memory[HEAD_BYTES + offset : HEAD_BYTES + offset + before_the_end]

@@ -19,7 +19,7 @@ from engine.probe.records import Pass
 from engine.probe.timing import DRAFTING, GRAPH_SETUP, SAMPLING, SERVER, add_transfers, stepped_devices
 from engine.records.steps import Span, Step, compact, phase_of
 
-Interval = tuple[int, int]
+Interval = tuple[int, int]  # a start and an end
 
 
 class Part(NamedTuple):
@@ -30,6 +30,7 @@ class Part(NamedTuple):
 
 
 def overlap(first: Interval, second: Interval) -> int:
+    """Give the time that two intervals share."""
     return max(0, min(first[1], second[1]) - max(first[0], second[0]))
 
 
@@ -65,18 +66,22 @@ class StepMaker:
         self.origin_ns = origin_ns
 
     def steps(self, parts: list[Part], start: int, phase: str | None = None) -> Iterator[Step]:
-        """`start` is where the first step begins. The default phase follows from each step's spans."""
+        """Give a step for each part, the first from `start`. The default phase follows from each step's spans."""
         for number, part in enumerate(parts):
-            if number + 1 == len(parts):
-                end = self.batch.last_event
-            else:  # A wait for a device belongs to the pass before it.
-                next_start = parts[number + 1].passes[0][0].start
-                waits = (transfer.end for transfer in self.batch.transfers if transfer.end <= next_start)
-                end = max(part.passes[-1][0].end, max(waits, default=0))
+            is_last = number + 1 == len(parts)
+            end = self.batch.last_event if is_last else self.boundary_between(part, parts[number + 1])
             yield self.step(part, (start, end), phase or phase_of(part.spans))
             start = end
 
+    def boundary_between(self, part: Part, following: Part) -> int:
+        """Give the time at which one step ends and the next begins. A wait for a device belongs to the earlier one."""
+        last_pass, _ = part.passes[-1]
+        next_pass, _ = following.passes[0]
+        waits = (transfer.end for transfer in self.batch.transfers if transfer.end <= next_pass.start)
+        return max(last_pass.end, max(waits, default=0))
+
     def step(self, part: Part, interval: Interval, phase: str) -> Step:
+        """Make the step of one part. It has stage times unless it is a warm-up, or some nodes could not be named."""
         start, end = interval
         sample_ns = sum(draw.end - draw.start for draw in self.batch.draws if start <= draw.start < end)
         times = None if phase == "warmup" else self.stage_times(part, interval, sample_ns)
@@ -98,22 +103,23 @@ class StepMaker:
         )
 
     def stage_times(self, part: Part, interval: Interval, sample_ns: int) -> StageTimes:
-        """What is left of a pass after its nodes, splits and transfers stays unattributed."""
+        """Divide a step's time among its stages. What a pass took beyond its splits stays unattributed."""
         batch = self.batch
         start, end = interval
         times = StageTimes(self.model.timing.table)
         for one, graph in part.passes:
             self.model.timing.add_pass(times, one, graph)
-        call = (batch.start, batch.end or end)
-        call_ns = overlap(interval, call)
+        call_end = batch.end or end  # of llama_decode
+        call_ns = overlap(interval, (batch.start, call_end))
         draft_ns = sum(overlap(interval, drafted) for drafted in self.drafting)
         setup_ns = call_ns - sum(one.end - one.start for one, _ in part.passes)
         server_ns = end - start - call_ns - sample_ns - draft_ns
         if batch.transfers:
             transfers = [transfer for transfer in batch.transfers if start < transfer.end <= end]
             splits = [split for one, _ in part.passes for split in one.splits]
+            # A transfer has a stage of its own, so its time leaves the stage in which it lies.
             for ended, ns in add_transfers(times, transfers, splits):
-                if ended > call[1]:
+                if ended > call_end:
                     server_ns -= ns
                 elif not any(one.start < ended <= one.end for one, _ in part.passes):
                     setup_ns -= ns

@@ -52,6 +52,10 @@ class Timing:
         }
 
     def stages_of_stamps(self, graph: KnownGraph, split: Split) -> np.ndarray | None:
+        """Give the stage of each of a split's stamps, or None if the stamps cannot be matched with its nodes.
+
+        The numbers are shifted so that NO_STAGE becomes 0, as `StageTimes.node_stages` needs them.
+        """
         key = graph.id, split.first_node, split.nodes, len(split.stamps)
         if key in self.stage_of_stamp:
             return self.stage_of_stamp[key]
@@ -78,6 +82,7 @@ class Timing:
             if stages is None:
                 times.is_whole = False
             elif len(stages):
+                # A node lasts from the stamp before it, and the first one from the split's start.
                 node_ns = split.stamps - split.start
                 node_ns[1:] = split.stamps[1:] - split.stamps[:-1]
                 times.node_stages.append(stages)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from engine.watch.producer import Subject
 
 QUIET_SECONDS = 0.5
-IDLE_CORES = 0.05
+IDLE_CORES = 0.05  # A server that uses no more than this for QUIET_SECONDS is at rest.
 
 
 class AttachSpec(NamedTuple):
@@ -89,7 +89,7 @@ def subject_for(target: str | None, key: str | None) -> "Subject":
 
 
 def work(link: Link, spec: AttachSpec) -> None:
-    """This runs in the worker."""
+    """Find the server, answer with `Attached`, and then give its records. This runs in the worker."""
     from engine.servers.polling import Numbering
     from engine.stream.worker import serve
     from engine.watch.producer import ServerProducer

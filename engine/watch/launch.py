@@ -30,7 +30,15 @@ class Watched(NamedTuple):
 
 def preload_list(library: Path) -> str:
     """Give the value of LD_PRELOAD. What the user preloads stays first, as a sanitizer or an allocator must."""
-    return ":".join(filter(None, [os.environ.get("LD_PRELOAD"), str(library)]))
+    preloaded = os.environ.get("LD_PRELOAD")
+    return f"{preloaded}:{library}" if preloaded else str(library)
+
+
+def socket_parent() -> str | None:
+    """Give /tmp if the usual temporary folder's path suits no socket or no LD_PRELOAD, and else None."""
+    usual = Path(tempfile.gettempdir())
+    is_short = len(os.fsencode(usual)) <= LONGEST_SOCKET_FOLDER
+    return None if is_short and can_be_preloaded(usual) else "/tmp"
 
 
 def start_watched(
@@ -95,6 +103,7 @@ def work(
     from engine.watch.producer import ServerProducer, Subject
 
     def start_and_watch(variables: dict[str, str], doorbell: Doorbell | None) -> None:
+        """Have the app start the program with these variables, and give its records until the watch ends."""
         numbering = Numbering(time.monotonic_ns())
         link.send(variables)
         contact = Contact(Server(kind, link.receive(), None))
@@ -115,9 +124,7 @@ def work(
         return
     library = probe_library(link.progress)
     measure_peaks_beforehand(command, link.progress)
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_SOCKET_FOLDER
-    parent = None if is_short and can_be_preloaded(Path(tempfile.gettempdir())) else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="llmtop-", dir=parent) as folder:
+    with tempfile.TemporaryDirectory(prefix="llmtop-", dir=socket_parent()) as folder:
         doorbell = Doorbell(Path(folder) / "socket")
         if not can_be_preloaded(library):
             alias = Path(folder) / library.name

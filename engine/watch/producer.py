@@ -18,6 +18,7 @@ from engine.servers.commands import CommandLine
 from engine.servers.contact import Contact
 from engine.servers.headers import server_header
 from engine.servers.llama_server import LlamaPoller
+from engine.servers.models import LONGEST_NAME
 from engine.servers.polling import Numbering
 from engine.servers.runners import Runners
 from engine.servers.sockets import listening_urls
@@ -68,7 +69,7 @@ class ServerProducer:
         source = Source(
             kind="probe" if subject.is_probed else "server",
             program=server.kind if server.kind in ("vLLM", "SGLang") else subject.command.program,
-            version=subject.contact.version[:200] or None,
+            version=subject.contact.version[:LONGEST_NAME] or None,
             pid=server.pid,
             url=server.url,
         )
@@ -100,33 +101,39 @@ class ServerProducer:
             self.is_finishing = True
 
     def produce(self) -> Iterator[Record | Notice]:
-        is_first_or_last = self.read_at is None or self.is_finishing
-        if self.read_at is None and self.subject.step_every and not self.subject.is_probed:
+        """Do one round: poll the server, read the probes, and take a reading if one is due."""
+        is_first = self.read_at is None
+        if is_first and self.subject.step_every and not self.subject.is_probed:
             yield Notice("--trace-every needs the probe, which this server lacks, so no pass is stepped through.")
-        is_due = is_first_or_last or time.monotonic() >= (self.read_at or 0) + SECONDS_BETWEEN_READINGS
-        if is_due or not self.subject.is_probed:
+        is_first_or_last = is_first or self.is_finishing
+        is_reading_due = is_first_or_last or time.monotonic() >= (self.read_at or 0) + SECONDS_BETWEEN_READINGS
+        if is_reading_due or not self.subject.is_probed:
             seconds = SECONDS_FOR_FIRST_AND_LAST_ANSWERS if is_first_or_last else SECONDS_FOR_AN_ANSWER
             yield from self.runners.poll(seconds, is_last=self.is_finishing)
         if self.subject.is_probed:
             yield from self.open_rings()
             yield from self.read_probes()
-        if is_due:
+        if is_reading_due:
             self.read_at = time.monotonic()
             yield self.readings.take()
             self.say_what_is_awaited()
         else:
             self.readings.meters.note_size()
+        yield from self.explain_missing_records()
+        # A program without an address cannot be found again.
+        self.finished = self.is_finishing or (self.runners.is_lost and not self.probes.taps)
+
+    def explain_missing_records(self) -> Iterator[Notice]:
+        """Say when a server begins to refuse the polls, and at the end if no probe ever saw a pass."""
         if self.runners.is_locked and not self.was_locked and not self.subject.is_probed:
             yield Notice("The server refuses the polls. Attach with its key, in --api-key or LLMTOP_API_KEY.")
         self.was_locked = self.runners.is_locked
         if self.is_finishing and self.subject.doorbell and not self.probed_pids:
             program = self.subject.command.program
             yield Notice(f"{program} ran no model through a shared ggml library, so no pass was timed.")
-        # A program without an address cannot be found again.
-        self.finished = self.is_finishing or (self.runners.is_lost and not self.probes.taps)
 
     def open_rings(self) -> Iterator[Notice]:
-        """The probes of `run` send their rings. Those that were there before are looked for."""
+        """Begin to read new probes. Those of `run` send their rings, and those of `attach` are looked for."""
         if doorbell := self.subject.doorbell:
             while ring := doorbell.next_ring():
                 self.probes.add(ring, self.subject.command)
@@ -147,6 +154,7 @@ class ServerProducer:
                 self.probed_pids.add(ring.pid)
 
     def read_probes(self) -> Iterator[Record | Notice]:
+        """Give the probes' records, with each new model completed by what the server says of it."""
         for message in self.probes.read(for_the_last_time=self.is_finishing):
             if isinstance(message, Step):
                 self.readings.has_had_steps = True
@@ -157,12 +165,14 @@ class ServerProducer:
         """Add what the server says of a model, and of itself, to what the probe saw."""
         runner = self.runners.by_key.get(loaded.pid or 0)
         if runner and isinstance(runner.poller, LlamaPoller) and runner.poller.props and loaded.engine:
-            loaded = replace(loaded, engine=replace(loaded.engine, version=runner.poller.props.build_info[:200]))
+            version = runner.poller.props.build_info[:LONGEST_NAME]
+            loaded = replace(loaded, engine=replace(loaded.engine, version=version))
         if loaded.pid and loaded.role == "main":
             loaded = replace(loaded, spellings=spellings_of(loaded.pid))
         return self.runners.complete(loaded)
 
     def say_what_is_awaited(self) -> None:
+        """Until the first real step, tell the user why there is nothing to show yet."""
         if self.has_had_a_step or self.is_finishing:
             return
         server = self.runners.server

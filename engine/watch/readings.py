@@ -13,6 +13,7 @@ from engine.servers.meters import ServerMeters
 from engine.servers.models import number_flag
 from engine.servers.ollama import Resident
 from engine.servers.polling import Numbering
+from engine.servers.runner import Runner
 from engine.servers.runners import Runners
 from engine.servers.sockets import count_connections
 
@@ -21,17 +22,20 @@ MOST_SLOTS = 1 << 16
 
 def summed(counters: list[ServerCounters]) -> ServerCounters:
     """Add the counters of several runners. The first is the busiest, whose progress and state stand for all."""
-    if len(counters) <= 1:
-        return counters[0] if counters else ServerCounters()
+    if not counters:
+        return ServerCounters()
+    busiest = counters[0]
+    if len(counters) == 1:
+        return busiest
     counted = [each.counted for each in counters if each.counted]
     fields = {name: known_sum(getattr(each, name) for each in counted) for name in Counted.__struct_fields__}
     return ServerCounters(
-        state=counters[0].state,
+        state=busiest.state,
         running=known_sum(each.running for each in counters),
         queued=known_sum(each.queued for each in counters),
-        slots=known_sum(each.slots for each in counters if each.running) or counters[0].slots,
+        slots=known_sum(each.slots for each in counters if each.running) or busiest.slots,
         counted=Counted(**fields) if counted else None,
-        progress=counters[0].progress,
+        progress=busiest.progress,
     )
 
 
@@ -82,6 +86,7 @@ class ReadingTaker:
         return runner.loaded.id if runner and runner.loaded else None
 
     def server_counters(self) -> ServerCounters:
+        """Sum what the runners' polls say, and correct it by what the probe and the processes show."""
         runners = self.runners
         busiest = runners.busiest
         in_order = sorted(runners.by_key.values(), key=lambda runner: runner is not busiest)
@@ -93,20 +98,32 @@ class ReadingTaker:
         elif counters.state == "gone" and runners.server.pid:  # Its process is there, so it is not dead.
             counters.state = "unanswering"
         if runners.server.kind == "Ollama":
-            counters.queued = None  # Requests wait in Ollama, so its runners see no queue.
-            if counters.slots is None and (slots := self.ollama_slots()):
-                at_work = [runner for runner in in_order if runner.is_at_work]
-                counters.slots = slots * max(1, len(at_work))
-            if busiest and busiest.is_new and not busiest.loaded and not self.probes:
-                counters.state = "loading"
-        if runners.server.pid and runners.server.url and counters.queued is None:
-            connections = count_connections(runners.server.pid, urlsplit(runners.server.url).port or 0)
-            own = 1 if counters.state == "unanswering" else 0
-            counters.connections = None if connections is None else max(0, connections - own)
+            self.correct_for_ollama(counters, busiest)
+        if counters.queued is None:
+            counters.connections = self.count_clients(is_poll_pending=counters.state == "unanswering")
         return counters
 
+    def correct_for_ollama(self, counters: ServerCounters, busiest: Runner | None) -> None:
+        """Put in what Ollama's runners cannot tell: its queue, its slots, and that a model is loading."""
+        counters.queued = None  # Requests wait in Ollama, so its runners see no queue.
+        if counters.slots is None and (slots := self.ollama_slots()):
+            at_work = [runner for runner in self.runners.by_key.values() if runner.is_at_work]
+            counters.slots = slots * max(1, len(at_work))
+        if busiest and busiest.is_new and not busiest.loaded and not self.probes:
+            counters.state = "loading"
+
+    def count_clients(self, *, is_poll_pending: bool) -> int | None:
+        """Count the connections to a server on this machine, without that of llmtop's own pending poll."""
+        server = self.runners.server
+        if not server.pid or not server.url:
+            return None
+        connections = count_connections(server.pid, urlsplit(server.url).port or 0)
+        if connections and is_poll_pending:
+            return connections - 1
+        return connections
+
     def add_buffers(self, counters: Counters) -> None:
-        """The probe knows the sizes of the KV cache and of the scratch memory."""
+        """Add the sizes of the KV cache and of the scratch memory, which only the probe knows."""
         if self.probes and (tap := self.probes.busiest):
             held = total_bytes(tap.probed.lanes.holdings())
             counters.state_bytes = held["CPU", "state"] or None
@@ -128,6 +145,7 @@ class ReadingTaker:
         return devices
 
     def take(self) -> Reading:
+        """Take one reading of the working process, the server, the machine and its devices."""
         followed = self.meters.pid
         model = self.follow_the_work()
         if self.runners.server.pid:
