@@ -38,7 +38,7 @@ class Announcer:
         return runner.model.loaded(next(self.numbering.models), self.numbering.now_ns())
 
     def is_name_to_come(self, ollama: OllamaList, runner: Runner, path: str, seconds: float) -> bool:
-        """Ollama lists a model only once it is loaded."""
+        """Tell whether to wait for a runner's name, since Ollama lists a model only once it is loaded."""
         ollama.refresh(0, seconds)
         if ollama.resident_of(path, len(self.runners)):
             return False

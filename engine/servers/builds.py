@@ -26,6 +26,7 @@ RETURNS = {
     b"\x20\x00\x80\x52\xc0\x03\x5f\xd6": True,
     b"\x00\x00\x80\x52\xc0\x03\x5f\xd6": False,
 }
+CODE_BYTES = 16  # enough for a branch mark and any of those
 GPU_FILES = re.compile(r"/dev/(nvidia\d|dri/|kfd|dxg)")
 # Flags that advice may name, and whose spelling differs between builds.
 CHANGING_FLAGS = (
@@ -55,7 +56,7 @@ def features_of_library(path: Path) -> list[str] | None:
             for feature in FEATURES:
                 for symbol in symbols.get_symbol_by_name(f"ggml_cpu_has_{feature}") or ():
                     file.seek(next(library.address_offsets(symbol["st_value"]), 0))
-                    answers[feature.upper()] = constant_returned(file.read(16))
+                    answers[feature.upper()] = constant_returned(file.read(CODE_BYTES))
     except (OSError, ELFError):
         return None
     if len(answers) < len(FEATURES) or None in answers.values():
@@ -64,6 +65,7 @@ def features_of_library(path: Path) -> list[str] | None:
 
 
 def constant_returned(code: bytes) -> bool | None:
+    """Tell whether a function's machine code returns 1 or 0. Give None if it does anything else."""
     for mark in BRANCH_MARKS:
         code = code.removeprefix(mark)
     return next((value for start, value in RETURNS.items() if code.startswith(start)), None)
@@ -90,6 +92,7 @@ def spellings_of(pid: int) -> tuple[str, ...]:
 
 @lru_cache(maxsize=16)
 def flags_in_help(program: Path, _modified_ns: int) -> tuple[str, ...]:
+    """List the changing flags in a program's --help. The file's time makes the cache miss after a rebuild."""
     # With no device to see, a GPU build prints its help without taking memory from the running server.
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "GGML_DISABLE_VULKAN": "1"}
     try:

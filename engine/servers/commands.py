@@ -33,6 +33,7 @@ LONGEST_VALUE = 1000
 
 
 def is_private(name: str) -> bool:
+    """Tell whether the value of a flag or a variable must be masked."""
     return PRIVATE_NAME.search(name.replace("_", "-")) is not None and not SWITCHES.fullmatch(name)
 
 
@@ -113,6 +114,7 @@ class CommandLine:
 
     @classmethod
     def parse(cls, words: Sequence[str], environment: Mapping[str, str], folder: Path = Path()) -> Self:
+        """Read a command's words and variables. Bytes that are not UTF-8 are replaced, so JSON can hold the rest."""
         program = Path(words[0]).name.encode(errors="replace").decode() if words else "the program"
         hide_keys(words, environment)
         if not KNOWN_PROGRAM.search(program):
@@ -168,4 +170,4 @@ class CommandLine:
 
     def is_draft_file(self, path: Path) -> bool:
         """Tell whether a file is the draft's and not also the main model's."""
-        return path == self.model_path("draft") != self.model_path("main")
+        return path == self.model_path("draft") and path != self.model_path("main")

@@ -16,7 +16,9 @@ from engine.servers.ollama import Version
 SECONDS_FOR_A_STRANGER = 3.0
 SECONDS_FOR_A_KNOWN_SERVER = 1.0  # If it takes longer it is busy, and is watched all the same.
 SECONDS_FOR_A_REFUSAL = 0.25
-LARGEST_PID = 1 << 31
+LARGEST_PID = (1 << 31) - 1
+MOST_PID_DIGITS = 12  # Any longer number is too large already, and Python refuses to convert very long ones.
+FIRST_OLLAMA_WITH_LLAMA_SERVERS = [0, 30]
 
 
 class Contact(NamedTuple):
@@ -48,12 +50,13 @@ def choose_server(target: str | None) -> Server:
             raise InputError(f"Several servers run here: {listed}. Choose one, as in: llmtop attach {servers[0].pid}")
         return servers[0]
     if target.isascii() and target.isdecimal():
-        return server_with_pid(min(int(target[:12]), LARGEST_PID - 1))
+        return server_with_pid(min(int(target[:MOST_PID_DIGITS]), LARGEST_PID))
     url = base_url(target)
     return local_server_at(url) or Server(None, None, url)
 
 
 def server_with_pid(pid: int) -> Server:
+    """Find the server that a process is, or else the only one that is its parent or its descendant."""
     try:
         process = psutil.Process(pid)
         server = server_of(process)
@@ -114,10 +117,12 @@ def find_endpoints(props: Props, client: Client) -> None:
 
 
 def is_on(path: str, client: Client) -> bool:
+    """Tell whether an endpoint is switched on. llama-server answers 501 for one that is not."""
     return client.get_within(path, SECONDS_FOR_A_REFUSAL).status != httpx.codes.NOT_IMPLEMENTED
 
 
 def identify(server: Server, client: Client) -> Contact:
+    """Ask an address as each kind of server in turn. If none fits, raise an error that says what is there."""
     kinds: tuple[Kind, ...] = ("llama-server", "Ollama", "vLLM")
     refusal = None
     for kind in kinds:
@@ -165,6 +170,7 @@ def blind_spots(contact: Contact, *, is_probed: bool, could_have_stages: bool) -
 
 
 def blind_spots_of_llama_server(contact: Contact) -> list[str]:
+    """Say what the polls miss of a llama-server without the probe."""
     notes = []
     if contact.props and contact.props.endpoint_slots is False:
         notes.append(
@@ -182,4 +188,4 @@ def blind_spots_of_llama_server(contact: Contact) -> list[str]:
 def has_llama_servers(version: str) -> bool:
     """Since 0.30, Ollama runs each model in a llama-server, which can be polled."""
     numbers = [int(part) for part in version.partition("-")[0].split(".")[:2] if part.isdecimal()]
-    return numbers >= [0, 30]
+    return numbers >= FIRST_OLLAMA_WITH_LLAMA_SERVERS

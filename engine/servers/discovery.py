@@ -23,6 +23,7 @@ DEFAULT_PORTS: dict[Kind, tuple[int, ...]] = {
     "SGLang": (30000,),
 }
 URL_PATH = re.compile(r"/[\w./~-]*", re.ASCII)
+PORT = re.compile(r"[0-9]{1,5}")
 PYTHON = re.compile(r"python[\d.]*")
 
 
@@ -35,6 +36,7 @@ class Server(NamedTuple):
 
     @property
     def title(self) -> str:
+        """The server's name in a message, such as "Ollama (process 12, http://127.0.0.1:11434)"."""
         where = [f"process {self.pid}" if self.pid else None, self.url]
         return f"{self.kind or 'a program'} ({', '.join(filter(None, where))})"
 
@@ -46,7 +48,8 @@ def kind_of(words: Sequence[str]) -> Kind | None:
     program = Path(words[0]).name.lower().removesuffix(".exe")
     arguments = list(words[1:])
     if PYTHON.fullmatch(program):
-        script, *arguments = list(dropwhile(lambda word: word.startswith("-"), arguments)) or [""]
+        after_options = list(dropwhile(lambda word: word.startswith("-"), arguments))
+        script, *arguments = after_options or [""]
         program = Path(script).name
     verb = arguments[0] if arguments else ""
     if program.startswith(("llama-server", "llamafile")) or (program == "llama" and verb in ("serve", "server")):
@@ -69,6 +72,7 @@ def mapped_files(pid: int) -> set[str]:
 
 
 def has_library(files: set[str], *beginnings: str) -> bool:
+    """Tell whether the name of any of these files has one of these beginnings."""
     return any(Path(file).name.startswith(beginnings) for file in files)
 
 
@@ -90,15 +94,30 @@ def word_after(flag: str, words: Sequence[str]) -> str:
     return value
 
 
-def url_of(process: psutil.Process, kind: Kind | None) -> str | None:
-    """Give the address of a process's own listening socket."""
-    words = process.cmdline()
+def expected_ports(words: Sequence[str], kind: Kind | None) -> tuple[int, ...]:
+    """Give the port that a command line asks for, or else those that its kind of server uses by default."""
     asked = word_after("--port", words)
-    ports = (int(asked),) if re.fullmatch(r"[0-9]{1,5}", asked) else DEFAULT_PORTS[kind] if kind else ()
-    urls = listening_urls(process.pid)
+    if PORT.fullmatch(asked):
+        return (int(asked),)
+    return DEFAULT_PORTS[kind] if kind else ()
+
+
+def socket_url(process: psutil.Process, ports: Sequence[int]) -> str | None:
+    """Choose among a process's listening sockets: the one on an expected port, or else its first."""
+    own = listening_urls(process.pid)
     # Another user's sockets do not show their process, so only the port that this one is known to use will do.
-    candidates = urls or ownerless_urls(process)
-    url = next((url for port in ports for url in candidates if urlsplit(url).port == port), urls[0] if urls else None)
+    candidates = own or ownerless_urls(process)
+    for port in ports:
+        for url in candidates:
+            if urlsplit(url).port == port:
+                return url
+    return own[0] if own else None
+
+
+def url_of(process: psutil.Process, kind: Kind | None) -> str | None:
+    """Give the address of a process's own listening socket, with the scheme and the prefix that its flags set."""
+    words = process.cmdline()
+    url = socket_url(process, expected_ports(words, kind))
     if url is None:
         return None
     if word_after("--ssl-cert-file", words) or word_after("--ssl-certfile", words):
@@ -127,7 +146,7 @@ def is_renamed_llama_server(process: psutil.Process) -> bool:
 
 def find_servers() -> list[Server]:
     """List the servers, by pid. The runners of Ollama and of a router belong to their parent."""
-    found: dict[int, tuple[Server, int]] = {}
+    found: dict[int, tuple[Server, int]] = {}  # each server and its parent's pid, by its own pid
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.pid != os.getpid() and process.cmdline() and (server := server_of(process)).kind:

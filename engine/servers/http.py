@@ -13,11 +13,13 @@ from engine.redaction import hide
 
 T = TypeVar("T")
 MOST_BYTES = 32 << 20  # Old builds put every slot's whole prompt into /slots.
+LARGEST_PORT = 65535
 CONNECT_SECONDS = 3.0
 GRACE_SECONDS = 0.5  # in which a request that has failed can say why
 PATIENT_SECONDS = 120.0  # A connection to a machine that was switched off would otherwise be waited on for ever.
 BODY_SECONDS = 3.0  # from an answer's first byte to its last
 HOST = re.compile(rb"[\w.-]+|[0-9a-fA-F:.]+(%\w+)?")  # a name, or an IPv6 address with its zone
+# People paste an endpoint's address, so these are cut from its end, in this order.
 ENDINGS = ("/metrics", "/props", "/slots", "/health", "/chat/completions", "/completions", "/models", "/v1", "/api")
 
 
@@ -56,7 +58,8 @@ def base_url(address: str) -> str:
     except (httpx.InvalidURL, UnicodeError):
         url = httpx.URL()
     has_host = HOST.fullmatch(url.raw_host) is not None
-    if url.scheme not in ("http", "https") or not has_host or not 0 < (url.port or 80) < 1 << 16:
+    has_valid_port = url.port is None or 0 <= url.port <= LARGEST_PORT
+    if url.scheme not in ("http", "https") or not has_host or not has_valid_port:
         raise InputError("That is neither a process id nor a server's address. Give one such as http://127.0.0.1:8080.")
     if url.userinfo:
         raise InputError("The address holds a password, which would show in reports. Use --api-key or LLMTOP_API_KEY.")
@@ -95,6 +98,7 @@ class Client:
             thread.shutdown(wait=False)
 
     def unanswered(self, seconds: float) -> Unanswered:
+        """Make the error for a server that stayed silent for some seconds."""
         remedy = "If it is a busy model server on this machine, give its pid. If not, check the port"
         return Unanswered(f"{self.url} took the connection, and gave no whole answer in {seconds:g} s. {remedy}.")
 
@@ -118,6 +122,7 @@ class Client:
             ) from None
 
     def read_body(self, response: httpx.Response) -> bytes:
+        """Read an answer to its end, unless it is too large or too slow to be a model server's."""
         deadline = time.monotonic() + BODY_SECONDS
         body = bytearray()
         for piece in response.iter_raw():

@@ -11,12 +11,13 @@ from engine.errors import InputError
 from engine.records.header import ModelLoaded
 from engine.records.readings import ServerCounters
 from engine.records.recording import Record
+from engine.records.requests import Request
 from engine.servers.commands import CommandLine
 from engine.servers.http import Answer, Client, KeyNeeded, Unanswered
 from engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
 from engine.servers.models import OutsideModel
 from engine.servers.polling import InFlight, Numbering
-from engine.servers.slots import Slot, Slots
+from engine.servers.slots import MOST_SLOTS, Slot, Slots
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ SECONDS_BETWEEN_REFUSALS = 5.0  # Each one writes a line to the server's log.
 
 
 class Defaults(Struct):
+    """The part of /props that gives the settings with which a slot starts."""
+
     n_ctx: int = 0  # of one slot
 
 
@@ -93,6 +96,7 @@ class LlamaPoller:
 
     @property
     def is_due(self) -> bool:
+        """Whether there is a reason to ask. An idle server whose counters are known is left alone."""
         if self.state == "locked":  # With the probe inside, the polls add too little to try again.
             return not self.is_probed and time.monotonic() > self.asked_at + SECONDS_BETWEEN_REFUSALS
         is_away = self.state in ("loading", "unanswering", "gone")
@@ -100,29 +104,15 @@ class LlamaPoller:
 
     @property
     def running(self) -> int | None:
+        """The number of requests that are being served, by /slots or else by /metrics."""
         if self.slots and self.slots.running is not None:
             return self.slots.running
         return self.scrape.running if self.scrape else None
 
     def ask(self) -> Poll:
-        """This runs on the poll's own thread."""
+        """Do one round of questions, and turn a failure into a state. This runs on the poll's own thread."""
         try:
-            props = None
-            if self.props is None or self.may_sleep or self.state:
-                answer = self.client.get("/props" + self.query)
-                props = answer.json(Props)
-                if props is None:
-                    return Poll(self.numbering.now_ns(), "loading" if says_loading(answer) else "gone")
-                if props.is_sleeping:
-                    return Poll(self.numbering.now_ns(), "sleeping", props)
-                self.has_slots = props.endpoint_slots is not False and not self.is_probed
-                self.has_metrics = props.endpoint_metrics is not False
-                # The model is told first, since a long batch can hold up the rest. A router has nothing more.
-                if self.props is None or props.role == "router":
-                    return Poll(self.numbering.now_ns(), None, props)
-            slots = self.ask_slots() if self.has_slots else None
-            at_ns = self.numbering.now_ns()
-            return Poll(at_ns, None, props, slots, self.ask_metrics() if self.has_metrics else None)
+            return self.ask_endpoints()
         except KeyNeeded:
             return Poll(self.numbering.now_ns(), "locked")
         except Unanswered:
@@ -130,6 +120,26 @@ class LlamaPoller:
         except InputError as error:
             logger.info("%s", error)
             return Poll(self.numbering.now_ns(), "gone")
+
+    def ask_endpoints(self) -> Poll:
+        """Ask /props if the server's state is in doubt, and then /slots and /metrics if it is awake."""
+        props = None
+        if self.props is None or self.may_sleep or self.state:
+            answer = self.client.get("/props" + self.query)
+            props = answer.json(Props)
+            if props is None:
+                return Poll(self.numbering.now_ns(), "loading" if says_loading(answer) else "gone")
+            if props.is_sleeping:
+                return Poll(self.numbering.now_ns(), "sleeping", props)
+            self.has_slots = props.endpoint_slots is not False and not self.is_probed
+            self.has_metrics = props.endpoint_metrics is not False
+            # The model is told first, since a long batch can hold up the rest. A router has nothing more.
+            if self.props is None or props.role == "router":
+                return Poll(self.numbering.now_ns(), props=props)
+        slots = self.ask_slots() if self.has_slots else None
+        at_ns = self.numbering.now_ns()
+        scrape = self.ask_metrics() if self.has_metrics else None
+        return Poll(at_ns, props=props, slots=slots, scrape=scrape)
 
     def ask_slots(self) -> list[Slot] | None:
         answer = self.client.get("/slots" + self.query)
@@ -151,6 +161,7 @@ class LlamaPoller:
         return records
 
     def ask_if_due(self, seconds: float) -> list[Record]:
+        """Begin a poll if one is due, and give the records of any that ends within some seconds."""
         if self.is_due and self.in_flight.future is None:
             self.asked_at = time.monotonic()
             self.work_is_unseen = False
@@ -159,50 +170,64 @@ class LlamaPoller:
         return self.take(poll) if poll else []
 
     def take(self, poll: Poll) -> list[Record]:
-        records: list[Record] = []
+        """Act on a finished poll, and give the records that follow from it."""
         self.state = poll.state
         if poll.state == "unanswering":  # Its requests go on.
-            return records
+            return []
+        records: list[Record] = []
         if poll.state:
-            self.scrape = None
-            self.has_baseline = self.has_baseline or poll.state == "sleeping"
-            records += self.slots.end_all() if self.slots else []
-            # A server's counters begin when it has loaded.
-            if poll.state == "loading":
-                self.growth.restart()
+            records += self.take_pause(poll.state)
         if poll.props:
             is_another = self.props is None or poll.props.model_path != self.props.model_path
             self.props = poll.props
             if is_another and not self.is_probed and poll.props.role != "router":
                 records.append(self.announce(poll.props, poll.at_ns))
-        if poll.state:
-            return records
+        if poll.state is None:
+            records += self.take_work(poll)
+        return records
+
+    def take_pause(self, state: State) -> list[Request]:
+        """End the requests of a server that does not serve now, or whose work can no longer be seen."""
+        self.scrape = None
+        if state == "sleeping":
+            self.has_baseline = True
+        if state == "loading":  # A server's counters begin when it has loaded.
+            self.growth.restart()
+        return self.slots.end_all() if self.slots else []
+
+    def take_work(self, poll: Poll) -> list[Request]:
+        """Count what /metrics and /slots show, and give the requests that changed."""
         self.has_baseline = True
         prompts_before = self.growth.grown.get("prompt_tokens", 0)
         if poll.scrape:
             self.scrape = poll.scrape
             self.growth.add(poll.scrape.counters)
-        if poll.slots is not None and self.slots:
-            prompt_tokens = round(self.growth.grown.get("prompt_tokens", 0) - prompts_before)
-            records += self.slots.add(poll.slots, poll.at_ns, prompt_tokens)
-        return records
+        if poll.slots is None or self.slots is None:
+            return []
+        prompt_tokens = round(self.growth.grown.get("prompt_tokens", 0) - prompts_before)
+        return self.slots.add(poll.slots, poll.at_ns, prompt_tokens)
 
     def announce(self, props: Props, at_ns: int) -> ModelLoaded:
+        """Begin to follow the model that /props names, and make its record."""
         self.model = OutsideModel(self.pid, self.command, props.model_path, props.default_generation_settings.n_ctx)
         self.loaded = self.model.loaded(next(self.numbering.models), at_ns, props.build_info)
         self.slots = Slots(self.loaded.id, self.numbering.requests, self.model.token_bytes)
         return self.loaded
 
     def counters(self) -> ServerCounters:
-        state = None if self.state == "locked" else self.state
-        return ServerCounters(
-            state="unanswering" if self.in_flight.is_overdue else state,
-            running=self.running,
-            queued=self.scrape.queued if self.scrape else None,
-            slots=min(max(0, self.props.total_slots), 1 << 16) or None if self.props else None,
-            counted=self.growth.take(),
-            progress=self.slots.take_progress() if self.slots else None,
-        )
+        """Give the server's state, and its work since the last call."""
+        counters = ServerCounters(running=self.running, counted=self.growth.take())
+        if self.in_flight.is_overdue:
+            counters.state = "unanswering"
+        elif self.state != "locked":  # A missing key says nothing of the server's own state.
+            counters.state = self.state
+        if self.scrape:
+            counters.queued = self.scrape.queued
+        if self.props and self.props.total_slots > 0:
+            counters.slots = min(self.props.total_slots, MOST_SLOTS)
+        if self.slots:
+            counters.progress = self.slots.take_progress()
+        return counters
 
     def close(self) -> list[Record]:
         self.in_flight.close()

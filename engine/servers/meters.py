@@ -34,6 +34,7 @@ class FamilyClock:
             self.seconds_by_process[process] = cpu_seconds(process)
 
     def read(self) -> float:
+        """Give the CPU seconds that all of them have used since they were included."""
         for process, before in list(self.seconds_by_process.items()):
             try:
                 self.seconds_by_process[process] = cpu_seconds(process)
@@ -87,10 +88,11 @@ class ServerMeters:
         kilobytes = status_number(status, b"VmRSS")
         peak_kilobytes = status_number(status, b"VmHWM")
         if kilobytes and peak_kilobytes:
-            self.process.peak_rss = max(self.process.peak_rss, peak_kilobytes << 10)
-            self.last_size = Counters(rss=kilobytes << 10, peak_rss=self.process.peak_rss)
+            self.process.peak_rss = max(self.process.peak_rss, peak_kilobytes * 1024)
+            self.last_size = Counters(rss=kilobytes * 1024, peak_rss=self.process.peak_rss)
 
     def are_page_tables_due(self, *, is_busy: bool) -> bool:
+        """They are read once for each process, and again only after it has worked and some time has passed."""
         if self.page_tables_read_at is None:
             return True
         seconds = SECONDS_BETWEEN_PAGE_TABLES_AT_WORK if is_busy else SECONDS_BETWEEN_PAGE_TABLES

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from engine.records.readings import Counted
 from engine.servers.discovery import Kind
 
+# Larger numbers come only from a faulty server, and would not fit into a record.
 LARGEST_COUNT = 1 << 62
 LARGEST_SAMPLE = 1e15
 # SGLang's ranks that share a batch can each report it.
@@ -107,28 +108,34 @@ def place_of(name: str, labels: Mapping[str, str]) -> tuple[str, Series]:
     return (f"{name}/{labels['mode']}" if "mode" in labels else name), series
 
 
-def parse_metrics(body: bytes, kind: Kind) -> Scrape | None:
-    """Sum each metric over its labels. Give None for text that holds none of this server's metrics."""
-    names = NAMES[kind]
-    prefix = PREFIXES[kind]
+def read_samples(body: bytes, prefix: str) -> tuple[dict[str, dict[Series, float]], str | None]:
+    """Give the value of each series by its metric's name, and the model that the labels name."""
     # Without the comments, each sample keeps its own name. Histograms' buckets are most of the text, and not needed.
     lines = [line for line in body.decode(errors="replace").splitlines() if line.startswith(prefix)]
     wanted = "\n".join(line for line in lines if "_bucket{" not in line)
     values: dict[str, dict[Series, float]] = defaultdict(dict)
     model = None
+    for family in text_string_to_metric_families(wanted):
+        for sample in family.samples:
+            if 0 <= sample.value < LARGEST_SAMPLE:
+                name, series = place_of(sample.name.removeprefix(prefix), sample.labels)
+                values[name][series] = max(sample.value, values[name].get(series, 0))
+                model = model or sample.labels.get("model_name")
+    return values, model
+
+
+def parse_metrics(body: bytes, kind: Kind) -> Scrape | None:
+    """Sum each metric over its labels. Give None for text that holds none of this server's metrics."""
+    names = NAMES[kind]
     try:
-        for family in text_string_to_metric_families(wanted):
-            for sample in family.samples:
-                if 0 <= sample.value < LARGEST_SAMPLE:
-                    name, series = place_of(sample.name.removeprefix(prefix), sample.labels)
-                    values[name][series] = max(sample.value, values[name].get(series, 0))
-                    model = model or sample.labels.get("model_name")
+        values, model = read_samples(body, PREFIXES[kind])
     except (ValueError, IndexError):
         return None
     if not values:
         return None
 
     def first_of(candidates: tuple[str, ...]) -> list[float]:
+        """Give the values of the first of these metrics that the server has."""
         return next((list(values[name].values()) for name in candidates if name in values), [])
 
     running = first_of(names.running)
@@ -154,12 +161,13 @@ class CounterGrowth:
         self.grown: dict[str, float] = {}
 
     def restart(self) -> None:
+        """Count the next scrape from zero."""
         self.totals = {}
 
     def add(self, totals: dict[str, float]) -> None:
         """Take a scrape's totals. A counter that it lacks keeps its total, so that it is not counted twice."""
         before = totals if self.totals is None else self.totals
-        if any(total < before.get(field, 0) for field, total in totals.items()):
+        if any(total < before.get(field, 0) for field, total in totals.items()):  # The server has restarted.
             before = {}
         self.totals = before | totals
         for field, total in totals.items():

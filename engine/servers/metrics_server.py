@@ -42,18 +42,19 @@ class MetricsPoller:
         self.progress = Progress()
 
     def ask(self) -> Poll:
-        """This runs on the poll's own thread."""
+        """Scrape /metrics once. This runs on the poll's own thread."""
         try:
             body = self.client.get("/metrics").body
         except InputError as error:
             logger.info("%s", error)
-            return Poll(self.numbering.now_ns(), None, isinstance(error, Unanswered))
+            return Poll(self.numbering.now_ns(), None, is_unanswered=isinstance(error, Unanswered))
         scrape = parse_metrics(body, self.kind)
-        return Poll(
-            self.numbering.now_ns(), scrape if scrape and (scrape.counters or scrape.running is not None) else None
-        )
+        if scrape and not scrape.counters and scrape.running is None:  # It holds no metric that llmtop knows.
+            scrape = None
+        return Poll(self.numbering.now_ns(), scrape)
 
     def poll(self, *, is_at_work: bool, seconds: float) -> list[Record]:
+        """Scrape the server, and give a record if it names another model than before."""
         self.in_flight.begin(self.ask)
         poll = self.in_flight.result(seconds)
         if poll is None:
@@ -86,6 +87,7 @@ class MetricsPoller:
             self.progress.decode_ns += ns
 
     def counters(self) -> ServerCounters:
+        """Give the server's state, and its work since the last call."""
         progress = self.progress
         self.progress = Progress()
         counters = ServerCounters(counted=self.growth.take(), progress=progress if progress.decode_ns else None)

@@ -16,13 +16,17 @@ from engine.servers.builds import built_features, spellings_of, uses_a_gpu
 from engine.servers.commands import CommandLine
 from engine.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, Settings
 
+# A server may say anything, so its text is cut to these lengths.
 LONGEST_NAME = 200
+LONGEST_PATH = 4096
+MOST_DIGITS = 19  # of a 64-bit number
 
 
 def number_flag(command: CommandLine, most: int, *names: str) -> int:
     """Give a flag's number, or 0 if it is not set."""
     value = command.value(*names) or ""
-    return min(int(value), most) if value.isascii() and value.isdecimal() and len(value) < 20 else 0
+    is_number = value.isascii() and value.isdecimal() and len(value) <= MOST_DIGITS
+    return min(int(value), most) if is_number else 0
 
 
 def settings_of(command: CommandLine, context: int) -> Settings:
@@ -66,6 +70,7 @@ class OutsideModel:
         return self.footprint.bytes_per_token + caches
 
     def describe_engine(self, version: str, device: str | None) -> EngineInfo:
+        """Describe the program's build. Its instruction sets and its GPU show only on this machine."""
         used = built_features(self.pid) if self.pid else None
         return EngineInfo(
             name=self.command.engine,
@@ -82,7 +87,7 @@ class OutsideModel:
         return ModelLoaded(
             id=model_id,
             at_ns=at_ns,
-            description=describe_model(self.file) if self.file else ModelInfo(name=name, path=self.path[:4096]),
+            description=describe_model(self.file) if self.file else ModelInfo(name=name, path=self.path[:LONGEST_PATH]),
             engine=self.describe_engine(version, device),
             settings=self.settings,
             peaks=(known_peaks(self.settings.threads) or known_peaks(default_threads())) if self.pid else None,

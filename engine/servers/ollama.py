@@ -48,6 +48,7 @@ def names_of_blob(blob: Path) -> set[str]:
     """Find the names under which a model file is known, in the store that it lies in."""
     store = blob.parent.parent
     names = set()
+    # A manifest lies at manifests/HOST/NAMESPACE/MODEL/TAG.
     for manifest in (store / "manifests").glob("*/*/*/*"):
         with suppress(InputError, OSError):
             if blob_of(manifest, store).name == blob.name:
@@ -62,32 +63,33 @@ class OllamaList:
     def __init__(self, client: Client, version: str) -> None:
         self.client = client
         self.version = version
-        self.in_flight: InFlight[list[Resident] | bool] = InFlight()
+        self.in_flight: InFlight[Residents | None] = InFlight()
         self.residents: list[Resident] = []
         self.is_gone = False
         self.asked_at = 0.0
 
-    def ask(self) -> list[Resident] | bool:
-        """This runs on the poll's own thread. It gives False if the server gave no list."""
+    def ask(self) -> Residents | None:
+        """Ask for the list, and give None if the server gave none. This runs on the poll's own thread."""
         try:
             if not self.version and (told := self.client.get("/api/version").json(Version)):
                 self.version = told.version
-            answer = self.client.get("/api/ps").json(Residents)
+            return self.client.get("/api/ps").json(Residents)
         except InputError as error:
             logger.info("%s", error)
-            return False
-        return answer.models if answer else False
+            return None
 
     def refresh(self, at_most_every: float, seconds: float) -> bool:
         """Ask if that is due, wait some seconds, and tell whether a new answer has come."""
         if time.monotonic() >= self.asked_at + at_most_every and self.in_flight.future is None:
             self.asked_at = time.monotonic()
             self.in_flight.begin(self.ask)
-        answer = self.in_flight.result(seconds)
-        if answer is None:
+        if self.in_flight.future is None:
             return False
-        self.is_gone = isinstance(answer, bool)
-        self.residents = [] if isinstance(answer, bool) else answer
+        answer = self.in_flight.result(seconds)
+        if self.in_flight.future is not None:  # It is still under way.
+            return False
+        self.is_gone = answer is None
+        self.residents = answer.models if answer else []
         return True
 
     def resident_of(self, blob: str, runners: int) -> Resident | None:
@@ -103,8 +105,8 @@ class OllamaList:
         if resident is None:
             return replace(loaded, engine=engine)
         if resident.size_vram:
-            engine = replace(engine, device=engine.device or "GPU", device_bytes=resident.size_vram)
-            engine = replace(engine, loaded_bytes=resident.size)
+            device = engine.device or "GPU"
+            engine = replace(engine, device=device, device_bytes=resident.size_vram, loaded_bytes=resident.size)
         settings = replace(loaded.settings or Settings(engine="Ollama"), context=resident.context_length)
         name = resident.name[:LONGEST_NAME]
         description = replace(loaded.description, name=name, given_name=name)

@@ -19,7 +19,7 @@ MOST_RUNNERS = 64
 
 @dataclass
 class Numbering:
-    """What all parts of one stream share."""
+    """The clock and the counters that all parts of one stream share, so that their times and ids agree."""
 
     origin_ns: int  # the reading of the monotonic clock at which the stream began
     models: Iterator[int] = field(default_factory=lambda: count(1))

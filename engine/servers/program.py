@@ -26,6 +26,7 @@ if sys.platform != "win32":
 logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 15.0  # that a program gets to end by itself
+SECONDS_BETWEEN_CHECKS = 0.05  # of whether its children have ended
 KEPT_LINES = 2000
 LONGEST_LINE = 2000
 LAST_LINES = 12  # that are shown when a program fails
@@ -153,7 +154,7 @@ class Program:
                 with suppress(psutil.Error):
                     child.terminate()
             while time.monotonic() < deadline and any(map(is_alive, family)):
-                time.sleep(0.05)
+                time.sleep(SECONDS_BETWEEN_CHECKS)
         self.process.kill()
         self.process.wait()
         for child in family:
@@ -163,9 +164,12 @@ class Program:
     def failure(self) -> EngineError | None:
         """Give the error of a program that ended badly by itself."""
         code = self.process.poll()
-        if not code or self.was_stopped or -code in (signal.SIGINT, signal.SIGTERM):
+        if not code or self.was_stopped:
             return None
-        how = signal.Signals(-code).name if -code in set(signal.Signals) else f"exit code {code}"
+        signal_number = -code  # Popen gives the signal that ended a program as a negative code.
+        if signal_number in (signal.SIGINT, signal.SIGTERM):
+            return None
+        how = signal.Signals(signal_number).name if signal_number in set(signal.Signals) else f"exit code {code}"
         return EngineError(f"{self.name} failed with {how}. Its last lines above may say why.")
 
     def last_lines(self) -> list[str]:
@@ -177,6 +181,7 @@ class Program:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """Tell whether a process still runs. One that has ended and awaits its parent does not."""
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

@@ -13,10 +13,14 @@ STARTED = ("loaded", "sleeping")
 
 
 class Status(Struct):
+    """The state of one model, such as "loaded"."""
+
     value: str = ""
 
 
 class Entry(Struct):
+    """One model that a router offers."""
+
     id: str
     status: Status
 
@@ -43,7 +47,7 @@ class RouterList:
         self.is_gone = False
 
     def ask(self) -> Entries | None:
-        """This runs on the poll's own thread."""
+        """Ask for the list, and give None if the router gave none. This runs on the poll's own thread."""
         with suppress(InputError):
             return self.client.get("/models").json(Entries)
         return None

@@ -14,6 +14,7 @@ from engine.servers.models import OutsideModel
 from engine.servers.polling import Poller
 
 WORKING_SHARE = 0.03  # of a core; answering llmtop's own polls takes less
+SHORTEST_LOOK_SECONDS = 0.001  # Two looks at one instant would divide by zero.
 
 
 @dataclass
@@ -34,18 +35,19 @@ class Runner:
     def look(self) -> None:
         """Measure the process's load."""
         now = time.monotonic()
-        with suppress(psutil.Error):
-            if self.process:
+        if self.process:
+            with suppress(psutil.Error):
                 used = cpu_seconds(self.process)
-                before = self.cpu_seconds
-                self.load = 0.0 if before is None else (used - before) / max(now - self.looked_at, 1e-3)
+                if self.cpu_seconds is not None:
+                    seconds = max(now - self.looked_at, SHORTEST_LOOK_SECONDS)
+                    self.load = (used - self.cpu_seconds) / seconds
                 self.cpu_seconds = used
                 self.is_stopped = self.process.status() == psutil.STATUS_STOPPED
         self.looked_at = now
 
     @property
     def is_at_work(self) -> bool:
-        """A process that cannot be seen may always be."""
+        """Whether the runner uses the processor. One whose process cannot be seen is always taken to."""
         return self.process is None or self.load >= WORKING_SHARE
 
     @property

@@ -88,6 +88,7 @@ class Runners:
                     yield record
 
     def poll_one(self, runner: Runner, seconds: float, *, is_last: bool) -> Iterator[Record]:
+        """Poll one runner. Of one that cannot be polled, only the model is announced."""
         if runner.poller is None:
             if runner.loaded is None and not self.is_probed and (loaded := self.announcer.announce(runner, seconds)):
                 yield loaded
@@ -104,13 +105,15 @@ class Runners:
         return self.announcer.complete(loaded, self.server.pid)
 
     def look_for_runners(self, seconds: float) -> Iterator[Record]:
+        """Add the runners that have appeared, and give the last records of those that have gone."""
         is_new = self.was_started or self.looked_at is not None
         self.looked_at = time.monotonic()
         self.follow_the_server()
         if self.server.kind == "Ollama" and self.announcer.ollama is None and self.server.url:
             self.announcer.ollama = OllamaList(Client(self.server.url, self.key), self.version)
         present = self.present_runners(seconds)
-        for key in [key for key in self.by_key if key not in present]:
+        gone = [key for key in self.by_key if key not in present]
+        for key in gone:
             if poller := self.by_key.pop(key).poller:
                 yield from poller.close()
         for key, process in list(present.items())[:MOST_RUNNERS]:
@@ -135,6 +138,7 @@ class Runners:
                 self.server = self.server._replace(url=url_of(self.root, self.server.kind))
 
     def present_runners(self, seconds: float) -> dict[int | str, psutil.Process | None]:
+        """List the runners that exist now, by the keys of `by_key`. One elsewhere has no process."""
         if self.server.pid is None:
             return dict.fromkeys(self.runners_elsewhere(seconds))
         if self.root is None or self.is_gone:
@@ -151,6 +155,7 @@ class Runners:
         return [] if self.server.kind == "Ollama" else [""]
 
     def new_runner(self, key: int | str, process: psutil.Process | None, *, is_new: bool) -> Runner:
+        """Make a runner. One elsewhere is polled at once, and one on this machine when it listens."""
         if process is None:
             # A router's first list may come late, so a model that is new in it may have served before.
             has_listed_before = self.router_list is not None and self.router_list.lists > 1
@@ -179,6 +184,7 @@ class Runners:
                 runner.poller = self.new_poller(runner, server)
 
     def new_poller(self, runner: Runner, server: Server) -> Poller:
+        """Make the poller that suits a runner's kind of server."""
         # A router's children inherit a key that it has from its environment. Ollama's have none.
         client = Client(server.url or "", None if self.server.kind == "Ollama" else self.key)
         if server.kind in ("vLLM", "SGLang"):

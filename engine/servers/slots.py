@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from engine.records.readings import Progress
 from engine.records.requests import Request
 
 Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
+MOST_SLOTS = 1 << 16  # A larger count from a server is not believed.
 LARGEST_CHEAP_TOP_K = 1000
 STALLED_SHARE = 0.15  # of a slot's usual speed
 
@@ -52,7 +53,7 @@ class Sampling(Struct):
 class Slot(Struct):
     """One entry of /slots. Old builds add the prompt's text, which is never read."""
 
-    id: Annotated[int, Meta(ge=0, le=1 << 16)]
+    id: Annotated[int, Meta(ge=0, le=MOST_SLOTS)]
     is_processing: bool
     id_task: int = -1
     next_token: list[NextToken] | NextToken = []
@@ -63,6 +64,7 @@ class Slot(Struct):
 
     @property
     def token(self) -> NextToken:
+        """The slot's progress, which some builds wrap in a list."""
         if isinstance(self.next_token, NextToken):
             return self.next_token
         return self.next_token[0] if self.next_token else NextToken()
@@ -74,6 +76,42 @@ class Slot(Struct):
     @property
     def is_prefilling(self) -> bool:
         return self.is_processing and not self.is_generating
+
+
+class SlotChange(NamedTuple):
+    """One slot, as two consecutive polls saw it."""
+
+    then: Slot
+    now: Slot
+
+    @property
+    def has_new_task(self) -> bool:
+        return self.then.id_task != self.now.id_task
+
+    @property
+    def was_busy(self) -> bool:
+        return self.then.is_processing or self.has_new_task
+
+    @property
+    def kept_generating(self) -> bool:
+        return not self.has_new_task and self.then.is_generating and self.now.is_generating
+
+    @property
+    def kept_prefilling(self) -> bool:
+        return not self.has_new_task and self.now.is_prefilling
+
+    @property
+    def read_a_prompt(self) -> bool:
+        """Whether the slot worked on a prompt at any time between the polls."""
+        return self.then.is_prefilling or self.has_new_task
+
+    @property
+    def decoded_tokens(self) -> int:
+        return max(0, self.now.token.n_decoded - self.then.token.n_decoded)
+
+    @property
+    def prefilled_tokens(self) -> int:
+        return max(0, (self.now.n_prompt_tokens_processed or 0) - (self.then.n_prompt_tokens_processed or 0))
 
 
 @dataclass
@@ -131,6 +169,7 @@ class Slots:
         return ended
 
     def follow(self, slot: Slot, at_ns: int) -> Iterator[Request]:
+        """Give the requests of one slot that a poll changed: the one that it replaced, and the one that it shows."""
         seen = self.seen.get(slot.id)
         if seen and seen.task != slot.id_task:
             seen.request.ended_ns = at_ns
@@ -143,7 +182,8 @@ class Slots:
                 return
             request = Request(id=next(self.ids), model=self.model, slot=slot.id, arrived_ns=at_ns, is_polled=True)
             request.heavy_sampling = slot.params.heavy_parts() if slot.params else ()
-            seen = self.seen[slot.id] = Seen(request, slot.id_task)
+            seen = Seen(request, slot.id_task)
+            self.seen[slot.id] = seen
         if slot.is_processing:
             update_running(seen, slot, at_ns)
         else:
@@ -153,35 +193,46 @@ class Slots:
 
     def measure(self, before: dict[int, Slot], slots: list[Slot], ns: int) -> None:
         """Speeds come only from the times between two polls in which every busy slot did one kind of work."""
-        pairs = [(before[slot.id], slot) for slot in slots if slot.id in before]
-        busy = [(then, now) for then, now in pairs if then.is_processing or then.id_task != now.id_task]
-        steady = [(then, now) for then, now in busy if then.id_task == now.id_task]
-        generating = [(then, now) for then, now in steady if then.is_generating and now.is_generating]
-        tokens = [max(0, now.token.n_decoded - then.token.n_decoded) for then, now in generating]
-        progress = self.progress
+        changes = [SlotChange(before[slot.id], slot) for slot in slots if slot.id in before]
+        busy = [change for change in changes if change.was_busy]
+        generating = [change for change in busy if change.kept_generating]
         batch_ns = self.batch_ns + ns
         self.batch_ns = 0
         if generating and len(generating) == len(busy):
-            positions = [now.n_prompt_tokens or now.token.n_decoded for _, now in generating]
-            progress.decoded_tokens += sum(tokens)
-            progress.decode_ns += ns
-            progress.decode_bytes += max(tokens) * self.token_bytes(positions)
-            progress.position = max((now.n_prompt_tokens or 0 for _, now in generating), default=0) or None
-            self.usual_tok_s = max(tokens) / ns * 1e9
-        elif generating and any(then.is_prefilling or then.id_task != now.id_task for then, now in busy):
-            if max(tokens) / ns * 1e9 <= STALLED_SHARE * self.usual_tok_s or max(tokens) == 0:
-                progress.stalled_ns += ns
-        elif busy and len(steady) == len(busy) and all(now.is_prefilling for _, now in busy):
-            counts = [(then.n_prompt_tokens_processed, now.n_prompt_tokens_processed) for then, now in busy]
-            # The count moves only when a batch ends, so a batch's time is held back until its tokens are known.
-            if prefilled := sum(max(0, (now or 0) - (then or 0)) for then, now in counts):
-                progress.prefilled_tokens += prefilled
-                progress.prefill_ns += batch_ns
-            else:
-                self.batch_ns = batch_ns
+            self.measure_decode(generating, ns)
+        elif generating and any(change.read_a_prompt for change in busy):
+            self.measure_stall(generating, ns)
+        elif busy and all(change.kept_prefilling for change in busy):
+            self.measure_prefill(busy, batch_ns)
+
+    def measure_decode(self, generating: list[SlotChange], ns: int) -> None:
+        """Count a time in which all busy slots generated. They share their passes, so the fastest counts those."""
+        passes = max(change.decoded_tokens for change in generating)
+        slots = [change.now for change in generating]
+        positions = [slot.n_prompt_tokens or slot.token.n_decoded for slot in slots]
+        self.progress.decoded_tokens += sum(change.decoded_tokens for change in generating)
+        self.progress.decode_ns += ns
+        self.progress.decode_bytes += passes * self.token_bytes(positions)
+        self.progress.position = max(slot.n_prompt_tokens or 0 for slot in slots) or None
+        self.usual_tok_s = passes / ns * 1e9
+
+    def measure_stall(self, generating: list[SlotChange], ns: int) -> None:
+        """Count a time as stalled if another slot's prompt left even the fastest slot far below its usual speed."""
+        tok_s = max(change.decoded_tokens for change in generating) / ns * 1e9
+        if tok_s <= STALLED_SHARE * self.usual_tok_s:
+            self.progress.stalled_ns += ns
+
+    def measure_prefill(self, prefilling: list[SlotChange], batch_ns: int) -> None:
+        """Count prompt tokens. Their count moves only when a batch ends, so its time is held back until then."""
+        if tokens := sum(change.prefilled_tokens for change in prefilling):
+            self.progress.prefilled_tokens += tokens
+            self.progress.prefill_ns += batch_ns
+        else:
+            self.batch_ns = batch_ns
 
 
 def update_running(seen: Seen, slot: Slot, at_ns: int) -> None:
+    """Bring a request's counts, its first token and its time per token up to what its busy slot shows."""
     request = seen.request
     if slot.n_prompt_tokens_cache is not None and slot.n_prompt_tokens_processed is not None:
         request.cached_tokens = slot.n_prompt_tokens_cache

@@ -15,9 +15,8 @@ from engine.servers.ollama import Resident
 from engine.servers.polling import Numbering
 from engine.servers.runner import Runner
 from engine.servers.runners import Runners
+from engine.servers.slots import MOST_SLOTS
 from engine.servers.sockets import count_connections
-
-MOST_SLOTS = 1 << 16
 
 
 def summed(counters: list[ServerCounters]) -> ServerCounters:
