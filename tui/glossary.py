@@ -1,7 +1,12 @@
-"""What each figure means. The dashboard's help shows these words, and docs/glossary.md is generated from them."""
+"""What each figure means.
+
+A pane lists its own terms in `TERMS`, and the help shows their meanings. `python -m scripts.glossary` writes all of
+them to docs/glossary.md.
+"""
 
 from engine.analysis.roofline import GRADES
 
+# As in "A from 80%, B from 65%". The lowest grade has no limit.
 GRADE_LIMITS = ", ".join(f"{grade} from {least:.0%}" for grade, least in GRADES.items() if least)
 
 MEANINGS = {
@@ -78,47 +83,3 @@ MEANINGS = {
     "waiting": "The share of the time in which the threads were ready to run, but had no core.",
     "weights": "The model's parameters, as far as they are in memory.",
 }
-
-# By the name of a pane's class. The figures that most need explaining come first.
-TERMS_BY_PANE = {
-    "Candidates": ("logit", "p", "entropy", "nats"),
-    "Cores": ("core load", "others"),
-    "CpuTime": ("CPU",),
-    "Detail": ("roof", "bound", "shape", "type", "kernel", "bytes", "GB/s", "GFLOP/s", "position", "*"),
-    "DeviceMemory": ("weights", "KV cache", "scratch", "rest", "others"),
-    "DeviceTime": ("device", "copies", "ms/tok", "share", "unattributed", "stepping"),
-    "Experts": ("experts",),
-    "Faults": ("faults", "switches"),
-    "Findings": ("finding", "roof", "grade", "bandwidth", "limit", "head"),
-    "Flags": ("flags",),
-    "Heatmap": ("median", "deviation", "GB/s", "output", "sample"),
-    "Lanes": ("slot", "prefill", "decode"),
-    "LatencyByPosition": ("position", "groups", "head", "sample"),
-    "LayerMap": ("device", "head", "experts"),
-    "Log": ("log",),
-    "Memory": ("RSS", "weights", "KV cache", "scratch", "rest"),
-    "Output": ("run",),
-    "Power": ("W", "J/tok", "MHz", "busy"),
-    "Process": ("CPU", "waiting", "throttled", "RSS", "faults", "others", "swapped"),
-    "Projection": ("KV cache", "free memory"),
-    "Rates": ("decode", "prefill", "tok/s", "limit"),
-    "Requests": ("slot", "cached", "output tokens", "TTFT", "tok/s", "drafts", "pass"),
-    "Roofline": ("roof", "grade", "slope", "FLOP/byte", "GFLOP/s", "decode", "prefill", "output", "*"),
-    "Serving": ("queued", "output tokens", "TTFT", "TPOT", "p50, p95, p99", "cached", "drafts"),
-    "Speed": ("tok/s", "p50, p95, p99", "prefill", "TTFT", "bandwidth", "RTF"),
-    "Spike": ("extra", "faults", "switches", "output", "unattributed", "pass"),
-    "Stages": (
-        "ms/tok", "share", "roof", "groups", "head", "output", "sample", "unattributed", "GB/s", "GFLOP/s", "bytes",
-        "bound", "history", "median", "change", "*",
-    ),
-    "TimeByLayer": ("median", "groups"),
-    "Tokens": ("p", "median"),
-    "Traffic": ("slot", "queued", "clients", "KV cache", "cached", "drafts", "output tokens", "TTFT", "TPOT"),
-    "Unseen": ("not seen",),
-    "UnseenForRequests": ("not seen",),
-}  # fmt: skip
-
-
-def explain(pane: str) -> dict[str, str]:
-    """Give the meaning of each figure on a pane, which is named by its class."""
-    return {term: MEANINGS[term] for term in TERMS_BY_PANE[pane]}

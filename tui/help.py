@@ -1,11 +1,11 @@
 """The help: what the figures of one pane mean, and the keys."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rich.text import Text
 
-from tui.glossary import explain
+from tui.glossary import MEANINGS
 from tui.moment import Moment
 from tui.panes.base import Pane
 
@@ -28,12 +28,12 @@ def in_columns(entries: Sequence[Text], width: int) -> list[Text]:
     return lines
 
 
-def definitions(meanings: Mapping[str, str], width: int) -> list[Text]:
+def definitions(terms: Sequence[str], width: int) -> list[Text]:
     """Lay out terms in a column, with their meanings wrapped beside them."""
-    term_width = max(map(len, meanings))
+    term_width = max(map(len, terms), default=0)
     lines = []
-    for term, meaning in meanings.items():
-        for number, row in enumerate(textwrap.wrap(meaning, max(1, width - term_width - 2))):
+    for term in terms:
+        for number, row in enumerate(textwrap.wrap(MEANINGS[term], max(1, width - term_width - 2))):
             label = term if number == 0 else ""
             lines.append(Text.assemble((label.rjust(term_width), "bold"), "  ", row))
     return lines
@@ -66,7 +66,7 @@ class Help(Pane, can_focus=False):
         if self.panes:
             pane = self.panes[0]
             self.heading = f"{self.TITLE} › {pane.TITLE}"
-            lines = [*definitions(explain(type(pane).__name__), width), Text()]
+            lines = [*definitions(pane.TERMS, width), Text()]
         self.first_key_row = len(lines)
         self.footnote = "k keys · tab next pane · arrows scroll · escape closes"
         entries = [Text.assemble((f"{names:>{NAMES_WIDTH}} ", "bold"), meaning) for names, meaning in self.keys]

@@ -9,8 +9,9 @@ from scripts import glossary
 from tests.helpers import DATA
 from tests.synthetic import HEADER, recording, served
 from tests.tui.test_dashboard import at_its_end, driving
-from tui.glossary import MEANINGS, TERMS_BY_PANE
+from tui.glossary import MEANINGS
 from tui.panes.base import Pane
+from tui.panes.roofline import Roofline
 from tui.scatter import Cell, Range, Scatter
 from tui.sources import Live, Replay
 
@@ -37,9 +38,16 @@ def test_the_manual_has_the_words_of_the_help():
 
 async def test_every_pane_has_terms_and_every_term_has_a_pane():
     async with driving(at_its_end(recording())) as (_, pilot):
-        panes = {type(pane).__name__ for view in pilot.app.all_views for pane in view.query(Pane)}
-    assert panes == set(TERMS_BY_PANE)
-    assert {term for terms in TERMS_BY_PANE.values() for term in terms} == set(MEANINGS)
+        panes = [pane for view in pilot.app.all_views for pane in view.query(Pane)]
+    assert [pane.TITLE for pane in panes if not pane.TERMS] == [], "List the pane's terms in its TERMS."
+    assert {term for pane in panes for term in pane.TERMS} == set(MEANINGS)
+
+
+async def test_the_help_opens_on_a_pane_that_has_no_terms_yet(monkeypatch):
+    monkeypatch.setattr(Roofline, "TERMS", ())
+    async with driving(at_its_end(recording())) as (press, _):
+        text = await press("4", "question_mark")
+        assert "Help › Roofline" in text and "Focus on matmuls" in text
 
 
 async def test_the_help_explains_the_focused_pane_and_keeps_keys_from_the_panes():

@@ -71,11 +71,15 @@ class Lines(Widget):
 
 
 class Pane(Lines, can_focus=True):
-    """A box that draws one aspect of a moment. It is on screen only if the source provides all that it `NEEDS`."""
+    """A box that draws one aspect of a moment. It is on screen only if the source provides all that it `NEEDS`.
+
+    A new pane sets `TITLE`, `NEEDS` and `TERMS`, defines `draw`, and gets a place in `tui.views.make_views`.
+    """
 
     TITLE: ClassVar[str]
     NEEDS: ClassVar[tuple[Feature | Ability, ...]]
     UNLESS: ClassVar[Feature | Ability | None] = None  # With this on offer, another pane takes its place.
+    TERMS: ClassVar[tuple[str, ...]] = ()  # These are keys of `tui.glossary.MEANINGS`, the least obvious first.
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)

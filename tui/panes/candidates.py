@@ -39,6 +39,7 @@ class Candidates(Pane):
 
     TITLE = "Next token"
     NEEDS = ("steps", "logits")
+    TERMS = ("logit", "p", "entropy", "nats")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         step = moment.window.token

@@ -39,6 +39,7 @@ class Detail(Pane):
 
     TITLE = "Stage"
     NEEDS = ("steps", "stages")
+    TERMS = ("roof", "bound", "shape", "type", "kernel", "bytes", "GB/s", "GFLOP/s", "position", "*")
     identity: tuple[str, int | None, str] | None = None  # of that stage; the view sets it
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:

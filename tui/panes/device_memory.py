@@ -32,6 +32,7 @@ class DeviceMemory(Pane):
 
     TITLE = "Memory by device"
     NEEDS = ("devices",)
+    TERMS = ("weights", "KV cache", "scratch", "rest", "others")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         devices = [device for device in moment.window.report.devices if memory_parts(device)]

@@ -50,6 +50,7 @@ class LayerMap(Pane):
 
     TITLE = "Layers by device"
     NEEDS = ("devices", "placements")
+    TERMS = ("device", "head", "experts")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette
@@ -104,6 +105,7 @@ class DeviceTime(Pane):
 
     TITLE = "Time by device"
     NEEDS = ("devices", "steps", "stages")
+    TERMS = ("device", "copies", "ms/tok", "share", "unattributed", "stepping")
 
     def colour(self, moment: Moment, part: str) -> str:
         if part == AROUND_THE_GRAPH:
@@ -194,6 +196,7 @@ class Power(Pane):
 
     TITLE = "Power and clocks"
     NEEDS = ("devices", "sensors")
+    TERMS = ("W", "J/tok", "MHz", "busy")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         window = moment.window

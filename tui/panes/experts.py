@@ -33,6 +33,7 @@ class Experts(Pane):
 
     TITLE = "Experts"
     NEEDS = ("steps", "experts")
+    TERMS = ("experts",)
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         steps = [step for step in moment.totals.steps if step.experts]

@@ -32,6 +32,7 @@ class Findings(Pane):
 
     TITLE = "Findings"
     NEEDS = ()
+    TERMS = ("finding", "roof", "grade", "bandwidth", "limit", "head")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         paragraphs = self.of_a_server(moment) if moment.window.is_watched else self.of_own_loop(moment)

@@ -81,6 +81,7 @@ class Heatmap(Pane):
 
     TITLE = "Layers"
     NEEDS = ("steps", "stages")
+    TERMS = ("median", "deviation", "GB/s", "output", "sample")
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)

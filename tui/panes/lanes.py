@@ -85,6 +85,7 @@ class Lanes(Pane):
 
     TITLE = "Slots"
     NEEDS = ("requests",)
+    TERMS = ("slot", "prefill", "decode")
     marked: int | None = None  # the request that is selected in the table
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:

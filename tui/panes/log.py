@@ -25,6 +25,7 @@ class Log(Pane):
 
     TITLE = "Log"
     NEEDS = ("log",)
+    TERMS = ("log",)
 
     def __init__(self, output: Sequence[str], classes: str = "") -> None:
         super().__init__(classes)

@@ -43,6 +43,7 @@ class Memory(Pane):
 
     TITLE = "Memory"
     NEEDS = ("memory",)
+    TERMS = ("RSS", "weights", "KV cache", "scratch", "rest")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         use = moment.window.memory

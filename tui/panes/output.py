@@ -117,6 +117,7 @@ class Output(Pane):
 
     TITLE = "Output"
     NEEDS = ("steps", "text")
+    TERMS = ("run",)
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)
@@ -143,6 +144,7 @@ class Tokens(Pane):
 
     TITLE = "Tokens"
     NEEDS = ("steps", "text")
+    TERMS = ("p", "median")
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)

@@ -30,6 +30,7 @@ class Projection(Pane):
 
     TITLE = "KV cache at full context"
     NEEDS = ("steps", "memory")
+    TERMS = ("KV cache", "free memory")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         header = moment.window.header
@@ -63,6 +64,7 @@ class Faults(Pane):
 
     TITLE = "Faults and switches"
     NEEDS = ("memory",)
+    TERMS = ("faults", "switches")
     COUNTERS = (("minor", "minor_faults"), ("major", "major_faults"), ("switches", "involuntary_switches"))
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
@@ -89,6 +91,7 @@ class Cores(Pane):
 
     TITLE = "Load of each core"
     NEEDS = ("memory",)
+    TERMS = ("core load", "others")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         readings = [load for load in moment.window.system_loads if load.core_load]

@@ -79,6 +79,7 @@ class Process(Pane):
 
     TITLE = "Process"
     NEEDS = ("server", "memory")
+    TERMS = ("CPU", "waiting", "throttled", "RSS", "faults", "others", "swapped")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette
@@ -97,6 +98,7 @@ class CpuTime(Pane):
     TITLE = "CPU time"
     NEEDS = ("memory",)
     UNLESS = "rates"
+    TERMS = ("CPU",)
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette

@@ -99,6 +99,7 @@ class Rates(Pane):
 
     TITLE = "Speed"
     NEEDS = ("rates",)
+    TERMS = ("decode", "prefill", "tok/s", "limit")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette

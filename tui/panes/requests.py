@@ -102,6 +102,7 @@ class Requests(Pane):
 
     TITLE = "Requests"
     NEEDS = ("requests",)
+    TERMS = ("slot", "cached", "output tokens", "TTFT", "tok/s", "drafts", "pass")
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)

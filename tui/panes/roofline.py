@@ -106,6 +106,7 @@ class Roofline(Pane):
 
     TITLE = "Roofline"
     NEEDS = ("steps", "stages")
+    TERMS = ("roof", "grade", "slope", "FLOP/byte", "GFLOP/s", "decode", "prefill", "output", "*")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         peaks = moment.window.header.peaks

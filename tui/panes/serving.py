@@ -32,6 +32,7 @@ class Serving(Pane):
 
     TITLE = "Serving"
     NEEDS = ("requests",)
+    TERMS = ("queued", "output tokens", "TTFT", "TPOT", "p50, p95, p99", "cached", "drafts")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette

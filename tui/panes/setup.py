@@ -13,6 +13,7 @@ class Flags(Pane):
 
     TITLE = "Flags"
     NEEDS = ("flags",)
+    TERMS = ("flags",)
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         window = moment.window
@@ -30,6 +31,7 @@ class Unseen(Pane):
 
     TITLE = "Not seen"
     NEEDS = ("notes",)
+    TERMS = ("not seen",)
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         window = moment.window

@@ -106,6 +106,7 @@ class Speed(Pane):
 
     TITLE = "Speed"
     NEEDS = ("steps",)
+    TERMS = ("tok/s", "p50, p95, p99", "prefill", "TTFT", "bandwidth", "RTF")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         window = moment.window

@@ -37,6 +37,7 @@ class Spike(Pane):
 
     TITLE = "This token"
     NEEDS = ("steps", "stages")
+    TERMS = ("extra", "faults", "switches", "output", "unattributed", "pass")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         window = moment.window

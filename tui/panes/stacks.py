@@ -117,6 +117,7 @@ class LatencyByPosition(Pane):
 
     TITLE = "Latency by position"
     NEEDS = ("steps", "stages")
+    TERMS = ("position", "groups", "head", "sample")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         stages = moment.window.header.stages
@@ -143,6 +144,7 @@ class TimeByLayer(Pane):
 
     TITLE = "Time by layer"
     NEEDS = ("steps", "stages")
+    TERMS = ("median", "groups")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         totals = moment.totals

@@ -17,6 +17,10 @@ class Stages(Pane):
 
     TITLE = "Stages"
     NEEDS = ("steps", "stages")
+    TERMS = (
+        "ms/tok", "share", "roof", "groups", "head", "output", "sample", "unattributed", "GB/s", "GFLOP/s", "bytes",
+        "bound", "history", "median", "change", "*",
+    )  # fmt: skip
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)

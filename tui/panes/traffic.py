@@ -72,6 +72,7 @@ class Traffic(Pane):
 
     TITLE = "Serving"
     NEEDS = ("polled",)
+    TERMS = ("slot", "queued", "clients", "KV cache", "cached", "drafts", "output tokens", "TTFT", "TPOT")
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette
