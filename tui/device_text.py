@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from engine.analysis.results import Device, Stepping
+from engine.analysis.wording import counted
 from tui.text import figure, percent
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """Write numbers as in 0–3, 7."""
+    """Write numbers in order, with consecutive ones as a range, as in 0–3, 7."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and number == runs[-1][-1] + 1:
@@ -23,7 +24,8 @@ def holdings(device: Device) -> str:
     if device.embedding_mb:
         parts.append("embedding")
     if device.layers:
-        parts.append(f"{'layers' if len(device.layers) > 1 else 'layer'} {ranges(device.layers)}")
+        noun = "layers" if len(device.layers) > 1 else "layer"
+        parts.append(f"{noun} {ranges(device.layers)}")
     if device.expert_layers:
         parts.append(f"experts {ranges(device.expert_layers)}")
     if device.has_head:
@@ -33,7 +35,7 @@ def holdings(device: Device) -> str:
 
 def stepping_cost(stepping: Stepping) -> str:
     """Say how many passes were stepped through, and what that cost."""
-    words = f"{stepping.passes:,} stepped {'pass' if stepping.passes == 1 else 'passes'}"
+    words = counted(stepping.passes, "stepped pass", "stepped passes")
     if stepping.times_slower is not None:
         words += f" at {figure(stepping.times_slower)}× the usual time"
     if stepping.share_of_time is not None:

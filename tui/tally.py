@@ -9,14 +9,14 @@ from tui.text import figure
 
 @dataclass
 class Tally:
-    """Sums over requests that have ended."""
+    """Sums up the requests that have ended, for the line that stays in the terminal after a watch."""
 
     requests: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    timed_tokens: int = 0  # those after each request's first
-    decode_ms: float = 0.0
+    timed_tokens: int = 0  # those after each request's first, whose time belongs to the prompt
+    decode_ms: float = 0.0  # that the timed tokens took
 
     def add(self, request: Request) -> None:
         """Count a request, if it has ended."""
@@ -27,8 +27,9 @@ class Tally:
         self.cached_tokens += request.cached_tokens or 0
         self.generated_tokens += request.generated_tokens
         if request.tpot_ms is not None:
-            self.timed_tokens += request.generated_tokens - 1
-            self.decode_ms += request.tpot_ms * (request.generated_tokens - 1)
+            after_the_first = request.generated_tokens - 1
+            self.timed_tokens += after_the_first
+            self.decode_ms += request.tpot_ms * after_the_first
 
     def describe(self) -> str:
         """Give the totals in words, without those that are not known."""
@@ -40,5 +41,6 @@ class Tally:
             parts.append(counted(self.prompt_tokens, "prompt token") + cached)
         generated = counted(self.generated_tokens, "output token")
         if self.decode_ms:
-            generated += f" at {figure(self.timed_tokens / self.decode_ms * 1000, 'tok/s')} per request"
+            tok_s = self.timed_tokens / self.decode_ms * 1000
+            generated += f" at {figure(tok_s, 'tok/s')} per request"
         return ", ".join([*parts, generated])

@@ -1,12 +1,13 @@
-"""The palettes as Textual themes."""
+"""The palettes as Textual themes. Panes draw with a palette, and app.tcss takes its colours from the theme."""
 
 from textual.theme import Theme
 
-from tui.palette import DARK, LIGHT
+from tui.palette import DARK, LIGHT, Palette
 
-PALETTES = {"dark": DARK, "light": LIGHT}
-THEMES = [
-    Theme(
+
+def theme_of(name: str, palette: Palette) -> Theme:
+    """Give each of Textual's colour roles, such as `$primary`, one of a palette's colours."""
+    return Theme(
         name,
         primary=palette.accent,
         secondary=palette.faint,
@@ -19,5 +20,7 @@ THEMES = [
         panel=palette.shade(palette.faint, 0.5),
         dark=palette is DARK,
     )
-    for name, palette in PALETTES.items()
-]
+
+
+PALETTES = {"dark": DARK, "light": LIGHT}  # by the name of their theme
+THEMES = [theme_of(name, palette) for name, palette in PALETTES.items()]
