@@ -18,7 +18,7 @@ from llmtop.api.report import Report
 from llmtop.operations.recordings import redacted_if_asked
 from llmtop.operations.watching import MOST_TRACE_EVERY, POLL_SECONDS, finish, print_last_lines, recording_from
 from llmtop.requests import FilePath
-from tui.server_source import ServerSource
+from tui.sources.server import ServerSource
 
 __all__ = ["attach", "run"]
 

@@ -23,7 +23,7 @@ def attach_to(target: str | None, options: Watch, key: str | None = None, *, mea
     )
     worker = start_attached(spec)
     try:
-        from tui.server_source import ServerSource
+        from tui.sources.server import ServerSource
 
         if options.has_dashboard:
             import tui.app  # noqa: F401 (Textual is imported while the worker looks for the server)

@@ -50,7 +50,7 @@ def run(command: tuple[str, ...], print_env: bool, options: Watch) -> int:
     options.check()
 
     from engine.watch.launch import start_watched
-    from tui.server_source import ServerSource
+    from tui.sources.server import ServerSource
 
     with progress_bar() as progress:
         program, worker = start_watched(

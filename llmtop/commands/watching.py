@@ -31,7 +31,7 @@ from tui.text import printable
 
 if TYPE_CHECKING:
     from engine.records.header import Header
-    from tui.server_source import ServerSource
+    from tui.sources.server import ServerSource
 
 FORMATS_WITH_NOTES = ("text", "json", "markdown")
 WATCH_OPTIONS: tuple[Decorator, ...] = (

@@ -10,7 +10,7 @@ from tui.text import printable
 if TYPE_CHECKING:
     from engine.records.recording import Recording
     from engine.servers.program import Program
-    from tui.server_source import ServerSource
+    from tui.sources.server import ServerSource
 
 POLL_SECONDS = 0.25
 LAST_RECORDS_POLL_SECONDS = 0.02  # The user is waiting for the report by then.

@@ -15,7 +15,7 @@ from tests.attaching import complete
 from tests.helpers import run
 from tests.llmtop.test_tune import server  # noqa: F401 (a fixture)
 from tests.programs import find_llama_cpp, llama_server
-from tui.server_source import ServerSource
+from tui.sources.server import ServerSource
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
 

@@ -14,7 +14,7 @@ from engine.records.steps import Step
 from engine.redaction import without_known_secrets
 from engine.servers.program import Program
 from engine.stream import messages
-from tui.sources import Live
+from tui.sources.live import Live
 
 # A server's threads wait for each other at every node, so all of them lose the time that llmtop takes from one.
 SHARE_OF_A_CORE = 0.02
@@ -45,6 +45,7 @@ class ServerSource(Live):
 
     @property
     def is_over(self) -> bool:
+        """A watch ends at its deadline, or when the server has gone and left no step to look at."""
         if self.deadline is not None and time.monotonic() >= self.deadline:
             return True
         return self.has_ended and not self.history.entries and (self.finished or self.worker_has_failed)
