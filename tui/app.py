@@ -13,13 +13,11 @@ from tui.dialogs import PromptBox
 from tui.display import GIVE_WAY_SECONDS, Display
 from tui.keys import KEYS
 from tui.panes.base import next_after
-from tui.panes.heatmap import CellChosen
 from tui.panes.log import Log
 from tui.panes.output import TokenPicked
 from tui.panes.requests import PassPicked
 from tui.panes.spike import Spike
 from tui.sources import Live, Replay
-from tui.views import View
 
 
 class Dashboard(Display):
@@ -42,6 +40,8 @@ class Dashboard(Display):
 
     async def on_event(self, event: events.Event) -> None:
         """No pane takes keys itself, so a key need not travel to the focused one and back up through its parents."""
+        if self.is_closing and isinstance(event, events.InputEvent):
+            return
         if isinstance(event, events.Key) and not event.is_forwarded:
             is_for_the_panes = self.app_focus and self.main_screen.is_active
             if is_for_the_panes and self.help.display and event.key not in ("ctrl+c", "ctrl+z"):
@@ -69,8 +69,8 @@ class Dashboard(Display):
         self.source.history.select(message.step)
         self.answer()
 
-    def on_cell_chosen(self, message: CellChosen) -> None:
-        self.main_screen.query_one("#layers", View).show_cell(message)
+    def on_cell_chosen(self) -> None:
+        """The message has passed through its view, which has already acted on it."""
         self.answer()
 
     def on_pass_picked(self, message: PassPicked) -> None:

@@ -86,6 +86,11 @@ class Display(RaisingApp[None]):
         """The screen of the panes, which a dialog may cover."""
         return self.screen_stack[0]
 
+    @property
+    def is_closing(self) -> bool:
+        """Whether the screens are being removed. Queued messages and timers still arrive then, and must not draw."""
+        return not self.is_running
+
     def compose(self) -> ComposeResult:
         yield from (self.top, self.banner, *self.all_views, self.bottom, self.help)
 
@@ -160,6 +165,8 @@ class Display(RaisingApp[None]):
 
     def draw(self) -> None:
         """Show the newest records, in one frame."""
+        if self.is_closing:
+            return
         self.drawn_at = time.monotonic()
         self.adapt()
         self.windows.update()
@@ -170,6 +177,8 @@ class Display(RaisingApp[None]):
 
     def answer(self) -> None:
         """Show what a key or a click did: the bars and the pane that it acted on at once, and then the others."""
+        if self.is_closing:
+            return
         INPUT_HAS_ARRIVED.clear()
         if self.help.display:
             lay_out_now(self.main_screen)
