@@ -13,11 +13,13 @@ from tui.dialogs import PromptBox
 from tui.display import GIVE_WAY_SECONDS, Display
 from tui.keys import KEYS
 from tui.panes.base import next_after
+from tui.panes.heatmap import CellChosen
 from tui.panes.log import Log
 from tui.panes.output import TokenPicked
 from tui.panes.requests import PassPicked
 from tui.panes.spike import Spike
 from tui.sources import Live, Replay
+from tui.views import View
 
 
 class Dashboard(Display):
@@ -69,8 +71,10 @@ class Dashboard(Display):
         self.source.history.select(message.step)
         self.answer()
 
-    def on_cell_chosen(self) -> None:
-        """The message has passed through its view, which has already acted on it."""
+    def on_cell_chosen(self, message: CellChosen) -> None:
+        if self.is_closing:
+            return
+        self.main_screen.query_one("#layers", View).show_cell(message)
         self.answer()
 
     def on_pass_picked(self, message: PassPicked) -> None:

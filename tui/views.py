@@ -89,7 +89,7 @@ class View(containers.Container):
         lanes.marked = message.request
         lanes.redraw()
 
-    def on_cell_chosen(self, message: CellChosen) -> None:
+    def show_cell(self, message: CellChosen) -> None:
         """Point the detail pane at a cell of the heat map, and open or close it."""
         detail = self.query_one(Detail)
         detail.identity = message.identity
