@@ -7,12 +7,15 @@ from engine.errors import InputError
 # Contexts come in powers of two, so a model of "128k" holds 131,072 tokens.
 TOKEN_UNITS = {"k": 1 << 10, "m": 1 << 20}
 TOKEN_COUNT = re.compile(r"\s*(\d{1,9}(?:\.\d{1,3})?)([km])\s*", re.IGNORECASE)
+PLAIN_COUNT = re.compile(r"\d{1,9}", re.ASCII)
 MEMORY_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 MEMORY_AMOUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([kmgt])(i?)b?", re.IGNORECASE | re.ASCII)
 
 
 def expand_size(given: object) -> object:
-    """Turn a size such as "8k" or "1.5K" into its number. Anything else is given back, for the caller to check."""
+    """Turn a size such as "8k", "1.5K" or "512" into its number. Anything else is left for the caller to check."""
+    if isinstance(given, str) and PLAIN_COUNT.fullmatch(given):
+        return int(given)
     match = TOKEN_COUNT.fullmatch(given) if isinstance(given, str) else None
     if match is None:
         return given

@@ -116,7 +116,9 @@ def test_on_windows_only_file_patterns_are_expanded(tmp_path, monkeypatch, words
     assert received == [word for word in expected or words if word != "--"]
 
 
-@pytest.mark.parametrize(("given", "tokens"), [("8k", 8192), ("8K", 8192), ("1.5k", 1536), ("1m", 1048576), (300, 300)])
+@pytest.mark.parametrize(
+    ("given", "tokens"), [("8k", 8192), ("8K", 8192), ("1.5k", 1536), ("1m", 1048576), (300, 300), ("300", 300)]
+)
 def test_a_count_of_tokens_may_be_a_size(given, tokens):
     assert parse_run_options({"context": given}).settings.context == tokens
     assert ListOf(OPTIONS["depth"].kind).convert(f"0,{given}", None, None) == [0, tokens]
