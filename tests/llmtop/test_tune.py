@@ -86,3 +86,10 @@ def test_ctrl_c_keeps_the_trials(server):
 
 def test_a_program_that_is_missing_is_refused(tmp_path):
     assert "Give the path of a llama-server" in refusal("tune", "--", tmp_path / "none", "-m", "model.gguf")
+
+
+def test_a_server_behind_wrappers_is_tuned_and_keeps_them(server):
+    command = ["nice", "-n", "1", "env", "HF_TOKEN=a-token-for-downloads", *server]
+    tuning = json.loads(run("tune", *LOAD, "--", *command).stdout)
+    assert tuning["best"]["command"][:6] == ["nice", "-n", "1", "env", "HF_TOKEN=***", server[0]]
+    assert tuning["baseline"]["value"] > 0

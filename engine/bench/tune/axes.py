@@ -102,12 +102,22 @@ def thread_counts() -> list[int]:
     return [cores, cores - 1 if cores > 4 else 0, cores * 3 // 4, cores // 2, all_cores, min(logical, 2 * all_cores)]
 
 
+def server_thread_counts(facts: Facts) -> list[int]:
+    """List the thread counts for the server's cores. Under taskset, those may be fewer than llmtop's own."""
+    counts = thread_counts()
+    symptoms = facts.report.symptoms if facts.report else None
+    allowed = symptoms.allowed_cores if symptoms else None
+    if allowed and allowed < max(counts):
+        return [allowed, allowed * 3 // 4, allowed // 2]
+    return counts
+
+
 def threads(facts: Facts) -> Axis | Skipped:
     """Try other thread counts (-t), unless nearly all the work is on a GPU."""
     on_processor = facts.share_of(lambda _, device: "cpu" in device)
     if on_processor is not None and on_processor < NEGLIGIBLE_SHARE:
         return Skipped("-t", f"the processor's stages take {on_processor:.1%} of the time")
-    return Axis("-t", values_of("-t", thread_counts(), facts.threads))
+    return Axis("-t", values_of("-t", server_thread_counts(facts), facts.threads))
 
 
 def batch_threads(facts: Facts) -> Axis | Skipped:
@@ -116,7 +126,7 @@ def batch_threads(facts: Facts) -> Axis | Skipped:
         return Skipped("-tb", "one request's decode does not use it")
     if facts.goal.objective == "prefill" and facts.usage.value_in(facts.command, "-tb") is None:
         return Skipped("-tb", "it follows -t")
-    return Axis("-tb", values_of("-tb", thread_counts(), facts.number("-tb", facts.threads)))
+    return Axis("-tb", values_of("-tb", server_thread_counts(facts), facts.number("-tb", facts.threads)))
 
 
 def micro_batch(facts: Facts) -> Axis | Skipped:

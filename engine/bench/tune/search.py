@@ -6,7 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import NamedTuple
 
 from engine.analysis.results import Report
@@ -17,12 +17,12 @@ from engine.bench.tune.measuring import Goal, Meter, Score
 from engine.bench.tune.profiling import probe_variables, profiled
 from engine.bench.tune.results import Gain, Measured, Trial, Tuning, described
 from engine.bench.tune.server import OWN_TO_THE_REAL_SERVER, TooSlow, TrialFailed, trial_server
-from engine.bench.tune.usage import Command, Usage
+from engine.bench.tune.usage import Command, Usage, program_words
 from engine.errors import EngineError, InputError
 from engine.machine import this_machine
 from engine.progress import Progress
 from engine.redaction import MASK, redacted
-from engine.servers.commands import KEY_NAME, hide_keys
+from engine.servers.commands import KEY_NAME, hide_keys, unwrapped
 from engine.servers.llama_server import Props
 
 LEAST_GAIN = 0.03  # for which a change is kept, and a winner is called faster
@@ -90,8 +90,8 @@ class Search:
         self.progress = progress
         self.began_at = time.monotonic()
         self.deadline = self.began_at + plan.budget_s
-        hide_keys(plan.command, os.environ)
-        program = list(takewhile(lambda word: not word.startswith("-"), plan.command))
+        hide_keys(*unwrapped(plan.command, os.environ))  # With env before it, a key may be among the words.
+        program = program_words(plan.command)
         if not program:
             raise InputError(
                 "The command must begin with the program, as in: llmtop tune -- llama-server -m model.gguf"
@@ -136,7 +136,8 @@ class Search:
     def profile_original(self) -> Props:
         """Run the user's own command under the probe. Later trials run without it."""
         command = self.plan.command
-        variables = probe_variables(command[0], self.progress)
+        server_words, _ = unwrapped(command, os.environ)
+        variables = probe_variables(server_words[0], self.progress)
         self.show_progress("Profiling your command")
         began_at = time.monotonic()
         deadline = (began_at + self.deadline) / 2

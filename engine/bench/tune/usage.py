@@ -1,11 +1,14 @@
 """Knows a llama-server's flags from its own --help, and changes them in a command."""
 
+import os
 import re
 import subprocess
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from engine.errors import InputError
+from engine.servers.commands import unwrapped
 
 HELP_SECONDS = 60.0
 # A line of the help begins with a flag's spellings. One space then leads to its value, and several to its meaning.
@@ -48,11 +51,18 @@ def spelled(word: str) -> str:
     return word.replace("_", "-") if word.startswith("--") else word
 
 
+def program_words(command: Command) -> Command:
+    """Give the words before the server's first flag. A wrapper such as taskset is among them, with its own flags."""
+    launched, _ = unwrapped(command, os.environ)
+    wrapper = command[: len(command) - len(launched)]
+    return (*wrapper, *takewhile(lambda word: not word.startswith("-"), launched))
+
+
 class Usage:
     """The flags of one binary."""
 
     def __init__(self, program: Sequence[str]) -> None:
-        """`program` is the words before the first flag."""
+        """`program` is the words before the server's first flag."""
         self.program = tuple(program)
         self.flags = parse_help(output_of([*program, "--help"]))
         if "--port" not in self.flags or "--threads" not in self.flags:
@@ -75,7 +85,8 @@ class Usage:
         flag = self.flags.get(name)
         if flag is None:
             return None
-        places = [place for place, word in enumerate(command) if spelled(word) in flag.names]
+        own_places = range(len(self.program), len(command))  # taskset's -c is not the server's.
+        places = [place for place in own_places if spelled(command[place]) in flag.names]
         if not places:
             return None
         if not flag.takes_value:

@@ -8,7 +8,7 @@ from engine.bench.load.traffic import Level
 from engine.bench.tune import axes
 from engine.bench.tune.axes import Facts, Skipped
 from engine.bench.tune.measuring import Goal
-from engine.bench.tune.usage import Usage, parse_help
+from engine.bench.tune.usage import Usage, parse_help, program_words
 from engine.servers.llama_server import Defaults, Props
 from tests.programs import find_llama_cpp
 
@@ -29,13 +29,14 @@ def facts(usage, flags="", objective="decode", clients=1, report=None, has_gpu=F
     return Facts(usage, (*usage.program, *flags.split()), goal, props, report, has_gpu)
 
 
-def report(attention=0.5, device="cpu", findings=(), threads=None, experts=0):
+def report(attention=0.5, device="cpu", findings=(), threads=None, experts=0, allowed_cores=4):
     shares = {"attn_core": attention, "ffn_up": 1 - attention}
     stages = [SimpleNamespace(name=name, share=share, device=device) for name, share in shares.items()]
     return SimpleNamespace(
         measured_phases=lambda: {"decode": SimpleNamespace(stages=stages)},
         findings=[SimpleNamespace(name=name) for name in findings],
         settings=SimpleNamespace(threads=threads, flash_attention=True),
+        symptoms=SimpleNamespace(allowed_cores=allowed_cores),
         model=SimpleNamespace(layers=20, experts=experts),
     )
 
@@ -93,3 +94,15 @@ def test_layers_and_experts_need_a_gpu(usage):
     assert values(axes.gpu_layers(known)) == ["21", "18", "15"]
     assert values(axes.experts_on_processor(known)) == ["20", "15", "10", "5", "0"]
     assert isinstance(axes.gpu_layers(known._replace(has_gpu=False)), Skipped)
+
+
+def test_a_wrappers_flags_are_not_the_servers(usage):
+    wrapper = ("nice", "-n", "1")  # To llama-server, -n is the length of an answer.
+    command = (*wrapper, *usage.program, "-t", "8")
+    launched = Usage(program_words(command))
+    assert launched.value_in(command, "-n") is None
+    assert launched.changed(command, {"-n": "5", "-t": "1"}) == (*wrapper, *usage.program, "-n", "5", "-t", "1")
+
+
+def test_threads_stay_within_the_servers_affinity_mask(usage):
+    assert values(axes.threads(facts(usage, "-t 8", report=report(allowed_cores=2)))) == ["2", "1"]
