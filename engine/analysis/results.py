@@ -112,7 +112,7 @@ class MemoryUse(Struct, kw_only=True):
     rss_mb: float | None
     weights_mapped_mb: float
     weights_resident_mb: float | None
-    kv_cache_mb: float | None  # in use, with recurrent state
+    kv_cache_mb: float | None  # with recurrent state: in use, or for a server, allocated
     scratch_mb: float | None
     free_mb: float | None
     minor_faults: int | None  # in the measured steps

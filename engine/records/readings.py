@@ -13,7 +13,7 @@ class Counters(Struct, omit_defaults=True, gc=False):
 
     rss: Count | None = None
     peak_rss: Count | None = None
-    state_bytes: Count | None = None  # KV cache in use, and recurrent state
+    state_bytes: Count | None = None  # KV cache and recurrent state: in use, or for a server, allocated
     scratch_bytes: Count | None = None
     minor_faults: Count | None = None
     major_faults: Count | None = None

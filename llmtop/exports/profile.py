@@ -1,6 +1,7 @@
 """A profile as people read it."""
 
 import math
+import re
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -12,6 +13,7 @@ from engine.records.descriptions import ModelInfo
 from engine.redaction import shareable
 from llmtop.exports import devices, polled, server, symptoms
 from llmtop.exports.document import Document, Facts, Folded, Lines, Table, with_text_changed
+from llmtop.exports.plain import unfolded
 from llmtop.exports.summary import speed_of, summary
 from tui.text import MISSING, figure, megabytes, number, parameters, percent, size, token_text
 
@@ -20,6 +22,8 @@ COUNTED = (
 )
 COUNTED_FROM_OUTSIDE = "* counted from the shapes and types in the model file."
 COUNTED_IN_BRIEF = "* counted from shapes and types, as are the bytes behind GB/s and a roof."
+COUNTED_WITHOUT_STAR = "The bytes behind GB/s and a roof are counted from shapes and types."
+STAR = re.compile(r"\w\*")  # as in "bytes*", and not in a masked key
 LARGEST_STAGES = 5
 REST = "Full report"
 CSV_COLUMNS = (*Hotspot.__struct_fields__, "phase", "model", "engine", "threads")
@@ -65,7 +69,7 @@ def known_settings(report: Report) -> str:
         return f"context {settings.context:,} for each request"
     options = [f"context {settings.context:,}"]
     if settings.batch:
-        options.append(f"batch {settings.batch}")
+        options.append(f"micro-batch {settings.batch}")  # This is llama-server's -ub, and not its -b.
     options.append(f"{settings.cache_type} cache")
     if settings.flash_attention is not None:
         options.append(f"flash attention {'on' if settings.flash_attention else 'off'}")
@@ -96,11 +100,17 @@ def server_setup(report: Report) -> Facts:
 
 
 def without_gaps(part: Facts | Table) -> Facts | Table:
-    """Leave out the facts that hold an unknown figure, and leave a table's unknown cells empty."""
+    """Leave out the facts that hold an unknown figure, and leave a table's unknown cells empty.
+
+    A row or a named column in which nothing is known is left out too.
+    """
     if isinstance(part, Facts):
         return Facts(part.title, [pair for pair in part.pairs if MISSING not in pair[1]])
     rows = [["" if cell == MISSING else cell for cell in row] for row in part.rows]
-    return Table(part.title, part.columns, [row for row in rows if any(row[1:])])
+    rows = [row for row in rows if any(row[1:])]
+    kept = [place for place, name in enumerate(part.columns) if name == "<" or any(row[place] for row in rows)]
+    columns = [part.columns[place] for place in kept]
+    return Table(part.title, columns, [[row[place] for place in kept] for row in rows])
 
 
 def other_phase(report: Report, name: str) -> str:
@@ -260,16 +270,34 @@ def assertions(report: Report) -> Table:
     return Table("Assertions", ("<gate", "expected", "actual", "<result"), gates)
 
 
-def notes(report: Report) -> Lines:
-    """Explain the tables. The summary of llmtop's own run holds the report's notes already."""
+def has_star(parts: Document) -> bool:
+    """Tell whether any label, value or column of some parts is marked as counted."""
+    words: list[str] = []
+    for part in unfolded(parts):
+        if isinstance(part, Facts):
+            words += [word for pair in part.pairs for word in pair]
+        elif isinstance(part, Table):
+            words += part.columns
+    return any(STAR.search(word) for word in words)
+
+
+def counted_note(report: Report, shown: Document, footnote: str) -> list[str]:
+    """Say which of the figures that are shown were counted. The footnote needs a star to explain."""
+    if has_star(shown):
+        return [footnote]
+    has_rates = any(stage.gb_s for stage in report.stages or report.prefill.stages)
+    return [COUNTED_WITHOUT_STAR] if has_rates else []
+
+
+def notes(report: Report, shown: Document) -> Lines:
+    """Explain the parts that are shown. The summary of llmtop's own run holds the report's notes already."""
     if report.source.kind == "own":
         lines = [f"Profiling took {percent(report.overhead_share, 2)} of a traced token."]
     else:
         lines = list(report.notes)
     if report.source.kind == "probe" and report.serving.ttft_ms.samples:
         lines.append("TTFT starts at a request's first pass, so it leaves out the time in a queue.")
-    if report.source.kind == "own" or report.model.weight_bytes:
-        lines.append(COUNTED_FROM_OUTSIDE if report.source.kind == "server" else COUNTED)
+    lines += counted_note(report, shown, COUNTED_FROM_OUTSIDE if report.source.kind == "server" else COUNTED)
     if any((row.efficiency or 0) > 1 for phase in report.measured_phases().values() for row in phase.stages):
         lines.append("A stage above 100% of its roof found its data in cache.")
     if report.focus != "all":
@@ -331,7 +359,8 @@ def server_details(report: Report) -> Document:
 
 def own_details(report: Report) -> Document:
     """Give all that the summary of llmtop's own run leaves out."""
-    return [setup(report), speed(report), *stage_tables(report), roofline(report), memory(report), notes(report)]
+    parts: Document = [setup(report), speed(report), *stage_tables(report), roofline(report), memory(report)]
+    return [*parts, notes(report, parts)]
 
 
 def document(report: Report, *, full: bool = True, fold: bool = False) -> Document:
@@ -343,11 +372,11 @@ def document(report: Report, *, full: bool = True, fold: bool = False) -> Docume
         answer = summary(report, full=full or fold)
         answer += [largest_stages(report), *devices.parts(report), slowest(report)]
         details = own_details(report)
-        closing = Lines("", [] if full else [COUNTED_IN_BRIEF])
+        closing = Lines("", [] if full else counted_note(report, answer, COUNTED_IN_BRIEF))
     else:
         answer = server_summary(report)
         details = server_details(report)
-        closing = notes(report)
+        closing = notes(report, [*answer, *details] if full or fold else answer)
     if not full:
         details = [Folded(REST, details)] if fold else []
     return [*answer, *details, closing, assertions(report)]

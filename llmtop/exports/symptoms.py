@@ -67,7 +67,7 @@ def process(report: Report) -> Facts:
         weights = f"{megabytes(use.weights_mapped_mb)} mapped*, {megabytes(use.weights_resident_mb)} resident"
         pairs.append(("weights", weights))
     if use.kv_cache_mb:
-        pairs.append(("KV cache*", f"{megabytes(use.kv_cache_mb)} in use"))
+        pairs.append(("KV cache*", f"{megabytes(use.kv_cache_mb)} allocated"))  # The probe sees whole buffers.
     if use.minor_faults is not None and use.major_faults is not None:
         pairs.append(("page faults", f"{use.minor_faults:,} minor, {use.major_faults:,} major"))
     if report.symptoms and report.source.pid:

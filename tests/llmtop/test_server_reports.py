@@ -11,6 +11,7 @@ from engine.analysis.gates import apply_gates
 from engine.analysis.report import build_report
 from engine.records.descriptions import EngineInfo, ModelInfo, Peaks
 from engine.records.header import ModelLoaded
+from engine.records.readings import Counters, Reading
 from engine.records.recording import Recording
 from engine.records.stages import Amount, Cost, Stage
 from engine.records.steps import Span
@@ -122,3 +123,24 @@ def test_shared_passes_are_not_grouped_by_their_oldest_request():
     oldest = [0] * 76 + [1, 2, 3, 4]
     steps = [server_step(0, 10, [Span(run, 9, 1, 1, True), Span(9, 9, 1, 1, True)], None) for run in oldest]
     assert [len(piece) for piece in samples(steps, "decode")] == [10] * 8
+
+
+def test_the_footnote_of_the_star_comes_only_with_a_star():
+    report = build_report(prompts([5, 5, 0]))
+    brief = as_text(profile.document(report, full=False), to_terminal=False)
+    assert "*" not in brief
+    assert profile.COUNTED_WITHOUT_STAR in brief
+    full = as_text(profile.document(report), to_terminal=False)
+    assert "bytes*" in full
+    assert profile.COUNTED in full
+
+
+def test_a_servers_cache_is_called_allocated_however_little_is_filled():
+    made = prompts([5, 5, 0])
+    made.readings = [Reading(at_ns=1, since_ns=1, model=1, process=Counters(state_bytes=189_000_000))]
+    assert "189 MB allocated" in text_of(made)
+
+
+def test_without_peaks_there_is_no_empty_column_for_the_roof():
+    largest = text_of(prompts([5, 5, 0])).partition("Largest stages of prefill\n")[2]
+    assert largest.splitlines()[0].split() == ["stage", "ms/tok", "share", "GB/s"]

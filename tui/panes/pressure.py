@@ -41,7 +41,8 @@ class Projection(Pane):
             return labelled(name.ljust(CONTEXT_NAME_WIDTH), f"{amount:>8}", palette)
 
         contexts = {"this context": header.settings.context, "trained context": header.model.trained_context}
-        lines = [label_of("in use", megabytes(use.kv_cache_mb))]
+        present = "in use" if header.source.kind == "own" else "allocated"  # The probe sees a server's whole buffers.
+        lines = [label_of(present, megabytes(use.kv_cache_mb))]
         for name, context in contexts.items():
             if not context:
                 continue

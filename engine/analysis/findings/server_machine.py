@@ -39,7 +39,7 @@ def core_limit(report: Report, symptoms: Symptoms) -> tuple[str, str]:
     if cores == symptoms.quota_cores:
         return f"a container's quota of {counted(cores, 'core')}", f"raise the quota, or {fewer_threads}"
     if cores < report.machine.cores:
-        limit = f"the {cores:g} of {report.machine.cores} cores that its affinity mask allows"
+        limit = f"the {cores:g} of {report.machine.cores} cores that the server's affinity mask allows"
         return limit, f"widen the mask (taskset, CPUAffinity, cpuset), or {fewer_threads}"
     return counted(cores, "physical core"), fewer_threads
 

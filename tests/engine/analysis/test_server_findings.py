@@ -116,7 +116,7 @@ def test_a_healthy_server_has_no_finding(case):
     ("limits", "words"),
     [
         ({}, "8 threads share 2 physical cores."),
-        ({"allowed_cores": 1}, "8 threads share the 1 of 2 cores that its affinity mask allows."),
+        ({"allowed_cores": 1}, "8 threads share the 1 of 2 cores that the server's affinity mask allows."),
         ({"quota_cores": 1.5, "throttled_ns": SECOND // 4}, "held it back for 2.5 s. Raise the quota, or"),
     ],
 )
