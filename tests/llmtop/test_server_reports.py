@@ -142,5 +142,7 @@ def test_a_servers_cache_is_called_allocated_however_little_is_filled():
 
 
 def test_without_peaks_there_is_no_empty_column_for_the_roof():
-    largest = text_of(prompts([5, 5, 0])).partition("Largest stages of prefill\n")[2]
+    made = prompts([5, 5, 0])
+    made.header = replace(made.header, peaks=None)
+    largest = text_of(made).partition("Largest stages of prefill\n")[2]
     assert largest.splitlines()[0].split() == ["stage", "ms/tok", "share", "GB/s"]
