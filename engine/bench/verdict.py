@@ -23,6 +23,7 @@ class Verification(Struct, kw_only=True):
     first_divergence: Divergence | None = None
     model: str
     against: str
+    titles: tuple[str, str] = ("", "")  # the two sides as `model` and `against` name them, but without folders
     tolerance: Tolerance
     positions: list[Agreement]
     error_by_layer: dict[int, float] = {}  # the largest relative error of each, at the first divergence

@@ -23,6 +23,7 @@ from engine.model.file import ModelFile
 from engine.model.sources import resolve
 from engine.model.tokenizer import Tokenizer, load_tokenizer
 from engine.records.layout import is_recording
+from engine.records.names import short_names
 from engine.settings import ENGINES, Load, Settings
 
 BATCH = 32  # each token of a batch holds a row of logits
@@ -118,7 +119,10 @@ def against_logits(
     listed = {row.position: row for row in theirs.positions}
     rows = enumerate(logits_of(backend, ids))
     positions = [listed_agreement(place, ours, listed[place], tolerance) for place, ours in rows if place in listed]
-    return verdict(f"{file.path} on {backend.info.title}", str(path), tolerance, positions)
+    result = verdict(f"{file.path} on {backend.info.title}", str(path), tolerance, positions)
+    name, other_name = short_names([request.model, str(path)])
+    result.titles = f"{name} on {backend.info.title}", other_name
+    return result
 
 
 def paired_types(file: ModelFile, other: ModelFile) -> Iterator[tuple[str, str]]:
@@ -172,6 +176,8 @@ def verify(
         link.progress("Comparing logits", place, len(ids))
         positions.append(agreement(place, our_logits, their_logits, tolerance))
     result = verdict(f"{file.path} on {ours.info.title}", f"{other.path} on {theirs.info.title}", tolerance, positions)
+    name, other_name = short_names([request.model, request.model if other is file else against])
+    result.titles = f"{name} on {ours.info.title}", f"{other_name} on {theirs.info.title}"
     if not result.passed and find_cause:
         ours.restore(our_empty_state)
         theirs.restore(their_empty_state)

@@ -26,7 +26,8 @@ def short_labels(cells: Sequence[Cell], axes: Sequence[Axis]) -> list[str]:
     labels: list[list[str]] = [[] for _ in cells]
     for axis in axes:
         for words, value in zip(labels, short_values(cells, axis), strict=True):
-            if value:
+            repeats_the_engine = axis is PROGRAM and any(word.endswith(f" {value}") for word in words)
+            if value and not repeats_the_engine:
                 words.append(f"{axis.flag} {value}" if axis.flag else value)
     return [" ".join(words) for words in labels]
 

@@ -40,8 +40,8 @@ def verdict_facts(result: "Verification") -> Facts:
     mean_kl = f"{number(result.kl_mean, 5, 'nats')} over {len(verdicts):,} positions; tolerance {tolerance.kl:g}"
     swaps = f"{verdicts.count('near tie')} near ties (within {tolerance.tie:g}), {verdicts.count('differs')} real"
     facts = [
-        ("model", result.model),
-        ("against", result.against),
+        ("model", result.titles[0]),
+        ("against", result.titles[1]),
         ("mean KL", mean_kl),
         ("same top token", f"{percent(result.top1_agreement, 1)}; {swaps}"),
         ("result", "pass" if result.passed else "FAIL"),
@@ -54,7 +54,7 @@ def verdict_facts(result: "Verification") -> Facts:
 
 
 def document(result: "Verification") -> Document:
-    return [positions_table(result), error_plot(result), verdict_facts(result)]
+    return [verdict_facts(result), positions_table(result), error_plot(result)]
 
 
 def csv_rows(result: "Verification") -> list[dict[str, Any]]:

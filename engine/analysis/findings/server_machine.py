@@ -93,13 +93,16 @@ def busy_machine(report: Report, symptoms: Symptoms) -> Finding | None:
     taken = others / cores / 2 if waited is None else min(waited, others / cores)
     adjustable = report.threads or threads  # A driver's threads are busy too, and no flag changes those.
     fewer = max(1, min(adjustable - 1, round(cores - others)))
+    advice = f"Stop them, or {threads_advice(report, fewer)}."
+    if adjustable <= 1 or too_many_threads(report, symptoms):  # That finding names a count, and two would disagree.
+        advice = "Stop them, or move them away."
     return Finding(
         name="busy_machine",
         engine=report.engine,
         gain=min(0.9, 0.2 + COST_OF_A_WAIT * taken),
         summary="Other processes take the server's cores.",
         evidence=evidence,
-        advice=f"Stop them, or {threads_advice(report, fewer)}." if adjustable > 1 else "Stop them, or move them away.",
+        advice=advice,
     )
 
 
