@@ -9,7 +9,7 @@ STATES = {
     "gone": "The server is gone. llmtop waits for it to come back.",
     "unanswering": "The server is too busy to answer.",
 }
-LOW_EFFICIENCY = 0.2  # Below it, a server whose stages were not seen may have a fault that llmtop cannot see.
+LOW_EFFICIENCY = 0.2  # Below it, a server may have a fault that llmtop cannot see.
 
 
 def nearness_to_the_limit(report: Report) -> str:
@@ -34,6 +34,7 @@ def verdict_on(report: Report, symptoms: Symptoms) -> str:
     has_worked = symptoms.busy_readings or report.passes.total or report.serving.requests
     if not has_worked:
         return STATES.get(symptoms.state or "", "The server has been idle, so there is nothing to judge yet.")
-    is_judged = (report.roofline.efficiency or 0) >= LOW_EFFICIENCY or report.passes.attributed
+    efficiency = report.roofline.efficiency
+    is_judged = efficiency >= LOW_EFFICIENCY if efficiency else bool(report.passes.attributed)
     opening = "Nothing is wrong." if is_judged else "Nothing that llmtop can see is wrong."
     return opening + nearness_to_the_limit(report)

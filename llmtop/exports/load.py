@@ -129,14 +129,14 @@ def leader_facts(benchmark: Benchmark) -> Facts:
 
 
 def document(benchmark: Benchmark) -> Document:
-    """Give the whole report, which leads with how many users each server holds."""
+    """Give the whole report, which leads with the faster server, and with how many users each one holds."""
     rows = benchmark.results
     servers = {}
     for row, model in zip(rows, short_names(row.model for row in rows), strict=True):
         program = f"{row.engine} {row.version}".strip()
         servers[row.server] = f"{row.server}: {row.program}, {program}, {model}"
-    parts: Document = [Lines("", benchmark.capacity)]
-    parts.append(gate_summary(benchmark, benchmark.gate) if benchmark.gate else leader_facts(benchmark))
+    comparison = gate_summary(benchmark, benchmark.gate) if benchmark.gate else leader_facts(benchmark)
+    parts: Document = [comparison, Lines("", benchmark.capacity)]
     parts.append(Lines("Servers", list(servers.values())))
     parts += [*tables(rows), failures(rows), plot(rows), Lines("Method", FORMULAS)]
     if benchmark.gate:

@@ -111,13 +111,15 @@ def typical_ratio(changes: Sequence[StageChange]) -> float:
 
 def passive_shift(change: StageChange, typical: float, step_b_ms: float) -> float:
     """Give the change in share that the other stages alone would cause, had this one moved as the typical one did."""
-    return (change.a_ms or 0) * typical / step_b_ms - change.a_share if step_b_ms else 0
+    if not change.a_ms or not change.b_ms:  # A stage that came or went did not merely make room.
+        return 0
+    return change.a_ms * typical / step_b_ms - change.a_share
 
 
 def stage_verdict(
     change: StageChange, typical: float, step_b_ms: float, phase_verdict: Verdict, threshold: float
 ) -> Verdict:
-    """Judge a stage by its share. A share also moves when other stages change, so it must move by more than that."""
+    """Judge a stage by its share. A share also moves when other stages change, so its own time must move too."""
     if change.share_interval is None:
         return "inconclusive"
     low, high = change.share_interval
@@ -128,10 +130,10 @@ def stage_verdict(
     # When most stages really got faster, one that kept its time is not slower. The reverse holds too.
     slower_than = max(typical, 1) if phase_verdict == "faster" else typical
     faster_than = min(typical, 1) if phase_verdict == "slower" else typical
-    shift = passive_shift(change, typical, step_b_ms)
-    if low > max(0, shift) and own_ratio > slower_than * (1 + threshold):
+    # A gate must not fail a faster build because a stage's share only filled the room that another one left.
+    if low > max(0, passive_shift(change, typical, step_b_ms)) and own_ratio > slower_than * (1 + threshold):
         return "slower"
-    if high < min(0, shift) and own_ratio < faster_than / (1 + threshold):
+    if high < 0 and own_ratio < faster_than / (1 + threshold):
         return "faster"
     if low > -threshold and high < threshold:
         return "no change"

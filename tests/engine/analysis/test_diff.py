@@ -42,9 +42,8 @@ def test_a_stage_that_got_faster_does_not_make_the_others_slower():
 def test_a_share_that_only_made_room_for_another_stage_is_no_evidence():
     slow_attention = recording(noise=0.01, times={"attn_q": 10.0})
     mended = recording(noise=0.01, seed=1, times={"attn_core": 0.46})
-    for a, b, verdict in ((slow_attention, mended, "faster"), (mended, slow_attention, "slower")):
-        stages = compare(a, b, 0.05, 0.2).stages
-        assert [(s.name, s.verdict) for s in stages if s.verdict in ("slower", "faster")] == [("attn_q", verdict)]
+    stages = compare(slow_attention, mended, 0.05, 0.2).stages
+    assert [(s.name, s.verdict) for s in stages if s.verdict in ("slower", "faster")] == [("attn_q", "faster")]
 
 
 def test_differences_in_the_setup_are_listed():

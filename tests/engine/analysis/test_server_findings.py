@@ -133,6 +133,12 @@ def test_busy_machine():
     assert "-t 1 -tb 1" in said
 
 
+def test_two_findings_do_not_advise_different_threads():
+    report = report_on([reading(others=1.0, scheduling=WAITING)] * 10, settings=Settings(threads=8))
+    advice = {finding.name: finding.advice for finding in report.findings}
+    assert advice == {"too_many_threads": "Start it with -t 2 -tb 2.", "busy_machine": "Stop them, or move them away."}
+
+
 def test_paging():
     assert "9,000 major page faults in 10 s" in only_finding("paging", [reading(faults=900)] * 10)
 
