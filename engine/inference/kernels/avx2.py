@@ -5,20 +5,10 @@ Each gives the same result as the general code, in fewer instructions.
 
 from collections.abc import Sequence
 
-from engine.inference.kernels.codegen.target import LARGEST_ACTIVATION, LARGEST_INT16, settled
-from engine.inference.kernels.codegen.values import I8, I16, I32, I64, Pointer, Type, Value, intrinsic, shaped
+from engine.inference.kernels.codegen.target import pair_sums, products_in_16_bits, settled, widened
+from engine.inference.kernels.codegen.values import I8, I16, I32, I64, Pointer, Type, Value, intrinsic
 
 RUNS_TOGETHER = 4
-
-
-def room(max_quant: int) -> int:
-    """Give the number of products that fit into 16 bits, for quants from 0 to `max_quant`."""
-    return LARGEST_INT16 // (max_quant * LARGEST_ACTIVATION)
-
-
-def widened(sums: Value) -> Value:
-    """Add neighbouring 16-bit lanes into 32-bit ones."""
-    return intrinsic("llvm.x86.avx2.pmadd.wd", shaped(I32, 8), sums, sums.like(1))
 
 
 def merged(first: Value, second: Value, unit: Type) -> Value:
@@ -44,12 +34,9 @@ def dots_of_four_runs(max_quant: int, quants: Sequence[Value], inputs: Sequence[
     Lane i of the result covers the first 16 quants of run i, and lane 4 + i covers the other 16. So the four runs need
     one conversion to floats and one multiplication by their scales.
     """
-    pairs = [
-        intrinsic("llvm.x86.avx2.pmadd.ub.sw", shaped(I16, 16), run, values)
-        for run, values in zip(quants, inputs, strict=True)
-    ]
+    pairs = [pair_sums(run, values) for run, values in zip(quants, inputs, strict=True)]
     fours = [merged(pairs[0], pairs[1], I32), merged(pairs[2], pairs[3], I32)]  # A lane holds four products.
-    if room(max_quant) >= 8:
+    if products_in_16_bits(max_quant) >= 8:
         return widened(merged(fours[0], fours[1], I64))
     return merged(widened(fours[0]), widened(fours[1]), I64)
 

@@ -9,7 +9,7 @@ from engine.inference.kernels.bitfields import RUN
 from engine.inference.kernels.codegen.flow import Variable, loop, strides
 from engine.inference.kernels.codegen.kernel import Work, kernel
 from engine.inference.kernels.codegen.maths import fma, fold, padded
-from engine.inference.kernels.codegen.target import ByteDot, target
+from engine.inference.kernels.codegen.target import ByteDot, products_in_16_bits, target
 from engine.inference.kernels.codegen.values import F32, Pointer, Value, constant
 from engine.inference.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, load_weights
 from engine.inference.kernels.formats.block import BlockFormat, Span
@@ -27,7 +27,7 @@ def prefetch(source: Pointer, size: int) -> None:
 def span_dots(layout: BlockFormat, span: Span, values: Pointer) -> Iterator[tuple[Value, list[int]]]:
     """Multiply a span's quants by their inputs. Give vectors of integer sums, and the group that each lane is from."""
     runs = len(span.scales) * layout.group // RUN
-    has_shortcut = target().name == "avx2" and avx2.room(layout.max_quant) >= avx2.RUNS_TOGETHER
+    has_shortcut = target().name == "avx2" and products_in_16_bits(layout.max_quant) >= avx2.RUNS_TOGETHER
     shortcuts = runs // avx2.RUNS_TOGETHER if has_shortcut else 0
     for _ in range(shortcuts):
         starts, quants = zip(*islice(span.runs, avx2.RUNS_TOGETHER), strict=True)

@@ -201,6 +201,23 @@ def settled(x: Value) -> Value:
     return Value(emit().asm(signature, "", "=v,0", [x.ir], side_effect=True))
 
 
+def pair_sums(weights: Value, activations: Value) -> Value:
+    """Multiply unsigned bytes by signed ones on x86, and add neighbouring products into 16-bit lanes."""
+    name = "llvm.x86.avx512.pmaddubs.w.512" if len(weights) == 64 else "llvm.x86.avx2.pmadd.ub.sw"
+    return intrinsic(name, shaped(I16, len(weights) // 2), weights, activations)
+
+
+def widened(sums: Value) -> Value:
+    """Add neighbouring 16-bit lanes into 32-bit ones, on x86."""
+    name = "llvm.x86.avx512.pmaddw.d.512" if len(sums) == 32 else "llvm.x86.avx2.pmadd.wd"
+    return intrinsic(name, shaped(I32, len(sums) // 2), sums, sums.like(1))
+
+
+def products_in_16_bits(max_quant: int) -> int:
+    """Give the number of products whose sum fits into a 16-bit lane, for quants from 0 to `max_quant`."""
+    return LARGEST_INT16 // (max_quant * LARGEST_ACTIVATION)
+
+
 class ByteDot:
     """Sums products of weight bytes and activation bytes. Lane i of the total covers bytes 4i to 4i+3 of each `add`.
 
@@ -243,11 +260,10 @@ class ByteDot:
             else:
                 activations = intrinsic("llvm.x86.avx2.psign.b", weights.ir.type, activations, weights)
             weights = where(weights < 0, -weights, weights)
-        name = "llvm.x86.avx512.pmaddubs.w.512" if wide else "llvm.x86.avx2.pmadd.ub.sw"
-        pairs = intrinsic(name, shaped(I16, len(weights) // 2), weights, activations)
+        pairs = pair_sums(weights, activations)
         if self.pending is None:
             self.pending = pairs
-            self.room = LARGEST_INT16 // (2 * min(self.max_quant, 128) * LARGEST_ACTIVATION)
+            self.room = products_in_16_bits(min(self.max_quant, 128)) // 2
         else:
             self.pending += pairs
         self.room -= 1
@@ -266,7 +282,6 @@ class ByteDot:
     def total(self) -> Value:
         """Give the sums so far, as int32."""
         if self.pending is not None:
-            name = "llvm.x86.avx512.pmaddw.d.512" if len(self.pending) == 32 else "llvm.x86.avx2.pmadd.wd"
-            self.sums += intrinsic(name, self.sums.ir.type, self.pending, self.pending.like(1))
+            self.sums += widened(self.pending)
             self.pending = None
         return self.sums
