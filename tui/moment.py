@@ -163,7 +163,7 @@ class Window:
         of_all_models = takewhile(lambda entry: entry.step.start_ns >= since_ns, reversed(self.everything))
         others = [entry.step for entry in of_all_models if entry.step.model != self.model]
         stream = replace(self.stream, steps=self.steps + others[::-1], readings=self.stream.readings[-WINDOW_READINGS:])
-        return Analysis(self.header, self.steps, stream=stream)
+        return Analysis(self.header, self.steps, stream=stream, is_brief=True)
 
     @property
     def report(self) -> Report:

@@ -56,7 +56,7 @@ def cut(stream: Recording, steps: Sequence[Step], since_ns: int, now_ns: int) ->
 def judge(header: Header, model: int, stream: Recording, steps: Sequence[Step], since_ns: int, now_ns: int) -> Analysis:
     """Analyse the time since `since_ns`. `steps` are those of all models, and none of that time may be missing."""
     recent = cut(stream, steps, since_ns, now_ns)
-    analysis = Analysis(header, [step for step in recent.steps if step.model == model], stream=recent)
+    analysis = Analysis(header, [step for step in recent.steps if step.model == model], stream=recent, is_brief=True)
     longer_since_ns = start_for_slow_findings(stream, now_ns)
     if longer_since_ns < since_ns:
         renew_slow_findings(analysis.report, cut(stream, [], longer_since_ns, now_ns))

@@ -66,8 +66,13 @@ def latency(milliseconds: Iterable[float]) -> Latency:
     )
 
 
-def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus: str = "all") -> Phase:
-    """Work out the figures of the steps of one phase. `totals` are those of the same steps."""
+def describe_phase(
+    header: Header, steps: Sequence[Step], totals: Totals, focus: str = "all", *, is_brief: bool = False
+) -> Phase:
+    """Work out the figures of the steps of one phase. `totals` are those of the same steps.
+
+    A brief description has no rows for groups and layers, which take half of the time and which no finding reads.
+    """
     if not steps:
         return Phase()
     timed = undisturbed(header, steps)
@@ -83,6 +88,7 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
     speed = ratio(timed_tokens, sum(step.wall_ns for step in timed), 1e9)
     own_speed = ratio(speed, own_share) or 0
     spans = [span for step in steps for span in step.all_spans]
+    groups = {} if is_brief else gather(totals, lambda s: str(s.group), lambda s: in_focus(s, focus))
     return Phase(
         tokens=sum(step.tokens for step in steps),
         generated_tokens=sum(span.kept for span in spans if span.generated),
@@ -98,8 +104,8 @@ def describe_phase(header: Header, steps: Sequence[Step], totals: Totals, focus:
         tok_s_deviation=statistics.stdev(runs) if len(runs) > 1 else None,
         latency_ms=latency(step.wall_ns / 1e6 for step in timed),
         stages=hotspots(totals, by_label(totals, focus), header.peaks),
-        groups=hotspots(totals, gather(totals, lambda s: str(s.group), lambda s: in_focus(s, focus)), header.peaks),
-        layers=layer_rows(totals, focus),
+        groups=hotspots(totals, groups, header.peaks),
+        layers=[] if is_brief else layer_rows(totals, focus),
         unattributed_share=totals.unattributed_share,
         device_shares=device_shares(totals),
         bytes_per_token=ratio(size, totals.tokens),

@@ -92,11 +92,17 @@ class Analysis:
     """A report on one model, with the totals behind it.
 
     `steps` are that model's, and must share their settings. `stream` holds all records of the same time: the other
-    models' steps, the requests and the readings.
+    models' steps, the requests and the readings. `is_brief` is passed to `describe_phase`.
     """
 
     def __init__(
-        self, header: Header, steps: Sequence[Step], focus: str = "all", stream: Recording | None = None
+        self,
+        header: Header,
+        steps: Sequence[Step],
+        focus: str = "all",
+        stream: Recording | None = None,
+        *,
+        is_brief: bool = False,
     ) -> None:
         self.header = header
         self.stream = stream or Recording(header, list(steps))
@@ -104,7 +110,10 @@ class Analysis:
         names = dict.fromkeys([*(step.phase for step in self.measured), "prefill", "decode"])
         self.steps = {name: of_phase(self.measured, name) for name in names}
         self.totals = {name: Totals(header.stages, some) for name, some in self.steps.items()}
-        self.phases = {name: describe_phase(header, some, self.totals[name]) for name, some in self.steps.items()}
+        self.phases = {
+            name: describe_phase(header, some, self.totals[name], is_brief=is_brief)
+            for name, some in self.steps.items()
+        }
         self.model_id = steps[0].model if steps else self.stream.main_model()
         self.is_polled = "steps" not in header.provides
         self.polls: list[Reading] = []  # the readings of this model, if it was polled
