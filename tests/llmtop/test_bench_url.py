@@ -17,6 +17,7 @@ def test_the_same_url_twice_is_two_servers():
     assert f"A: {mock.url}" in text
     assert f"B: {mock.url}" in text
     assert "Server B holds" in text
+    assert text.endswith(f"llmtop attach {mock.url}\n")
 
 
 def test_failures_are_counted_and_fail_the_gate():
@@ -32,14 +33,6 @@ def test_the_last_line_blames_failed_requests_and_not_the_speed():
         text = run("bench", good.url, bad.url, "-n", 4, "--warmup", 0, "--fail-on-regression", 1000, code=1).stdout
     assert text.splitlines()[-1].startswith("Gate failed: B failed requests where A failed none. Smallest")
     assert "slower" not in text
-
-
-def test_the_faster_server_is_named_before_the_tables():
-    with mock_server(gap_s=0.05) as slow, mock_server(gap_s=0.001) as fast:
-        text = run("bench", slow.url, fast.url, "-n", 4, "--requests", 1, "--runs", 3).stdout
-    answer, _ = text.split("Servers\n")
-    assert "server B at" in next(line for line in answer.splitlines() if line.startswith("decode, 1 client"))
-    assert text.endswith(f"llmtop attach {slow.url}\n")
 
 
 def test_csv_and_the_warning_of_cut_prompts():

@@ -8,7 +8,9 @@ from engine.bench.load.traffic import Level, Traffic
 from engine.bench.results import Benchmark
 from engine.bench.server_capacity import capacity
 from engine.bench.server_cells import Limits, ServerCell
-from engine.bench.server_comparison import judge
+from engine.bench.server_comparison import judge, server_leaders
+from llmtop.exports.load import document
+from llmtop.exports.plain import as_text
 
 ENDPOINT = Endpoint("http://127.0.0.1", "mock", None)
 REFUSED = Exchange(sent=0, ended=0.1, failure="HTTP 429")
@@ -18,9 +20,9 @@ def answer(*chunk_times, tokens=5, cached=None):
     return Exchange(0, chunk_times[-1], list(chunk_times), 100, cached, tokens)
 
 
-def cell(*rounds, clients=1, depth=0, interrupted=False):
+def cell(*rounds, server="A", clients=1, depth=0, interrupted=False):
     traffic = [Traffic(exchanges, seconds=4, was_interrupted=interrupted) for exchanges in rounds]
-    return ServerCell("A", ENDPOINT, Level(clients), depth, 100, 1, iter([]), rounds=traffic)
+    return ServerCell(server, ENDPOINT, Level(clients), depth, 100, 1, iter([]), rounds=traffic)
 
 
 def test_figures():
@@ -70,3 +72,12 @@ def test_gate(of_b, is_slower):
     benchmark = Benchmark(results=[], machine=None)
     judge(benchmark, [[cell(*[[answer(0.1, 0.5)]] * 5), cell(*[of_b] * 5)]], threshold=0.05)
     assert (benchmark.verdict == "slower") == is_slower
+
+
+def test_the_faster_server_is_named_before_the_tables():
+    cells = [cell(*[[answer(0.1, 0.9)]] * 3), cell(*[[answer(0.1, 0.5)]] * 3, server="B")]
+    results = [each.result(Limits()) for each in cells]
+    benchmark = Benchmark(results=results, machine=None, leaders=server_leaders(cells))
+    opening, _ = as_text(document(benchmark), to_terminal=False).split("Servers\n")
+    (line,) = [line for line in opening.splitlines() if line.startswith("decode, 1 client")]
+    assert "server B at 10.0 tok/s" in line

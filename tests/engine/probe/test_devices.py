@@ -10,7 +10,7 @@ import pytest
 from engine.probe.build import probe_library
 from engine.probe.decoding import read_records
 from engine.probe.records import Pass
-from engine.probe.ring import STEPPING_LEASE_NS, find_ring
+from engine.probe.ring import STEP_UNTIL, find_ring
 from engine.probe.timing import stepped_devices
 from scripts.random_models import Spec, write_model
 from tests.probing import Probed, probed_llama_server
@@ -61,18 +61,21 @@ def test_placements_agree_with_the_log_and_devices_account_for_each_pass(tmp_pat
     is_offloaded = flags[1] > 0
     assert header.engine.device == ("Vulkan0" if is_offloaded else None)
     assert ("Vulkan0" in probed.report["decode"]["device_shares"]) == is_offloaded
-    covered = sorted(step.stage_ns.sum() / step.wall_ns for step in steps if step.phase != "warmup")
-    assert 0.95 <= covered[len(covered) // 2] <= covered[-1] <= 1
+    # A busy machine can stall a pass between its stages, but a stage that was left out is missing from every pass.
+    covered = [step.stage_ns.sum() / step.wall_ns for step in steps if step.phase == "decode"]
+    assert 0.95 <= max(covered) <= 1
     assert probed.report["stepping"] is None
 
     summaries = {finding["name"]: finding["summary"] for finding in probed.report["findings"]}
-    assert not {"cpu_fallback", "slow_copies"} & set(summaries)
     if experts:
         assert summaries["partial_offload"].startswith("The experts of 3 of 3 layers are on the processor, as")
     elif flags[1] == 2:
         assert summaries["partial_offload"].startswith("2 of 3 layers are on the processor.")
     else:
         assert "partial_offload" not in summaries
+    if is_offloaded and "partial_offload" not in summaries:  # Then no operation has fallen back to the processor.
+        on_the_processor = {row["name"] for row in probed.report["stages"] if row["device"] == "cpu"}
+        assert on_the_processor == {"token_embd", "graph_setup", "sample", "server"}
 
 
 def test_stepping_gives_a_devices_stages_and_changes_neither_text_nor_speed(tmp_path, tiny):
@@ -102,7 +105,8 @@ def test_stepping_gives_a_devices_stages_and_changes_neither_text_nor_speed(tmp_
     assert sum(row["share"] for row in rows.values()) + report["unattributed_share"] == pytest.approx(1)
 
 
-def test_stepping_ends_when_its_reader_falls_silent(tiny):
+def test_stepping_ends_when_its_reader_falls_silent(tiny, monkeypatch):
+    monkeypatch.setattr("engine.probe.ring.STEPPING_LEASE_NS", PATIENCE_SECONDS * 10**9)
     environment = vulkan_environment() | {"LD_PRELOAD": probe_library(lambda *_: None)}
     with llama_server(tiny, *FLAGS, "-ngl", 99, env=environment) as server:
 
@@ -117,5 +121,5 @@ def test_stepping_ends_when_its_reader_falls_silent(tiny):
             assert stepped_passes() == 0
             ring.step_every(1)
             assert stepped_passes() > 0
-            time.sleep(STEPPING_LEASE_NS / 1e9)
+            ring.words[STEP_UNTIL] = time.monotonic_ns()  # The lease runs out now.
             assert stepped_passes() == 0

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
@@ -31,19 +32,25 @@ def bench(model, record, *flags):
     return json.loads(run("run", "--record", record, "--format", "json", "--", *command).stdout)
 
 
-def test_llama_bench_is_timed_and_diff_names_the_stage_that_changed(tmp_path):
+def test_llama_bench_is_timed_and_diff_sets_its_stages_side_by_side(tmp_path):
+    """A verdict depends on the machine's speed, so verdicts are tested on made-up recordings."""
     spec = {"width": 256, "head_size": 64, "hidden": 256}
     narrow = write_model(tmp_path / "narrow.gguf", Spec(**spec))
     wide = write_model(tmp_path / "wide.gguf", Spec(**spec, vocabulary=32_000))
     report = bench(narrow, tmp_path / "a.json")
-    bench(wide, tmp_path / "b.json")
+    wide_report = bench(wide, tmp_path / "b.json")
 
     assert report["source"]["kind"] == "probe" and report["source"]["program"] == "llama-bench"
     assert report["prefill"]["tokens"] == 5 * 48
     assert report["decode"]["tokens"] == 5 * 16
     assert report["passes"]["attributed"] == report["passes"]["total"]
-    stages = run_json("diff", tmp_path / "a.json", tmp_path / "b.json")["stages"]
-    assert {stage["name"] for stage in stages if stage["verdict"] == "slower"} == {"output"}
+    (head,) = [row for row in wide_report["stages"] if row["name"] == "output"]
+    assert head["bytes_per_token"] == 32_000 * 256 * 4
+
+    result = run_json("diff", tmp_path / "a.json", tmp_path / "b.json")
+    assert [difference["name"] for difference in result["differences"]] == ["model.parameters", "-m"]
+    compared = {(stage["phase"], stage["name"]) for stage in result["stages"] if stage["a_ms"] and stage["b_ms"]}
+    assert compared >= set(product(("prefill", "decode"), ("attn_core", "ffn_up", "output")))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.helpers import run
 from tests.programs import find_llama_cpp, free_port, llama_server, running
 
 KEY = "a-key-for-this-test"
-TOKENS_FOR_SOME_SECONDS = 3000
+IDLE_SECONDS = 6  # before a server sleeps; even a busy machine starts a watch, or polls once, in far less
 
 
 def usage():
@@ -56,9 +56,10 @@ def test_token_totals_equal_the_servers(tiny, place):
 
 
 def test_a_stopped_server_is_busy_and_its_request_goes_on(tiny, place):
-    with llama_server(tiny, "-c", 4096, "-np", 1) as server, ThreadPoolExecutor() as pool:
+    # The context shifts when it is full, so the request lasts until the server is killed, however fast the machine.
+    with ThreadPoolExecutor() as pool, llama_server(tiny, "-c", 8192, "-np", 1, "--context-shift") as server:
         watching = Watching(server.url)
-        pool.submit(complete, server, TOKENS_FOR_SOME_SECONDS)
+        pool.submit(complete, server, 10**9)
         watching.until(lambda: watching.requests)
         server.process.send_signal(signal.SIGSTOP)
         try:
@@ -103,7 +104,7 @@ def test_a_restart_is_followed_and_no_token_is_lost(tiny, place, monkeypatch):
 def test_a_server_falls_asleep_while_it_is_watched_and_is_not_woken(tiny, asked):
     if "--sleep-idle-seconds" not in usage():
         pytest.skip("This build cannot sleep.")
-    with llama_server(tiny, "--metrics", "--sleep-idle-seconds", 2) as server:
+    with llama_server(tiny, "--metrics", "--sleep-idle-seconds", IDLE_SECONDS) as server:
         watching = Watching(server.process.pid)
         complete(server, 200)
         watching.until(lambda: server.json("/props")["is_sleeping"])

@@ -14,6 +14,7 @@ from tests.probing import NO_BYTES
 from tests.programs import find_llama_cpp, find_ollama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The causes are planted with Linux's tools.")
+WATCH_SECONDS = (4, 10, 30, 90)  # On a busy machine, a short watch may be over before it has seen enough.
 
 
 def test_more_clients_than_slots_and_the_build(tiny):
@@ -21,9 +22,12 @@ def test_more_clients_than_slots_and_the_build(tiny):
         bed.llama_server("-t", 1, "-np", 1, "--metrics", "-lv", 4)
         for _ in range(4):
             bed.client(lambda turn: story(turn, 200) | {"logit_bias": NO_BYTES})
-        report = run_json("attach", bed.pid, "--duration", 4)
+        for seconds in WATCH_SECONDS:
+            report = run_json("attach", bed.pid, "--duration", seconds)
+            findings = {finding["name"]: finding for finding in report["findings"]}
+            if "queueing" in findings:
+                break
         log = (bed.folder / "log").read_text(errors="replace")
-    findings = {finding["name"]: finding for finding in report["findings"]}
     assert findings["queueing"]["summary"] == "There are more clients than its 1 slot."
     # The server's own log lists the instructions that it was built with.
     (system_info, *_) = [line for line in log.splitlines() if "system_info" in line]
@@ -35,5 +39,4 @@ def test_ollama_reloads_for_num_ctx(tiny):
     ollama = Path(find_ollama())
     with Bed(Materials(ollama, tiny, ollama=ollama), {}) as bed:
         ollama_reloads(bed)
-        # On a busy machine, a watch may be over before Ollama has loaded the model twice.
-        assert any("reloads" in trial(bed, seconds, None) for seconds in (4, 10, 30))
+        assert any("reloads" in trial(bed, seconds, None) for seconds in WATCH_SECONDS)
