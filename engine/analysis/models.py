@@ -1,22 +1,22 @@
 """Which models ran, and how many of their passes were measured."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
+from engine.analysis.polled import polled_decode, polled_prefill
 from engine.analysis.results import ModelRow, Passes
-from engine.records.header import ModelLoaded
+from engine.analysis.served_model import loads_of
+from engine.analysis.serving import latest_of_each
+from engine.records.readings import Reading
 from engine.records.recording import Recording
 from engine.records.steps import SETUP_PHASES
 
 
 def model_rows(recording: Recording) -> list[ModelRow]:
-    """List the models without their stages, which take far longer to sum."""
+    """List the models without their stages and speeds, which take far longer to sum."""
     times_ns: defaultdict[int, list[int]] = defaultdict(list)  # of each model's passes
     for step in recording.steps:
         if step.phase not in SETUP_PHASES:
             times_ns[step.model].append(step.wall_ns)
-    models = recording.models
-    if recording.header.source.kind == "own":
-        models = [ModelLoaded(id=0, description=recording.header.model), *models]
     return [
         ModelRow(
             id=loaded.id,
@@ -28,8 +28,25 @@ def model_rows(recording: Recording) -> list[ModelRow]:
             passes=len(times_ns[loaded.id]),
             total_ms=sum(times_ns[loaded.id]) / 1e6,
         )
-        for loaded in models
+        for loaded in loads_of(recording)
     ]
+
+
+def add_requests(rows: list[ModelRow], recording: Recording) -> None:
+    """Count each main model's requests that ended, if the source shows requests."""
+    if "requests" not in recording.header.provides:
+        return
+    ended = Counter(request.model for request in latest_of_each(recording.requests) if request.ended_ns is not None)
+    for row in rows:
+        if row.role == "main":
+            row.requests = ended[row.id]
+
+
+def add_polled_speeds(row: ModelRow, readings: list[Reading]) -> None:
+    """Take the speeds of one load from the polls of its own time."""
+    polls = [reading for reading in readings if reading.model == row.id]
+    row.prefill_tok_s = polled_prefill(polls).tok_s
+    row.decode_tok_s = polled_decode(polls).tok_s
 
 
 def count_passes(recording: Recording) -> Passes:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from engine.analysis.devices import Sample, device_rows
 from engine.analysis.findings import find
 from engine.analysis.memory import memory_use
-from engine.analysis.models import count_passes, model_rows
+from engine.analysis.models import add_polled_speeds, add_requests, count_passes, model_rows
 from engine.analysis.phases import by_run, count_runs, describe_phase, undisturbed
 from engine.analysis.polled import correct_by_counters, polled_decode, polled_notes, polled_prefill, polled_roofline
 from engine.analysis.results import Report
@@ -27,6 +27,11 @@ from engine.records.header import Header
 from engine.records.readings import Reading, SystemLoad
 from engine.records.recording import Recording
 from engine.records.steps import SETUP_PHASES, Step, not_finite_places, of_phase
+
+SEVERAL_MODELS = (
+    "Speeds and stages are one model's, but requests, load and memory cover all in the table of models. "
+    "For one model alone, use llmtop profile RECORDING --served-model NAME, or its id."
+)
 
 
 def seconds(steps: Sequence[Step]) -> float | None:
@@ -118,7 +123,7 @@ class Analysis:
         self.is_polled = "steps" not in header.provides
         self.polls: list[Reading] = []  # the readings of this model, if it was polled
         if self.is_polled:
-            self.polls = [reading for reading in self.stream.readings if self.describes_this_model(reading)]
+            self.polls = [reading for reading in self.stream.readings if self.is_this_model(reading.model)]
             self.phases = {"prefill": polled_prefill(self.polls), "decode": polled_decode(self.polls)}
         self.report = self.describe(steps, focus)
         self.report.notes = speed_notes(header, self.steps, self.report) + polled_notes(header, self.polls)
@@ -135,11 +140,11 @@ class Analysis:
         """The phase that stands for a token: decode, unless every generated token shared its pass with a prompt."""
         return "mixed" if "mixed" in self.steps and not self.steps["decode"] else "decode"
 
-    def describes_this_model(self, reading: Reading) -> bool:
-        """Tell whether a reading is of this model. One that was loaded again from the same file is the same model."""
-        if reading.model in (None, self.model_id):
+    def is_this_model(self, model: int | None) -> bool:
+        """Tell whether a reading's id stands for this model. One that was loaded again from its file is the same."""
+        if model in (None, self.model_id):
             return True
-        return self.stream.header_of(reading.model or 0).model.path == self.header.model.path != ""
+        return self.stream.header_of(model or 0).model.path == self.header.model.path != ""
 
     def describe(self, steps: Sequence[Step], focus: str) -> Report:
         """Put the report's figures together. Its notes and findings are drawn from them afterwards."""
@@ -220,7 +225,7 @@ class Analysis:
             return samples
         ends = sorted(step.at_ns for step in self.measured)
         for reading in self.stream.readings:
-            if reading.devices and self.describes_this_model(reading):
+            if reading.devices and self.is_this_model(reading.model):
                 has_steps = bisect(ends, reading.at_ns) > bisect(ends, reading.at_ns - reading.since_ns)
                 is_among_steps = bool(ends) and ends[0] <= reading.at_ns <= ends[-1]
                 has_worked = has_steps or (is_busy(reading) and (self.is_polled or is_among_steps))
@@ -265,6 +270,27 @@ def main_stretch(recording: Recording, model: int | None = None) -> Stretch:
     return Stretch(header, steps, [note])
 
 
+def complete_model_rows(analysis: Analysis, focus: str) -> None:
+    """Give each model of a report its requests, its speeds and its stages."""
+    recording = analysis.stream
+    rows = analysis.report.models
+    add_requests(rows, recording)
+    for row in rows:
+        if analysis.is_polled and len(rows) > 1:
+            row.is_described = analysis.is_this_model(row.id)
+            add_polled_speeds(row, recording.readings)
+            continue
+        row.is_described = row.id == analysis.model_id
+        if row.is_described:
+            report = analysis.report
+        else:
+            other = main_stretch(recording, row.id)
+            report = Analysis(other.header, other.steps, focus).report
+        row.stages = report.stages
+        row.prefill_tok_s = report.prefill.tok_s
+        row.decode_tok_s = report.decode.tok_s
+
+
 def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> Report:
     """Report on a whole recording, and list its `slowest` tokens."""
     main_model = recording.main_model()
@@ -274,8 +300,8 @@ def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> 
     if slowest:
         report.slowest = slowest_tokens(header.stages, [step for step in steps if step.generates], slowest)
     report.notes += notes
-    if len([row for row in report.models if row.role == "main"]) > 1:
-        report.notes.append(f"Stages and speeds are those of {report.model.short_name}, which worked most.")
+    if report.has_several_models:
+        report.notes.append(SEVERAL_MODELS)
     if forgotten := recording.forgotten.passes:
         oldest = counted(forgotten, "oldest pass", "oldest passes")
         report.notes.append(f"Speeds and stages leave out the {oldest}. --record keeps them all.")
@@ -283,10 +309,5 @@ def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> 
         covered = "This report covers" if analysis.is_polled else "The figures of the load and the process cover"
         minutes = counted(round(report.symptoms.watched_s / 60), "minute")
         report.notes.append(f"{covered} only the last {minutes}. --record keeps everything.")
-    for row in report.models:
-        if row.id == main_model:
-            row.stages = report.stages
-        else:
-            other = main_stretch(recording, row.id)
-            row.stages = Analysis(other.header, other.steps, focus).report.stages
+    complete_model_rows(analysis, focus)
     return report

@@ -184,7 +184,7 @@ class Assertion(Struct, kw_only=True):
 
 
 class ModelRow(Struct, kw_only=True):
-    """One of the models that ran. Its stages are those of its decode passes."""
+    """One load of a model. Its stages are those of its decode passes."""
 
     id: int
     role: str
@@ -195,6 +195,10 @@ class ModelRow(Struct, kw_only=True):
     total_ms: float
     stages: list[Hotspot] = []
     short_name: str = ""  # what the user calls it
+    requests: int | None = None  # that ended
+    prefill_tok_s: float | None = None
+    decode_tok_s: float | None = None
+    is_described: bool = False  # by the rest of the report
 
 
 class Passes(Struct, kw_only=True):
@@ -359,6 +363,11 @@ class Report(Struct, kw_only=True):
     def outside_tok_s(self) -> float | None:
         """The output speed of a server whose requests were seen, but none of its passes."""
         return None if self.passes.total else self.serving.output_tok_s
+
+    @property
+    def has_several_models(self) -> bool:
+        """Whether more than one model was loaded, or one more than once. Drafts and projectors do not count."""
+        return len([row for row in self.models if row.role == "main"]) > 1
 
     def measured_phases(self) -> dict[str, Phase]:
         phases = {**self.other_phases, "prefill": self.prefill, "decode": self.decode}

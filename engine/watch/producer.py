@@ -165,7 +165,9 @@ class ServerProducer:
         """Add what the server says of a model, and of itself, to what the probe saw."""
         runner = self.runners.by_key.get(loaded.pid or 0)
         if runner and isinstance(runner.poller, LlamaPoller) and runner.poller.props and loaded.engine:
-            version = runner.poller.props.build_info[:LONGEST_NAME]
+            # The server may answer only after its first pass. ggml's version stays, so two runs always share one.
+            versions = runner.poller.props.build_info[:LONGEST_NAME], loaded.engine.version
+            version = ", ".join(filter(None, versions))
             loaded = replace(loaded, engine=replace(loaded.engine, version=version))
         if loaded.pid and loaded.role == "main":
             loaded = replace(loaded, spellings=spellings_of(loaded.pid))

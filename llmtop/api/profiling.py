@@ -1,7 +1,7 @@
 """`llmtop.profile`, `llmtop.load` and `llmtop.diff` make, open and compare recordings."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Unpack
 
 from engine.analysis.diff import Diff, compare
@@ -14,7 +14,7 @@ from engine.records.recording import Recording
 from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
 from llmtop.api.arguments import check_assertions
 from llmtop.api.report import Report
-from llmtop.operations.recordings import read, recording_of, reopen
+from llmtop.operations.recordings import one_model_of, read, recording_of, refuse_served_model, reopen
 from llmtop.requests import FilePath, Options, parse_run_options
 
 __all__ = ["Diff", "Recording", "Report", "diff", "load", "profile"]
@@ -30,6 +30,7 @@ def profile(
     *,
     focus: str = "all",
     slowest: int = 0,
+    served_model: str | int | None = None,
     assertions: Mapping[str, float] | None = None,
     **options: Unpack[Options],
 ) -> Report:
@@ -39,6 +40,7 @@ def profile(
         source: A GGUF file, another name that the command line takes, a recording's path, or a `Recording`.
         focus: The stages to report: "all", "attn", "mlp", "matmul" or "embedding".
         slowest: How many of the slowest tokens to list.
+        served_model: The name or id of the one model to report on, of a recording that has several.
         assertions: The limits of gates by name, such as `{"throughput": 20}`. `Report.passed` gives the outcome.
         **options: The long flags of `llmtop profile`, such as `tokens`, `threads` and `record`. A recording takes
             only `redact`, and with it `record`, which writes a redacted copy.
@@ -49,7 +51,9 @@ def profile(
     if isinstance(source, Recording):
         recording = reopen(source, run, warnings.warn)
     else:
+        refuse_served_model(source, served_model)
         recording = recording_of(source, run, silent, warnings.warn)
+    recording = one_model_of(recording, served_model)
     report = build_report(recording, focus, slowest)
     apply_gates(report, assertions or {})
     return Report.of(report, recording)
@@ -61,9 +65,16 @@ def diff(
     *,
     threshold: float = DEFAULT_THRESHOLD,
     drift: float = DEFAULT_DRIFT,
+    served_model: str | int | Sequence[str | int] | None = None,
 ) -> Diff:
-    """Say whether `b` is slower than `a`, and in which stage. `threshold` and `drift` are shares: 0.05 is 5%."""
+    """Say whether `b` is slower than `a`, and in which stage. `threshold` and `drift` are shares: 0.05 is 5%.
+
+    Of recordings with several models, `served_model` is the name or id of one, or a pair with one for each side.
+    """
     if not (threshold >= 0 and drift >= 0):
         raise InputError("The threshold and the drift are shares, such as 0.05. Give 0 or more.")
+    names = [served_model] if served_model is None or isinstance(served_model, str | int) else list(served_model)
+    if len(names) not in (1, 2):
+        raise InputError("served_model takes one name, or one for each of the two recordings.")
     first, second = (side if isinstance(side, Recording) else load(side) for side in (a, b))
-    return compare(first, second, threshold, drift)
+    return compare(one_model_of(first, names[0]), one_model_of(second, names[-1]), threshold, drift)

@@ -2,7 +2,7 @@
 
 import click
 
-from llmtop.operations.recordings import recording_of
+from llmtop.operations.recordings import one_model_of, recording_of, refuse_served_model
 from llmtop.operations.reporting import print_report, suggest_after_profile
 from llmtop.options.groups import Gates, gate_options, model_argument, report_output_options, run_options
 from llmtop.options.table import MEASUREMENT, focus_option
@@ -20,10 +20,18 @@ from llmtop.requests import RunOptions
     "--slowest", type=Whole(0, 10_000), default=0, metavar="N", help="List the N slowest tokens, and why they were."
 )
 @click.option("--steps", metavar="A-B", help="Export only these steps, counted from 1, to a trace, flame graph or CSV.")
+@click.option("--served-model", metavar="NAME", help="Of a recording with several models: the name or id of one.")
 @gate_options
 @report_output_options
 def profile(
-    model: str, run: RunOptions, focus: str | None, slowest: int, steps: str | None, gates: Gates, output: Output
+    model: str,
+    run: RunOptions,
+    focus: str | None,
+    slowest: int,
+    steps: str | None,
+    served_model: str | None,
+    gates: Gates,
+    output: Output,
 ) -> int:
     """Report on a model or a recording, with exports and gates for CI.
 
@@ -35,14 +43,17 @@ def profile(
       llmtop profile model.gguf --depth 2000 --focus attn
       llmtop profile run.json -o flames.svg
       llmtop profile run.json --steps 101-200 -o part.trace.json
+      llmtop profile ollama.json --served-model qwen3
       llmtop profile run.json --redact --record shared.json
       llmtop profile model.gguf --assert-throughput 20 --format json
     """
     output = output.with_steps(steps)
     output.refuse_to_overwrite(model, run.record)
+    refuse_served_model(model, served_model)
     with progress_bar() as progress:
         recording = recording_of(model, run, progress, warn)
+    recording = one_model_of(recording, served_model)
     code = print_report(recording, output, gates, focus=focus, slowest=slowest)
     if not gates.limits:
-        suggest_after_profile(recording, output, model, run)
+        suggest_after_profile(recording, output, model, run, served_model)
     return code

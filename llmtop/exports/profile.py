@@ -11,7 +11,7 @@ from engine.analysis.results import Hotspot, Phase, Report
 from engine.analysis.wording import counted
 from engine.records.descriptions import ModelInfo
 from engine.redaction import shareable
-from llmtop.exports import devices, polled, server, symptoms
+from llmtop.exports import devices, models, polled, server, symptoms
 from llmtop.exports.document import Document, Facts, Folded, Lines, Table, with_text_changed
 from llmtop.exports.plain import unfolded
 from llmtop.exports.summary import speed_of, summary
@@ -335,8 +335,8 @@ def server_summary(report: Report) -> Document:
     return [
         server.headline(report),
         *server.findings(report),
+        without_gaps(models.models_table(report)),
         server_setup(report),
-        server.models_table(report),
         *figures,
         *devices.parts(report),
         without_gaps(largest_stages(report)),

@@ -5,6 +5,7 @@ import shlex
 from engine.analysis.results import Latency, Phase, Report, Serving
 from engine.analysis.wording import counted
 from llmtop.exports.document import Facts, Lines, Table
+from llmtop.exports.models import described_model
 from tui.text import figure, percent
 
 # The stages that are no node of a graph, and what happens in each.
@@ -42,6 +43,8 @@ def headline(report: Report) -> Lines:
         shares = ", ".join(f"{stage.name} {percent(stage.share)}" for stage in largest)
         scope = "" if report.focus == "all" else f" in the focus '{report.focus}'"
         lines.append(f"The largest stages{scope} are {shares}.")
+    if report.has_several_models:
+        lines.append(f"This describes {described_model(report)}. The table of models has the others.")
     return Lines("", lines)
 
 
@@ -102,13 +105,19 @@ def requests(report: Report) -> Facts:
     pairs = [("tokens", ", ".join(tokens))]
     if served.output_tok_s:
         pairs.append(("output", f"{figure(served.output_tok_s, 'tok/s')} of all requests together, prefill included"))
+    gaps = percentiles(served.itl_ms)
+    title = f"{counted(served.requests, 'request')} ended"
+    if report.has_several_models:
+        title += ", of all models in the table"
+        if gaps:
+            gaps += f", only of {described_model(report)}"
     pairs += [
         ("first token (TTFT)", percentiles(served.ttft_ms)),
         ("per token (TPOT)", percentiles(served.tpot_ms)),
-        ("between tokens (ITL)", percentiles(served.itl_ms)),
+        ("between tokens (ITL)", gaps),
     ]
     pairs.append(("drafts", drafts_line(served)))
-    return Facts(f"{counted(served.requests, 'request')} ended", [pair for pair in pairs if pair[1]])
+    return Facts(title, [pair for pair in pairs if pair[1]])
 
 
 def describe_passes(phase: Phase) -> str:
@@ -146,15 +155,6 @@ def parts_of_a_token(report: Report) -> Table:
                 [stage.name, figure(stage.ms_per_token), percent(stage.share, 1), OUTSIDE_THE_GRAPH[stage.name]]
             )
     return Table("Parts of a token", ("<part", "ms/tok", "share", "<is"), rows)
-
-
-def models_table(report: Report) -> Table:
-    """List the models, if there are several."""
-    rows = [[row.short_name, row.role, f"{row.passes:,}", figure(row.total_ms)] for row in report.models]
-    title = "Models"
-    if any(row.role == "draft" for row in report.models):
-        title += " (a main model's time includes its draft's)"
-    return Table(title, ("<model", "<role", "passes", "total ms"), rows if len(rows) > 1 else [])
 
 
 def slowest_passes(report: Report) -> Table:

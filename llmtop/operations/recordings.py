@@ -47,6 +47,19 @@ def redacted_if_asked(recording: "Recording", redact: bool | None) -> "Recording
     return redact_recording(recording) if redact else recording
 
 
+def one_model_of(recording: "Recording", served_model: str | int | None) -> "Recording":
+    """Narrow a recording to the model that --served-model names, if it was given."""
+    from engine.analysis.served_model import narrow_to_model
+
+    return recording if served_model is None else narrow_to_model(recording, str(served_model))
+
+
+def refuse_served_model(source: FilePath, served_model: str | int | None) -> None:
+    """Refuse --served-model for a model, before that is run."""
+    if served_model is not None and not names_a_recording(source):
+        raise InputError("--served-model chooses among the models of a recording. Leave it out, or give a recording.")
+
+
 def write_copy(recording: "Recording", path: Path, warn: Callable[[str], None]) -> None:
     """Write a recording that is in memory."""
     from engine.records.writer import Recorder

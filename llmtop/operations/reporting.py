@@ -82,7 +82,9 @@ def tell_verdicts(report: "Report") -> None:
         warn(f"{gate.name}: expected {gate.comparison} {gate.expected:g} {gate.unit}, actual {actual}: {verdict}")
 
 
-def suggest_after_report(recording: "Recording", output: Output, *, saved: FilePath | None, model: str = "") -> None:
+def suggest_after_report(
+    recording: "Recording", output: Output, *, saved: FilePath | None, model: str = "", served_model: str | None = None
+) -> None:
     """Name the command that is likely to follow a report. `saved` is where its recording lies, if anywhere."""
     source = recording.header.source
     model_file = recording.header_of(recording.main_model()).model.path
@@ -91,7 +93,8 @@ def suggest_after_report(recording: "Recording", output: Output, *, saved: FileP
         if output.full:
             suggest(output, "step through it", "replay", path)
         else:
-            suggest(output, "see every table", "profile", path, "--full")
+            choice = [] if served_model is None else ["--served-model", served_model]
+            suggest(output, "see every table", "profile", path, *choice, "--full")
     elif model.startswith("ollama:"):
         suggest(output, "measure Ollama itself while it answers", "attach")
     elif model:
@@ -102,8 +105,10 @@ def suggest_after_report(recording: "Recording", output: Output, *, saved: FileP
         suggest(output, "see what a longer context costs", "info", as_argument(model_file))
 
 
-def suggest_after_profile(recording: "Recording", output: Output, source: str, run: RunOptions) -> None:
+def suggest_after_profile(
+    recording: "Recording", output: Output, source: str, run: RunOptions, served_model: str | None = None
+) -> None:
     """Name what follows the report on a model or a recording. A redacted report names no path."""
     if not run.redact:
         saved = source if names_a_recording(source) else run.record
-        suggest_after_report(recording, output, saved=saved, model=source)
+        suggest_after_report(recording, output, saved=saved, model=source, served_model=served_model)

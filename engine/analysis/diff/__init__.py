@@ -32,7 +32,7 @@ from engine.analysis.diff.sampling import (
     times_of_requests,
     times_of_steps,
 )
-from engine.analysis.diff.setup import differences, figures, unequal_work
+from engine.analysis.diff.setup import differences, figures, models_left_out, unequal_work
 from engine.analysis.diff.stages import (
     has_stage_times,
     is_watched,
@@ -96,7 +96,7 @@ def compare(first: Recording, second: Recording, threshold: float, drift: float)
     a = analyse(first)
     b = analyse(second)
     timings = choose_timings(a, b)
-    notes = unequal_work(a, b) + timings.notes
+    notes = models_left_out(a.report, b.report) + unequal_work(a, b) + timings.notes
     main = main_phase(timings.a, timings.b)
 
     phases = {}

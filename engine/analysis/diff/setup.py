@@ -31,6 +31,8 @@ COMPARED = (
     "decode.last_position",
     "audio_s",
 )
+ZERO_IF_UNKNOWN = ("threads", "settings.context", "settings.batch")
+PORT_FLAG = "--port"  # Ollama and a router give each runner a port by chance.
 FIGURES = (
     "decode.tok_s",
     "prefill.tok_s",
@@ -42,19 +44,46 @@ FIGURES = (
 )
 
 
+def versions_of(report: Report) -> dict[str, str]:
+    """Split a watched program's version, such as "b9222-1a2b3c4, ggml 0.12.0", into its own and ggml's."""
+    parts = filter(None, report.engine_info.version.split(", "))
+    return {"ggml" if part.startswith("ggml ") else "program": part for part in parts}
+
+
+def versions_differ(a: Report, b: Report) -> bool:
+    """Compare like with like. Only the probe tells ggml's version, and a server may tell its own too late."""
+    if "own" in (a.source.kind, b.source.kind):
+        return a.engine_info.version != b.engine_info.version
+    versions_a = versions_of(a)
+    versions_b = versions_of(b)
+    return any(versions_a[kind] != versions_b[kind] for kind in versions_a if kind in versions_b)
+
+
 def differences(a: Report, b: Report) -> list[Difference]:
     """Give the parts of the setup that differ."""
     found = []
     for name in COMPARED:
         value_a, value_b = map(attrgetter(name), (a, b))
-        is_unseen = "server" in (a.source.kind, b.source.kind) and None in (value_a, value_b)
+        if name == "engine_info.version" and not versions_differ(a, b):
+            continue
+        is_unknown = None in (value_a, value_b) or (name in ZERO_IF_UNKNOWN and 0 in (value_a, value_b))
+        is_unseen = "server" in (a.source.kind, b.source.kind) and is_unknown
         if value_a != value_b and not is_unseen:
             found.append(Difference(name.replace("engine_info", "engine"), str(value_a), str(value_b)))
     for flag in a.flags | b.flags:
-        if a.flags.get(flag) != b.flags.get(flag):
+        if flag != PORT_FLAG and a.flags.get(flag) != b.flags.get(flag):
             value_a, value_b = (side.flags.get(flag, "not given") or "given" for side in (a, b))
             found.append(Difference(flag, value_a, value_b))
     return found
+
+
+def models_left_out(a: Report, b: Report) -> list[str]:
+    """Say which model stands for a side that has several."""
+    return [
+        f"{side} has several models or loads, and {report.model.short_name} was compared. --served-model chooses one."
+        for side, report in (("A", a), ("B", b))
+        if report.has_several_models
+    ]
 
 
 def unequal_work(a: Analysis, b: Analysis) -> list[str]:

@@ -1,0 +1,55 @@
+"""The parts of a report that tell a server's models apart."""
+
+from engine.analysis.results import ModelRow, Report
+from llmtop.exports.document import Table
+from tui.text import figure, number
+
+LISTED_LOADS = 12  # An Ollama that swaps for each request has hundreds.
+DESCRIBED = "◀"
+
+
+def described_model(report: Report) -> str:
+    """Name the model that the report describes, with its id if the name alone does not tell the load."""
+    name = report.model.short_name
+    namesakes = [row for row in report.models if row.short_name == name]
+    described = [row for row in namesakes if row.is_described]
+    if len(described) == 1 and len(namesakes) > 1:
+        name += f" (id {described[0].id})"
+    return name
+
+
+def listed_loads(rows: list[ModelRow]) -> list[ModelRow]:
+    """Choose the loads that worked most, in their first order. No model is left out for another's second load."""
+    by_work = sorted(rows, key=lambda row: (row.is_described, row.passes, row.requests or 0), reverse=True)
+    busiest: dict[str, ModelRow] = {}  # by name
+    for row in by_work:
+        busiest.setdefault(row.short_name, row)
+    ids = list(dict.fromkeys(row.id for row in [*busiest.values(), *by_work]))[:LISTED_LOADS]
+    return [row for row in rows if row.id in ids]
+
+
+def models_table(report: Report) -> Table:
+    """List what each load of a model did, if there are several."""
+    loads = listed_loads(report.models) if len(report.models) > 1 else []
+    has_roles = any(row.role != "main" for row in loads)
+    has_passes = report.source.kind != "server"
+    rows = [
+        [
+            row.short_name,
+            f"{DESCRIBED} {row.id}" if row.is_described else str(row.id),
+            row.role if has_roles else "",
+            number(row.requests, 0),
+            f"{row.passes:,}" if has_passes else "",
+            figure(row.prefill_tok_s),
+            figure(row.decode_tok_s),
+        ]
+        for row in loads
+    ]
+    remarks = ["speeds in tok/s"] if any(row.prefill_tok_s or row.decode_tok_s for row in loads) else []
+    remarks.append(f"{DESCRIBED} is described below")
+    if any(row.role == "draft" for row in loads):
+        remarks.append("a main model's time includes its draft's")
+    if len(loads) < len(report.models):
+        remarks.append(f"JSON has all {len(report.models):,} loads")
+    columns = "<model", "id", "<role", "requests", "passes", "prefill", "decode"
+    return Table(f"Models ({'; '.join(remarks)})", columns, rows)
