@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -18,6 +19,7 @@ LONGEST_LINE_BYTES = 1 << 20
 SPARE_CHUNKS = 1000  # beyond twice the tokens that were asked for, after which an answer counts as endless
 LONGEST_REFUSAL_BYTES = 4096
 LONGEST_ERROR = 160
+CONNECT_RETRY_SECONDS = 1.0  # after which TCP asks again, if a server with a full queue of connections has ignored it
 
 
 class Job(NamedTuple):
@@ -40,6 +42,19 @@ class Exchange:
     timings: Timings | None = None  # the server's own, if it gives any
     is_whole: bool = False
     failure: str | None = None  # its cause, in words that equal failures share
+    connect_s: float = 0.0  # that llmtop took to open a connection, before it could write the request
+    late_s: float = 0.0  # by which llmtop missed the planned time
+
+    @property
+    def asked(self) -> float:
+        """The time from which latencies count.
+
+        Opening the connection is left out. With hundreds of streams, it is mostly a wait for llmtop's own event loop.
+        But if the server ignored the first attempt, any client would have waited, so then it counts.
+        """
+        if self.connect_s >= CONNECT_RETRY_SECONDS:
+            return self.sent
+        return self.sent + self.connect_s
 
     @property
     def uncached_tokens(self) -> int:
@@ -49,7 +64,7 @@ class Exchange:
     @property
     def ttft_ms(self) -> float | None:
         """The time to first token: from sending to the first chunk that holds one, reasoning included."""
-        return 1000 * (self.chunk_times[0] - self.sent) if self.chunk_times else None
+        return 1000 * (self.chunk_times[0] - self.asked) if self.chunk_times else None
 
     @property
     def tpot_ms(self) -> float | None:
@@ -67,7 +82,7 @@ class Exchange:
     @property
     def request_ms(self) -> float:
         """The time from sending to the end of the answer."""
-        return 1000 * (self.ended - self.sent)
+        return 1000 * (self.ended - self.asked)
 
     def take(self, chunk: Chunk, at: float) -> None:
         """Note a chunk, which arrived at this time."""
@@ -86,17 +101,25 @@ class Exchange:
                 self.cached_tokens = usage.prompt_tokens_details.cached_tokens
 
 
+async def on_request_written(_session: aiohttp.ClientSession, trace: SimpleNamespace, _chunk: object) -> None:
+    """Call the function that `send` gave with its request. aiohttp comes here just before it writes the body."""
+    trace.trace_request_ctx["on_written"]()
+
+
 def open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
     """Make a session with no limit on connections, and no proxy. A request has its own time limit."""
     headers = {"Accept-Encoding": "identity"}
     if endpoint.key:
         headers["Authorization"] = f"Bearer {endpoint.key}"
+    tracing = aiohttp.TraceConfig()
+    tracing.on_request_chunk_sent.append(on_request_written)
     return aiohttp.ClientSession(
         # A server may close an idle connection just as it is used again, which would count as its failure.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         headers=headers,
         timeout=aiohttp.ClientTimeout(total=None),
         read_bufsize=LONGEST_LINE_BYTES // 2,
+        trace_configs=[tracing],
     )
 
 
@@ -142,11 +165,18 @@ async def send(
 ) -> Exchange:
     """Make one request. It never raises for a fault of the server's: the exchange names the failure."""
     body = endpoint.body(job.messages, job.tokens)
-    exchange = Exchange(sent=time.perf_counter() if planned is None else planned)
+    began = time.perf_counter()
+    sent = began if planned is None else planned
+    exchange = Exchange(sent, late_s=began - sent)
+
+    def note_written() -> None:
+        exchange.connect_s = time.perf_counter() - began
+
+    hooks = {"on_written": note_written}
     try:
         async with (
             asyncio.timeout(seconds),
-            session.post(endpoint.chat_url, json=body, allow_redirects=False) as answer,
+            session.post(endpoint.chat_url, json=body, allow_redirects=False, trace_request_ctx=hooks) as answer,
         ):
             exchange.failure = await receive(answer, exchange, job)
     except TimeoutError:

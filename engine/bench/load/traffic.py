@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import aiohttp
 
 from engine.bench.load.endpoint import Endpoint
+from engine.bench.load.event_loop import Polls, run_timed
 from engine.bench.load.prompts import Prompts, chronicle
 from engine.bench.load.streaming import Exchange, Job, open_session, send
 from engine.errors import EngineError
@@ -22,6 +24,8 @@ LATE_SECONDS = 0.02  # by which the client may wake late before its own delays s
 LATE_SHARE = 0.1  # of its wake-ups
 FORGIVEN_LATE_WAKE_UPS = 2  # In a short round, these alone would exceed that share.
 BUSY_CLIENT_SHARE = 0.85  # of a core
+CLIENT_SHARE_OF_TTFT = 0.02  # that the client's own delay may take without a warning
+FORGIVEN_CLIENT_DELAY_MS = 5.0  # With a very quick server, any client would exceed that share.
 CALIBRATION_ATTEMPTS = 4  # A server that fails only some requests is measured all the same.
 CALIBRATION_WORDS = (8, 104)  # of a short prompt and a long one, whose difference gives the tokens of a word
 LEAST_TOKENS_PER_WORD = 0.5  # A server that reports a constant count would otherwise give 0.
@@ -43,6 +47,7 @@ class Traffic:
     client_cpu_s: float = 0.0
     wake_ups: int = 0
     late_wake_ups: int = 0
+    client_delay_ms: float = 0.0  # an estimate of how much of the mean TTFT is llmtop's own
     was_interrupted: bool = False
     was_cut_short: bool = False  # by its deadline
 
@@ -51,7 +56,21 @@ class Traffic:
         """Whether llmtop was too busy, or got too little of a core, to take each chunk as it came."""
         is_late = self.late_wake_ups > max(FORGIVEN_LATE_WAKE_UPS, LATE_SHARE * self.wake_ups)
         is_busy = self.client_cpu_s > BUSY_CLIENT_SHARE * max(self.seconds, 1)
-        return is_late or is_busy
+        return is_late or is_busy or self.client_lengthened_ttft
+
+    @property
+    def client_lengthened_ttft(self) -> bool:
+        """Whether first tokens waited for llmtop. They come in bursts, which the round as a whole does not show."""
+        ttfts_ms = [exchange.ttft_ms for exchange in self.exchanges if exchange.ttft_ms is not None]
+        if not ttfts_ms or self.client_delay_ms <= FORGIVEN_CLIENT_DELAY_MS:
+            return False
+        return self.client_delay_ms > CLIENT_SHARE_OF_TTFT * statistics.fmean(ttfts_ms)
+
+
+def mean_client_delay_ms(exchanges: list[Exchange], polls: Polls) -> float:
+    """Estimate what llmtop added to the mean TTFT, by sending requests late and by reading their first tokens late."""
+    delays_s = [each.late_s + polls.waited_s(each.chunk_times[0]) for each in exchanges if each.chunk_times]
+    return 1000 * statistics.fmean(delays_s) if delays_s else 0.0
 
 
 def arrival_times(requests: int, rate: float) -> list[float]:
@@ -123,7 +142,7 @@ class Driver:
                     await self.arrivals(session, level.rate, tasks)
                 for _ in range(level.concurrency or 0):
                     tasks.create_task(self.client(session))
-                    await asyncio.sleep(0)  # Or the first request's TTFT would include the setting up of all others.
+                    await asyncio.sleep(0)  # Or the first request would wait until all others are set up.
         except TimeoutError:
             self.traffic.was_cut_short = True
         finally:
@@ -148,11 +167,13 @@ def send_traffic(
     began = time.perf_counter()
     cpu_before = time.process_time()
     seconds_left = None if deadline is None else deadline - time.monotonic()
+    polls = Polls()
     try:
-        asyncio.run(driver.drive(level, requests, seconds_left))
+        run_timed(driver.drive(level, requests, seconds_left), polls)
     except KeyboardInterrupt:
         traffic.was_interrupted = True
     traffic.client_cpu_s = time.process_time() - cpu_before
+    traffic.client_delay_ms = mean_client_delay_ms(traffic.exchanges, polls)
     first_sent = min((exchange.sent for exchange in traffic.exchanges), default=began)
     last_ended = max((exchange.ended for exchange in traffic.exchanges), default=first_sent)
     traffic.seconds = last_ended - first_sent
