@@ -1,8 +1,9 @@
-"""`llmtop.bench`: compares models and settings from Python."""
+"""`llmtop.bench`: compares models, settings or servers from Python."""
 
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from engine.bench.axes import AXIS_OPTIONS, LOAD_AXES, Value
@@ -12,6 +13,16 @@ from engine.progress import silent
 from engine.settings import DEFAULT_BENCH_TIMEOUT
 from llmtop.api.arguments import check_number
 from llmtop.operations.benchmarking import Comparison, compare
+from llmtop.operations.load_testing import ServerOptions, are_servers, make_plan, refuse_server_options
+from llmtop.options.traffic import (
+    LEAST_LIMIT_MS,
+    LEAST_RATE,
+    MOST_CLIENTS,
+    MOST_RATE,
+    MOST_REQUESTS,
+    TRAFFIC_OPTIONS,
+    TrafficOptions,
+)
 from llmtop.requests import FilePath, parse_run_options
 
 __all__ = ["Benchmark", "bench"]
@@ -44,6 +55,12 @@ class BenchOptions(TypedDict, total=False):
     language: str
     prompt: str
     skip_memory_check: bool
+    concurrency: int | Sequence[int]
+    rate: float | Sequence[float]
+    requests: int
+    prompts: FilePath
+    max_ttft: float
+    max_tpot: float
 
 
 def listed(name: str, given: Any) -> list[Any]:
@@ -73,6 +90,34 @@ def axes_in(options: Mapping[str, Any]) -> dict[str, list[Value]]:
     return axes
 
 
+def levels_in(options: Mapping[str, Any], name: str, least: float, most: float, *, whole: bool) -> list[Any] | None:
+    """Return the checked values of `concurrency` or `rate`, or None if that option was left out."""
+    if options.get(name) is None:
+        return None
+    values = [value for value in listed(name, options[name]) if value is not None]
+    if not values:
+        raise InputError(f"The option {name} has no values. Give at least one.")
+    for value in values:
+        check_number(name, value, least, most, whole=whole)
+    return list(dict.fromkeys(values))
+
+
+def traffic_in(options: Mapping[str, Any]) -> TrafficOptions:
+    """Return the load that the options describe for a server."""
+    check_number("requests", options.get("requests"), 1, MOST_REQUESTS, whole=True)
+    check_number("max_ttft", options.get("max_ttft"), LEAST_LIMIT_MS)
+    check_number("max_tpot", options.get("max_tpot"), LEAST_LIMIT_MS)
+    prompts = options.get("prompts")
+    return TrafficOptions(
+        concurrency=levels_in(options, "concurrency", 1, MOST_CLIENTS, whole=True),
+        rate=levels_in(options, "rate", LEAST_RATE, MOST_RATE, whole=False),
+        requests=options.get("requests"),
+        prompts=None if prompts is None else Path(prompts),
+        max_ttft=options.get("max_ttft"),
+        max_tpot=options.get("max_tpot"),
+    )
+
+
 def bench(
     *models: FilePath | Sequence[FilePath],
     quality: bool = False,
@@ -82,51 +127,71 @@ def bench(
     timeout: float = DEFAULT_BENCH_TIMEOUT,
     llama_bench: FilePath | Sequence[FilePath] = (),
     ollama_model: str | Sequence[str] = (),
+    served_model: str | Sequence[str] = (),
+    api_key: str | None = None,
     **options: Unpack[BenchOptions],
 ) -> Benchmark:
-    """Compare models and settings in interleaved runs, as `llmtop bench` does.
+    """Compare models and settings in interleaved runs, or send a load to servers, as `llmtop bench` does.
 
     >>> result = llmtop.bench("q8.gguf", "q4.gguf", threads=[2, 4], depth="2k")
     >>> result.results[result.leaders[0].fastest].model
+    >>> llmtop.bench("http://127.0.0.1:8080", concurrency=[1, 4], max_ttft=1000).capacity
 
     Args:
-        models: GGUF files, or other names that the command line takes. A list of them works too.
+        models: GGUF files, other names that the command line takes, or servers' URLs. A list of them works too.
         quality: Whether to add each model's KL divergence from `reference`, on the text of `prompt`.
         reference: The model that `quality` compares with. The default is the most precise file.
         threshold: Makes a gate of two cells, in which 0.05 fails a slowdown of 5%. See `Benchmark.verdict`.
         budget: The seconds for further rounds while noise hides a leader, or the seconds for a gate.
-        timeout: The seconds that loading a model, or one run, may take.
+        timeout: The seconds that loading a model, one run or one request may take.
         llama_bench: Paths of llama-bench binaries, which run the models too.
         ollama_model: Names of models in the running Ollama, which are run too.
+        served_model: The model to ask a server for, or one for each URL.
+        api_key: The servers' key. The default is the variable LLMTOP_API_KEY.
         options: `engine`, `library`, `threads`, `depth`, `prompt_tokens`, `flash_attention`, `cache_type`, `batch`,
             `gpu_layers` and `delay` each take a value or a list, and every combination becomes a cell. `runs`,
             `tokens`, `warmup`, `context`, `kernels`, `trace_every`, `audio`, `language`, `prompt` and
-            `skip_memory_check` take one value. Each means what the flag of that name does.
+            `skip_memory_check` take one value. For URLs, `concurrency` and `rate` take a value or a list, and
+            `requests`, `prompts`, `max_ttft` and `max_tpot` one value. Each means what the flag of that name does.
 
     Returns:
         The fields of `llmtop bench --format json`. A cell that failed has its cause in `error`.
     """
-    known = (*AXIS_OPTIONS, *COMMON_OPTIONS)
+    known = (*AXIS_OPTIONS, *COMMON_OPTIONS, *TRAFFIC_OPTIONS)
     if unknown := options.keys() - known:
         raise InputError(f"There is no option {min(unknown)}. Choose from {', '.join(known)}.")
     check_number("threshold", threshold)
     check_number("budget", budget)
     check_number("timeout", timeout)
-    comparison = Comparison(
-        models=[os.fspath(model) for given in models for model in listed("models", given)],
-        axes=axes_in(options),
-        run=parse_run_options({name: options.get(name) for name in COMMON_OPTIONS}),
-        binaries=[os.fspath(path) for path in listed("llama_bench", llama_bench)],
-        ollama_models=listed("ollama_model", ollama_model),
-        timeout=timeout,
-        threshold=threshold,
-        budget=budget,
-        quality=quality,
-        reference=os.fspath(reference) if reference else None,
+    names = [os.fspath(model) for given in models for model in listed("models", given)]
+    axes = axes_in(options)
+    run = parse_run_options({name: options.get(name) for name in COMMON_OPTIONS})
+    traffic = traffic_in(options)
+    served_models = listed("served_model", served_model)
+    server_options = ServerOptions(
+        served_models=served_models, api_key=api_key, timeout=timeout, threshold=threshold, budget=budget
     )
-    if comparison.lacks_a_model:
-        raise InputError('Give at least one model: a GGUF file, or "demo".')
-    result, _ = compare(comparison, silent)
+    if are_servers(names, has_model_options=bool(llama_bench or ollama_model or quality or reference)):
+        from engine.bench.servers import run_load_test  # Only a load test needs aiohttp, which is slow to import.
+
+        result = run_load_test(make_plan(names, axes, run, traffic, server_options), silent)
+    else:
+        refuse_server_options(traffic, server_options)
+        comparison = Comparison(
+            models=names,
+            axes=axes,
+            run=run,
+            binaries=[os.fspath(path) for path in listed("llama_bench", llama_bench)],
+            ollama_models=listed("ollama_model", ollama_model),
+            timeout=timeout,
+            threshold=threshold,
+            budget=budget,
+            quality=quality,
+            reference=os.fspath(reference) if reference else None,
+        )
+        if comparison.lacks_a_model:
+            raise InputError('Give at least one model: a GGUF file, or "demo".')
+        result, _ = compare(comparison, silent)
     if result.interrupted:
         raise KeyboardInterrupt
     for warning in result.warnings:

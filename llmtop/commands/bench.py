@@ -7,15 +7,16 @@ import click
 from msgspec.structs import asdict
 
 from engine.bench.axes import AXIS_OPTIONS, Value
-from engine.errors import EngineError, InputError
+from engine.errors import EngineError
 from engine.settings import DEFAULT_BENCH_BUDGET, DEFAULT_BENCH_TIMEOUT
-from llmtop.commands.bench_url import ServerOptions, bench_servers
+from llmtop.commands.bench_url import bench_servers
 from llmtop.commands.benchmark_result import print_warnings_and_gate
+from llmtop.operations.load_testing import ServerOptions, are_servers, refuse_server_options
 from llmtop.operations.reporting import GATE_FAILED
 from llmtop.options.groups import group, named_models_option, output_options, run_options
 from llmtop.options.table import PROMPT_TEXT, Option, api_key_option, select
 from llmtop.options.traffic import TrafficOptions, traffic_options
-from llmtop.options.values import MOST_SECONDS, PATH, SERVER_URL, ListOf, Number
+from llmtop.options.values import MOST_SECONDS, PATH, ListOf, Number
 from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest
 from llmtop.output.terminal import progress_bar, warn
@@ -32,17 +33,6 @@ def axis_table() -> dict[str, Option]:
         kind = ListOf(option.kind, unique=name != "library")  # a build may be compared with itself
         table[name] = option._replace(kind=kind, metavar=f"{option.metavar},...")
     return table
-
-
-def refuse_server_options(traffic: TrafficOptions, served_models: list[str] | None, api_key: str | None) -> None:
-    """Refuse the options that need a server, for a command line that has no URL."""
-    flags = traffic.given_flags
-    if served_models:
-        flags.append("--served-model")
-    if api_key:
-        flags.append("--api-key")
-    if flags:
-        raise InputError(f"{flags[0]} is for a server. Give its URL, or leave that out.")
 
 
 def bench_models(comparison: "Comparison", output: Output) -> int:
@@ -140,13 +130,13 @@ def bench(
       llmtop bench http://127.0.0.1:8080 --concurrency 1,2,4,8 --max-ttft 1000
     """
     names = [*models, *named_models]
-    urls = [name for name in names if SERVER_URL.match(name)]
-    if urls:
-        if urls != names or binaries or ollama_models or quality or reference:
-            raise InputError("A server is compared only with other servers. Give URLs alone, or no URL.")
-        options = ServerOptions(served_models=served_models, api_key=api_key, timeout=timeout, gate=gate, budget=budget)
-        return bench_servers(urls, axes, run, traffic, options, output)
-    refuse_server_options(traffic, served_models, api_key)
+    threshold = None if gate is None else gate / 100
+    options = ServerOptions(
+        served_models=served_models, api_key=api_key, timeout=timeout, threshold=threshold, budget=budget
+    )
+    if are_servers(names, has_model_options=bool(binaries or ollama_models or quality or reference)):
+        return bench_servers(names, axes, run, traffic, options, output)
+    refuse_server_options(traffic, options)
 
     from llmtop.operations.benchmarking import Comparison
 
@@ -157,7 +147,7 @@ def bench(
         binaries=binaries or [],
         ollama_models=ollama_models or [],
         timeout=timeout,
-        threshold=None if gate is None else gate / 100,
+        threshold=threshold,
         budget=budget,
         quality=quality,
         reference=reference,

@@ -1,0 +1,115 @@
+"""Checks a load test's options, and makes its plan. `llmtop bench URL` and `llmtop.bench` both come here."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.bench.axes import Value
+from engine.errors import InputError
+from engine.servers.keys import api_key_from
+from llmtop.options.traffic import TrafficOptions
+from llmtop.options.values import SERVER_URL
+from llmtop.requests import RunOptions, flag_of
+
+if TYPE_CHECKING:
+    from engine.bench.servers import LoadPlan
+
+DEFAULT_PROMPT_TOKENS = 128
+DEFAULT_OUTPUT_TOKENS = 64
+ROUNDS_OF_A_COMPARISON = 5
+MOST_SERVERS = 26  # Each is named by a letter.
+MOST_CELLS = 1024
+LOAD_AXES = ("prompt_tokens", "depth")
+LOAD_FLAGS = ("--tokens", "--runs", "--warmup")
+
+
+class ServerOptions(NamedTuple):
+    """The options of `bench` that apply to servers."""
+
+    served_models: list[str] | None
+    api_key: str | None
+    timeout: float
+    threshold: float | None  # the slowdown that fails the gate, as a share; None for no gate
+    budget: float | None
+
+
+def are_servers(names: Sequence[str], *, has_model_options: bool) -> bool:
+    """Tell whether `bench` was given servers. Refuse them beside models, or beside options that only models have."""
+    urls = [name for name in names if SERVER_URL.match(name)]
+    if urls and (len(urls) < len(names) or has_model_options):
+        raise InputError("A server is compared only with other servers. Give URLs alone, or no URL.")
+    return bool(urls)
+
+
+def refuse_server_options(traffic: TrafficOptions, options: ServerOptions) -> None:
+    """Refuse the options that need a server, for a benchmark that has no URL."""
+    flags = traffic.given_flags
+    if options.served_models:
+        flags.append("--served-model")
+    if options.api_key:
+        flags.append("--api-key")
+    if flags:
+        raise InputError(f"{flags[0]} is for a server. Give its URL, or leave that out.")
+
+
+def refuse_what_cannot_apply(
+    urls: Sequence[str], axes: Mapping[str, object], run: RunOptions, options: ServerOptions
+) -> None:
+    """Refuse the options that a running server would ignore, and those that contradict each other."""
+    flags = [flag_of(name) for name in axes if name not in LOAD_AXES]
+    flags += [flag for flag in run.flags if flag not in LOAD_FLAGS]
+    if flags:
+        raise InputError(f"{flags[0]} cannot change a running server. Leave it out, or try `llmtop tune`.")
+    if options.budget is not None and options.threshold is None:
+        raise InputError("With servers, --budget is for --fail-on-regression. Add that, or leave it out.")
+    if run.load.tokens == 0:
+        raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
+    if len(urls) > MOST_SERVERS:
+        raise InputError(f"At most {MOST_SERVERS} servers can be compared. Give fewer.")
+    if options.threshold is not None and len(urls) != 2:
+        raise InputError(f"--fail-on-regression compares two servers, and {len(urls)} were given. Give A and B.")
+    if options.threshold is not None and run.load.runs == 1:
+        raise InputError("One round gives no interval, so the gate could never fail. Give --runs 3 or more.")
+    if options.served_models and len(options.served_models) not in (1, len(urls)):
+        raise InputError("--served-model takes one name, or one for each URL.")
+
+
+def make_plan(
+    urls: Sequence[str],
+    axes: Mapping[str, Sequence[Value]],
+    run: RunOptions,
+    traffic: TrafficOptions,
+    options: ServerOptions,
+) -> "LoadPlan":
+    """Check the options, fill in the defaults of the loads, and find each server's endpoint."""
+    from engine.bench.load.endpoint import find_endpoint
+    from engine.bench.load.own_prompts import read_jobs
+    from engine.bench.server_cells import Limits
+    from engine.bench.servers import LoadPlan
+
+    refuse_what_cannot_apply(urls, axes, run, options)
+    if traffic.prompts and axes:
+        raise InputError("--prompts gives the prompts, so --prompt-tokens and --depth cannot. Give only one kind.")
+    levels = traffic.levels()
+    lengths = [value for value in axes.get("prompt_tokens", [DEFAULT_PROMPT_TOKENS]) if isinstance(value, int)]
+    depths = [value for value in axes.get("depth", [0]) if isinstance(value, int)]
+    if len(urls) * len(levels) * len(lengths) * len(depths) > MOST_CELLS:
+        raise InputError(f"That makes more than {MOST_CELLS:,} cells. Give shorter lists.")
+    tokens = run.load.tokens or DEFAULT_OUTPUT_TOKENS
+    jobs = read_jobs(traffic.prompts, tokens) if traffic.prompts else []
+    key = api_key_from(options.api_key)
+    models: list[str | None] = [*options.served_models] if options.served_models else [None]
+    return LoadPlan(
+        endpoints=[find_endpoint(url, models[place % len(models)], key) for place, url in enumerate(urls)],
+        levels=levels,
+        prompt_tokens=lengths,
+        depths=depths,
+        output_tokens=tokens,
+        requests=traffic.requests,
+        rounds=run.load.runs or (ROUNDS_OF_A_COMPARISON if len(urls) > 1 else 1),
+        warmup=run.load.warmup,
+        jobs=jobs,
+        limits=Limits(traffic.max_ttft, traffic.max_tpot),
+        timeout=options.timeout,
+        threshold=options.threshold,
+        budget_s=options.budget,
+    )
