@@ -143,6 +143,12 @@ ENGINE_AXES = tuple(axis for axis in AXES if axis.place == "settings" and axis.e
 AXIS_OPTIONS = tuple(axis.name for axis in (ENGINE, *ENGINE_AXES, *SHARED_AXES))  # the options that take a list
 
 
+def label_of(shown: Mapping[Axis, str]) -> str:
+    """Returns values as a command line has them, each after its axis's flag. Empty ones are left out."""
+    words = [f"{axis.flag} {text}" if axis.flag else text for axis, text in shown.items() if text]
+    return " ".join(words)
+
+
 def flag_axis(flag: str) -> Axis:
     """Returns an axis for a flag that is not in the table. Its values are text, and go to a command line unchanged."""
     if not re.fullmatch(r"--?[A-Za-z][A-Za-z0-9_.-]*", flag):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from engine.bench.axes import AXES, MODEL, PEERS, Axis, Value, flag_axis
+from engine.bench.axes import AXES, MODEL, PEERS, Axis, Value, flag_axis, label_of
 from engine.inference.profiling.spec import RunSpec
 from engine.progress import Progress
 from engine.records.descriptions import ModelInfo
@@ -111,11 +111,7 @@ class Cell:
 
     def label(self, axes: Iterable[Axis]) -> str:
         """Returns the values on some axes as a command line has them, such as `model.gguf --threads 2`."""
-        words = []
-        for axis in axes:
-            if text := self.shown(axis):
-                words.append(f"{axis.flag} {text}" if axis.flag else text)
-        return " ".join(words)
+        return label_of({axis: self.shown(axis) for axis in axes})
 
     def peer_options(self) -> dict[str, Value]:
         """Returns the settings that the user gave, as the cell's outside program spells them."""

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -31,6 +32,18 @@ FILLER_TOKENS = 64
 MAX_LOGITS_BYTES = 2 << 30
 
 
+class Side(NamedTuple):
+    """One of the two things that are compared: a model on an engine, or a file of logits."""
+
+    given: str  # as the user named it
+    path: Path
+    engine: str | None = None
+
+    def called(self, name: str) -> str:
+        """Returns a long or a short name of this side, with its engine if it has one."""
+        return f"{name} on {self.engine}" if self.engine else name
+
+
 def has_prompt(load: Load) -> bool:
     """Says whether the user gave a prompt, in any of its forms."""
     return any(prompt is not None for prompt in (load.prompt, load.ids, load.prompt_tokens))
@@ -54,17 +67,19 @@ def is_wrong(row: Agreement) -> bool:
     return row.verdict in ("differs", "not finite")
 
 
-def verdict(model: str, against: str, tolerance: Tolerance, positions: list[Agreement]) -> Verification:
+def verdict(ours: Side, theirs: Side, tolerance: Tolerance, positions: list[Agreement]) -> Verification:
     """Sums up the positions. They pass if none is wrong and their mean KL divergence is within the tolerance."""
     divergences = [row.kl for row in positions if row.kl is not None]
     kl_mean = statistics.fmean(divergences) if len(divergences) == len(positions) else None
     same_top_tokens = [row for row in positions if row.verdict == "same"]
+    our_name, their_name = short_names([ours.given, theirs.given])
     result = Verification(
         passed=not any(map(is_wrong, positions)) and kl_mean is not None and kl_mean <= tolerance.kl,
         kl_mean=kl_mean,
         top1_agreement=len(same_top_tokens) / len(positions),
-        model=model,
-        against=against,
+        model=ours.called(str(ours.path)),
+        against=theirs.called(str(theirs.path)),
+        titles=(ours.called(our_name), theirs.called(their_name)),
         tolerance=tolerance,
         positions=positions,
     )
@@ -119,10 +134,8 @@ def against_logits(
     listed = {row.position: row for row in theirs.positions}
     rows = enumerate(logits_of(backend, ids))
     positions = [listed_agreement(place, ours, listed[place], tolerance) for place, ours in rows if place in listed]
-    result = verdict(f"{file.path} on {backend.info.title}", str(path), tolerance, positions)
-    name, other_name = short_names([request.model, str(path)])
-    result.titles = f"{name} on {backend.info.title}", other_name
-    return result
+    our_side = Side(request.model, file.path, backend.info.title)
+    return verdict(our_side, Side(str(path), path), tolerance, positions)
 
 
 def paired_types(file: ModelFile, other: ModelFile) -> Iterator[tuple[str, str]]:
@@ -175,9 +188,9 @@ def verify(
     for place, (our_logits, their_logits) in enumerate(rows):
         link.progress("Comparing logits", place, len(ids))
         positions.append(agreement(place, our_logits, their_logits, tolerance))
-    result = verdict(f"{file.path} on {ours.info.title}", f"{other.path} on {theirs.info.title}", tolerance, positions)
-    name, other_name = short_names([request.model, request.model if other is file else against])
-    result.titles = f"{name} on {ours.info.title}", f"{other_name} on {theirs.info.title}"
+    our_side = Side(request.model, file.path, ours.info.title)
+    their_side = Side(request.model if other is file else against, other.path, theirs.info.title)
+    result = verdict(our_side, their_side, tolerance, positions)
     if not result.passed and find_cause:
         ours.restore(our_empty_state)
         theirs.restore(their_empty_state)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from engine.bench.axes import LIBRARY, MODEL, OLLAMA, PROGRAM, Axis
+from engine.bench.axes import LIBRARY, MODEL, OLLAMA, PROGRAM, Axis, label_of
 from engine.bench.cells import Cell, varying
 from engine.records.names import short_names
 
@@ -23,13 +23,11 @@ def short_values(cells: Sequence[Cell], axis: Axis) -> list[str]:
 
 def short_labels(cells: Sequence[Cell], axes: Sequence[Axis]) -> list[str]:
     """Returns what `Cell.label` does for each cell, with short names in place of paths."""
-    labels: list[list[str]] = [[] for _ in cells]
-    for axis in axes:
-        for words, value in zip(labels, short_values(cells, axis), strict=True):
-            repeats_the_engine = axis is PROGRAM and any(word.endswith(f" {value}") for word in words)
-            if value and not repeats_the_engine:
-                words.append(f"{axis.flag} {value}" if axis.flag else value)
-    return [" ".join(words) for words in labels]
+    programs = {name for name in short_values(cells, PROGRAM) if name}
+    if len(programs) < 2:  # The engine's name already tells a single program from the other cells.
+        axes = [axis for axis in axes if axis is not PROGRAM]
+    columns = {axis: short_values(cells, axis) for axis in axes}
+    return [label_of({axis: values[row] for axis, values in columns.items()}) for row in range(len(cells))]
 
 
 def rival_names(cells: Sequence[Cell]) -> list[str]:
