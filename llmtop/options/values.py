@@ -8,8 +8,10 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
+from engine.errors import InputError
 from engine.machine import default_threads, usable_cores
 from engine.settings import GPU_LAYER_WORDS, MAX_PROMPT_BYTES
+from engine.text_files import read_text_file
 from llmtop.sizes import expand_size
 
 SERVER_URL = re.compile(r"https?://(?!(www\.)?(hf|huggingface)\.co/)", re.IGNORECASE)  # the hub's are models
@@ -92,17 +94,11 @@ def recording_path(name: str) -> Path | None:
 
 
 def prompt_file(name: str) -> str:
-    """Read a prompt from a UTF-8 file, and drop a byte order mark."""
+    """Read a prompt from a file. click puts the option's name before the message of a ValueError."""
     try:
-        with Path(name).expanduser().open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_PROMPT_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {name}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"{name} is not UTF-8 text. Save it in that encoding.") from None
-    if len(text) > MAX_PROMPT_BYTES:
-        raise ValueError(f"{name} has more than {MAX_PROMPT_BYTES:,} characters. Use a shorter one.")
-    return text
+        return read_text_file(Path(name), MAX_PROMPT_BYTES)
+    except InputError as error:
+        raise ValueError(str(error)) from None
 
 
 def thread_sweep() -> list[int]:

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from engine.bench.load.streaming import Job
 from engine.errors import InputError
 from engine.settings import MAX_CONTEXT
+from engine.text_files import read_text_file
 
 MOST_CHARACTERS = 256 << 20
 EXPECTED_FORMAT = 'Each line is {"prompt": "..."} or {"messages": [...]}, with "max_tokens" if you like'
@@ -24,15 +25,7 @@ class Entry(Struct):
 
 def read_jobs(path: Path, output_tokens: int) -> list[Job]:
     """Give a job for each line that is not blank. No error quotes a line, since it holds a prompt."""
-    try:
-        with path.expanduser().open(encoding="utf-8-sig") as file:
-            text = file.read(MOST_CHARACTERS + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
-    if len(text) > MOST_CHARACTERS:
-        raise InputError(f"{path} has more than {MOST_CHARACTERS:,} characters. Use a part of it.")
+    text = read_text_file(path, MOST_CHARACTERS)
     jobs = []
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
