@@ -19,7 +19,7 @@ MOST_INFERRED_SEQUENCES = 256
 
 
 @dataclass(eq=False)  # Two of them are the same only if they are one object.
-class Progress:
+class RequestProgress:
     """How far one request has come. Its times count from the start of the stream."""
 
     request: Request
@@ -44,11 +44,11 @@ class Progress:
 class Fork(NamedTuple):
     """Several completions of one prompt each sample its last row, and then go on in sequences of their own."""
 
-    parent: Progress
+    parent: RequestProgress
     draw: Draw
 
 
-def counted_position(progress: Progress | None, span: RawSpan) -> int:
+def counted_position(progress: RequestProgress | None, span: RawSpan) -> int:
     """Infer a span's position from the tokens before it, since the graph of a model without RoPE shows none."""
     if progress is None:
         return 0
@@ -72,9 +72,9 @@ class Requests:
         self.model = model
         self.ids = ids
         self.origin_ns = origin_ns
-        self.by_sequence: dict[int, Progress] = {}
-        self.of_latest_batch: list[Progress] = []  # for each span
-        self.replaced: list[Progress] = []  # whose last record is still due
+        self.by_sequence: dict[int, RequestProgress] = {}
+        self.of_latest_batch: list[RequestProgress] = []  # for each span
+        self.replaced: list[RequestProgress] = []  # whose last record is still due
         self.forks: dict[int, Fork] = {}  # of the latest batch, by sampler
         self.has_sampler = False
         self.runs_ahead = False  # Ollama's own engine passes even the last token of a request through the model.
@@ -129,13 +129,13 @@ class Requests:
         idle = (sequence for sequence, progress in free.items() if progress.request.ended_ns is not None)
         return next(idle, len(self.by_sequence) % MOST_INFERRED_SEQUENCES)
 
-    def was_part_of_a_prompt(self, progress: Progress, span: RawSpan) -> bool:
+    def was_part_of_a_prompt(self, progress: RequestProgress, span: RawSpan) -> bool:
         """Some programs compute logits after each part of a prompt, and read only the last."""
         if progress.sampler is not None or progress.has_generated_span or span.position != progress.next_position:
             return False
         return self.has_sampler or span.tokens > 1
 
-    def continues(self, progress: Progress, span: RawSpan, draws: list[Draw]) -> bool:
+    def continues(self, progress: RequestProgress, span: RawSpan, draws: list[Draw]) -> bool:
         """Tell whether a span belongs to the request that its sequence has been serving."""
         if not progress.is_generating:
             return span.position == progress.next_position
@@ -145,7 +145,7 @@ class Requests:
             return draws[0].sampler == progress.sampler
         return span.position == progress.next_position and span.tokens == 1
 
-    def begin(self, sequence: int, span: RawSpan, batch: Batch) -> Progress:
+    def begin(self, sequence: int, span: RawSpan, batch: Batch) -> RequestProgress:
         """Start a new request in a sequence. What lies before its first span came from the cache."""
         if earlier := self.by_sequence.get(sequence):
             self.end(earlier)
@@ -159,7 +159,7 @@ class Requests:
             prompt_tokens=span.position,
             cached_tokens=span.position,
         )
-        progress = Progress(request, span_start=-1, next_position=span.position, latest_ns=arrived_ns)
+        progress = RequestProgress(request, span_start=-1, next_position=span.position, latest_ns=arrived_ns)
         progress.is_generating = self.may_lack_prompts and span.tokens == 1
         if self.is_after_gap and span.position > 0:
             progress.is_generating = span.outputs == span.tokens
@@ -169,7 +169,7 @@ class Requests:
         self.by_sequence[sequence] = progress
         return progress
 
-    def take_up(self, fork: Fork, sequence: int, span: RawSpan, batch: Batch) -> Progress:
+    def take_up(self, fork: Fork, sequence: int, span: RawSpan, batch: Batch) -> RequestProgress:
         """Go on with one of several completions. All but the first have the whole prompt from its cache."""
         progress = fork.parent
         if self.by_sequence.get(sequence) is not progress:
@@ -179,7 +179,7 @@ class Requests:
         self.count_draw(progress, fork.draw)
         return progress
 
-    def advance(self, progress: Progress, span: RawSpan, draws: list[Draw], batch: Batch) -> Span:
+    def advance(self, progress: RequestProgress, span: RawSpan, draws: list[Draw], batch: Batch) -> Span:
         """Count a span's tokens, and those that were sampled from it."""
         request = progress.request
         is_generated = progress.is_generating
@@ -202,7 +202,7 @@ class Requests:
             rejected = count_draft(request, span, request.generated_tokens - generated_before, is_replay=is_replay)
         return Span(request.id, span.position, span.tokens, span.outputs, is_generated, rejected)
 
-    def move_past(self, progress: Progress, span: RawSpan, batch: Batch) -> None:
+    def move_past(self, progress: RequestProgress, span: RawSpan, batch: Batch) -> None:
         """Move a request to the end of a span, and open it again if it was taken to be over."""
         if span.position < progress.span_start:  # The context was shifted.
             progress.last_drawn = span.position - 1
@@ -213,7 +213,9 @@ class Requests:
         progress.is_news = not batch.is_warm_up
         progress.request.ended_ns = None
 
-    def has_unsampled_token(self, progress: Progress, span: RawSpan, batch: Batch, *, is_generated: bool) -> bool:
+    def has_unsampled_token(
+        self, progress: RequestProgress, span: RawSpan, batch: Batch, *, is_generated: bool
+    ) -> bool:
         """Tell whether a span gave a token although the probe sees no sampler.
 
         Ollama samples in Go, unseen, from every row of logits. llama-bench never samples, and feeds its own tokens.
@@ -225,7 +227,7 @@ class Requests:
             return not is_spare_pass
         return span.outputs > 0 and not batch.is_hooked
 
-    def count_draw(self, progress: Progress, draw: Draw) -> None:
+    def count_draw(self, progress: RequestProgress, draw: Draw) -> None:
         """Count a sample as a generated token, unless its row was sampled before."""
         progress.sampler = draw.sampler
         progress.latest_ns = max(0, draw.end - self.origin_ns)
@@ -241,13 +243,13 @@ class Requests:
         self.count_draw(progress, draw)
         progress.request.ended_ns = progress.latest_ns
 
-    def count_token(self, progress: Progress, at_ns: int) -> None:
+    def count_token(self, progress: RequestProgress, at_ns: int) -> None:
         progress.request.generated_tokens += 1
         progress.is_news = True
         if progress.request.first_token_ns is None:
             progress.request.first_token_ns = at_ns
 
-    def end(self, progress: Progress) -> None:
+    def end(self, progress: RequestProgress) -> None:
         """A request is taken to be over when work goes on without it. If it comes back, it is opened again."""
         request = progress.request
         if request.ended_ns is None:
