@@ -28,13 +28,16 @@ class Memory(NamedTuple):
 
 
 class Backend(Protocol):
-    """An engine with one model loaded. `position` is the number of tokens in its context."""
+    """An engine with one model loaded."""
 
     info: EngineInfo
     settings: Settings  # as they took effect
     stages: list[Stage]  # may grow
     placements: list[Placement]  # once it is compiled; empty if no device is in use
-    position: int
+
+    @property
+    def position(self) -> int:
+        """The number of tokens in the context."""
 
     def compile(self, batches: bool) -> None:
         """Do now what would otherwise slow the first step."""

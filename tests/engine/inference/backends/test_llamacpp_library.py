@@ -64,7 +64,7 @@ def test_steps_run_on_a_pool_of_the_chosen_size(tiny):
     empty = backend.snapshot()
     expected = backend.forward([5]).copy()
     backend.set_threads(2)
-    pool = backend.pools.by_threads[2]
+    pool = backend.context.pools.by_threads[2]
     unused = ctypes.string_at(pool, 128)  # ggml notes the graph that it computes near the start of the pool.
     for threads in (2, 1, 2):
         backend.set_threads(threads)
