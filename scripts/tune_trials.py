@@ -112,8 +112,7 @@ def hold_against_grid(name: str, usage: Usage, good: Command) -> Command:
     began_at = time.monotonic()
     best_cell = max(cells, key=lambda cell: measure(usage, meter, usage.changed(start, cell)))
     grid_s = time.monotonic() - began_at
-    servers = len(tuning.trials) + 2 * len(tuning.gain.winner_samples)
-    times = f"tune took {tune_s:.0f} s for {servers} servers, and the grid {grid_s:.0f} s for {len(cells)}"
+    times = f"tune took {tune_s:.0f} s with {len(tuning.trials)} trials, and the grid {grid_s:.0f} s with {len(cells)}"
     print(f"{name}: {times}: {tune_s / grid_s:.0%}", flush=True)
 
     best = usage.changed(start, best_cell)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from engine.bench.tune.search import Plan
+from engine.bench.tune.plan import Plan
 from engine.bench.tune.search import tune as search
 from engine.errors import InputError
 from engine.progress import silent

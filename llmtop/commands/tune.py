@@ -55,7 +55,7 @@ def tune(
       llmtop tune --for throughput --concurrency 8 --max-tpot 100 -- llama-server -m model.gguf -c 8192
       llmtop tune --for prefill --try=-ctk=q8_0 --keep=-t -- llama-server -m model.gguf -t 6
     """
-    from engine.bench.tune.search import Plan
+    from engine.bench.tune.plan import Plan
     from engine.bench.tune.search import tune as search
     from llmtop.exports.tune import csv_rows, document
 

@@ -1,6 +1,7 @@
 """The report of `tune`."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import asdict
@@ -28,20 +29,22 @@ def headline(tuning: Tuning) -> list[str]:
     return lines + tuning.notes
 
 
-def trial_row(trial: Trial, *, is_first: bool) -> list[str]:
+def trial_row(trial: Trial, earlier: Sequence[Trial]) -> list[str]:
     """Give one row of the table of trials. The first trial is the user's own command."""
-    changes = described(trial.changes)
+    is_first = not earlier
+    name = "your command" if is_first else described(trial.changes) or "the best"
+    if any(other.command == trial.command for other in earlier):
+        name += ", again"
     outcome = trial.error or ("kept" if trial.was_kept and not is_first else "")
     if not trial.is_within_limits:
         outcome = f"{outcome} over the latency limit".lstrip()
     gave = percent(trial.ratio - 1, 0, "+") if trial.ratio and not is_first else ""
-    name = "your command" if is_first else changes or "the best, again"
     return [name, figure(trial.value), gave, figure(trial.seconds), outcome]
 
 
 def document(tuning: Tuning) -> Document:
     """Give the whole report."""
-    trials = [trial_row(trial, is_first=number == 0) for number, trial in enumerate(tuning.trials)]
+    trials = [trial_row(trial, tuning.trials[:number]) for number, trial in enumerate(tuning.trials)]
     proof = []
     if tuning.gain.baseline_samples:
         pairs = counted(len(tuning.gain.baseline_samples), "pair")

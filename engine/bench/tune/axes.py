@@ -19,7 +19,7 @@ SMALL_BATCHES = (512, 128, 32)
 DRAFT_LENGTHS = (3, 0, 1, 6, 12)
 ALL_LAYERS = 999  # for -ngl, when the model's number of layers is unknown
 NEGLIGIBLE_SHARE = 0.03  # of the time; no setting can gain more than its stages take
-# The flags that each finding points to. They are tried first.
+# The flags that each finding points to. They are tried first, and not dropped after one trial.
 FLAGS_OF_FINDING = {
     "too_many_threads": ("-t", "-tb"),
     "busy_machine": ("-t", "-tb"),
@@ -233,12 +233,18 @@ AXES: tuple[Callable[[Facts], Axis | Skipped], ...] = (
 )  # fmt: skip
 
 
+def suspected_flags(facts: Facts) -> list[str]:
+    """List the flags that the findings point to, the likeliest first."""
+    findings = facts.report.findings if facts.report else []
+    flags = [flag for finding in findings for flag in FLAGS_OF_FINDING.get(finding.name, ())]
+    if facts.goal.objective == "prefill" and facts.number("-ub", DEFAULT_MICRO_BATCH) < facts.goal.prompt_tokens // 4:
+        flags.append("-ub")
+    return flags
+
+
 def in_order(facts: Facts) -> list[Callable[[Facts], Axis | Skipped]]:
     """Put the axes that the findings point to first."""
-    findings = facts.report.findings if facts.report else []
-    first = [flag for finding in findings for flag in FLAGS_OF_FINDING.get(finding.name, ())]
-    if facts.goal.objective == "prefill" and facts.number("-ub", DEFAULT_MICRO_BATCH) < facts.goal.prompt_tokens // 4:
-        first.append("-ub")
+    first = suspected_flags(facts)
 
     def rank(make_axis: Callable[[Facts], Axis | Skipped]) -> int:
         flag = make_axis(facts).flag

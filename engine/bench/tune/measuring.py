@@ -43,12 +43,6 @@ class Score(NamedTuple):
     tpot_ms: float | None
     is_within_limits: bool
 
-    def beats(self, other: "Score", margin: float) -> bool:
-        """Tell whether this score is better by more than a share of the other. The limits come before speed."""
-        if self.is_within_limits != other.is_within_limits:
-            return self.is_within_limits
-        return self.value > other.value * (1 + margin)
-
 
 def value_of(objective: Objective, exchanges: Sequence[Exchange], seconds: float) -> float | None:
     """Give the tok/s of an objective.

@@ -1,11 +1,15 @@
 """The result of `tune`, which is also its JSON format."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal
 
 from msgspec import Struct
 
 from engine.analysis.results import Finding
 from engine.records.descriptions import Machine
+from engine.redaction import MASK, redacted
+from engine.servers.commands import KEY_NAME
 
 Objective = Literal["decode", "prefill", "throughput"]
 
@@ -62,3 +66,12 @@ class Tuning(Struct, kw_only=True):
 def described(changes: dict[str, str]) -> str:
     """Write some changes as flags with their values."""
     return " ".join(f"{flag} {value}" for flag, value in changes.items())
+
+
+def masked(command: Sequence[str]) -> list[str]:
+    """Hide the keys in a command. All else stays, so that it can be pasted."""
+    words = []
+    for previous, word in pairwise(("", *command)):
+        is_key = previous.startswith("-") and KEY_NAME.search(previous)
+        words.append(MASK if is_key else redacted(word))
+    return words

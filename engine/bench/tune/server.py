@@ -44,6 +44,13 @@ class TooSlow(TrialFailed):
         super().__init__("it was too slow to finish in its share of the budget")
 
 
+class NotLoaded(TrialFailed):
+    """A trial's server was still loading its model at the end of its time."""
+
+    def __init__(self) -> None:
+        super().__init__("it had not loaded when its time was up")
+
+
 class Started(NamedTuple):
     """A trial's server, once it has loaded its model."""
 
@@ -98,7 +105,7 @@ def wait_until_loaded(process: subprocess.Popen[bytes], url: str, log: IO[bytes]
             if props := client.get("/props", 1.0).json(Props):
                 return props
         time.sleep(POLL_SECONDS)
-    raise TrialFailed("it had not loaded when its time was up")
+    raise NotLoaded
 
 
 @contextmanager

@@ -2,58 +2,15 @@
 
 import itertools
 import shlex
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 
 import pytest
 
-from engine.bench.load.traffic import Level
-from engine.bench.tune import axes, search, usage
 from engine.bench.tune.answers import are_the_same
-from engine.bench.tune.measuring import Goal, Meter, Score
 from engine.bench.tune.server import TooSlow, TrialFailed
 from engine.errors import InputError
-from engine.progress import silent
-from engine.servers.llama_server import Defaults, Props
 from llmtop.exports.plain import as_markdown, as_text
 from llmtop.exports.tune import document
-
-HELP = "-t, --threads N  a\n--port PORT  b\n-c, --ctx-size N  c\n-fa, --flash-attn  d\n-ctk TYPE  e\n--api-key KEY  f"
-COMMAND = ("server", "-c", "512", "-t", "16")
-ANSWER = {1: -0.5, 2: -1.5}
-
-
-@pytest.fixture
-def tune(monkeypatch):
-    """Gives a function that tunes a server whose speed is `speed_of(its flags as a line)`. Each load takes 2 s."""
-    clock = SimpleNamespace(now=0.0)
-
-    @contextmanager
-    def trial_server(flags, command, *_):
-        context = Defaults(n_ctx=int(flags.value_in(command, "-c")))
-        yield SimpleNamespace(line=" ".join(command), url="", props=Props("b1", default_generation_settings=context))
-
-    def run(speed_of, *, command=COMMAND, budget=300, tried=None, kept=(), answer_of=lambda _: ANSWER, slowest=0):
-        def measure(_, server, deadline):
-            if clock.now + 2 > deadline:
-                clock.now = deadline
-                raise TooSlow
-            clock.now += 2
-            speed = speed_of(server.line)
-            return Score(speed, None, None, is_within_limits=speed >= slowest)
-
-        monkeypatch.setattr(Meter, "measure", measure)
-        monkeypatch.setattr(search, "ask_for_answers", lambda server, _: [answer_of(server.line)])
-        goal = Goal("decode", Level(concurrency=1), requests=1, prompt_tokens=8, output_tokens=4)
-        return search.tune(search.Plan(command, goal, budget, tried or {}, kept), silent)
-
-    monkeypatch.setattr(usage, "output_of", lambda _: HELP)
-    monkeypatch.setattr(axes, "thread_counts", lambda: [4, 2])
-    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(search, "trial_server", trial_server)
-    monkeypatch.setattr(search, "probe_variables", lambda *_: {})
-    monkeypatch.setattr(search, "profiled", lambda _: nullcontext(SimpleNamespace(report=lambda: None)))
-    return run
+from tests.simulated_tuning import ANSWER, COMMAND, tune
 
 
 def best_at_two_threads(line):
@@ -69,7 +26,7 @@ def failing(where, error):
     return speed_of
 
 
-def test_a_clear_gain_is_proven_by_the_fewest_pairs(tune):
+def test_a_clear_gain_is_proven_by_the_fewest_pairs():
     result = tune(best_at_two_threads)
     assert result.verdict == "faster"
     assert result.best.command == ["server", "-c", "512", "-t", "2"]
@@ -78,7 +35,7 @@ def test_a_clear_gain_is_proven_by_the_fewest_pairs(tune):
     assert [trial.changes for trial in result.trials] == [{}, {"-t": "4"}, {"-t": "2"}, {"-fa": "on"}]
 
 
-def test_a_lucky_trial_gives_no_change(tune):
+def test_a_lucky_trial_gives_no_change():
     speeds = itertools.chain([10, 20], itertools.repeat(10))
     result = tune(lambda _: next(speeds))
     assert result.verdict == "no change"
@@ -86,7 +43,7 @@ def test_a_lucky_trial_gives_no_change(tune):
     assert result.notes == ["The search favoured -t 4, but fresh runs did not prove a gain."]
 
 
-def test_other_answers_give_no_change(tune):
+def test_other_answers_give_no_change():
     result = tune(best_at_two_threads, answer_of=lambda line: {3: -0.1} if "-t 2" in line else ANSWER)
     assert (result.verdict, result.same_answers, result.best.command) == ("no change", False, list(COMMAND))
 
@@ -97,53 +54,53 @@ def test_answers_may_differ_by_rounding():
     assert not are_the_same([{}], [ANSWER])
 
 
-def test_a_crash_is_a_result(tune):
+def test_a_crash_is_a_result():
     result = tune(failing("-t 4", TrialFailed("it ended with SIGSEGV")))
     assert result.trials[1].error == "it ended with SIGSEGV"
     assert result.changes == {"-t": "2"}
 
 
-def test_ctrl_c_keeps_the_trials(tune):
+def test_ctrl_c_keeps_the_trials():
     result = tune(failing("-fa", KeyboardInterrupt()))
     assert result.interrupted
     assert [trial.value for trial in result.trials] == [10, 10, 30]
     assert result.verdict == "no change"
 
 
-def test_a_start_that_is_too_slow_ends_in_advice(tune):
+def test_a_start_that_is_too_slow_ends_in_advice():
     result = tune(failing("-t 16", TooSlow()))
     assert result.verdict == "no change"
     assert "With -t 2 it did." in as_text(document(result), to_terminal=False)
 
 
 @pytest.mark.parametrize("budget", [5, 9, 14, 20])
-def test_the_budget_is_kept(tune, budget):
+def test_the_budget_is_kept(budget):
     assert tune(best_at_two_threads, budget=budget).seconds <= budget
 
 
-def test_a_limit_that_nothing_keeps_gives_no_change(tune):
+def test_a_limit_that_nothing_keeps_gives_no_change():
     result = tune(best_at_two_threads, slowest=50)
     assert (result.verdict, result.notes) == ("no change", ["No command that was tried keeps the latency limit."])
 
 
-def test_try_adds_an_axis_and_keep_fixes_one(tune):
+def test_try_adds_an_axis_and_keep_fixes_one():
     result = tune(lambda line: 20 if "q8_0" in line else 10, tried={"-ctk": ["q8_0"]}, kept=["--threads"])
     assert result.best.command == [*COMMAND, "-ctk", "q8_0"]
     assert all("16" in trial.command for trial in result.trials)
 
 
-def test_a_smaller_context_is_refused(tune):
+def test_a_smaller_context_is_refused():
     result = tune(lambda line: 20 if "-c 256" in line else 10, tried={"-c": ["256"]})
     assert result.trials[1].error == "each request would get a context of 256, and not 512"
 
 
 @pytest.mark.parametrize("tried", [{"--none": ["1"]}, {"--port": ["1"]}, {"-fa": ["auto"]}, {"-t": ["1"]}])
-def test_a_try_that_could_have_no_effect_is_refused(tune, tried):
+def test_a_try_that_could_have_no_effect_is_refused(tried):
     with pytest.raises(InputError, match=next(iter(tried))):
         tune(best_at_two_threads, tried=tried, kept=["--threads"])
 
 
-def test_the_command_can_be_pasted(tune):
+def test_the_command_can_be_pasted():
     words = (*COMMAND, "-m", "two  spaces_*/" + "long " * 60, "--chat-template", "chatml", "--api-key")
     parts = document(tune(lambda _: 10, command=(*words, "abc")))
     line = shlex.join([*words, "***"])

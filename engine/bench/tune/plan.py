@@ -1,0 +1,47 @@
+"""What a search was asked for, and the checks of that before any server starts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from engine.bench.tune.measuring import Goal
+from engine.bench.tune.server import OWN_TO_THE_REAL_SERVER
+from engine.bench.tune.usage import Command, Usage, program_words
+from engine.errors import InputError
+from engine.servers.commands import hide_keys, unwrapped
+
+
+class Plan(NamedTuple):
+    """What `llmtop tune` was asked for."""
+
+    command: Command
+    goal: Goal
+    budget_s: float
+    tried: Mapping[str, Sequence[str]]  # further axes
+    kept: Sequence[str]  # flags that stay as they are
+
+
+def check_flags(plan: Plan, usage: Usage) -> None:
+    """Refuse a --try or a --keep that could have no effect."""
+    for flag in (*plan.tried, *plan.kept):
+        if flag not in usage.flags:
+            raise InputError(f"This llama-server has no flag {flag}. Spell it as its --help does, with the dashes.")
+    for flag, values in plan.tried.items():
+        spellings = set(usage.flags[flag].names)
+        if not spellings.isdisjoint(plan.kept):
+            raise InputError(f"{flag} is given to both --try and --keep. Leave one out.")
+        if not spellings.isdisjoint(OWN_TO_THE_REAL_SERVER):
+            raise InputError(f"Trials run without your {flag}, so it cannot be tried. Leave that --try out.")
+        if not usage.flags[flag].takes_value and not set(values) <= {"on", "off"}:
+            raise InputError(f"{flag} is a switch in this llama-server. Give --try={flag}=on,off.")
+
+
+def checked_usage(plan: Plan) -> Usage:
+    """Read the flags of the plan's binary, and refuse a plan that does not fit them."""
+    hide_keys(*unwrapped(plan.command, os.environ))  # With env before it, a key may be among the words.
+    program = program_words(plan.command)
+    if not program:
+        raise InputError("The command must begin with the program, as in: llmtop tune -- llama-server -m model.gguf")
+    usage = Usage(program)
+    check_flags(plan, usage)
+    return usage

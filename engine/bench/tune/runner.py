@@ -1,0 +1,95 @@
+"""Runs commands in fresh servers, on the budget's clock, and notes what each run gave."""
+
+import math
+import os
+import time
+
+from engine.analysis.results import Report
+from engine.bench.tune.answers import Answers, ask_for_answers
+from engine.bench.tune.evidence import Evidence
+from engine.bench.tune.measuring import Meter, Score
+from engine.bench.tune.plan import Plan, checked_usage
+from engine.bench.tune.profiling import probe_variables, profiled
+from engine.bench.tune.server import TooSlow, TrialFailed, trial_server
+from engine.bench.tune.usage import Command
+from engine.errors import EngineError
+from engine.progress import Progress
+from engine.servers.commands import unwrapped
+from engine.servers.llama_server import Props
+
+DECODE_SHARE = 0.04  # of the budget, that the user's command may spend on the answers of one round
+
+
+class Runner:
+    """Starts every server of one search."""
+
+    def __init__(self, plan: Plan, progress: Progress) -> None:
+        self.plan = plan
+        self.progress = progress
+        self.began_at = time.monotonic()
+        self.usage = checked_usage(plan)
+        self.meter = Meter(plan.goal)
+        self.evidence = Evidence()
+        self.answers: dict[Command, Answers] = {}
+        self.report: Report | None = None  # of the user's command; the next two are also of that
+        self.context = 0  # that each request gets
+        self.loading_s = 0.0
+
+    @property
+    def elapsed_s(self) -> float:
+        """The seconds of the budget that are spent."""
+        return time.monotonic() - self.began_at
+
+    @property
+    def left_s(self) -> float:
+        """The seconds of the budget that are left."""
+        return self.plan.budget_s - self.elapsed_s
+
+    def show_progress(self, what: str) -> None:
+        """Show what is being done, and how much of the budget is spent."""
+        self.progress(what, int(self.elapsed_s), math.ceil(self.plan.budget_s))
+
+    def measure(self, command: Command, allowed_s: float, *, with_answers: bool = False) -> Score:
+        """Start a fresh server and score it. A command may not win by giving each request less context."""
+        began_at = time.monotonic()
+        deadline = began_at + allowed_s
+        with trial_server(self.usage, command, deadline) as server:
+            context = server.props.default_generation_settings.n_ctx
+            if context < self.context:
+                raise TrialFailed(f"each request would get a context of {context:,}, and not {self.context:,}")
+            score = self.meter.measure(server, deadline)
+            if with_answers:
+                self.answers[command] = ask_for_answers(server, deadline)
+        self.evidence.add(command, score, time.monotonic() - began_at)
+        return score
+
+    def profile_original(self) -> tuple[Props, Score | None, float]:
+        """Run the user's own command under the probe, which later runs do without.
+
+        Give the server's properties, its score, and the seconds that it took. One that is too slow has no score.
+        """
+        command = self.plan.command
+        server_words, _ = unwrapped(command, os.environ)
+        variables = probe_variables(server_words[0], self.progress)
+        self.show_progress("Profiling your command")
+        began_at = time.monotonic()
+        deadline = began_at + self.left_s / 2
+        try:
+            with trial_server(self.usage, command, deadline, variables) as server:
+                self.loading_s = time.monotonic() - began_at
+                with profiled(server.url) as profile:
+                    began_at = time.monotonic()
+                    try:
+                        self.meter.shorten_answers(server, DECODE_SHARE * self.plan.budget_s, deadline)
+                        score = self.meter.measure(server, deadline)
+                    except TooSlow:
+                        score = None
+                    seconds = self.loading_s + time.monotonic() - began_at
+        except TrialFailed as error:
+            remedy = "Check that it starts by itself, or give a lighter load or a larger --budget"
+            raise EngineError(f"Your own command could not be measured: {str(error).rstrip('.')}. {remedy}.") from None
+        self.report = profile.report()
+        self.context = server.props.default_generation_settings.n_ctx
+        if score:
+            self.evidence.add(command, score, seconds)
+        return server.props, score, seconds
