@@ -34,7 +34,7 @@ class Dashboard(Display):
         """Every key shows its effect at once."""
         handled = await super().run_action(action, *arguments, **options)
         for pane in (self.pane, self.view.main):
-            if pane:
+            if pane and not self.help.display:
                 pane.is_stale = True
         if self.main_screen.is_current:
             self.answer()

@@ -29,11 +29,18 @@ from tui.window_cache import WindowCache
 
 REDRAW_SECONDS = 0.4
 READING_SECONDS = 1.0
+GLANCE_SECONDS = 1.0  # The quick panes never stand still for longer, however expensive a full redraw is.
 GIVE_WAY_SECONDS = 0.03  # enough for input to become an event, even a lone escape
 BAR_PADDING = 2  # a cell on each side of the bars, as app.tcss has it
 MIDDLING_HEIGHT = 22
 BANNER_LINES = 2
 LONG_BANNER_LINES = 3  # in a terminal of middling height or more
+
+
+class MainScreen(Screen[None]):
+    """The screen of the panes. They cover it, so Textual is told not to render its own lines."""
+
+    BLANK = True
 
 
 class Display(RaisingApp[None]):
@@ -69,6 +76,10 @@ class Display(RaisingApp[None]):
         self.slowest = SlowestTokens(source.history)
         self.drawn_state: object = None
         self.drawn_at = time.monotonic()
+        self.glanced_state: object = None
+        self.glanced_at = self.drawn_at  # when the quick panes were last drawn, alone or with the others
+        self.footer_key: object = None  # what the footer was made from
+        self.footer = Text()
         self.cpu_seconds_then = time.thread_time()  # of this thread, when the last timed redraw began
 
     @property
@@ -91,6 +102,9 @@ class Display(RaisingApp[None]):
         """Whether the screens are being removed. Queued messages and timers still arrive then, and must not draw."""
         return not self.is_running
 
+    def get_default_screen(self) -> Screen[None]:
+        return MainScreen(id="_default")
+
     def compose(self) -> ComposeResult:
         yield from (self.top, self.banner, *self.all_views, self.bottom, self.help)
 
@@ -112,10 +126,15 @@ class Display(RaisingApp[None]):
         if self.help.display:
             return
         state = (source.status, source.error, source.finished, source.recording, self.size, self.windows.moment_key())
-        if state != self.drawn_state and self.is_time_to_draw():
+        if state == self.drawn_state:
+            return
+        if self.is_time_to_draw():
             self.drawn_state = state
             self.cpu_seconds_then = time.thread_time()
             self.draw()
+        elif state != self.glanced_state and self.is_time_to_glance():
+            self.glanced_state = state
+            self.draw_quick_panes()
 
     def show_notices(self) -> None:
         source = self.source
@@ -130,6 +149,14 @@ class Display(RaisingApp[None]):
         has_stopped = source.paused or source.finished or source.error is not None
         awaits_first_token = not source.history.readings and not (self.window and self.window.token)
         return has_stopped or awaits_first_token or self.has_news() or self.has_rested()
+
+    def is_time_to_glance(self) -> bool:
+        """Tell whether the quick panes are drawn now, while a full redraw has to wait."""
+        return self.have_passed(GLANCE_SECONDS, since=self.glanced_at) and self.windows.can_glance()
+
+    def have_passed(self, seconds: float, since: float) -> bool:
+        """Half a tick is taken off, so that the nearest tick draws."""
+        return time.monotonic() - since >= seconds - self.source.poll_seconds / 2
 
     def has_news(self) -> bool:
         """A server's first reading, and a change of its state, do not wait for the next redraw."""
@@ -160,19 +187,29 @@ class Display(RaisingApp[None]):
         wait = min(max(REDRAW_SECONDS, owed), self.source.longest_redraw_seconds)
         if not self.source.history.has_steps:  # Readings come once a second, and only a new layout takes long.
             wait = min(max(wait, READING_SECONDS), 2 * READING_SECONDS)
-        # Half a tick is taken off, so that the nearest tick draws.
-        return time.monotonic() - self.drawn_at >= wait - self.source.poll_seconds / 2
+        return self.have_passed(wait, since=self.drawn_at)
 
     def draw(self) -> None:
         """Show the newest records, in one frame."""
         if self.is_closing:
             return
         self.drawn_at = time.monotonic()
+        self.glanced_at = self.drawn_at
         self.adapt()
         self.windows.update()
         for pane in self.view.panes:
             pane.is_stale = True
         self.share_moment()
+        self.finish_drawing()
+
+    def draw_quick_panes(self) -> None:
+        """Show the newest records in the panes that need no new analysis. The others stay as they are."""
+        if self.is_closing:
+            return
+        self.glanced_at = time.monotonic()
+        self.windows.take_a_glance()
+        self.hand_to_panes()
+        self.draw_top(self.size.width - BAR_PADDING)
         self.finish_drawing()
 
     def answer(self) -> None:
@@ -219,19 +256,19 @@ class Display(RaisingApp[None]):
     def share_moment(self) -> None:
         """Hand the present moment to the view's panes, and draw the bars."""
         width = self.size.width - BAR_PADDING
-        self.hand_to_panes(self.present_moment())
+        self.hand_to_panes()
         self.draw_top(width)
         self.draw_bottom(width)
         if self.window and self.banner.display:
             self.draw_banner(self.window, width)
 
-    def present_moment(self) -> Moment | None:
+    def moment_of(self, window: Window | None) -> Moment | None:
         """Join the figures to the user's choices. There is no moment before the first records."""
-        if self.window is None:
+        if window is None:
             return None
         source = self.source
         return Moment(
-            window=self.window,
+            window=window,
             ahead=source.history.ahead(),
             focus=self.focus,
             phase=self.shown_phase(),
@@ -245,17 +282,26 @@ class Display(RaisingApp[None]):
         """Draw the title and the tabs."""
         palette = PALETTES[self.theme]
         titles = [view.title for view in self.views]
-        tabs = bars.tabs(titles, self.views.index(self.view), self.focus, self.window, width, palette)
-        self.top.set_lines([bars.title(self.source, self.window, width, palette), tabs])
+        window = self.windows.newest
+        tabs = bars.tabs(titles, self.views.index(self.view), self.focus, window, width, palette)
+        self.top.set_lines([bars.title(self.source, window, width, palette), tabs])
 
     def draw_bottom(self, width: int) -> None:
         """Draw the status line and the keys. A server's screen gives an empty status line to its panes."""
         status = self.status_line(width)
-        keys = [(self.key_names(key).split()[0], key.footer) for key in self.usable_keys() if key.footer]
-        footer = bars.footer(keys, width, PALETTES[self.theme])
+        footer = self.footer_line(width)
         has_status_line = bool(status) or "server" not in self.source.offers
         self.bottom.set_class(not has_status_line, "-keys-only")
         self.bottom.set_lines([status, footer] if has_status_line else [footer])
+
+    def footer_line(self, width: int) -> Text:
+        """Give the line of keys, which seldom changes."""
+        footer_key = (self.offers, width, self.theme)
+        if footer_key != self.footer_key:
+            self.footer_key = footer_key
+            keys = [(self.key_names(key).split()[0], key.footer) for key in self.usable_keys() if key.footer]
+            self.footer = bars.footer(keys, width, PALETTES[self.theme])
+        return self.footer
 
     def draw_banner(self, window: Window, width: int) -> None:
         most_lines = LONG_BANNER_LINES if self.size.height >= MIDDLING_HEIGHT else BANNER_LINES
@@ -263,14 +309,16 @@ class Display(RaisingApp[None]):
         self.banner.set_class(len(lines) > BANNER_LINES, "-long")
         self.banner.set_lines(lines)
 
-    def hand_to_panes(self, moment: Moment | None) -> None:
+    def hand_to_panes(self) -> None:
         """Only the main pane says what llmtop waits for, and only if the status line has no progress to show."""
         status = self.source.status
         waiting = "Waiting for the first step…"
         if status:
             waiting = "" if status.total else f"{status.what}…"
+        analysed = self.moment_of(self.window)
+        newest = self.moment_of(self.windows.newest)
         for pane in self.view.panes:
-            pane.take(moment, waiting if pane is self.view.main else "")
+            pane.take(newest if pane.IS_QUICK else analysed, waiting if pane is self.view.main else "")
 
     def status_line(self, width: int) -> Text:
         """Give the line above the keys. It never repeats what a pane says."""

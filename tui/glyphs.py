@@ -39,8 +39,11 @@ def graph(values: Sequence[float], width: int, height: int = 1, top: float | Non
     # Any value above zero gets at least an eighth of a row.
     eighths = [max(1, round(value / top * height * 8)) if value > 0 else 0 for value in values]
     levels = LEVELS if height == 1 else DOTS
-    rows = ("".join(levels[min(max(level - 8 * row, 0), 8)] for level in eighths) for row in reversed(range(height)))
-    return [row.rjust(width) for row in rows]
+    rows = []
+    for row in reversed(range(height)):
+        glyph_of = {level: levels[min(max(level - 8 * row, 0), 8)] for level in set(eighths)}
+        rows.append("".join([glyph_of[level] for level in eighths]).rjust(width))
+    return rows
 
 
 def buckets(count: int, wanted: int) -> list[slice]:

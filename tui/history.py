@@ -249,11 +249,14 @@ class History:
         assert self.header is not None
         now_ns = self.now_ns
         end = bisect_right(self.readings, now_ns, key=lambda reading: reading.at_ns)
-        requests = [request for request in self.requests.values() if request.arrived_ns <= now_ns]
+        requests = list(self.requests.values())[-KEPT_REQUESTS:]
+        if now_ns != END_OF_TIME:
+            arrived = [request for request in self.requests.values() if request.arrived_ns <= now_ns]
+            requests = [request.as_of(now_ns) for request in arrived[-KEPT_REQUESTS:]]
         return Recording(
             self.header,
             steps=[],
             models=list(self.models.values()),
-            requests=[request.as_of(now_ns) for request in requests[-KEPT_REQUESTS:]],
+            requests=requests,
             readings=self.readings[max(0, end - KEPT_READINGS) : end],
         )

@@ -7,15 +7,16 @@ from itertools import islice, takewhile
 
 from engine.analysis.diff import shared_partition
 from engine.analysis.memory import memory_use
-from engine.analysis.phases import undisturbed
+from engine.analysis.phases import latency, tokens_per_second, undisturbed
 from engine.analysis.report import Analysis, main_stretch
-from engine.analysis.results import MemoryUse, Report
+from engine.analysis.results import MemoryUse, Phase, Report, Serving
+from engine.analysis.serving import serving
 from engine.analysis.totals import Totals
 from engine.records.header import Header
 from engine.records.readings import Counters, SystemLoad
 from engine.records.recording import Recording
 from engine.records.stages import DEVICE_GRAPH, Stage
-from engine.records.steps import Step
+from engine.records.steps import Step, of_phase
 from tui.history import KEPT_STEPS, Entry, History
 from tui.palette import Palette
 from tui.recent import RECENT_NS, judge
@@ -169,6 +170,22 @@ class Window:
     def report(self) -> Report:
         return self.analysis.report
 
+    @cached_property
+    def decode(self) -> Phase:
+        """The tokens, speed and latency of the report's decode phase, which need none of the work on stages."""
+        steps = of_phase(self.steps, "decode")
+        timed = undisturbed(self.header, steps)
+        return Phase(
+            tokens=sum(step.tokens for step in steps),
+            tok_s=tokens_per_second(timed),
+            latency_ms=latency(step.wall_ns / 1e6 for step in timed),
+        )
+
+    @cached_property
+    def served(self) -> Serving:
+        """The totals of the requests that the history holds."""
+        return serving(self.stream.requests, self.stream.readings)
+
     @property
     def token(self) -> Step | None:
         """The step that is shown, if it generates a token."""
@@ -196,8 +213,31 @@ class Window:
     def speeds(self) -> list[Entry]:
         """The tokens that speeds are taken from, whatever their settings."""
         tokens = [entry for entry in self.past if entry.step.phase == "decode"]
-        kept = {id(step) for step in undisturbed(self.header, [entry.step for entry in tokens])}
+        timed = undisturbed(self.header, [entry.step for entry in tokens])
+        if len(timed) == len(tokens):
+            return tokens
+        kept = {id(step) for step in timed}
         return [entry for entry in tokens if id(entry.step) in kept]
+
+
+class Glance(Window):
+    """The newest records, with the analysis of a slightly older window. Only the quick panes are given one."""
+
+    def __init__(self, history: History, header: Header, analysed: Window) -> None:
+        super().__init__(history, header)
+        self.analysed = analysed
+
+    @property
+    def report(self) -> Report:
+        return self.analysed.report
+
+    @property
+    def judged(self) -> Report:
+        return self.analysed.judged
+
+    @cached_property
+    def served(self) -> Serving:
+        return self.analysed.served
 
 
 @dataclass(frozen=True)

@@ -25,5 +25,7 @@ def lay_out_now(screen: Screen[Any]) -> None:
 def paint_now(screen: Screen[Any], widgets: Iterable[Widget]) -> None:
     """Send what has changed in these widgets to the terminal. Under a dialog, that is left to Textual."""
     if screen.is_active:
-        screen._compositor.update_widgets(set(widgets))
+        # A hidden widget among them would make Textual work out the place of every widget again.
+        shown = screen._compositor.visible_widgets.keys() & widgets
+        screen._compositor.update_widgets(shown)
         screen._compositor_refresh()

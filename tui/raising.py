@@ -19,8 +19,10 @@ from tui.keyboard import read_keys_promptly
 
 Result = TypeVar("Result")
 INTERRUPTED = 130
-# Textual makes a dozen containers for each line. At Python's default, a new view sets off many collections.
-OBJECTS_BETWEEN_COLLECTIONS = 20_000
+# Textual makes a dozen containers for each line. At Python's default, a new view sets off many collections. With many
+# more objects than these, one collection takes as long as a key's answer.
+OBJECTS_BETWEEN_COLLECTIONS = 4_000
+COLLECTIONS_BEFORE_A_DEEPER_ONE = (2, 50)  # of the youngest generation, and of the middle one
 
 
 def tolerate_any_input() -> None:
@@ -56,7 +58,7 @@ class RaisingApp(App[Result]):
         """Run the app. If it fails, raise its exception once the terminal is restored."""
         tolerate_any_input()
         read_keys_promptly()
-        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS, *COLLECTIONS_BEFORE_A_DEEPER_ONE)
         earlier_handlers = {number: signal.getsignal(number) for number in ending_signals()}
         try:
             result = self.run()
@@ -75,6 +77,11 @@ class RaisingApp(App[Result]):
             # The loop's own `add_signal_handler` would not run while a write to a closed terminal blocks the loop.
             for number in ending_signals():
                 signal.signal(number, partial(self.end_on_signal, asyncio.get_running_loop()))
+
+    def on_ready(self) -> None:
+        """Spare later collections the widgets and their styles, which last as long as the app."""
+        if not self.is_headless:
+            gc.freeze()
 
     def end_on_signal(self, loop: asyncio.AbstractEventLoop, number: int, _frame: FrameType | None) -> None:
         """Exit in order. If the terminal is gone there is nothing to restore, and the signal ends the process."""

@@ -1,6 +1,6 @@
 """Keeps the analysis that is on screen for as long as it holds."""
 
-from tui.moment import Window
+from tui.moment import Glance, Window
 from tui.sources import Source
 
 
@@ -11,7 +11,13 @@ class WindowCache:
         self.source = source
         self.window: Window | None = None
         self.window_key: object = None  # what the window was made from
+        self.glance: Glance | None = None  # at records that are newer than the window
         self.choice: tuple[int | None, int | None] = (None, None)  # the selected place and the chosen model
+
+    @property
+    def newest(self) -> Window | None:
+        """The window that the quick panes and the top bar show."""
+        return self.glance or self.window
 
     def moment_key(self) -> tuple[object, ...]:
         """Give a value that changes whenever there is something new to show."""
@@ -31,6 +37,23 @@ class WindowCache:
         """A key does not wait for an analysis of the steps that came since the last redraw, unless it moves in time."""
         return self.source.is_live and self.window is not None and not self.has_moved()
 
+    def can_glance(self) -> bool:
+        """Tell whether the window's analysis still suits the newest records, which must be of its model."""
+        history = self.source.history
+        window = self.window
+        if window is None or history.selected is not None or self.has_moved():
+            return False
+        if history.has_steps and not window.past:
+            return False
+        header = history.shown_header
+        return header is not None and history.model == window.model and header.settings is window.header.settings
+
+    def take_a_glance(self) -> None:
+        """Look at the newest records without analysing them."""
+        header = self.source.history.shown_header
+        assert header is not None and self.window is not None
+        self.glance = Glance(self.source.history, header, self.window)
+
     def update(self) -> None:
         """Work out new figures, unless those on screen still hold."""
         history = self.source.history
@@ -42,6 +65,7 @@ class WindowCache:
         else:  # What arrives later changes nothing at a selected place.
             key = (history.now_ns, history.selected, history.chosen_model)
         self.note_choice()
+        self.glance = None
         if key != self.window_key:
             self.window_key = key
             self.window = Window(history, header, self.window)

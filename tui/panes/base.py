@@ -49,7 +49,7 @@ class Lines(Widget):
         super().__init__(classes=classes)
         self.lines: list[Text] = []
         self.base = Style()
-        self.line_width = 0
+        self.line_width: int | None = None  # None until `render_line` has measured the widget for this painting
 
     def set_lines(self, lines: list[Text]) -> None:
         before = self.lines
@@ -60,12 +60,13 @@ class Lines(Widget):
             self.refresh(*(Region(0, y, width, 1) for y in changed))
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        # Each of these takes as long to work out as a line does to draw.
-        self.base = self.rich_style
-        self.line_width = self.size.width
+        self.line_width = None
         return super().render_lines(crop)
 
     def render_line(self, y: int) -> Strip:
+        if self.line_width is None:  # Each of these takes as long to work out as a line does to draw.
+            self.base = self.rich_style
+            self.line_width = self.size.width
         line = self.lines[y] if y < len(self.lines) else Text()
         return Strip(segments(line, self.base)).adjust_cell_length(self.line_width, self.base)
 
@@ -80,6 +81,7 @@ class Pane(Lines, can_focus=True):
     NEEDS: ClassVar[tuple[Feature | Ability, ...]]
     UNLESS: ClassVar[Feature | Ability | None] = None  # With this on offer, another pane takes its place.
     TERMS: ClassVar[tuple[str, ...]] = ()  # These are keys of `tui.glossary.MEANINGS`, the least obvious first.
+    IS_QUICK: ClassVar[bool] = False  # It is cheap to draw, and can show a `Glance` between two full redraws.
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)

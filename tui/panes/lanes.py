@@ -37,7 +37,9 @@ def lanes_of(requests: Sequence[Request]) -> list[Lane]:
     unnamed: list[Lane] = []
     for request in sorted(requests, key=lambda request: request.arrived_ns):
         if request.slot is not None:
-            by_slot.setdefault(request.slot, Lane(f"slot {request.slot}", [])).requests.append(request)
+            if request.slot not in by_slot:
+                by_slot[request.slot] = Lane(f"slot {request.slot}", [])
+            by_slot[request.slot].requests.append(request)
             continue
         for lane in unnamed:
             ended_ns = lane.requests[-1].ended_ns
@@ -60,6 +62,8 @@ def cells_of(lane: Lane, start_ns: int, now_ns: int, columns: int) -> list[Cell 
         end_ns = request.ended_ns
         if end_ns is None:
             end_ns = following.arrived_ns if following else now_ns
+        if end_ns < start_ns:
+            continue
         first = column(request.arrived_ns)
         if request.first_token_ns is not None:
             first_of_decode = max(first + 1, column(request.first_token_ns))
@@ -86,6 +90,7 @@ class Lanes(Pane):
     TITLE = "Slots"
     NEEDS = ("requests",)
     TERMS = ("slot", "prefill", "decode")
+    IS_QUICK = True
     marked: int | None = None  # the request that is selected in the table
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:

@@ -26,6 +26,7 @@ class Log(Pane):
     TITLE = "Log"
     NEEDS = ("log",)
     TERMS = ("log",)
+    IS_QUICK = True
 
     def __init__(self, output: Sequence[str], classes: str = "") -> None:
         super().__init__(classes)

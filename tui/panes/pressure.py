@@ -66,6 +66,7 @@ class Faults(Pane):
     TITLE = "Faults and switches"
     NEEDS = ("memory",)
     TERMS = ("faults", "switches")
+    IS_QUICK = True
     COUNTERS = (("minor", "minor_faults"), ("major", "major_faults"), ("switches", "involuntary_switches"))
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
@@ -93,6 +94,7 @@ class Cores(Pane):
     TITLE = "Load of each core"
     NEEDS = ("memory",)
     TERMS = ("core load", "others")
+    IS_QUICK = True
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         readings = [load for load in moment.window.system_loads if load.core_load]

@@ -80,6 +80,7 @@ class Process(Pane):
     TITLE = "Process"
     NEEDS = ("server", "memory")
     TERMS = ("CPU", "waiting", "throttled", "RSS", "faults", "others", "swapped")
+    IS_QUICK = True
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette
@@ -99,6 +100,7 @@ class CpuTime(Pane):
     NEEDS = ("memory",)
     UNLESS = "rates"
     TERMS = ("CPU",)
+    IS_QUICK = True
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette

@@ -100,6 +100,7 @@ class Rates(Pane):
     TITLE = "Speed"
     NEEDS = ("rates",)
     TERMS = ("decode", "prefill", "tok/s", "limit")
+    IS_QUICK = True
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette

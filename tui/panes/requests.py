@@ -103,6 +103,7 @@ class Requests(Pane):
     TITLE = "Requests"
     NEEDS = ("requests",)
     TERMS = ("slot", "cached", "output tokens", "TTFT", "tok/s", "drafts", "pass")
+    IS_QUICK = True
 
     def __init__(self, classes: str = "") -> None:
         super().__init__(classes)

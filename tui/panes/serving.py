@@ -3,7 +3,6 @@
 from rich.text import Text
 
 from engine.analysis.results import Latency
-from engine.analysis.serving import serving
 from engine.analysis.wording import counted
 from tui.glyphs import gauge, graph, labelled, those_that_fit
 from tui.moment import Moment
@@ -33,11 +32,12 @@ class Serving(Pane):
     TITLE = "Serving"
     NEEDS = ("requests",)
     TERMS = ("queued", "output tokens", "TTFT", "TPOT", "p50, p95, p99", "cached", "drafts")
+    IS_QUICK = True
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette
         stream = moment.window.stream
-        served = serving(stream.requests, stream.readings)
+        served = moment.window.served
         counters = [reading.server for reading in stream.readings if reading.server]
         running = counters[-1].running if counters else None
         queued = counters[-1].queued if counters else None

@@ -4,7 +4,7 @@ from rich.text import Text
 
 from engine.analysis.phases import tokens_per_second
 from engine.analysis.report import real_time_factor
-from engine.analysis.results import Report
+from engine.analysis.results import Phase, Report
 from engine.records.steps import Step
 from tui.glyphs import gauge, graph, labelled, those_that_fit
 from tui.moment import Moment, Window
@@ -63,11 +63,11 @@ def speed_graph(
     return lines
 
 
-def graph_labels(report: Report, rows: int, palette: Palette) -> list[Text]:
+def graph_labels(decode: Phase, rows: int, palette: Palette) -> list[Text]:
     """Give what stands to the left of each row of the graph: the speed, and the latencies if there is room."""
-    labels = [Text.assemble((f"{number(report.decode.tok_s):>6}", f"bold {palette.accent}"), " tok/s")]
+    labels = [Text.assemble((f"{number(decode.tok_s):>6}", f"bold {palette.accent}"), " tok/s")]
     if rows >= LEAST_ROWS_FOR_LATENCIES:
-        latency = report.decode.latency_ms
+        latency = decode.latency_ms
         labels.append(Text())
         for name, ms in (("min", latency.min), ("p95", latency.p95), ("max", latency.max)):
             labels.append(labelled(name, f"{figure(ms):>5} ms", palette))
@@ -77,7 +77,7 @@ def graph_labels(report: Report, rows: int, palette: Palette) -> list[Text]:
 def figure_lines(window: Window, width: int, height: int, palette: Palette) -> list[Text]:
     """Give the figures of decode and of prefill, on one line or on a line each."""
     report = window.report
-    latency = report.decode.latency_ms
+    latency = window.decode.latency_ms
     decode = [
         labelled("p50", f"{figure(latency.p50):>4} ms", palette),
         labelled("p99", f"{figure(latency.p99):>4} ms", palette),
@@ -107,12 +107,12 @@ class Speed(Pane):
     TITLE = "Speed"
     NEEDS = ("steps",)
     TERMS = ("tok/s", "p50, p95, p99", "prefill", "TTFT", "bandwidth", "RTF")
+    IS_QUICK = True
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         window = moment.window
-        report = window.report
         palette = moment.palette
-        below = [*figure_lines(window, width, height, palette), bandwidth_meter(report, width, palette)]
+        below = [*figure_lines(window, width, height, palette), bandwidth_meter(window.report, width, palette)]
 
         graph_width = width - LABEL_WIDTH
         graph_height = max(1, height - len(below))
@@ -120,8 +120,8 @@ class Speed(Pane):
         rows = speed_graph(speeds, threads_by_x, graph_width, graph_height, palette)
         lines = [
             Text.assemble(label, " " * (LABEL_WIDTH - label.cell_len), row)
-            for label, row in zip(graph_labels(report, graph_height, palette), rows, strict=True)
+            for label, row in zip(graph_labels(window.decode, graph_height, palette), rows, strict=True)
         ]
         top = max(speeds, default=0)
-        self.footnote = f"last {report.decode.tokens:,} tokens · graph 0 to {figure(top, 'tok/s')}" if top else ""
+        self.footnote = f"last {window.decode.tokens:,} tokens · graph 0 to {figure(top, 'tok/s')}" if top else ""
         return [*lines, *below][:height]

@@ -73,6 +73,7 @@ class Traffic(Pane):
     TITLE = "Serving"
     NEEDS = ("polled",)
     TERMS = ("slot", "queued", "clients", "KV cache", "cached", "drafts", "output tokens", "TTFT", "TPOT")
+    IS_QUICK = True
 
     def draw(self, moment: Moment, width: int, height: int) -> list[Text]:
         palette = moment.palette
@@ -85,6 +86,6 @@ class Traffic(Pane):
         if height <= len(lines):
             return lines
         load = [requests_in_hand(server) for server in servers]
-        top = max([*load[-width:], *(each.slots or 1 for each in servers[-1:])])
+        top = max([*load[-width:], *(each.slots or 1 for each in servers[-1:])], default=1)
         rows = graph(load, width, height - len(lines), top)
         return [*lines, *(Text(row, palette.shade(palette.accent, 0.6)) for row in rows)]
