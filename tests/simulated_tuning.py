@@ -57,22 +57,25 @@ def report_with(findings):
 
 def tune(
     speed_of, *, command=COMMAND, budget=300, tried=None, kept=(), answer_of=lambda _: ANSWER, slowest=0,
-    clients=1, findings=(), noise=lambda _: 1,
+    clients=1, findings=(), noise=lambda _: 1, objective="decode", seconds_of=lambda _: 2,
 ):  # fmt: skip
-    """Tunes a server whose speed is `speed_of(its flags as a line)`. Without noise, each run takes 2 s."""
+    """Tunes a server whose speed is `speed_of(its flags as a line)`. Without noise, a run takes 2 s by default."""
     clock = SimpleNamespace(now=0.0)
 
     @contextmanager
     def trial_server(flags, words, *_):
-        context = Defaults(n_ctx=int(flags.value_in(words, "-c")) // int(flags.value_in(words, "-np") or 1))
-        yield SimpleNamespace(line=" ".join(words), url="", props=Props("b1", default_generation_settings=context))
+        slots = int(flags.value_in(words, "-np") or 1)
+        context = Defaults(n_ctx=int(flags.value_in(words, "-c")) // slots)
+        props = Props("b1", total_slots=slots, default_generation_settings=context)
+        yield SimpleNamespace(line=" ".join(words), url="", props=props)
 
     def measure(_, server, deadline):
         factor = noise(clock.now)
-        if clock.now + 2 / factor > deadline:
+        seconds = seconds_of(server.line) / factor
+        if clock.now + seconds > deadline:
             clock.now = deadline
             raise TooSlow
-        clock.now += 2 / factor
+        clock.now += seconds
         speed = speed_of(server.line) * factor
         return Score(speed, None, None, is_within_limits=speed >= slowest)
 
@@ -87,5 +90,5 @@ def tune(
         patch.setattr(runner, "ask_for_answers", lambda server, _: [answer_of(server.line)])
         patch.setattr(runner, "probe_variables", lambda *_: {})
         patch.setattr(runner, "profiled", lambda _: nullcontext(profile))
-        goal = Goal("decode", Level(concurrency=clients), requests=clients, prompt_tokens=8, output_tokens=4)
+        goal = Goal(objective, Level(concurrency=clients), requests=clients, prompt_tokens=8, output_tokens=4)
         return search.tune(Plan(command, goal, budget, tried or {}, kept), silent)

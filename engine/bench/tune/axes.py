@@ -234,11 +234,14 @@ AXES: tuple[Callable[[Facts], Axis | Skipped], ...] = (
 
 
 def suspected_flags(facts: Facts) -> list[str]:
-    """List the flags that the findings point to, the likeliest first."""
+    """List the flags that the findings or the load itself point to, the likeliest first."""
     findings = facts.report.findings if facts.report else []
     flags = [flag for finding in findings for flag in FLAGS_OF_FINDING.get(finding.name, ())]
     if facts.goal.objective == "prefill" and facts.number("-ub", DEFAULT_MICRO_BATCH) < facts.goal.prompt_tokens // 4:
         flags.append("-ub")
+    # The profile of a short load can have too few readings to find the queue.
+    if facts.goal.objective == "throughput" and 0 < facts.props.total_slots < facts.clients:
+        flags.append("-np")
     return flags
 
 

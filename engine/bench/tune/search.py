@@ -28,11 +28,13 @@ def proofs_to_run(trials: Trials, candidates: Sequence[Candidate]) -> Iterator[P
             return
         proof = Proof(trials.runner, trials.changes)
         yield proof
-        if proof.holds() or not trials.has_time_for(1):
+        if proof.holds():
             return
         if not evidence.keeps_limits(original):  # The winner was chosen for its latency, and not by noise.
             return
         trials.start_over()
+        if not trials.has_time_for(1):
+            return
 
 
 def tune(plan: Plan, progress: Progress) -> Tuning:

@@ -38,11 +38,14 @@ def could_win(trials: Trials, candidate: Candidate, *, may_have_stalled: bool) -
         return False
     if trials.timed_out.count(command) > 1:
         return False
-    if not evidence.has(command):  # It failed, or the best command has changed since its trial.
+    if not evidence.has(command) and candidate.command in trials.timed_out:
+        was_on_another_command = command not in trials.timed_out  # That one may have been the slow part.
+        return may_have_stalled and (candidate.is_suspected or was_on_another_command)
+    if not evidence.has(command):  # The best command has changed since its trial.
         command = candidate.command
         rival = candidate.rival
     if not evidence.has(command):
-        return may_have_stalled and candidate.is_suspected and command in trials.timed_out
+        return False
     if evidence.keeps_limits(rival) and evidence.runs_over_limits(command) > 1:
         return False
     highest_ratio = evidence.estimate(command, rival).at_most(DOUBT)

@@ -76,6 +76,20 @@ def test_a_lucky_loser_hides_no_gain():
     assert result.notes == ["The search favoured -t 4, but fresh runs did not prove a gain."]
 
 
+def test_a_lucky_loser_that_is_very_slow_leaves_time_for_the_others():
+    speed_of = server({"-t 2": 0.2, "-fa": 1.3}, {("-t 2", 1): 7})
+    seconds = iter([2])  # Only its lucky trial is quick, so -fa runs out of time on top of it.
+    result = tune(speed_of, budget=110, seconds_of=lambda line: next(seconds, 14) if "-t 2" in line else 2)
+    assert result.trials[3].error == str(TooSlow())
+    assert result.changes == {"-fa": "on"}
+
+
+def test_too_few_slots_are_followed_up_without_a_finding():
+    speed_of = server({"-np 4": 1.4, "-t 2": 2}, {("-c 2048", 1): 0.5})
+    result = tune(speed_of, command=QUEUE["command"], clients=4, objective="throughput")
+    assert result.changes == FOUR_SLOTS | {"-t": "2"}
+
+
 def test_one_run_over_the_latency_limit_hides_no_gain():
     result = tune(server({"-np 4": 1.4}, {("-c 2048", 1): 0.6}), slowest=9, **QUEUE)
     assert result.changes == FOUR_SLOTS
