@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 POSITIONS_SHOWN = 12
 HARMLESS_VERDICTS = ("same", "near tie")
+# Rounding activations to 8 bits can cost a sound model almost one nat at an unusual token. A mean over this many
+# positions keeps one such token within the tolerance of quantized files.
+POSITIONS_FOR_A_MEAN = 32
 
 
 def positions_table(result: "Verification") -> Table:
@@ -33,6 +36,12 @@ def error_plot(result: "Verification") -> Plot:
     return plot
 
 
+def fails_by_a_short_mean(result: "Verification") -> bool:
+    """Tell whether only the mean KL divergence fails, and it rests on too few positions."""
+    is_short = len(result.positions) < POSITIONS_FOR_A_MEAN
+    return is_short and not result.passed and all(row.verdict in HARMLESS_VERDICTS for row in result.positions)
+
+
 def verdict_facts(result: "Verification") -> Facts:
     """Say how far the two sides agree, and where they first diverge."""
     tolerance = result.tolerance
@@ -50,6 +59,8 @@ def verdict_facts(result: "Verification") -> Facts:
         coordinates = {"position": first.position, "layer": first.layer, "stage": first.stage}
         place = ", ".join(f"{name} {value}" for name, value in coordinates.items() if value is not None)
         facts.append(("first divergence", f"{place}: {first.detail}"))
+    if fails_by_a_short_mean(result):
+        facts.append(("caution", "Rounding alone can fail so few positions. Give a longer prompt, or none."))
     return Facts("Verdict", facts)
 
 

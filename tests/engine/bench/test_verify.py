@@ -42,6 +42,12 @@ def test_the_text_plots_error_by_layer_and_tolerances_can_be_set(good, tmp_path)
     assert run_json("verify", bad, "--against", good, "--max-kl", 1, "--tie", 9)["passed"]
 
 
+@pytest.mark.parametrize(("tokens", "is_cautioned"), [(3, True), (32, False)])
+def test_a_mean_that_fails_over_few_positions_gets_a_caution(tiny, tokens, is_cautioned):
+    text = run("verify", tiny, "--prompt-tokens", tokens, "--max-kl", 0, code=1).stdout
+    assert ("Give a longer prompt" in text) == is_cautioned
+
+
 def test_another_engines_logits(good, tmp_path):
     def written(logits):
         positions = [{"top": [{"id": int(i), "logit": row[i]} for i in np.argsort(-row)[:5]]} for row in logits]
