@@ -1,5 +1,6 @@
 """What the user may choose about a measurement. Light to import, since the command line takes its defaults here."""
 
+import sys
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
@@ -19,6 +20,7 @@ MAX_BATCH = 1 << 14
 MAX_TOP = 1000
 MAX_PROMPT_BYTES = 16 << 20
 MAX_RUNS = 1_000_000
+MAX_STREAMS = 500 if sys.platform == "win32" else 4096  # of a load test; Windows waits for at most 512 sockets at once
 ALL_LAYERS = -1
 AUTO_LAYERS = -2  # as many as fit; only a request holds this, and a backend reports the number
 GPU_LAYER_WORDS = {"all": ALL_LAYERS, "auto": AUTO_LAYERS}

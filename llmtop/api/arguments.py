@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from engine.analysis.gates import GATES
 from engine.errors import InputError
@@ -24,6 +25,14 @@ def check_number(name: str, value: object, least: float = 0, most: float = math.
     kind = "a whole number" if whole else "a number"
     limits = f"of {least:,} or more" if most == math.inf else f"from {least:,} to {most:,}"
     raise InputError(f"The option {name} cannot be {value!r}. Give {kind} {limits}.")
+
+
+def listed(name: str, given: Any) -> list[Any]:
+    """Return the values that an option was given, whether as one value or as several."""
+    is_one_delay = name == "delay" and isinstance(given, tuple) and given and isinstance(given[0], str)
+    if is_one_delay or not isinstance(given, list | tuple | range):
+        return [given]
+    return list(given)
 
 
 def check_assertions(assertions: Mapping[str, float] | None) -> None:

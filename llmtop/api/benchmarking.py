@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from engine.bench.axes import AXIS_OPTIONS, LOAD_AXES, Value
@@ -11,18 +10,11 @@ from engine.bench.results import Benchmark
 from engine.errors import InputError
 from engine.progress import silent
 from engine.settings import DEFAULT_BENCH_TIMEOUT
-from llmtop.api.arguments import check_number
+from llmtop.api.arguments import check_number, listed
+from llmtop.api.traffic import traffic_in
 from llmtop.operations.benchmarking import Comparison, compare
 from llmtop.operations.load_testing import ServerOptions, are_servers, make_plan, refuse_server_options
-from llmtop.options.traffic import (
-    LEAST_LIMIT_MS,
-    LEAST_RATE,
-    MOST_CLIENTS,
-    MOST_RATE,
-    MOST_REQUESTS,
-    TRAFFIC_OPTIONS,
-    TrafficOptions,
-)
+from llmtop.options.traffic import TRAFFIC_OPTIONS
 from llmtop.requests import FilePath, parse_run_options
 
 __all__ = ["Benchmark", "bench"]
@@ -63,14 +55,6 @@ class BenchOptions(TypedDict, total=False):
     max_tpot: float
 
 
-def listed(name: str, given: Any) -> list[Any]:
-    """Return the values that an option was given, whether as one value or as several."""
-    is_one_delay = name == "delay" and isinstance(given, tuple) and given and isinstance(given[0], str)
-    if is_one_delay or not isinstance(given, list | tuple | range):
-        return [given]
-    return list(given)
-
-
 def checked_value(name: str, given: object) -> Value:
     """Check one value of an axis as `llmtop.profile` would, and return it as a cell holds it."""
     run = parse_run_options({name: given})
@@ -88,34 +72,6 @@ def axes_in(options: Mapping[str, Any]) -> dict[str, list[Value]]:
             if not axes[name]:
                 raise InputError(f"The option {name} has no values. Give at least one.")
     return axes
-
-
-def levels_in(options: Mapping[str, Any], name: str, least: float, most: float, *, whole: bool) -> list[Any] | None:
-    """Return the checked values of `concurrency` or `rate`, or None if that option was left out."""
-    if options.get(name) is None:
-        return None
-    values = [value for value in listed(name, options[name]) if value is not None]
-    if not values:
-        raise InputError(f"The option {name} has no values. Give at least one.")
-    for value in values:
-        check_number(name, value, least, most, whole=whole)
-    return list(dict.fromkeys(values))
-
-
-def traffic_in(options: Mapping[str, Any]) -> TrafficOptions:
-    """Return the load that the options describe for a server."""
-    check_number("requests", options.get("requests"), 1, MOST_REQUESTS, whole=True)
-    check_number("max_ttft", options.get("max_ttft"), LEAST_LIMIT_MS)
-    check_number("max_tpot", options.get("max_tpot"), LEAST_LIMIT_MS)
-    prompts = options.get("prompts")
-    return TrafficOptions(
-        concurrency=levels_in(options, "concurrency", 1, MOST_CLIENTS, whole=True),
-        rate=levels_in(options, "rate", LEAST_RATE, MOST_RATE, whole=False),
-        requests=options.get("requests"),
-        prompts=None if prompts is None else Path(prompts),
-        max_ttft=options.get("max_ttft"),
-        max_tpot=options.get("max_tpot"),
-    )
 
 
 def bench(

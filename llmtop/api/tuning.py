@@ -1,7 +1,6 @@
 """`llmtop.tune` searches a llama-server's flags from Python."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from msgspec.structs import asdict
 
@@ -11,8 +10,8 @@ from engine.errors import InputError
 from engine.progress import silent
 from llmtop.api.arguments import Command, check_number, words_of
 from llmtop.api.results import Tuning
+from llmtop.api.traffic import traffic_in
 from llmtop.operations.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
-from llmtop.options.traffic import LEAST_LIMIT_MS, LEAST_RATE, MOST_CLIENTS, MOST_RATE, MOST_REQUESTS, TrafficOptions
 from llmtop.options.values import MOST_SECONDS
 from llmtop.requests import FilePath, parse_run_options
 
@@ -67,18 +66,15 @@ def tune(
     if isinstance(keep, str) or any(isinstance(values, str | int) or not values for values in (tries or {}).values()):
         raise InputError("keep and each value of tries are lists, as in keep=['-t'] and tries={'-ctk': ['q8_0']}.")
     check_number("budget", budget, 1, MOST_SECONDS)
-    check_number("concurrency", concurrency, 1, MOST_CLIENTS, whole=True)
-    check_number("rate", rate, LEAST_RATE, MOST_RATE)
-    check_number("requests", requests, 1, MOST_REQUESTS, whole=True)
-    check_number("max_ttft", max_ttft, LEAST_LIMIT_MS)
-    check_number("max_tpot", max_tpot, LEAST_LIMIT_MS)
-    traffic = TrafficOptions(
-        concurrency=None if concurrency is None else [concurrency],
-        rate=None if rate is None else [rate],
-        requests=requests,
-        prompts=None if prompts is None else Path(prompts).expanduser(),
-        max_ttft=max_ttft,
-        max_tpot=max_tpot,
+    traffic = traffic_in(
+        {
+            "concurrency": concurrency,
+            "rate": rate,
+            "requests": requests,
+            "prompts": prompts,
+            "max_ttft": max_ttft,
+            "max_tpot": max_tpot,
+        }
     )
     load = parse_run_options({"prompt_tokens": prompt_tokens, "tokens": tokens, "depth": depth}).load
     axes = {flag: [str(value) for value in values] for flag, values in (tries or {}).items()}

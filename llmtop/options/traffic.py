@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import click
 
 from engine.errors import InputError
+from engine.settings import MAX_STREAMS
 from llmtop.options.groups import group
 from llmtop.options.table import Option
 from llmtop.options.values import ListOf, Number, Whole
@@ -13,14 +14,13 @@ from llmtop.options.values import ListOf, Number, Whole
 if TYPE_CHECKING:
     from engine.bench.load.traffic import Level
 
-MOST_CLIENTS = 4096
 MOST_REQUESTS = 1_000_000
 LEAST_RATE = 0.001  # requests a second
 MOST_RATE = 10_000
 LEAST_LIMIT_MS = 0.001
 TRAFFIC_OPTIONS = {
     "concurrency": Option(
-        "--concurrency", ListOf(Whole(1, MOST_CLIENTS)), "N,...", "Clients that each wait for their answer."
+        "--concurrency", ListOf(Whole(1, MAX_STREAMS)), "N,...", "Clients that each wait for their answer."
     ),
     "rate": Option(
         "--rate", ListOf(Number(LEAST_RATE, MOST_RATE)), "N,...", "Requests a second, at random times, in their place."

@@ -16,8 +16,8 @@ from engine.bench.load.event_loop import Polls, run_timed
 from engine.bench.load.prompts import Prompts, chronicle
 from engine.bench.load.streaming import Exchange, Job, open_session, send
 from engine.errors import EngineError
+from engine.settings import MAX_STREAMS
 
-MOST_STREAMS = 4096
 DEFAULT_TIMEOUT_SECONDS = 900.0
 HEARTBEAT_SECONDS = 0.05
 LATE_SECONDS = 0.02  # by which the client may wake late before its own delays show in the figures
@@ -118,8 +118,8 @@ class Driver:
             planned = began + offset
             await asyncio.sleep(planned - time.perf_counter())
             open_streams = sent - len(self.traffic.exchanges)
-            if open_streams >= MOST_STREAMS:
-                self.keep(Exchange(planned, planned, failure=f"not sent, since {MOST_STREAMS:,} were still open"))
+            if open_streams >= MAX_STREAMS:
+                self.keep(Exchange(planned, planned, failure=f"not sent, since {MAX_STREAMS:,} were still open"))
             else:
                 tasks.create_task(self.send_one(session, planned))
 
