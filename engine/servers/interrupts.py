@@ -41,3 +41,26 @@ def allowed() -> Iterator[None]:
         yield
     finally:
         hold()
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Deliver these signals only at the end of a block, to whatever handlers they have.
+
+    An interrupt inside `Popen` loses the process that it has just started. So a program is started in such a block,
+    which also arranges for its end.
+    """
+    if threading.current_thread() is not threading.main_thread():  # Python runs handlers in the main thread alone.
+        yield
+        return
+    arrived: list[int] = []
+    handlers = {number: signal.getsignal(number) for number in SIGNALS if callable(signal.getsignal(number))}
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, _frame: arrived.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for arrival in arrived:
+            signal.raise_signal(arrival)

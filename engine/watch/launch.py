@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,17 +61,18 @@ def start_watched(
     obstacle = why_no_probe(Path(shutil.which(words[0], path=environment.get("PATH")) or words[0]))
     if record:
         check_destination(record)
-    worker = Child(work, CommandLine.parse(words, environment), kind_of(words), obstacle, record, step_every, redact)
-    try:
+    with ExitStack() as on_failure:
+        command_line = CommandLine.parse(words, environment)
+        worker = Child(work, command_line, kind_of(words), obstacle, record, step_every, redact)
+        on_failure.callback(worker.close)
         variables = worker.answer(progress)
         if holds_signals:
             interrupts.hold()  # until the watch is over
-        program = Program(command, variables, has_input=has_input)
-    except BaseException:
-        if holds_signals:
-            interrupts.release()
-        worker.close()
-        raise
+            on_failure.callback(interrupts.release)
+        with interrupts.deferred():
+            program = Program(command, variables, has_input=has_input)
+            on_failure.callback(program.stop)
+        on_failure.pop_all()
     worker.send(program.pid)
     return Watched(program, worker)
 

@@ -9,12 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, NamedTuple
 
 from engine.bench.tune.usage import Command, Usage
 from engine.errors import InputError, LlmtopError
 from engine.redaction import redacted
+from engine.servers import interrupts
 from engine.servers.http import Client
 from engine.servers.llama_server import Props
 
@@ -109,6 +110,31 @@ def wait_until_loaded(process: subprocess.Popen[bytes], url: str, log: IO[bytes]
 
 
 @contextmanager
+def guarded(words: list[str], environment: Mapping[str, str], log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    """Run a program beside its guard, and kill it when the `with` block ends."""
+    process = subprocess.Popen(
+        words,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        env=environment,
+        start_new_session=True,
+        preexec_fn=die_with_parent if sys.platform == "linux" else None,
+    )
+    try:
+        with subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", GUARD, str(process.pid)],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        ):  # Leaving this block closes the guard's input, and waits for the guard.
+            yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
 def trial_server(
     usage: Usage, command: Command, deadline: float, variables: Mapping[str, str] | None = None
 ) -> Iterator[Started]:
@@ -116,26 +142,9 @@ def trial_server(
     port = free_port()
     words = [*usage.without(command, *OWN_TO_THE_REAL_SERVER), "--host", LOOPBACK, "--port", str(port)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(OWN_VARIABLES)}
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            words,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env={**environment, **(variables or {})},
-            start_new_session=True,
-            preexec_fn=die_with_parent if sys.platform == "linux" else None,
-        )
-        guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", GUARD, str(process.pid)],
-            stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        try:
-            url = f"http://{LOOPBACK}:{port}"
-            yield Started(process, url, wait_until_loaded(process, url, log, deadline), log)
-        finally:
-            guard.communicate()
-            process.kill()
-            process.wait()
+    environment.update(variables or {})
+    with tempfile.TemporaryFile() as log, ExitStack() as cleanup:
+        with interrupts.deferred():
+            process = cleanup.enter_context(guarded(words, environment, log))
+        url = f"http://{LOOPBACK}:{port}"
+        yield Started(process, url, wait_until_loaded(process, url, log, deadline), log)
