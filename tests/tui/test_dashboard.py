@@ -46,6 +46,9 @@ async def driving(source, size=(80, 24), **options):
                     if until() if callable(until) else until in screen(app):
                         return screen(app)
 
+        # A person presses keys on what they see. A replay's first frame may come a moment after the app is ready.
+        if not source.is_live:
+            await press(until=lambda: app.drawn_state is not None)
         yield press, pilot
 
 
