@@ -1,6 +1,7 @@
 """Takes readings of a server's processes, and of the machine around them."""
 
 import os
+import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from engine.records.readings import Counters, Scheduling, SystemLoad
 # Reading the page tables holds a lock of the server's for milliseconds, so it is rare while the server works.
 SECONDS_BETWEEN_PAGE_TABLES = 10.0
 SECONDS_BETWEEN_PAGE_TABLES_AT_WORK = 60.0
+CPUCLOCK_SCHED = 2  # from Linux's posix-timers.h
 
 
 class FamilyClock:
@@ -45,8 +47,19 @@ class FamilyClock:
 
 
 def cpu_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
+    """Give the CPU time that a process has used, as finely as the system tells it.
+
+    psutil's figure moves in ticks of 10 ms on Linux, and one tick between two close looks would pass for work. So the
+    process's own CPU clock is read there, which any user may do.
+    """
+    if sys.platform != "linux":
+        times = process.cpu_times()
+        return times.user + times.system
+    clock_id = (~process.pid << 3) | CPUCLOCK_SCHED  # as clock_getcpuclockid(3) makes it, which Python lacks
+    try:
+        return time.clock_gettime(clock_id)
+    except OSError:
+        raise psutil.NoSuchProcess(process.pid) from None
 
 
 class ServerMeters:
