@@ -6,7 +6,7 @@ from engine.analysis.results import Phase, Roofline, Serving
 from engine.analysis.roofline import GRADES, grade_of
 from engine.analysis.totals import known_sum, ratio
 from engine.records.header import Header
-from engine.records.readings import Counted, Progress, Reading
+from engine.records.readings import Counted, PolledProgress, Reading
 
 NO_PEAKS = "This machine's peaks are not known. Run `llmtop attach --measure-peaks` while the server is idle."
 
@@ -19,7 +19,7 @@ def total_counted(readings: Sequence[Reading]) -> Counted | None:
     return Counted(**{name: known_sum(getattr(each, name) for each in counted) for name in Counted.__struct_fields__})
 
 
-def progress_in(readings: Sequence[Reading]) -> list[Progress]:
+def progress_in(readings: Sequence[Reading]) -> list[PolledProgress]:
     return [reading.server.progress for reading in readings if reading.server and reading.server.progress]
 
 

@@ -80,7 +80,7 @@ class Counted(Struct, omit_defaults=True, kw_only=True, gc=False):
     queue_ns: Count | None = None
 
 
-class Progress(Struct, omit_defaults=True, kw_only=True, gc=False):
+class PolledProgress(Struct, omit_defaults=True, kw_only=True, gc=False):
     """How a server's requests advanced between polls, since the reading before."""
 
     decoded_tokens: Count = 0  # between polls at which every busy slot was generating
@@ -102,7 +102,7 @@ class ServerCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
     connections: Count | None = None  # that clients hold open, without llmtop's
     cache_use: float | None = None  # the share of the KV cache that is filled
     counted: Counted | None = None
-    progress: Progress | None = None
+    progress: PolledProgress | None = None
 
 
 class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True, kw_only=True):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from engine.errors import InputError
 from engine.records.descriptions import EngineInfo, ModelInfo
 from engine.records.header import ModelLoaded
-from engine.records.readings import Progress, ServerCounters
+from engine.records.readings import PolledProgress, ServerCounters
 from engine.records.recording import Record
 from engine.servers.commands import CommandLine
 from engine.servers.discovery import Kind
@@ -39,7 +39,7 @@ class MetricsPoller:
         self.model: OutsideModel | None = None
         self.loaded: ModelLoaded | None = None
         self.latest: Poll | None = None
-        self.progress = Progress()
+        self.progress = PolledProgress()
 
     def ask(self) -> Poll:
         """Scrape /metrics once. This runs on the poll's own thread."""
@@ -89,7 +89,7 @@ class MetricsPoller:
     def counters(self) -> ServerCounters:
         """Give the server's state, and its work since the last call."""
         progress = self.progress
-        self.progress = Progress()
+        self.progress = PolledProgress()
         counters = ServerCounters(counted=self.growth.take(), progress=progress if progress.decode_ns else None)
         if self.latest and (scrape := self.latest.scrape):
             counters.running = scrape.running

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from engine.records.readings import Progress
+from engine.records.readings import PolledProgress
 from engine.records.requests import Request
 
 Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
@@ -134,7 +134,7 @@ class Slots:
         self.before: dict[int, Slot] | None = None
         self.before_ns = 0
         self.seen: dict[int, Seen] = {}  # by slot, while it is served
-        self.progress = Progress()
+        self.progress = PolledProgress()
         self.batch_ns = 0  # for which the batch of prompt tokens that is under way has been seen
         self.usual_tok_s = 0.0  # of one slot, the last time that none read a prompt
 
@@ -142,10 +142,10 @@ class Slots:
     def running(self) -> int | None:
         return None if self.before is None else len([slot for slot in self.before.values() if slot.is_processing])
 
-    def take_progress(self) -> Progress | None:
+    def take_progress(self) -> PolledProgress | None:
         """Give the progress since the last call."""
         progress = self.progress
-        self.progress = Progress()
+        self.progress = PolledProgress()
         return None if progress == self.progress else progress
 
     def add(self, slots: list[Slot], at_ns: int, prompt_tokens: int = 0) -> list[Request]:

@@ -12,7 +12,7 @@ from engine.analysis.report import build_report
 from engine.records import latest
 from engine.records.descriptions import ModelInfo
 from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counted, Progress, Reading, ServerCounters
+from engine.records.readings import Counted, PolledProgress, Reading, ServerCounters
 from engine.records.recording import Recording
 from engine.redaction import redacted, shareable
 from engine.servers.commands import CommandLine, unwrapped
@@ -31,7 +31,7 @@ def polled(tok_s=40, seconds=16, cached=None):
     """Returns a recording of a server on another host, which reads 10 prompt tokens each second."""
     source = Source(kind="server", program="llama-server", url="http://gpu-box:8080")
     counted = Counted(prompt_tokens=10, prompt_ns=SECOND // 10, cached_tokens=cached, generated_tokens=tok_s)
-    progress = Progress(decoded_tokens=tok_s, decode_ns=SECOND)
+    progress = PolledProgress(decoded_tokens=tok_s, decode_ns=SECOND)
     server = ServerCounters(running=1, queued=0, slots=2, counted=counted, progress=progress)
     return Recording(
         server_header(source, "llama.cpp", ["server", "requests"]),

@@ -10,7 +10,7 @@ from pytest import approx
 import llmtop
 from engine.records.descriptions import EngineInfo, ModelInfo
 from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counters, Progress, Reading, ServerCounters
+from engine.records.readings import Counters, PolledProgress, Reading, ServerCounters
 from engine.records.recording import Recording
 from engine.records.requests import Request
 from engine.records.stages import Stage
@@ -109,7 +109,7 @@ def test_a_polled_servers_loads_have_the_speeds_of_their_own_polls():
     made = Recording(server_header(source, "llama.cpp", ["server"]), [])
     for model, name, tok_s in [(1, "paper", 40), (2, "stone", 10), (3, "paper", 20)]:
         made.add(ModelLoaded(id=model, description=ModelInfo(name=name, path=name)))
-        server = ServerCounters(running=1, progress=Progress(decoded_tokens=tok_s, decode_ns=SECOND))
+        server = ServerCounters(running=1, progress=PolledProgress(decoded_tokens=tok_s, decode_ns=SECOND))
         made.add(Reading(at_ns=model * SECOND, since_ns=SECOND, model=model, server=server))
     report = llmtop.profile(made)
     rows = [(row.decode_tok_s, row.requests, row.is_described) for row in report.models]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from engine.records.descriptions import ModelInfo
 from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counted, Counters, Progress, Reading, Scheduling, ServerCounters
+from engine.records.readings import Counted, Counters, PolledProgress, Reading, Scheduling, ServerCounters
 from engine.records.recording import Recording
 from engine.records.requests import Request
 from engine.servers.discovery import Server
@@ -35,7 +35,7 @@ def header_of(program, *features):
 def reading(second, queued=0, **more):
     """A second in which two requests got 50 tokens, and 300 of 400 prompt tokens were cached."""
     counted = Counted(requests=1, prompt_tokens=100, cached_tokens=300, generated_tokens=50, first_token_ns=80 * MS)
-    progress = Progress(decoded_tokens=50, decode_ns=SECOND)
+    progress = PolledProgress(decoded_tokens=50, decode_ns=SECOND)
     server = ServerCounters(running=2, slots=2, queued=queued, cache_use=0.4, counted=counted, progress=progress)
     return Reading(at_ns=second * SECOND, since_ns=SECOND, server=server, **more)
 
@@ -116,7 +116,7 @@ def test_counters_give_the_speed_of_all_slots_together(running, tok_s):
 
 
 def test_a_batch_of_a_prompt_is_spread_over_the_time_that_it_took():
-    progress = [None, *(Progress(prefilled_tokens=tokens, prefill_ns=SECOND) for tokens in (0, 0, 600)), None]
+    progress = [None, *(PolledProgress(prefilled_tokens=tokens, prefill_ns=SECOND) for tokens in (0, 0, 600)), None]
     readings = [Reading(at_ns=0, server=ServerCounters(progress=each)) for each in progress]
     assert prefill_rates(readings) == pytest.approx([0, 200, 200, 200, 0])
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from engine.records.readings import Counted, Progress, Reading, ServerCounters
+from engine.records.readings import Counted, PolledProgress, Reading, ServerCounters
 from tui.glyphs import gauge, graph, labelled
 from tui.moment import Moment
 from tui.palette import Palette
@@ -48,7 +48,7 @@ def prefill_rates(readings: Sequence[Reading]) -> list[float]:
     for reading in readings:
         server = reading.server or ServerCounters()
         counted = server.counted or Counted()
-        progress = server.progress or Progress()
+        progress = server.progress or PolledProgress()
         if counted.prompt_tokens:
             rate = per_second(counted.prompt_tokens, counted.prompt_ns or reading.since_ns)
         else:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from engine.analysis.report import build_report
 from engine.records.descriptions import EngineInfo, ModelInfo
 from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counted, Counters, Progress, Reading, Scheduling, ServerCounters, SystemLoad
+from engine.records.readings import Counted, Counters, PolledProgress, Reading, Scheduling, ServerCounters, SystemLoad
 from engine.records.recording import Recording
 from engine.records.requests import Request
 from engine.records.stages import SAMPLE, Stage
@@ -26,7 +26,7 @@ GPU = EngineInfo(name="llama.cpp", device="GPU")
 
 
 def reading(others=0.0, faults=0, rss=10**9, scheduling=None, **server):
-    usual = {"running": 1, "slots": 1, "progress": Progress(decoded_tokens=50, decode_ns=SECOND)}
+    usual = {"running": 1, "slots": 1, "progress": PolledProgress(decoded_tokens=50, decode_ns=SECOND)}
     return Reading(
         at_ns=0,
         since_ns=SECOND,
@@ -93,7 +93,7 @@ HEALTHY = {
     "a first load": {"readings": [reading(faults=900, rss=n * 10**8) for n in range(1, 11)]},
     "a neighbour on spare cores": {"readings": [reading(others=1.0)] * 10},
     "a wide top_k on a slow model": {
-        "readings": [reading(progress=Progress(decoded_tokens=3, decode_ns=SECOND))] * 10,
+        "readings": [reading(progress=PolledProgress(decoded_tokens=3, decode_ns=SECOND))] * 10,
         "requests": WIDE_TOP_K,
     },
     "idle threads beside a GPU": {
@@ -172,7 +172,7 @@ def test_prompt_cache_miss():
 
 
 def test_prefill_stalls():
-    stalled = reading(progress=Progress(stalled_ns=SECOND))
+    stalled = reading(progress=PolledProgress(stalled_ns=SECOND))
     assert "4.0 s, 40% of its work" in only_finding("prefill_stalls", [stalled] * 4 + [reading()] * 6)
 
 
