@@ -48,10 +48,15 @@ def ending_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 
 
+def job_control_signals() -> list[signal.Signals]:
+    """List the signals of ctrl+z and fg. Textual's handlers for them would outlast the app, and then fail."""
+    return [] if sys.platform == "win32" else [signal.SIGTSTP, signal.SIGCONT]
+
+
 class RaisingApp(App[Result]):
     """Textual would print a traceback with the value of every variable, and exit with 1, as a failed gate does.
 
-    It has no public hook for this, so the two private names below are covered by a test in a real terminal.
+    It has no public hook for this, so the private names below are covered by tests in a real terminal.
     """
 
     def run_or_raise(self) -> Result | None:
@@ -59,7 +64,7 @@ class RaisingApp(App[Result]):
         tolerate_any_input()
         read_keys_promptly()
         gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS, *COLLECTIONS_BEFORE_A_DEEPER_ONE)
-        earlier_handlers = {number: signal.getsignal(number) for number in ending_signals()}
+        earlier_handlers = {number: signal.getsignal(number) for number in ending_signals() + job_control_signals()}
         try:
             result = self.run()
         finally:
@@ -78,10 +83,35 @@ class RaisingApp(App[Result]):
             for number in ending_signals():
                 signal.signal(number, partial(self.end_on_signal, asyncio.get_running_loop()))
 
+    def on_mount(self) -> None:
+        """Prepare to be stopped and continued. Textual's driver has set its own signal handlers by now."""
+        if self.is_headless or sys.platform == "win32":
+            return
+        signal.signal(signal.SIGCONT, partial(self.continue_on_signal, asyncio.get_running_loop()))
+        # After fg the screen is empty, and Textual would paint only what changes from then on.
+        self.app_resume_signal.subscribe(self, lambda _app: self.refresh(layout=True))
+
     def on_ready(self) -> None:
         """Spare later collections the widgets and their styles, which last as long as the app."""
         if not self.is_headless:
             gc.freeze()
+
+    def continue_on_signal(self, loop: asyncio.AbstractEventLoop, _number: int, _frame: FrameType | None) -> None:
+        """Take the terminal again.
+
+        After ctrl+z, Textual has given it up. After SIGSTOP it has not, and would start its threads a second time and
+        remember the raw mode as the one to restore.
+        """
+        if self._driver and getattr(self._driver, "_must_signal_resume", False):
+            self._driver.resume_application_mode()
+        elif not loop.is_closed():
+            loop.call_soon_threadsafe(self.retake_terminal)
+
+    def retake_terminal(self) -> None:
+        """Give the terminal up and take it again, since a shell may have reset it while the app was stopped."""
+        if self.is_running:
+            with self.suspend():
+                pass
 
     def end_on_signal(self, loop: asyncio.AbstractEventLoop, number: int, _frame: FrameType | None) -> None:
         """Exit in order. If the terminal is gone there is nothing to restore, and the signal ends the process."""

@@ -14,8 +14,10 @@ import pytest
 
 import llmtop
 from tests.helpers import COMMAND, DATA
+from tui.raising import RaisingApp
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+ENTERS_THE_SCREEN = b"\x1b[?1049h"
 LEAVES_THE_SCREEN = b"\x1b[?1049l"
 
 
@@ -100,6 +102,39 @@ def test_a_signal_restores_the_terminal(arguments, shown, name):
     terminal.kill(signal.Signals[name])
     assert LEAVES_THE_SCREEN in terminal.read()
     assert terminal.wait() == 130
+
+
+@both_apps
+@pytest.mark.parametrize("stop", ["SIGSTOP", "ctrl+z"])
+def test_an_app_that_is_stopped_goes_on_and_restores_the_terminal(arguments, shown, stop):
+    terminal = start(*arguments)
+    process = psutil.Process(terminal.pid)
+    wait_for(terminal, shown)
+    for _ in range(3):
+        terminal.kill(signal.SIGSTOP if stop == "SIGSTOP" else signal.SIGTSTP)
+        while process.status() != psutil.STATUS_STOPPED:
+            with suppress(pexpect.TIMEOUT):
+                terminal.read_nonblocking(1 << 16, 0.05)
+        terminal.kill(signal.SIGCONT)
+        terminal.expect_exact(ENTERS_THE_SCREEN)
+        terminal.expect_exact(shown)
+    terminal.send("q")
+    output = terminal.read()
+    assert terminal.getecho()
+    assert terminal.wait() == 0 and b"Error" not in output
+
+
+def test_the_signals_of_job_control_are_handed_back(monkeypatch):
+    def run_as_textual_does(_app):
+        for number in (signal.SIGTSTP, signal.SIGCONT):
+            signal.signal(number, lambda *_: None)
+
+    for name in ("tolerate_any_input", "read_keys_promptly", "gc.set_threshold"):
+        monkeypatch.setattr(f"tui.raising.{name}", lambda *_: None)
+    monkeypatch.setattr(RaisingApp, "run", run_as_textual_does)
+    before = [signal.getsignal(signal.SIGTSTP), signal.getsignal(signal.SIGCONT)]
+    RaisingApp().run_or_raise()
+    assert [signal.getsignal(signal.SIGTSTP), signal.getsignal(signal.SIGCONT)] == before
 
 
 def test_a_dumb_terminal_gets_the_table(tiny):
