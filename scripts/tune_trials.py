@@ -1,8 +1,8 @@
 """Holds `llmtop tune` against a full grid: python -m scripts.tune_trials LLAMA_SERVER MODEL [--only NAME ...]
 
 From each of three bad starts, it runs the real command, and then measures each combination of the values that tune may
-choose from, once, with the same load. The start, tune's winner and the grid's best are then measured apart, in
-interleaved rounds. Last, it runs tune ten times from a good command, and counts the gains that it claims.
+choose from, once, with the same load. The start, tune's winner and the grid's leading cells are then measured apart, in
+interleaved rounds. Last, it runs tune ten times from the best command for decode, and counts the gains that it claims.
 
 The loads are sized for a model of about 135M parameters. Run it on an idle machine.
 """
@@ -28,7 +28,8 @@ from engine.machine import default_threads
 
 BUDGET_SECONDS = 60
 SECONDS_FOR_A_CELL = 15
-ROUNDS_APART = 3
+ROUNDS_APART = 7
+FINALISTS = 4  # The cells with the best single values, among which further rounds choose the grid's best.
 RUNS_FROM_THE_BEST = 10
 DECODE = Goal("decode", Level(concurrency=1), requests=1, prompt_tokens=48, output_tokens=24)
 PREFILL = Goal("prefill", Level(concurrency=1), requests=1, prompt_tokens=160, output_tokens=2)
@@ -110,17 +111,20 @@ def hold_against_grid(name: str, usage: Usage, good: Command) -> Command:
     meter = Meter(goal._replace(output_tokens=tuning.output_tokens or goal.output_tokens))
     cells = grid_of(usage, start, goal)
     began_at = time.monotonic()
-    best_cell = max(cells, key=lambda cell: measure(usage, meter, usage.changed(start, cell)))
+    ranked = sorted(cells, key=lambda cell: measure(usage, meter, usage.changed(start, cell)), reverse=True)
     grid_s = time.monotonic() - began_at
     times = f"tune took {tune_s:.0f} s with {len(tuning.trials)} trials, and the grid {grid_s:.0f} s with {len(cells)}"
     print(f"{name}: {times}: {tune_s / grid_s:.0%}", flush=True)
 
-    best = usage.changed(start, best_cell)
-    of_start, of_winner, of_best = measure_apart(usage, meter, [start, usage.changed(start, tuning.changes), best])
+    finalists = ranked[:FINALISTS]
+    commands = [usage.changed(start, changes) for changes in ({}, tuning.changes, *finalists)]
+    of_start, of_winner, *of_finalists = measure_apart(usage, meter, commands)
+    of_best = max(of_finalists)
+    best_cell = finalists[of_finalists.index(of_best)]
     apart = f"the gain is {of_winner / of_start:.2f}×" if of_start else "the start fails"
     share = f"the winner has {of_winner / of_best:.0%} of the grid's best ({described(best_cell)})"
     print(f"{name}: measured apart, {apart}, and {share}", flush=True)
-    return best
+    return usage.changed(start, best_cell)
 
 
 def count_false_gains(best: Command) -> None:

@@ -5,7 +5,7 @@ from engine.bench.tune.results import Trial
 from engine.bench.tune.second_look import Candidate, look_again
 from engine.bench.tune.trials import Trials
 
-SURE_GAIN = 0.2  # Below it, the best command is run again before a gain is believed.
+SURE_GAIN = 0.2  # Below it, both commands are run again before a gain is believed.
 CLEAR_LOSS = 0.85  # A trial with less than this share of the best speed ends a slope.
 
 
@@ -62,7 +62,7 @@ class Sweep:
             look_again(self.trials, candidates, may_have_stalled=self.trials.best == before)
 
     def attempt(self, changes: Changes) -> Trial:
-        """Try one candidate, and keep it if it is better. A small gain must hold after a fresh run of the best."""
+        """Try one candidate, and keep it if it is better. A small gain must hold after fresh runs of both."""
         trials = self.trials
         evidence = trials.evidence
         command = trials.best_with(changes)
@@ -71,10 +71,13 @@ class Sweep:
             return trial
         if not evidence.has(trials.best) or evidence.beats(command, trials.best, margin=SURE_GAIN):
             trials.keep(changes)
-        elif evidence.beats(command, trials.best) and trials.has_time_for(1):
+        elif evidence.beats(command, trials.best) and trials.has_time_for(2):
+            # The best command may have been unlucky, or the candidate lucky.
             trials.run({})
-            if evidence.beats(command, trials.best):
+            repeat = trials.run(changes)
+            if not repeat.error and evidence.beats(command, trials.best):
                 trials.keep(changes)
+            return repeat
         return trial
 
 

@@ -76,6 +76,11 @@ def test_a_lucky_loser_hides_no_gain():
     assert result.notes == ["The search favoured -t 4, but fresh runs did not prove a gain."]
 
 
+def test_a_lucky_loser_does_not_ride_along_with_a_real_gain():
+    result = tune(server({"-t 4": 3, "-fa": 0.9}, {("-fa", 1): 1.2}))
+    assert result.changes == {"-t": "4"}
+
+
 def test_a_lucky_loser_that_is_very_slow_leaves_time_for_the_others():
     speed_of = server({"-t 2": 0.2, "-fa": 1.3}, {("-t 2", 1): 7})
     seconds = iter([2])  # Only its lucky trial is quick, so -fa runs out of time on top of it.
