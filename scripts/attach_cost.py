@@ -20,7 +20,7 @@ from scripts.served_cost import READ_BYTES, costs_by_round, decode_speed, start_
 
 TOKENS = 128
 START_SECONDS = 5.0
-SETTLE_SECONDS = 0.5
+SETTLE_SECONDS = 1.0  # in which a continued dashboard takes its terminal again
 OPTIONS = {"report": ["--no-dashboard"], "dashboard": []}
 
 

@@ -19,7 +19,7 @@ from engine.bench.tune.server import free_port
 from scripts.served_cost import READ_BYTES, costs_by_round, decode_speed, start_in_terminal
 
 TOKENS = 256
-SETTLE_SECONDS = 0.3
+SETTLE_SECONDS = 1.0  # in which a continued dashboard takes its terminal again
 LLMTOP_RUN = [sys.executable, "-m", "llmtop", "run"]
 PREFIXES = {"bare": [], "report": [*LLMTOP_RUN, "--no-dashboard", "--"], "dashboard": [*LLMTOP_RUN, "--"]}
 
