@@ -26,8 +26,9 @@ def roofline(header: Header, decode: Phase, totals: Totals) -> Roofline:
     roof.peak_gb_s = peaks.gb_s
     roof.peak_gflop_s = peaks.gflop_s
     roof.peak_integer_gop_s = peaks.integer_gop_s
-    if any(header.stages[stage].device != HOST for stage in ran):
-        roof.note = "Stages ran on a GPU, to which the processor's roofs do not apply."
+    other_devices = sorted({header.stages[stage].device for stage in ran} - {HOST})
+    if other_devices:
+        roof.note = f"Stages ran on {', '.join(other_devices)}, to which the processor's roofs do not apply."
         on_host = [stage for stage in ran if header.stages[stage].device == HOST]
         if any(header.stages[stage].matmul for stage in on_host):
             reached = max(roof_ns(totals, on_host, peaks)) / totals.ns[on_host].sum()

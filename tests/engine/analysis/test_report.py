@@ -46,6 +46,13 @@ def test_a_window_limits_the_positions_counted():
     assert (totals.bytes[0], totals.flops[0]) == (8, 3 + 4 + 5 + 5 + 5 + 5)
 
 
+def test_the_roofline_names_the_devices_that_have_no_roof():
+    stages = [stage if stage.layer is None else replace(stage, device=f"RPC{stage.layer}") for stage in HEADER.stages]
+    roofline = build_report(recording(stages=stages)).roofline
+    assert roofline.note.startswith("Stages ran on RPC0, RPC1, to which the processor's roofs do not apply.")
+    assert roofline.efficiency is None
+
+
 def test_efficiency_is_never_clamped():
     assert "Above 100%" in build_report(recording(scale=0.5)).roofline.note
     cached = build_report(recording(scale=0.5, machine=replace(HEADER.machine, cache_bytes=1 << 30))).roofline
