@@ -29,14 +29,22 @@ def gather(totals: Totals, key: Callable[[Stage], K], chosen: Callable[[Stage], 
     return members
 
 
+def labels_on_host(totals: Totals) -> set[str]:
+    """Give the labels of the stages that ran on the processor."""
+    return set(gather(totals, lambda stage: stage.label, lambda stage: stage.device == HOST))
+
+
+def row_name(stage: Stage, on_host: set[str]) -> str:
+    """Name a stage's row. What also ran on a device gets a second row, so that the processor's keeps its roof."""
+    if stage.device != HOST and stage.label in on_host:
+        return f"{stage.label} (device)"
+    return stage.label
+
+
 def by_label(totals: Totals, focus: str) -> dict[str, list[int]]:
-    """Gather stages by label. What also ran on a device gets a second row, so that the processor's keeps its roof."""
-    on_host = gather(totals, lambda stage: stage.label, lambda stage: stage.device == HOST)
-
-    def row_name(stage: Stage) -> str:
-        return f"{stage.label} (device)" if stage.device != HOST and stage.label in on_host else stage.label
-
-    return gather(totals, row_name, lambda stage: in_focus(stage, focus))
+    """Gather the stages in the focus by the names of their rows."""
+    on_host = labels_on_host(totals)
+    return gather(totals, lambda stage: row_name(stage, on_host), lambda stage: in_focus(stage, focus))
 
 
 def multiplies_integers(stage: Stage) -> bool:

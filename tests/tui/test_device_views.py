@@ -4,12 +4,13 @@ import json
 from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 
 from engine.analysis.report import build_report
 from engine.stream import messages
 from llmtop.exports import devices, trace
 from tests.offloaded import offloaded, placements
-from tests.synthetic import served
+from tests.synthetic import HEADER, recording, served
 from tests.tui.test_dashboard import at_its_end, driving
 from tests.tui.test_server_views import words
 from tui.sources import Live
@@ -32,6 +33,21 @@ async def test_the_view_shows_layers_time_memory_and_power(size):
         assert figure in text
     for figure in ("1.50 GB of 2.00 GB", "others 320 MB", "120 W", "--trace-every N times the stages"):
         assert figure in text
+
+
+async def test_a_stage_on_the_processor_and_on_a_device_has_two_rows():
+    stages = [replace(stage, device="CUDA0") if stage.layer == 1 else stage for stage in HEADER.stages]
+    made = recording(stages=stages)
+
+    rows = {row.name: row for row in build_report(made).stages}
+    assert rows["ffn_up"].efficiency == pytest.approx(10 / 12)
+    assert rows["ffn_up (device)"].efficiency is None
+    assert rows["ffn_up"].ms_per_token == rows["ffn_up (device)"].ms_per_token == pytest.approx(2.5)
+
+    async with driving(at_its_end(made), (160, 48)) as (press, _):
+        text = words(await press(until="ffn_up (device)"))
+    assert "ffn_up 2.50" in text
+    assert "ffn_up (device) 2.50" in text
 
 
 def test_the_view_is_offered_only_with_something_to_show():

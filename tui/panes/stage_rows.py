@@ -1,16 +1,16 @@
 """The rows of the stage table at each depth: groups, then stages, then layers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from engine.analysis.focus import in_focus
-from engine.analysis.hotspots import gather, hotspot
+from engine.analysis.hotspots import gather, hotspot, labels_on_host, row_name
 from engine.analysis.results import Hotspot
 from engine.analysis.totals import Totals, ratio
-from engine.records.stages import DEVICE_GRAPH, HOST, Stage
+from engine.records.stages import DEVICE_GRAPH, Stage
 from tui.moment import Moment
 
 Path = tuple[str, ...]  # a group, then a stage's label, then a layer
@@ -47,20 +47,20 @@ def colour_group(stage: Stage) -> str:
     return "outside" if is_outside_the_graph(stage) else stage.group
 
 
-def path_of(stage: Stage, labels_on_host: Container[str]) -> Path:
-    """Place a stage in the table. One that also ran on the processor has a row apart, since that one has a roof."""
+def path_of(stage: Stage, on_host: set[str]) -> Path:
+    """Place a stage in the table, given the labels of the stages that ran on the processor."""
     if stage.name == DEVICE_GRAPH:
         return stage.device, stage.label, "once a step"
     if stage.kernel == "copy":
         return "copies", stage.label, "once a step"
     group = stage.name if is_outside_the_graph(stage) else stage.group
-    label = f"{stage.label} (device)" if stage.device != HOST and stage.label in labels_on_host else stage.label
+    label = row_name(stage, on_host)
     return group, label, "once a step" if stage.layer is None else f"layer {stage.layer}"
 
 
 def stages_by_path(moment: Moment) -> dict[Path, list[int]]:
     """Give the numbers of the stages in the focus that ran, by their full paths."""
-    on_host = gather(moment.totals, lambda stage: stage.label, lambda stage: stage.device == HOST)
+    on_host = labels_on_host(moment.totals)
     return gather(moment.totals, lambda stage: path_of(stage, on_host), lambda stage: in_focus(stage, moment.focus))
 
 
