@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from engine.errors import InputError
+from engine.files import open_privately
 from engine.records.header import Header
 from engine.records.layout import END, LIST_KEYS, holds_recording, version_for
 from engine.records.private import Redactor
@@ -46,7 +47,7 @@ class Recorder:
         self.separator = b""
         try:
             self.earlier = set_aside(path)
-            self.file = path.open("wb", buffering=0)
+            self.file = open(path, "wb", buffering=0, opener=open_privately)  # noqa: SIM115 (closed by close)
         except OSError as error:
             raise InputError(f"Cannot record to {path}: {error.strerror}. Record to another folder.") from None
         version = version_for(header)

@@ -42,14 +42,17 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
             raise InputError(f"-o would overwrite {self.path}, which this command uses. Give another name.")
 
     def write(self, pieces: Iterable[str]) -> None:
-        """Write the text. A file is replaced only once it is whole."""
+        """Write the text. A file is replaced only once it is whole. A new one is private, as it may hold a prompt."""
         if self.path is None:
             sys.stdout.writelines(pieces)
             return
         from engine.files import replacing
 
         try:
-            with replacing(self.path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+            with (
+                replacing(self.path, private=True) as scratch,
+                scratch.open("w", encoding="utf-8", newline="") as file,
+            ):
                 file.writelines(pieces)
         except OSError as error:
             raise InputError(f"Cannot write {self.path}: {error.strerror}. Give another place.") from None
