@@ -20,6 +20,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     architecture: str = ""
     parameters: int = 0
     weight_bytes: int = 0
+    quantization: str = ""  # as the file names it, such as Q4_K_M
     types: dict[str, int] = {}  # bytes of each weight type, largest first
     layers: int | None = None
     width: int | None = None
@@ -37,9 +38,9 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
     @property
     def main_type(self) -> str:
-        """The type that holds the most bytes, with a plus if another holds more than 5% too."""
+        """The file's quantization. Where that has no name, all types that hold over 5% of the bytes: "Q4_K+Q6_K"."""
         large = [name for name, size in self.types.items() if size > LARGE_TYPE_SHARE * self.weight_bytes]
-        return next(iter(self.types), "") + ("+" if len(large) > 1 else "")
+        return self.quantization or "+".join(large)
 
     @property
     def mix(self) -> str:
