@@ -17,12 +17,12 @@ Verdict = Literal["faster", "slower", "no change", "inconclusive"]
 
 
 @cache
-def student_t(freedom: int, looks: int = 1) -> float:
+def student_t(freedom: int, looks: int = 1, confidence: float = CONFIDENCE) -> float:
     """Give the two-sided critical value. With t = √ν tan θ, the density is proportional to cos^(ν-1) θ.
 
     If growing data is judged several times, those `looks` share the chance of an error equally.
     """
-    confidence = 1 - (1 - CONFIDENCE) / looks
+    confidence = 1 - (1 - confidence) / looks
     edges = np.linspace(0, math.pi / 2, INTEGRATION_STEPS + 1)
     mass = (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
     return math.sqrt(freedom) * math.tan(np.interp(confidence * mass[-1], mass, edges[1:]))
@@ -35,7 +35,7 @@ def margin_of_mean(samples: Sequence[float], looks: int = 1) -> float:
     return student_t(min(len(samples) - 1, MOST_FREEDOM), looks) * statistics.stdev(samples) / math.sqrt(len(samples))
 
 
-def margin_of_difference(first: Sequence[float], second: Sequence[float]) -> float:
+def margin_of_difference(first: Sequence[float], second: Sequence[float], confidence: float = CONFIDENCE) -> float:
     """Give half the width of Welch's interval for the difference of two means."""
     if min(len(first), len(second)) < 2:
         return math.inf
@@ -46,7 +46,7 @@ def margin_of_difference(first: Sequence[float], second: Sequence[float]) -> flo
     freedom = (a + b) ** 2 / (a * a / (len(first) - 1) + b * b / (len(second) - 1))
     # When one side does not vary this is a whole number, which a rounding error must not push down to the next.
     whole_freedom = int(round(freedom, 9))
-    return student_t(max(1, min(whole_freedom, MOST_FREEDOM))) * math.sqrt(a + b)
+    return student_t(max(1, min(whole_freedom, MOST_FREEDOM)), confidence=confidence) * math.sqrt(a + b)
 
 
 class TimeRatio(NamedTuple):
@@ -74,7 +74,9 @@ class TimeRatio(NamedTuple):
         return "no change" if low >= 1 / (1 + threshold) and high <= 1 + threshold else "inconclusive"
 
 
-def unpaired_ratio(a: Sequence[float], b: Sequence[float], drift: float = 0.0) -> TimeRatio:
+def unpaired_ratio(
+    a: Sequence[float], b: Sequence[float], drift: float = 0.0, confidence: float = CONFIDENCE
+) -> TimeRatio:
     """Compare times that were measured apart. `drift` is the share by which the machine's speed may have changed."""
-    margin = margin_of_difference(np.log(a).tolist(), np.log(b).tolist())
+    margin = margin_of_difference(np.log(a).tolist(), np.log(b).tolist(), confidence)
     return TimeRatio(statistics.fmean(b) / statistics.fmean(a), margin + math.log1p(drift))

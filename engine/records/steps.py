@@ -75,6 +75,13 @@ class NotFinite(Struct, frozen=True, kw_only=True):
         return f"{self.summary} {NOT_FINITE_ADVICE}"
 
 
+class Yardstick(Struct, frozen=True, kw_only=True):
+    """The time of a fixed piece of work, which tells how fast the machine itself was."""
+
+    work: str  # what was done; only times of the same work can be compared
+    wall_ns: Annotated[int, Meta(ge=1, le=1 << 62)]
+
+
 class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=True, gc=False):
     """A pass that serves several requests is one step, and its time is never divided among them.
 
@@ -94,6 +101,7 @@ class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=Tru
     is_stepped: bool = False  # The devices ran its nodes one by one, so it has their stages' times.
     is_disturbed: bool = False  # by stepping, in this pass or just before it; it counts in no speed
     prompt: str | None = None  # on a run's first step
+    yardstick: Yardstick | None = None  # on a run's first step; it was measured just before
     audio_s: float | None = None  # of sound taken in by this step
     token: int | None = None
     text: str = ""  # that the token completes

@@ -11,7 +11,7 @@ from engine.analysis.report import build_report
 from engine.errors import InputError
 from engine.progress import silent
 from engine.records.recording import Recording
-from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
+from engine.settings import DEFAULT_THRESHOLD
 from llmtop.api.arguments import check_assertions
 from llmtop.api.report import Report
 from llmtop.operations.recordings import one_model_of, read, recording_of, refuse_served_model, reopen
@@ -64,14 +64,17 @@ def diff(
     b: FilePath | Recording,
     *,
     threshold: float = DEFAULT_THRESHOLD,
-    drift: float = DEFAULT_DRIFT,
+    drift: float | None = None,
     served_model: str | int | Sequence[str | int] | None = None,
 ) -> Diff:
     """Say whether `b` is slower than `a`, and in which stage. `threshold` and `drift` are shares: 0.05 is 5%.
 
+    The result's `outcome` is "passed", "failed" or "undecided". `drift` is the most that the machine's speed drifted
+    beyond what the recordings measured. Recordings that measured none can pass only if it is given.
+
     Of recordings with several models, `served_model` is the name or id of one, or a pair with one for each side.
     """
-    if not (threshold >= 0 and drift >= 0):
+    if not (threshold >= 0 and (drift is None or drift >= 0)):
         raise InputError("The threshold and the drift are shares, such as 0.05. Give 0 or more.")
     names = [served_model] if served_model is None or isinstance(served_model, str | int) else list(served_model)
     if len(names) not in (1, 2):

@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from engine.errors import InputError
-from engine.settings import DEFAULT_DRIFT, DEFAULT_THRESHOLD
+from engine.settings import DEFAULT_THRESHOLD
 from llmtop.operations.recordings import one_model_of, read
-from llmtop.operations.reporting import GATE_FAILED
+from llmtop.operations.reporting import GATE_FAILED, GATE_UNDECIDED
 from llmtop.options.groups import output_options
 from llmtop.options.values import PATH, ListOf, Number
 from llmtop.output.destination import Output
@@ -16,14 +16,15 @@ from llmtop.output.terminal import warn
 from llmtop.shell_words import as_argument
 
 PERCENT: dict[str, Any] = {"type": Number(0, 1000), "metavar": "PERCENT"}
+EXIT_CODES = {"passed": 0, "failed": GATE_FAILED, "undecided": GATE_UNDECIDED}
 
 
 @click.command()
 @click.argument("a", type=PATH)
 @click.argument("b", type=PATH)
 @click.option("--threshold", **PERCENT, help=f"The least change that matters. Default: {DEFAULT_THRESHOLD * 100:g}.")
-@click.option("--drift", **PERCENT, default=DEFAULT_DRIFT * 100, show_default=True, help="Allowed between recordings.")
-@click.option("--fail-on-regression", "gate", **PERCENT, help="That threshold; exit 1 on a slower phase or stage.")
+@click.option("--drift", **PERCENT, help="The most that the machine drifted, beyond what the recordings measured.")
+@click.option("--fail-on-regression", "gate", **PERCENT, help="That threshold; exit 1 if B is slower, 4 if undecided.")
 @click.option(
     "--served-model",
     "served_models",
@@ -36,7 +37,7 @@ def diff(
     a: str,
     b: str,
     threshold: float | None,
-    drift: float,
+    drift: float | None,
     gate: float | None,
     served_models: list[str] | None,
     output: Output,
@@ -46,7 +47,8 @@ def diff(
     \b
     Examples:
       llmtop diff before.json after.json
-      llmtop diff before.json after.json --fail-on-regression 5 --drift 0
+      llmtop diff before.json after.json --fail-on-regression 5
+      llmtop diff server-a.json server-b.json --fail-on-regression 5 --drift 2
       llmtop diff ollama.json ollama.json --served-model qwen3,gemma3
     """
     from engine.analysis.diff import compare
@@ -62,7 +64,7 @@ def diff(
         raise InputError("--served-model takes one name, or one for each of the two recordings.")
     first = one_model_of(read(a, warn), served_models[0] if served_models else None)
     second = one_model_of(read(b, warn), served_models[-1] if served_models else None)
-    result = compare(first, second, least_change, drift / 100)
+    result = compare(first, second, least_change, None if drift is None else drift / 100)
 
     output.emit(result, lambda: document(result, is_gate=gate is not None), lambda: csv_rows(result))
     if gate is None:
@@ -71,4 +73,4 @@ def diff(
         return 0
     if not output.is_shown:
         click.echo(last_line(result, is_gate=True), err=True)
-    return GATE_FAILED if result.regressed else 0
+    return EXIT_CODES[result.outcome]

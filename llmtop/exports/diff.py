@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from engine.analysis.diff.phases import is_cleared
 from engine.analysis.diff.results import Diff, Difference, PhaseChange, StageChange
 from engine.analysis.wording import counted
 from engine.records.names import short_names
@@ -126,20 +127,49 @@ def stages_table(diff: Diff) -> Table:
 def phases_table(diff: Diff) -> Table:
     """Return one row for each phase that both recordings have."""
     rows = [[phase.name, f"{phase.ratio:.3f}", interval(phase.interval), phase.verdict] for phase in diff.phase_changes]
-    title = f"Verdict, with a threshold of {diff.threshold * 100:g}% and a drift allowance of {diff.drift * 100:g}%"
+    allowance = round(diff.drift * 100, 1)
+    title = f"Verdict, with a threshold of {diff.threshold * 100:g}% and a drift allowance of {allowance:g}%"
     return Table(title, ("<phase", "time, B ÷ A", "99% interval", "<verdict"), rows)
 
 
-def advice(diff: Diff) -> list[str]:
-    """Return how to get a finer verdict, if the total has none."""
-    if diff.verdict != "inconclusive":
+def drift_note(diff: Diff) -> list[str]:
+    """Return a line on the measured drift, which is why a phase's ratio differs from that of its speeds."""
+    if diff.measured_drift is None:
         return []
-    remedy = "lower --drift" if diff.drift else "record more runs"
-    return [f"For a finer verdict, {remedy}, or run both sides in turns: llmtop bench A B --fail-on-regression 5"]
+    return [
+        f"The machine took {diff.measured_drift:.3f}× as long for fixed work in B. Phases are judged relative to it."
+    ]
+
+
+def advice(diff: Diff) -> list[str]:
+    """Return how to get a decision, if there is none."""
+    if diff.outcome != "undecided":
+        return []
+    if not diff.is_drift_known:
+        remedy = "record both sides with llmtop profile --runs 20, give the most that the machine drifts as --drift"
+    elif diff.drift >= diff.threshold:
+        remedy = "record on a steadier machine" if diff.measured_drift else "lower --drift"
+    else:
+        remedy = "record more runs"
+    return [f"To decide, {remedy}, or run both sides in turns: llmtop bench A B --fail-on-regression 5"]
+
+
+def open_question(diff: Diff) -> str:
+    """Say why a slowdown is not ruled out."""
+    if not diff.is_drift_known:
+        return "the machine's drift was not measured, and --drift was not given"
+    doubts = [
+        f"{phase.name} may be up to {phase.most_ratio - 1:.1%} slower"
+        if phase.most_ratio
+        else f"{phase.name} has too few runs"
+        for phase in diff.phase_changes
+        if not is_cleared(phase, diff.threshold)
+    ]
+    return ", and ".join(doubts)
 
 
 def last_line(diff: Diff, *, is_gate: bool) -> str:
-    """Say whether B passed, and how large a slowdown of a whole phase had to be to show."""
+    """Say whether B passed, failed or is undecided, and how large a slowdown of a whole phase had to be to show."""
     blamed = [phase.name for phase in diff.phase_changes if phase.verdict == "slower"]
     blamed += [stage_name(stage) for stage in diff.stages if stage.verdict == "slower"]
     names = ", ".join(blamed[:MAX_BLAMED])
@@ -150,6 +180,8 @@ def last_line(diff: Diff, *, is_gate: bool) -> str:
         return f"Gate failed: {cause}" if is_gate else f"Times mean little here: {cause}"
     if diff.regressed:
         outcome = f"Gate failed: B is slower in {names}." if is_gate else f"B is slower in {names}."
+    elif diff.outcome == "undecided":
+        outcome = f"{'Gate undecided' if is_gate else 'Undecided'}: {open_question(diff)}."
     else:
         outcome = "Gate passed." if is_gate else "No slowdown was found."
     limits = ", ".join(f"{phase.name} {percent(phase.smallest_detectable_change)}" for phase in diff.phase_changes)
@@ -167,7 +199,7 @@ def document(diff: Diff, *, is_gate: bool = False) -> Document:
         Table(f"Totals: A on {diff.engines[0]}, B on {diff.engines[1]}", ("<figure", "A", "B", "B ÷ A"), figures),
         stages_table(diff),
         phases_table(diff),
-        Lines("", [*unlisted_note(diff), *diff.notes, *advice(diff)]),
+        Lines("", [*unlisted_note(diff), *drift_note(diff), *diff.notes, *advice(diff)]),
         Lines("", [last_line(diff, is_gate=is_gate)]),
     ]
 

@@ -68,7 +68,7 @@ def test_diff_fails_on_a_slower_stage(tmp_path):
     a, b = save(tmp_path / "a.json", recording()), save(tmp_path / "b.json", recording(times={"attn_q": 1.6}))
     result = validate("diff", run_json("diff", a, b, "--fail-on-regression", 5, code=1))
     assert (result["stages"][0]["name"], result["stages"][0]["verdict"]) == ("attn_q", "slower")
-    assert "llmtop bench" in run("diff", a, a, "--fail-on-regression", 5).stdout
+    assert "llmtop bench" in run("diff", a, a, "--fail-on-regression", 5, code=4).stdout
 
 
 def test_logits_and_tokenize(family):

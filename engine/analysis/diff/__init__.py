@@ -1,30 +1,33 @@
 """What changed between two recordings, and whether it is more than noise.
 
-B has regressed if any phase or any stage is slower. Each rule is one function:
+B fails if any phase or any stage is slower, and passes if a slowdown is ruled out in every phase. Otherwise the outcome
+is undecided. Each rule is one function:
 
+    drift.measure_drift      compares the fixed work that was timed between the runs
     sampling.samples         cuts a phase into the pieces whose scatter gives the interval
-    phases.judge_phase       compares the time for a token in one phase
+    phases.judge_phase       compares the time for a token in one phase, relative to the fixed work
     phases.is_gross_change   decides a phase that has too few samples for a useful interval
+    phases.is_cleared        rules out a slowdown of a phase
     stages.share_interval    compares a stage's share of the median step
     stages.stage_verdict     blames a stage only if its own time moved too
     stages.explains_phase    also names the stages that hold most of a watched program's change
 
 For example, a token of A takes 10 ms, of which 2 ms are in `attn_q`. In B that stage takes 3 ms, so a token takes 11.
-The runs scatter enough for a margin of 2%, the threshold is 5%, and the drift is 20%.
+The runs scatter enough for a margin of 2%, and the threshold is 5%.
 
-    decode    The ratio is 1.10. Margin and drift give 1.02 × 1.20 = 1.224, so the interval is 0.90 to 1.35. It holds 1,
-              so the verdict is "inconclusive", and the smallest change that could be seen is 22%. With no drift the
-              interval is 1.08 to 1.12, and the verdict is "slower".
+    decode    If the fixed work took 1.02 times as long in B, the ratio is 1.10 ÷ 1.02 = 1.08. Its interval of 1.06 to
+              1.10 excludes 1, so the verdict is "slower". Without fixed work, a drift of 20% is assumed. The interval
+              is then 0.90 to 1.35, and the verdict "inconclusive".
     attn_q    Its share rose from 20% to 27.3%, which is more than the scatter and the allowance of 2 points. Its time
               grew 1.5 times while the typical stage's did not grow. It is "slower", whatever the drift.
 """
 
 from typing import NamedTuple
 
-from engine.analysis.diff.phases import judge_phase, main_phase, prompt_mismatch
-from engine.analysis.diff.results import Diff, Difference, PhaseChange, StageChange
+from engine.analysis.diff.drift import Drift, measure_drift
+from engine.analysis.diff.phases import is_cleared, judge_phase, main_phase, prompt_mismatch
+from engine.analysis.diff.results import Diff, Difference, Outcome, PhaseChange, StageChange
 from engine.analysis.diff.sampling import (
-    ENOUGH_RUNS,
     Times,
     real_time_factors,
     samples,
@@ -44,6 +47,7 @@ from engine.analysis.report import Analysis, main_stretch
 from engine.analysis.totals import ratio
 from engine.records.recording import Recording
 from engine.records.steps import not_finite_places
+from engine.settings import ENOUGH_RUNS
 
 __all__ = ["Diff", "Difference", "StageChange", "compare", "samples", "shared_partition"]
 
@@ -63,10 +67,10 @@ class Timings(NamedTuple):
     notes: list[str]
 
 
-def choose_timings(a: Analysis, b: Analysis) -> Timings:
+def choose_timings(a: Analysis, b: Analysis, drift: Drift) -> Timings:
     """Take the times of passes, or else of polls. If a side has neither, take both sides' requests."""
-    times_a = times_of_steps(a) or times_of_polls(a)
-    times_b = times_of_steps(b) or times_of_polls(b)
+    times_a = times_of_steps(a, drift.pace_a) or times_of_polls(a)
+    times_b = times_of_steps(b, drift.pace_b) or times_of_polls(b)
     if times_a and times_b:
         notes = []
         if a.is_polled or b.is_polled:
@@ -81,29 +85,47 @@ def choose_timings(a: Analysis, b: Analysis) -> Timings:
     return Timings(times_a, times_b, has_passes=False, notes=[])
 
 
-def judge_total(a: Analysis, b: Analysis, timings: Timings, main: str, threshold: float, drift: float) -> PhaseChange:
+def judge_total(a: Analysis, b: Analysis, timings: Timings, main: str, threshold: float, drift: Drift) -> PhaseChange:
     """Judge the figure that leads the comparison: the time for a second of speech, or for a token of `main`."""
     if a.report.rtf and b.report.rtf:
-        return judge_phase("transcription", real_time_factors(a), real_time_factors(b), threshold, drift)
-    # The total agrees with the reported speeds, which weigh each sample by its tokens.
-    estimate = ratio(a.phases[main].tok_s, b.phases[main].tok_s) if timings.has_passes else None
+        factors_a = real_time_factors(a, drift.pace_a)
+        factors_b = real_time_factors(b, drift.pace_b)
+        return judge_phase("transcription", factors_a, factors_b, threshold, drift.allowance)
+    # With no drift to take out, the total agrees with the reported speeds, which weigh each sample by its tokens.
+    estimate = ratio(a.phases[main].tok_s, b.phases[main].tok_s) if timings.has_passes and not drift.ratio else None
     mismatch = prompt_mismatch(a, b) if main == "prefill" else 1
-    return judge_phase(main, timings.a[main], timings.b[main], threshold, drift, estimate=estimate, mismatch=mismatch)
+    return judge_phase(
+        main, timings.a[main], timings.b[main], threshold, drift.allowance, estimate=estimate, mismatch=mismatch
+    )
 
 
-def compare(first: Recording, second: Recording, threshold: float, drift: float) -> Diff:
-    """Compare the main models of two recordings. `threshold` and `drift` are shares, such as 0.05."""
+def outcome_of(phases: list[PhaseChange], threshold: float, drift: Drift, *, regressed: bool) -> Outcome:
+    """Decide the gate. It never passes on an assumption about the machine."""
+    if regressed:
+        return "failed"
+    if drift.unknown_because or not all(is_cleared(phase, threshold) for phase in phases):
+        return "undecided"
+    return "passed"
+
+
+def compare(first: Recording, second: Recording, threshold: float, given_drift: float | None = None) -> Diff:
+    """Compare the main models of two recordings. `threshold` and `given_drift` are shares, such as 0.05."""
     a = analyse(first)
     b = analyse(second)
-    timings = choose_timings(a, b)
+    drift = measure_drift(a, b, given_drift)
+    timings = choose_timings(a, b, drift)
     notes = models_left_out(a.report, b.report) + unequal_work(a, b) + timings.notes
+    if drift.unknown_because:
+        notes.append(f"The machine's drift was not measured: {drift.unknown_because}.")
     main = main_phase(timings.a, timings.b)
 
     phases = {}
     for name in timings.a | timings.b:
         if name in timings.a and name in timings.b:
             mismatch = prompt_mismatch(a, b) if name == "prefill" else 1
-            phases[name] = judge_phase(name, timings.a[name], timings.b[name], threshold, drift, mismatch=mismatch)
+            phases[name] = judge_phase(
+                name, timings.a[name], timings.b[name], threshold, drift.allowance, mismatch=mismatch
+            )
         else:
             notes.append(f"Only {'A' if name in timings.a else 'B'} has the phase {name}, so it was not compared.")
 
@@ -114,7 +136,7 @@ def compare(first: Recording, second: Recording, threshold: float, drift: float)
                 notes.append(f"The stages of prefill need {ENOUGH_RUNS} prompts of a like length on each side.")
             continue
         if has_stage_times(a, name) and has_stage_times(b, name):
-            stages += judge_stages(a, b, name, phase.verdict, threshold, drift)
+            stages += judge_stages(a, b, name, phase.verdict, threshold, drift.whole)
     stages.sort(key=lambda change: change.verdict not in ("slower", "faster"))
     if not stages:
         notes.append("A recording has no stage times, so only whole phases were compared.")
@@ -125,20 +147,24 @@ def compare(first: Recording, second: Recording, threshold: float, drift: float)
 
     verdicts = [phase.verdict for phase in phase_changes] + [stage.verdict for stage in stages]
     not_finite = [name for name, side in (("A", first), ("B", second)) if not_finite_places(side.steps)]
+    regressed = "slower" in verdicts or bool(not_finite)
     return Diff(
         verdict=total.verdict,
         ratio=total.ratio,
         interval=total.interval,
         smallest_detectable_change=total.smallest_detectable_change,
         threshold=threshold,
-        drift=drift,
+        drift=drift.allowance,
+        measured_drift=drift.ratio,
+        is_drift_known=drift.unknown_because is None,
         engines=(a.report.engine, b.report.engine),
         models=(a.report.model.short_name, b.report.model.short_name),
         differences=differences(a.report, b.report),
         figures=figures(a.report, b.report),
         stages=stages,
         phases={name: phase.verdict for name, phase in phases.items()},
-        regressed="slower" in verdicts or bool(not_finite),
+        regressed=regressed,
+        outcome=outcome_of(phase_changes, threshold, drift, regressed=regressed),
         not_finite=not_finite,
         phase_changes=phase_changes,
         notes=notes,

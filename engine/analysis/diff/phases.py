@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 
 from engine.analysis.diff.results import PhaseChange
-from engine.analysis.diff.sampling import (
-    Times,
-)
+from engine.analysis.diff.sampling import Times
 from engine.analysis.intervals import TimeRatio, unpaired_ratio
 from engine.analysis.phases import count_runs
 from engine.analysis.report import Analysis
@@ -15,6 +13,7 @@ from engine.errors import InputError
 from engine.records.steps import GENERATING_PHASES
 
 GROSS_RATIO = 3  # of times; drift and a cold cache stay well below it
+BOUND_CONFIDENCE = 0.90  # The upper end of such an interval is a bound at 95%, as in a test of equivalence.
 
 
 def main_phase(times_a: Times, times_b: Times) -> str:
@@ -59,6 +58,7 @@ def judge_phase(
     times = unpaired_ratio(a, b, drift)
     if estimate:
         times = TimeRatio(estimate, times.margin)
+    bounds = TimeRatio(times.ratio, unpaired_ratio(a, b, drift, BOUND_CONFIDENCE).margin).interval
     verdict = times.verdict(threshold)
 
     # One run has no interval, and two have a very wide one. A tenfold slowdown must not pass for that reason.
@@ -76,6 +76,12 @@ def judge_phase(
         name=name,
         ratio=times.ratio,
         interval=times.interval,
+        most_ratio=bounds[1] if bounds else None,
         smallest_detectable_change=min(smallest_by_interval, smallest_gross_change),
         verdict=verdict,
     )
+
+
+def is_cleared(phase: PhaseChange, threshold: float) -> bool:
+    """Tell whether the samples rule out a slowdown beyond the threshold. To have found none is not enough."""
+    return phase.verdict == "faster" or (phase.most_ratio is not None and phase.most_ratio <= 1 + threshold)

@@ -1,8 +1,12 @@
 """The comparison of two recordings, which is also the JSON format of `llmtop diff`."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from engine.analysis.intervals import Verdict
+
+Outcome = Literal["passed", "failed", "undecided"]
 
 
 class Difference(Struct):
@@ -22,11 +26,12 @@ class Figure(Struct):
 
 
 class PhaseChange(Struct, kw_only=True):
-    """How the time of one phase changed. Ratios are B's time ÷ A's."""
+    """How the time of one phase changed. Ratios are B's time ÷ A's, with any measured drift taken out."""
 
     name: str
     ratio: float
     interval: tuple[float, float] | None
+    most_ratio: float | None  # an upper bound at 95%, which must lie within the threshold for the gate to pass
     smallest_detectable_change: float
     verdict: Verdict
 
@@ -54,13 +59,16 @@ class Diff(Struct, kw_only=True):
     interval: tuple[float, float] | None
     smallest_detectable_change: float | None
     threshold: float
-    drift: float
+    drift: float  # the share by which the phases' intervals were widened, for drift that was not taken out
+    measured_drift: float | None  # B's time ÷ A's for the fixed work between the runs
+    is_drift_known: bool  # whether it was measured or given
     engines: tuple[str, str]
     differences: list[Difference]
     figures: list[Figure]
     stages: list[StageChange]  # those that explain the change first; see `judges_prefill_stages` for prefill's
     phases: dict[str, Verdict]  # the verdict of each other phase that both have
     regressed: bool  # whether any phase or stage is slower, or a side is not finite
+    outcome: Outcome  # of the gate
     not_finite: list[str]  # the sides, A or B, whose logits were NaN or infinite
     phase_changes: list[PhaseChange] = []  # the total, and then each other phase
     notes: list[str] = []  # what limits the comparison

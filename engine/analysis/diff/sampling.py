@@ -1,19 +1,21 @@
 """Cuts a recording into samples of the time for a token. Their scatter tells a change from noise."""
 
+import statistics
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypeVar
 
+from engine.analysis.diff.drift import Pace
 from engine.analysis.phases import by_run, shares_passes, undisturbed
 from engine.analysis.polled import polled_decode
 from engine.analysis.report import Analysis, real_time_factor
 from engine.records.recording import Recording
 from engine.records.steps import GENERATING_PHASES, Step
+from engine.settings import ENOUGH_RUNS
 
 T = TypeVar("T")
-Times = dict[str, list[float]]  # by phase: the nanoseconds for a token in each sample
+Times = dict[str, list[float]]  # by phase: the time for a token in each sample
 
-ENOUGH_RUNS = 5  # for their scatter to give a useful interval
 PIECES = 8  # into which the tokens are cut when there are too few runs
 
 
@@ -39,12 +41,17 @@ def ns_per_token(steps: Sequence[Step]) -> float:
     return sum(step.wall_ns for step in steps) / max(1, sum(step.tokens for step in steps))
 
 
-def times_of_steps(side: Analysis) -> Times:
+def unit_of(steps: Sequence[Step], pace: Pace | None) -> float:
+    """Give what the time of some steps is divided by: that of the fixed work around their runs, if it is known."""
+    return statistics.fmean(pace[step.run] for step in steps) if pace else 1
+
+
+def times_of_steps(side: Analysis, pace: Pace | None) -> Times:
     """Give the time for a token in each sample, by phase."""
     times = {}
     for phase, steps in side.steps.items():
         pieces = samples(undisturbed(side.header, steps), phase)
-        times[phase] = [ns for ns in map(ns_per_token, pieces) if ns > 0]
+        times[phase] = [ns_per_token(piece) / unit_of(piece, pace) for piece in pieces if piece]
     return {phase: found for phase, found in times.items() if found}
 
 
@@ -76,7 +83,7 @@ def times_of_requests(recording: Recording) -> Times:
     return times
 
 
-def real_time_factors(side: Analysis) -> list[float]:
+def real_time_factors(side: Analysis, pace: Pace | None) -> list[float]:
     """Give the time for a second of sound in each run."""
-    factors = map(real_time_factor, by_run(side.measured))
-    return [factor for factor in factors if factor]
+    runs = by_run(side.measured)
+    return [factor / unit_of(run, pace) for run in runs if (factor := real_time_factor(run))]

@@ -8,16 +8,14 @@ import numpy as np
 
 from engine.analysis.diff.phases import prompt_mismatch
 from engine.analysis.diff.results import StageChange
-from engine.analysis.diff.sampling import (
-    ENOUGH_RUNS,
-    samples,
-)
+from engine.analysis.diff.sampling import samples
 from engine.analysis.intervals import Verdict, margin_of_difference, unpaired_ratio
 from engine.analysis.report import Analysis
 from engine.analysis.results import Phase
 from engine.analysis.spikes import UNATTRIBUTED, summed_by
 from engine.analysis.totals import ratio
 from engine.records.stages import Stage
+from engine.settings import ENOUGH_RUNS
 
 SHARE_ALLOWANCE = 0.02  # by which the shares of identical recordings may differ
 SIZEABLE_SHARE = 0.01  # smaller stages are too noisy to say what is typical
@@ -130,10 +128,11 @@ def stage_verdict(
     # When most stages really got faster, one that kept its time is not slower. The reverse holds too.
     slower_than = max(typical, 1) if phase_verdict == "faster" else typical
     faster_than = min(typical, 1) if phase_verdict == "slower" else typical
-    # A gate must not fail a faster build because a stage's share only filled the room that another one left.
-    if low > max(0, passive_shift(change, typical, step_b_ms)) and own_ratio > slower_than * (1 + threshold):
+    # A share that only filled the room that another stage left, or made room for one, is no evidence.
+    passive = passive_shift(change, typical, step_b_ms)
+    if low > max(0, passive) and own_ratio > slower_than * (1 + threshold):
         return "slower"
-    if high < 0 and own_ratio < faster_than / (1 + threshold):
+    if high < min(0, passive) and own_ratio < faster_than / (1 + threshold):
         return "faster"
     if low > -threshold and high < threshold:
         return "no change"

@@ -6,9 +6,12 @@ from itertools import count
 from engine.inference.profiling.opening import open_loop
 from engine.inference.profiling.peaks import known_peaks, peaks_for
 from engine.inference.profiling.spec import RunSpec
+from engine.inference.profiling.yardstick import YardstickProcess, has_room_beside
+from engine.meters.system import SystemMeter
 from engine.progress import Progress
 from engine.records.descriptions import Peaks
 from engine.records.steps import Changes, Step
+from engine.settings import ENOUGH_RUNS
 from engine.stream.messages import Command, NewPrompt, Notice, OneStep, Pause, SetThreads
 
 LONGEST_DECODE_WITHOUT_PEAKS_NS = 3_000_000_000
@@ -26,6 +29,7 @@ class LoopProducer:
         peaks = self.first_peaks()
         self.owes_peaks = peaks is None
         self.header = self.loop.header(peaks)
+        self.yardstick = self.start_yardstick()
         self.obeys: frozenset[type[Command]] = frozenset({Pause, OneStep, SetThreads})
         if spec.load.audio is None:
             self.obeys |= {NewPrompt}
@@ -49,6 +53,16 @@ class LoopProducer:
     def is_only_watched(self) -> bool:
         """Whether this is an endless run on screen, where an early first token counts more than the first figures."""
         return self.spec.interactive and self.spec.load.runs is None and self.spec.record is None
+
+    def start_yardstick(self) -> YardstickProcess | None:
+        """Prepare the fixed work, for a recording that `diff` can judge by it. It cannot feel a GPU's speed."""
+        is_wanted = self.spec.record and (self.spec.load.runs or 0) >= ENOUGH_RUNS
+        if not is_wanted or self.header.engine.device or not has_room_beside(self.header.model.weight_bytes):
+            return None
+        yardstick = YardstickProcess()
+        yardstick.measure()  # Its process starts now, and not beside the warm-up.
+        self.loop.system_meter = SystemMeter(own_seconds=yardstick.cpu_seconds_with_caller)
+        return yardstick
 
     def first_peaks(self) -> Peaks | None:
         """Give the header's peaks. Measuring takes seconds, so an endless run on screen puts it off."""
@@ -78,7 +92,7 @@ class LoopProducer:
         for _ in count() if runs is None else range(runs):
             decode_ns = 0
             tokens = 0
-            for step in self.loop.run():
+            for step in self.one_run():
                 yield step
                 if step.phase == "decode":
                     decode_ns += step.wall_ns
@@ -89,6 +103,14 @@ class LoopProducer:
             is_to_be_read = runs is None and self.has_typed_prompt and tokens < SHORT_ANSWER_TOKENS
             if is_to_be_read and self.changes is None:  # New peaks need one more run, whose first step brings them.
                 return
+
+    def one_run(self) -> Iterator[Step]:
+        """Give the steps of a run. The first one brings the time of the fixed work, which is done before it."""
+        yardstick = self.yardstick.measure() if self.yardstick else None
+        for step in self.loop.run():
+            step.yardstick = yardstick
+            yardstick = None
+            yield step
 
     def run_again(self) -> None:
         """Go on with an endless run that stopped after a short answer."""

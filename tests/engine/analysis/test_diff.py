@@ -46,6 +46,13 @@ def test_a_share_that_only_made_room_for_another_stage_is_no_evidence():
     assert [(s.name, s.verdict) for s in stages if s.verdict in ("slower", "faster")] == [("attn_q", "faster")]
 
 
+def test_a_share_that_another_stage_only_pushed_aside_is_no_evidence_either():
+    before = recording(noise=0.01, times={"attn_core": 0.46})
+    slow_attention = recording(noise=0.01, seed=1, times={"attn_q": 10.0})
+    stages = compare(before, slow_attention, 0.05, 0.2).stages
+    assert [(s.name, s.verdict) for s in stages if s.verdict in ("slower", "faster")] == [("attn_q", "slower")]
+
+
 def test_differences_in_the_setup_are_listed():
     (difference,) = diff(settings=replace(HEADER.settings, threads=1)).differences
     assert (difference.name, difference.a, difference.b) == ("threads", "2", "1")
@@ -94,9 +101,10 @@ def test_the_smallest_detectable_change_is_where_a_phase_begins_to_fail(runs, dr
 def test_the_last_line_says_whether_the_gate_passed_and_what_it_could_see(tmp_path):
     files = save(tmp_path / "a.json", recording()), save(tmp_path / "b.json", recording(scale=1.1))
     gate = "diff", *files, "--fail-on-regression", 5
-    passed = "Gate passed. Smallest detectable slowdown: decode 20%, prefill 20%."
-    assert run(*gate).stdout.splitlines()[-1].strip() == passed
-    assert run(*gate, "--format", "json").stderr == passed + "\n"
+    passed = "Gate passed. Smallest detectable slowdown: decode 15%, prefill 15%."
+    lenient = "diff", *files, "--fail-on-regression", 15, "--drift", 2
+    assert run(*lenient).stdout.splitlines()[-1].strip() == passed
+    assert run(*lenient, "--format", "json").stderr == passed + "\n"
     failed = "Gate failed: B is slower in decode, prefill. Smallest detectable slowdown: decode 5%, prefill 5%."
     assert run(*gate, "--drift", 0, code=1).stdout.splitlines()[-1].strip() == failed
 
