@@ -19,6 +19,9 @@ CPUS = Path("/sys/devices/system/cpu")
 # On Intel's hybrid processors, Linux 5.13 and later list the performance cores here, and the others in cpu_atom.
 INTEL_PERFORMANCE_CPUS = Path("/sys/devices/cpu_core/cpus")
 CGROUPS = Path("/sys/fs/cgroup")
+# The keys of a control group's memory.stat that count anonymous and shared memory, with that of the groups below it.
+HELD_IN_VERSION_1 = ("total_rss", "total_shmem")
+HELD_IN_VERSION_2 = ("anon", "shmem")
 # Pages that macOS can hand out without swapping: unused ones, cached files, and what programs let it discard.
 MACOS_FREE_PAGES = ("vm.page_free_count", "vm.page_pageable_external_count", "vm.page_purgeable_count")
 
@@ -127,10 +130,18 @@ def default_threads() -> int:
     return within_quota(len(performance_cores()))
 
 
-def memory_limit() -> int | None:
-    """Give the tightest limit of this process's control groups in bytes, if there is one."""
-    limits = (read(group / name) for group in own_cgroups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
-    return min((int(limit) for limit in limits if limit.isdigit()), default=None)
+def memory_limits() -> Iterator[tuple[Path, int]]:
+    """Give each of this process's control groups that has a limit, with that limit in bytes."""
+    for group in own_cgroups("memory"):
+        limit = read(group / "memory.max") or read(group / "memory.limit_in_bytes")
+        if limit.isdigit():
+            yield group, int(limit)
+
+
+def memory_held(group: Path) -> int:
+    """Give the bytes that a control group's processes hold and the system cannot drop, as it can cached files."""
+    counts = dict(line.split()[:2] for line in read(group / "memory.stat").splitlines())
+    return sum(int(counts.get(name, 0)) for name in (HELD_IN_VERSION_1 if "total_rss" in counts else HELD_IN_VERSION_2))
 
 
 def sysctl_count(name: str) -> int:
@@ -142,12 +153,13 @@ def sysctl_count(name: str) -> int:
 
 
 def free_memory() -> int:
-    """Give the bytes that a model can take without making the system swap."""
+    """Give the bytes that a model can take without making the system swap, or a container end a process."""
     available = int(psutil.virtual_memory().available)
     if platform.system() == "Darwin":
         # psutil leaves out cached files that were used lately, such as the very model that ran a moment ago.
         available = max(available, mmap.PAGESIZE * sum(map(sysctl_count, MACOS_FREE_PAGES)))
-    return min(available, memory_limit() or available)
+    rooms = [max(0, limit - memory_held(group)) for group, limit in memory_limits()]
+    return min([available, *rooms])
 
 
 def processor_name() -> str:
@@ -182,6 +194,6 @@ def this_machine() -> Machine:
         system=f"{platform.system()} {platform.machine()}",
         cores=cores,
         performance_cores=fast_cores if fast_cores < cores else None,
-        memory_bytes=min(total, memory_limit() or total),
+        memory_bytes=min([total, *(limit for _, limit in memory_limits())]),
         cache_bytes=last_cache_bytes(),
     )

@@ -142,3 +142,17 @@ def test_macos(tmp_path, monkeypatch, tiers, cores, threads):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: cores)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert (machine.default_threads(), machine.usable_cores()) == (threads, cores)
+
+
+@pytest.mark.parametrize(
+    ("limit_file", "stat"),
+    [
+        ("memory.max", "anon 6000\nfile 3500\nshmem 1000\n"),
+        ("memory.limit_in_bytes", "rss 5\nshmem 5\ntotal_cache 3500\ntotal_rss 6000\ntotal_shmem 1000\n"),
+    ],
+)
+def test_what_other_processes_hold_in_a_container_is_not_free(tmp_path, monkeypatch, limit_file, stat):
+    (tmp_path / limit_file).write_text("10000\n")
+    (tmp_path / "memory.stat").write_text(stat)
+    monkeypatch.setattr(machine, "own_cgroups", lambda *_: [tmp_path])
+    assert machine.free_memory() == 3000

@@ -1,5 +1,6 @@
 """How long the context is, and whether all of it fits in memory, before anything is loaded."""
 
+import platform
 from typing import TYPE_CHECKING, NamedTuple
 
 from engine.errors import InputError
@@ -91,6 +92,11 @@ def choose_gpu_layers(file: ModelFile, settings: Settings) -> int:
     return 0
 
 
+def is_unified(settings: Settings) -> bool:
+    """Tell whether the GPU's layers take main memory, as on Apple's chips. Other GPUs may have a part set aside."""
+    return (platform.system(), platform.machine()) == ("Darwin", "arm64") and not settings.rpc
+
+
 def check_fit(file: ModelFile, settings: Settings) -> str | None:
     """Refuse a model that overfills the GPU, or that would read the disk for every token.
 
@@ -98,6 +104,8 @@ def check_fit(file: ModelFile, settings: Settings) -> str | None:
     """
     gpu = gpu_for(settings)
     host, device = split_demand(file, settings, settings.gpu_layers if gpu else 0)
+    if gpu and is_unified(settings):
+        host, _ = split_demand(file, settings, 0)
     free = free_memory()
     # A device that cannot tell its memory reports 0.
     if gpu and gpu.free_bytes and device.weights + device.state > gpu.free_bytes:

@@ -93,12 +93,22 @@ def test_the_flag_reaches_the_engine(tiny):
 def test_gpu_layers_move_their_share_of_the_demand(tiny, monkeypatch, gpu_layers, gpu_free, refusal):
     monkeypatch.setattr(fitting, "free_memory", lambda: 50_000_000)  # Each of the two layers takes 34 MB.
     monkeypatch.setattr(fitting, "gpu_for", lambda _: gpu_free and Device("Card", 10**9, gpu_free))
+    monkeypatch.setattr(fitting, "is_unified", lambda _: False)
     settings = Settings(engine="llama.cpp", context=131072, gpu_layers=gpu_layers)
     if refusal:
         with pytest.raises(InputError, match=f"does not fit {refusal}"):
             fitting.check_fit(ModelFile(tiny), settings)
     else:
         assert fitting.check_fit(ModelFile(tiny), settings) is None
+
+
+def test_layers_on_apples_gpu_take_main_memory_too(tiny, monkeypatch):
+    monkeypatch.setattr(fitting, "free_memory", lambda: 50_000_000)  # Each of the two layers takes 34 MB.
+    monkeypatch.setattr(fitting, "gpu_for", lambda _: Device("Apple M1", 10**9, 10**9))
+    monkeypatch.setattr(machine.platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(machine.platform, "machine", lambda: "arm64")
+    with pytest.raises(InputError, match="does not fit in memory"):
+        fitting.check_fit(ModelFile(tiny), Settings(engine="llama.cpp", context=131072, gpu_layers=-1))
 
 
 @pytest.mark.parametrize(("room", "layers"), [(0, 0), (10**6, 1), (40 * 10**6, 2), (80 * 10**6, 3)])
