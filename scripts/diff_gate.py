@@ -12,6 +12,7 @@ import statistics
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -22,7 +23,7 @@ SLOWDOWN = 0.15
 THRESHOLD = 0.05
 
 
-def record(folder: Path, model: str, pairs: int, **options: int) -> None:
+def record(folder: Path, model: str, pairs: int, **options: Any) -> None:
     """Record the chain. Each delay is a share of the median time that a token has taken so far."""
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.glob("*.json")):
@@ -30,7 +31,7 @@ def record(folder: Path, model: str, pairs: int, **options: int) -> None:
     token_ms = []
     for number in range(pairs + 1):
         report = llmtop.profile(model, record=folder / f"same-{number:02}.json", **options)
-        token_ms.append(report.decode.latency_ms.mean)
+        token_ms.append(report.decode.latency_ms.mean or 0)
         if number < pairs:
             delay = ("ffn_up", SLOWDOWN * statistics.median(token_ms))
             llmtop.profile(model, record=folder / f"slow-{number:02}.json", delay=delay, trace_every=0, **options)
@@ -61,7 +62,7 @@ def judge(title: str, pairs: list[tuple[Path, Path]]) -> str:
 @click.option("--runs", default=20, show_default=True)
 @click.option("-n", "--tokens", default=8, show_default=True)
 @click.option("-t", "--threads", type=int)
-def main(folder: Path, model: str | None, pairs: int, **options: int) -> None:
+def main(folder: Path, model: str | None, pairs: int, **options: Any) -> None:
     if model:
         record(folder, model, pairs, **options)
     same = sorted(folder.glob("same-*.json"))

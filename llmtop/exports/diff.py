@@ -147,6 +147,8 @@ def advice(diff: Diff) -> list[str]:
         return []
     if not diff.is_drift_known:
         remedy = "record both sides with llmtop profile --runs 20, give the most that the machine drifts as --drift"
+    elif diff.unmatched_phases:
+        remedy = "record both sides under the same load"
     elif diff.drift >= diff.threshold:
         remedy = "record on a steadier machine" if diff.measured_drift else "lower --drift"
     else:
@@ -165,6 +167,7 @@ def open_question(diff: Diff) -> str:
         for phase in diff.phase_changes
         if not is_cleared(phase, diff.threshold)
     ]
+    doubts += [f"only one side has {name}" for name in diff.unmatched_phases]
     return ", and ".join(doubts)
 
 

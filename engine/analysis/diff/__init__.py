@@ -99,11 +99,13 @@ def judge_total(a: Analysis, b: Analysis, timings: Timings, main: str, threshold
     )
 
 
-def outcome_of(phases: list[PhaseChange], threshold: float, drift: Drift, *, regressed: bool) -> Outcome:
-    """Decide the gate. It never passes on an assumption about the machine."""
+def outcome_of(
+    phases: list[PhaseChange], threshold: float, drift: Drift, unmatched: list[str], *, regressed: bool
+) -> Outcome:
+    """Decide the gate. It never passes on an assumption about the machine, or about a phase that one side lacks."""
     if regressed:
         return "failed"
-    if drift.unknown_because or not all(is_cleared(phase, threshold) for phase in phases):
+    if drift.unknown_because or unmatched or not all(is_cleared(phase, threshold) for phase in phases):
         return "undecided"
     return "passed"
 
@@ -120,6 +122,7 @@ def compare(first: Recording, second: Recording, threshold: float, given_drift: 
     main = main_phase(timings.a, timings.b)
 
     phases = {}
+    unmatched = []
     for name in timings.a | timings.b:
         if name in timings.a and name in timings.b:
             mismatch = prompt_mismatch(a, b) if name == "prefill" else 1
@@ -127,6 +130,7 @@ def compare(first: Recording, second: Recording, threshold: float, given_drift: 
                 name, timings.a[name], timings.b[name], threshold, drift.allowance, mismatch=mismatch
             )
         else:
+            unmatched.append(name)
             notes.append(f"Only {'A' if name in timings.a else 'B'} has the phase {name}, so it was not compared.")
 
     stages = []
@@ -164,7 +168,8 @@ def compare(first: Recording, second: Recording, threshold: float, given_drift: 
         stages=stages,
         phases={name: phase.verdict for name, phase in phases.items()},
         regressed=regressed,
-        outcome=outcome_of(phase_changes, threshold, drift, regressed=regressed),
+        outcome=outcome_of(phase_changes, threshold, drift, unmatched, regressed=regressed),
+        unmatched_phases=unmatched,
         not_finite=not_finite,
         phase_changes=phase_changes,
         notes=notes,

@@ -69,6 +69,7 @@ class Diff(Struct, kw_only=True):
     phases: dict[str, Verdict]  # the verdict of each other phase that both have
     regressed: bool  # whether any phase or stage is slower, or a side is not finite
     outcome: Outcome  # of the gate
+    unmatched_phases: list[str]  # that only one side has
     not_finite: list[str]  # the sides, A or B, whose logits were NaN or infinite
     phase_changes: list[PhaseChange] = []  # the total, and then each other phase
     notes: list[str] = []  # what limits the comparison

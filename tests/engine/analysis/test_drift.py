@@ -97,16 +97,20 @@ def test_a_server_is_undecided_unless_it_is_grossly_slower():
 
 
 def test_a_given_drift_is_allowed_beyond_the_measured_one():
-    assert [llmtop.diff(recording(), recording(), drift=drift).outcome for drift in (0.02, 0.2)] == [
-        "passed",
-        "undecided",
-    ]
+    unmeasured = recording(), recording()
+    assert [llmtop.diff(*unmeasured, drift=drift).outcome for drift in (0.02, 0.2)] == ["passed", "undecided"]
     sides = profiled(0), profiled(1, slowdown=1.15)
     assert [llmtop.diff(*sides, drift=drift).outcome for drift in (0, 0.2)] == ["failed", "undecided"]
 
 
 def test_a_prefill_that_ran_once_is_not_cleared():
     assert llmtop.diff(recording(1), recording(1), drift=0).outcome == "undecided"
+
+
+def test_a_phase_that_one_side_lacks_is_not_cleared():
+    only_decode = Recording(HEADER, [step for step in recording().steps if step.phase == "decode"])
+    result = llmtop.diff(recording(), only_decode, drift=0)
+    assert (result.outcome, result.unmatched_phases) == ("undecided", ["prefill"])
 
 
 def test_a_profile_records_the_same_work_whatever_its_settings(tiny, family, tmp_path):
