@@ -1,6 +1,7 @@
 """llmtop's own loop as a producer of records."""
 
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from itertools import count
 
 from engine.inference.profiling.opening import open_loop
@@ -29,7 +30,6 @@ class LoopProducer:
         peaks = self.first_peaks()
         self.owes_peaks = peaks is None
         self.header = self.loop.header(peaks)
-        self.yardstick = self.start_yardstick()
         self.obeys: frozenset[type[Command]] = frozenset({Pause, OneStep, SetThreads})
         if spec.load.audio is None:
             self.obeys |= {NewPrompt}
@@ -54,15 +54,16 @@ class LoopProducer:
         """Whether this is an endless run on screen, where an early first token counts more than the first figures."""
         return self.spec.interactive and self.spec.load.runs is None and self.spec.record is None
 
-    def start_yardstick(self) -> YardstickProcess | None:
-        """Prepare the fixed work, for a recording that `diff` can judge by it. It cannot feel a GPU's speed."""
+    @contextmanager
+    def yardstick_process(self) -> Iterator[YardstickProcess | None]:
+        """Provide the fixed work, for a recording that `diff` can judge by it. It cannot feel a GPU's speed."""
         is_wanted = self.spec.record and (self.spec.load.runs or 0) >= ENOUGH_RUNS
         if not is_wanted or self.header.engine.device or not has_room_beside(self.header.model.weight_bytes):
-            return None
-        yardstick = YardstickProcess()
-        yardstick.measure()  # Its process starts now, and not beside the warm-up.
-        self.loop.system_meter = SystemMeter(own_seconds=yardstick.cpu_seconds_with_caller)
-        return yardstick
+            yield None
+            return
+        with closing(YardstickProcess()) as process:
+            self.loop.system_meter = SystemMeter(own_seconds=process.cpu_seconds_with_caller)
+            yield process
 
     def first_peaks(self) -> Peaks | None:
         """Give the header's peaks. Measuring takes seconds, so an endless run on screen puts it off."""
@@ -84,15 +85,23 @@ class LoopProducer:
             self.owes_peaks = False
 
     def all_steps(self) -> Iterator[Step]:
-        """Give what is left of the preparation, and then every run. An endless one stops at a short answer."""
+        """Give what is left of the preparation, and then every run."""
         # `yield from` would close the preparation when a new prompt replaces this generator.
         while (step := next(self.preparation, None)) is not None:
             yield step
+        with self.yardstick_process() as process:
+            yield from self.all_runs(process)
+
+    def all_runs(self, process: YardstickProcess | None) -> Iterator[Step]:
+        """Give the steps of every run. A run's first one brings the fixed work. Endless runs stop at a short answer."""
         runs = self.spec.load.runs
         for _ in count() if runs is None else range(runs):
             decode_ns = 0
             tokens = 0
-            for step in self.one_run():
+            yardstick = process.measure() if process else None
+            for step in self.loop.run():
+                step.yardstick = yardstick
+                yardstick = None
                 yield step
                 if step.phase == "decode":
                     decode_ns += step.wall_ns
@@ -103,14 +112,6 @@ class LoopProducer:
             is_to_be_read = runs is None and self.has_typed_prompt and tokens < SHORT_ANSWER_TOKENS
             if is_to_be_read and self.changes is None:  # New peaks need one more run, whose first step brings them.
                 return
-
-    def one_run(self) -> Iterator[Step]:
-        """Give the steps of a run. The first one brings the time of the fixed work, which is done before it."""
-        yardstick = self.yardstick.measure() if self.yardstick else None
-        for step in self.loop.run():
-            step.yardstick = yardstick
-            yardstick = None
-            yield step
 
     def run_again(self) -> None:
         """Go on with an endless run that stopped after a short answer."""

@@ -76,10 +76,13 @@ class YardstickProcess:
         """Do the work once. The model stands still meanwhile."""
         wait_for_idle_threads()
         self.child.send(True)
-        yardstick: Yardstick
-        yardstick, self.cpu_seconds = self.child.answer()
+        answer: tuple[Yardstick, float] = self.child.answer()
+        yardstick, self.cpu_seconds = answer
         return yardstick
 
     def cpu_seconds_with_caller(self) -> float:
         """Give the processor time of both processes, which is not the load of other programs."""
         return time.process_time() + self.cpu_seconds
+
+    def close(self) -> None:
+        self.child.close()
