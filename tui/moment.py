@@ -184,7 +184,7 @@ class Window:
     @cached_property
     def served(self) -> Serving:
         """The totals of the requests that the history holds."""
-        return serving(self.stream.requests, self.stream.readings)
+        return serving(self.stream, with_steps=False)
 
     @property
     def token(self) -> Step | None:

@@ -9,31 +9,24 @@ if TYPE_CHECKING:  # the command line reads GATES for its help, and must start q
 
 
 class Gate(NamedTuple):
-    """A figure of the report that an --assert-* option can limit.
+    """A figure of the report that an --assert-* option can limit. No other figure ever stands in for it."""
 
-    Of `figures`, the first that was measured counts. On a busy server every pass may be mixed, and of a server that is
-    seen from outside only the requests are known.
-    """
-
-    figures: tuple[str, ...]
+    figure: str
     comparison: Literal[">=", "<="]
     unit: str
     meaning: str
 
 
-def token_latency(rank: str) -> tuple[str, ...]:
-    """A server's gaps between tokens come first, since they hold the waits for other requests' prompts."""
-    return f"serving.itl_ms.{rank}", f"decode.latency_ms.{rank}", f"serving.tpot_ms.{rank}"
-
-
 GATES = {
-    "throughput": Gate(("decode.tok_s", "mixed.generated_tok_s", "outside_tok_s"), ">=", "tok/s", "decode speed"),
-    "prefill": Gate(("prefill.tok_s", "mixed.prompt_tok_s"), ">=", "tok/s", "prefill speed"),
-    "p50": Gate(token_latency("p50"), "<=", "ms", "median token latency"),
-    "p99": Gate(token_latency("p99"), "<=", "ms", "99th percentile of token latency"),
-    "ttft": Gate(("ttft_ms",), "<=", "ms", "time to first token"),
-    "memory": Gate(("memory.peak_rss_mb",), "<=", "MB", "peak RSS"),
-    "rtf": Gate(("rtf",), "<=", "ratio", "real-time factor of speech"),
+    "throughput": Gate("overall.decode_tok_s", ">=", "tok/s", "decode speed"),
+    "prefill": Gate("overall.prefill_tok_s", ">=", "tok/s", "prefill speed"),
+    "output": Gate("serving.output_tok_s", ">=", "tok/s", "output speed of a server, prompts included"),
+    "p50": Gate("overall.itl_ms.p50", "<=", "ms", "median time between tokens"),
+    "p99": Gate("overall.itl_ms.p99", "<=", "ms", "99th percentile of the time between tokens"),
+    "tpot": Gate("serving.tpot_ms.mean", "<=", "ms", "mean time per output token of a server's requests"),
+    "ttft": Gate("ttft_ms", "<=", "ms", "mean time to first token"),
+    "memory": Gate("memory.peak_rss_mb", "<=", "MB", "peak RSS"),
+    "rtf": Gate("rtf", "<=", "ratio", "real-time factor of speech"),
 }
 
 
@@ -43,8 +36,7 @@ def apply_gates(report: "Report", limits: Mapping[str, float]) -> None:
 
     for name, expected in limits.items():
         gate = GATES[name]
-        values = (attrgetter(figure)(report) for figure in gate.figures)
-        actual = next((value for value in values if value is not None), None)
+        actual = attrgetter(gate.figure)(report)
         passed = actual is not None and (actual >= expected if gate.comparison == ">=" else actual <= expected)
         report.assertions.append(
             Assertion(
@@ -55,5 +47,10 @@ def apply_gates(report: "Report", limits: Mapping[str, float]) -> None:
         steps = report.not_finite_steps
         report.assertions.append(
             Assertion(name="not_finite", comparison="<=", expected=0, actual=steps, unit="steps", passed=False)
+        )
+    if report.passes.dropped and set(limits) - {"memory"}:  # The slow passes may be among them.
+        dropped = report.passes.dropped
+        report.assertions.append(
+            Assertion(name="dropped", comparison="<=", expected=0, actual=dropped, unit="passes", passed=False)
         )
     report.passed = all(assertion.passed for assertion in report.assertions)

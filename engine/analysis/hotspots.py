@@ -119,13 +119,16 @@ def typical_ns(totals: Totals, ns: np.ndarray) -> np.ndarray:
 
 
 def layer_rows(totals: Totals, focus: str) -> list[Layer]:
-    """Sum the stages of each layer, and hold each sum against the same stages in other layers."""
+    """Sum the stages of each layer, and hold each sum against the same stages in other layers.
+
+    Layers are compared by their median times, since a stall in one token says nothing about the layer that it hit.
+    """
     rows = []
-    typical = typical_ns(totals, totals.ns)
+    typical = typical_ns(totals, totals.median_ns)
     layers = gather(totals, lambda s: (s.stack, s.layer or 0), lambda s: s.layer is not None and in_focus(s, focus))
     for (stack, layer), members in sorted(layers.items()):
         ns = float(totals.ns[members].sum())
-        deviation = ns / float(typical[members].sum()) - 1
+        deviation = float(totals.median_ns[members].sum()) / float(typical[members].sum()) - 1
         rows.append(
             Layer(
                 stack=stack,

@@ -1,11 +1,11 @@
 """Which models ran, and how many of their passes were measured."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 from engine.analysis.polled import polled_decode, polled_prefill
 from engine.analysis.results import ModelRow, Passes
 from engine.analysis.served_model import loads_of
-from engine.analysis.serving import latest_of_each
+from engine.analysis.serving import ended_requests
 from engine.records.readings import Reading
 from engine.records.recording import Recording
 from engine.records.steps import SETUP_PHASES
@@ -13,10 +13,15 @@ from engine.records.steps import SETUP_PHASES
 
 def model_rows(recording: Recording) -> list[ModelRow]:
     """List the models without their stages and speeds, which take far longer to sum."""
-    times_ns: defaultdict[int, list[int]] = defaultdict(list)  # of each model's passes
+    passes: Counter[int] = Counter()  # by model
+    times_ns: Counter[int] = Counter()
     for step in recording.steps:
         if step.phase not in SETUP_PHASES:
-            times_ns[step.model].append(step.wall_ns)
+            passes[step.model] += 1
+            times_ns[step.model] += step.wall_ns
+    for sums in recording.earlier.passes:
+        passes[sums.model] += sums.passes
+        times_ns[sums.model] += sums.wall_ns
     return [
         ModelRow(
             id=loaded.id,
@@ -25,8 +30,8 @@ def model_rows(recording: Recording) -> list[ModelRow]:
             short_name=loaded.description.short_name,
             path=loaded.description.path,
             flags=loaded.flags,
-            passes=len(times_ns[loaded.id]),
-            total_ms=sum(times_ns[loaded.id]) / 1e6,
+            passes=passes[loaded.id],
+            total_ms=times_ns[loaded.id] / 1e6,
         )
         for loaded in loads_of(recording)
     ]
@@ -36,7 +41,8 @@ def add_requests(rows: list[ModelRow], recording: Recording) -> None:
     """Count each main model's requests that ended, if the source shows requests."""
     if "requests" not in recording.header.provides:
         return
-    ended = Counter(request.model for request in latest_of_each(recording.requests) if request.ended_ns is not None)
+    ended = Counter(request.model for request in ended_requests(recording.requests))
+    ended.update({model: sums.requests for model, sums in recording.earlier.requests.items()})
     for row in rows:
         if row.role == "main":
             row.requests = ended[row.id]
@@ -54,7 +60,9 @@ def count_passes(recording: Recording) -> Passes:
     measured = [step for step in recording.steps if step.phase not in SETUP_PHASES]
     traced = [step for step in measured if step.stage_ns is not None]
     dropped = sum(reading.dropped_passes for reading in recording.readings)
-    forgotten = recording.forgotten
-    dropped += forgotten.dropped
-    total = len(measured) + forgotten.passes + dropped
-    return Passes(total=total, attributed=len(traced) + forgotten.attributed, dropped=dropped)
+    earlier = recording.earlier.passes
+    return Passes(
+        total=len(measured) + sum(sums.passes for sums in earlier) + dropped,
+        attributed=len(traced) + sum(sums.passes for sums in earlier if sums.is_traced),
+        dropped=dropped,
+    )

@@ -2,8 +2,10 @@
 
 import math
 import statistics
-from collections import defaultdict
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from engine.analysis.devices import device_shares
 from engine.analysis.focus import in_focus
@@ -11,7 +13,8 @@ from engine.analysis.hotspots import by_label, gather, hotspots, layer_rows
 from engine.analysis.results import Latency, Phase
 from engine.analysis.totals import Totals, ratio
 from engine.records.header import Header
-from engine.records.steps import Step
+from engine.records.steps import Span, Step
+from engine.records.sums import PassSums, Times
 
 PERCENTILES = (50, 95, 99)
 
@@ -42,67 +45,101 @@ def count_runs(steps: Iterable[Step]) -> int:
     return len({span.request for step in steps for span in step.all_spans})
 
 
+def last_position(span: Span) -> int:
+    return span.position + (span.tokens or 1) - 1
+
+
 def tokens_per_second(steps: Sequence[Step]) -> float | None:
     return ratio(sum(step.tokens for step in steps), sum(step.wall_ns for step in steps), 1e9)
 
 
-def latency(milliseconds: Iterable[float]) -> Latency:
-    """Summarize some times. Without any, each figure is None."""
-    ms = sorted(milliseconds)
-    if not ms:
+def latency(milliseconds: Iterable[float], earlier: Iterable[Times] = ()) -> Latency:
+    """Summarize some times, together with earlier ones. Without any, each figure is None."""
+    ms = list(milliseconds)
+    earlier = [times for times in earlier if times.counts]
+    counts = Counter(ms)
+    for times in earlier:
+        counts.update(times.counts)
+    if not counts:
         return Latency()
-    p50, p95, p99 = (ms[math.ceil(percent * len(ms) / 100) - 1] for percent in PERCENTILES)
-    # The 99th percentile of fewer than 100 samples is just their maximum.
-    too_few = [f"p{percent}" for percent in PERCENTILES if len(ms) * (100 - percent) < 100]
+    samples = counts.total()
+    values = sorted(counts)
+    ranks = list(accumulate(counts[value] for value in values))
+    least = min(ms + [times.least for times in earlier])
+    most = max(ms + [times.most for times in earlier])
+    ranked = (values[bisect_left(ranks, math.ceil(percent * samples / 100))] for percent in PERCENTILES)
+    p50, p95, p99 = (min(max(least, value), most) for value in ranked)  # Earlier times were rounded.
     return Latency(
-        mean=statistics.fmean(ms),
-        min=ms[0],
+        mean=math.fsum(ms + [times.total for times in earlier]) / samples,
+        min=least,
         p50=p50,
         p95=p95,
         p99=p99,
-        max=ms[-1],
-        samples=len(ms),
-        too_few_for=too_few,
+        max=most,
+        samples=samples,
+        # The 99th percentile of fewer than 100 samples is just their maximum.
+        too_few_for=[f"p{percent}" for percent in PERCENTILES if samples * (100 - percent) < 100],
     )
 
 
+def timed_passes(
+    header: Header, steps: Sequence[Step], earlier: Sequence[PassSums]
+) -> tuple[Sequence[Step], Sequence[PassSums]]:
+    """Pick the steps and the earlier passes that speeds are taken from. Only stepping disturbs a server's passes."""
+    if any(not sums.is_disturbed for sums in earlier) or any(not step.is_disturbed for step in steps):
+        steps = [step for step in steps if not step.is_disturbed]
+        earlier = [sums for sums in earlier if not sums.is_disturbed]
+    return undisturbed(header, steps), earlier
+
+
 def describe_phase(
-    header: Header, steps: Sequence[Step], totals: Totals, focus: str = "all", *, is_brief: bool = False
+    header: Header,
+    steps: Sequence[Step],
+    totals: Totals,
+    focus: str = "all",
+    *,
+    earlier: Sequence[PassSums] = (),
+    is_brief: bool = False,
 ) -> Phase:
-    """Work out the figures of the steps of one phase. `totals` are those of the same steps.
+    """Work out the figures of the steps of one phase, and of its earlier passes. `totals` are those of the same.
 
     A brief description has no rows for groups and layers, which take half of the time and which no finding reads.
     """
-    if not steps:
+    if not steps and not earlier:
         return Phase()
-    timed = undisturbed(header, steps)
-    runs = [speed for run in by_run(timed) if (speed := tokens_per_second(run))]
-    if shares_passes(timed):
+    timed_steps, timed_earlier = timed_passes(header, steps, earlier)
+    runs = [speed for run in by_run(timed_steps) if (speed := tokens_per_second(run))]
+    if earlier or shares_passes(timed_steps):
         runs = []
+    every: list[Step | PassSums] = [*steps, *earlier]
+    timed: list[Step | PassSums] = [*timed_steps, *timed_earlier]
     own_share = totals.own_share
-    forward_times = (step.wall_ns * own_share - step.sample_ns for step in timed)
+    forward_times = (each.wall_ns * own_share - each.sample_ns for each in timed)
     forward_ns = sum(ns for ns in forward_times if ns > 0)
     size = float(totals.bytes.sum())
     flops = float(totals.flops.sum())
-    timed_tokens = sum(step.tokens for step in timed)
-    speed = ratio(timed_tokens, sum(step.wall_ns for step in timed), 1e9)
+    timed_tokens = sum(each.tokens for each in timed)
+    speed = ratio(timed_tokens, sum(each.wall_ns for each in timed), 1e9)
     own_speed = ratio(speed, own_share) or 0
     spans = [span for step in steps for span in step.all_spans]
+    first_positions = [span.position for span in spans] + [sums.first_position for sums in earlier]
+    last_positions = [last_position(span) for span in spans] + [sums.last_position for sums in earlier]
+    generated = [span.kept for span in spans if span.generated] + [sums.generated_tokens for sums in earlier]
     groups = {} if is_brief else gather(totals, lambda s: str(s.group), lambda s: in_focus(s, focus))
     return Phase(
-        tokens=sum(step.tokens for step in steps),
-        generated_tokens=sum(span.kept for span in spans if span.generated),
-        passes=len(steps),
+        tokens=sum(each.tokens for each in every),
+        generated_tokens=sum(generated),
+        passes=len(steps) + sum(sums.passes for sums in earlier),
         traced_tokens=totals.tokens,
-        total_ms=sum(step.wall_ns for step in steps) / 1e6,
-        first_position=min(span.position for span in spans),
-        last_position=max(span.position + (span.tokens or 1) - 1 for span in spans),
+        total_ms=sum(each.wall_ns for each in every) / 1e6,
+        first_position=min(first_positions),
+        last_position=max(last_positions),
         tok_s=speed,
         forward_tok_s=ratio(timed_tokens, forward_ns, 1e9),
         runs_tok_s=runs,
         tok_s_mean=statistics.fmean(runs) if runs else None,
         tok_s_deviation=statistics.stdev(runs) if len(runs) > 1 else None,
-        latency_ms=latency(step.wall_ns / 1e6 for step in timed),
+        latency_ms=latency((step.wall_ns / 1e6 for step in timed_steps), (sums.pass_ms for sums in timed_earlier)),
         stages=hotspots(totals, by_label(totals, focus), header.peaks),
         groups=hotspots(totals, groups, header.peaks),
         layers=[] if is_brief else layer_rows(totals, focus),

@@ -12,11 +12,11 @@ from engine.analysis.devices import Sample, device_rows
 from engine.analysis.findings import find
 from engine.analysis.memory import memory_use
 from engine.analysis.models import add_polled_speeds, add_requests, count_passes, model_rows
-from engine.analysis.phases import by_run, count_runs, describe_phase, undisturbed
+from engine.analysis.phases import by_run, count_runs, describe_phase, latency, timed_passes, undisturbed
 from engine.analysis.polled import correct_by_counters, polled_decode, polled_notes, polled_prefill, polled_roofline
-from engine.analysis.results import Report
+from engine.analysis.results import Overall, Phase, Report
 from engine.analysis.roofline import roofline
-from engine.analysis.serving import serving
+from engine.analysis.serving import serving, steps_for_clients
 from engine.analysis.spikes import slowest_tokens
 from engine.analysis.stepping import describe_stepping, stepping_notes
 from engine.analysis.symptoms import is_busy, measure_symptoms
@@ -26,7 +26,8 @@ from engine.analysis.wording import counted
 from engine.records.header import Header
 from engine.records.readings import Reading, SystemLoad
 from engine.records.recording import Recording
-from engine.records.steps import SETUP_PHASES, Step, not_finite_places, of_phase
+from engine.records.steps import GENERATING_PHASES, SETUP_PHASES, Step, not_finite_places, of_phase
+from engine.records.sums import PassSums
 
 SEVERAL_MODELS = (
     "Speeds and stages are one model's, but requests, load and memory cover all in the table of models. "
@@ -97,7 +98,7 @@ class Analysis:
     """A report on one model, with the totals behind it.
 
     `steps` are that model's, and must share their settings. `stream` holds all records of the same time: the other
-    models' steps, the requests and the readings. `is_brief` is passed to `describe_phase`.
+    models' steps, the requests, the readings and the sums of earlier passes. `is_brief` is passed to `describe_phase`.
     """
 
     def __init__(
@@ -107,19 +108,26 @@ class Analysis:
         focus: str = "all",
         stream: Recording | None = None,
         *,
+        model: int | None = None,
         is_brief: bool = False,
     ) -> None:
         self.header = header
         self.stream = stream or Recording(header, list(steps))
         self.measured = [step for step in steps if step.phase not in SETUP_PHASES]
-        names = dict.fromkeys([*(step.phase for step in self.measured), "prefill", "decode"])
+        if model is None:
+            model = steps[0].model if steps else self.stream.main_model()
+        self.model_id = model
+        earlier = [
+            sums
+            for sums in self.stream.earlier.passes
+            if sums.model == self.model_id and sums.settings == header.settings
+        ]
+        names = dict.fromkeys([*(step.phase for step in self.measured), *(sums.phase for sums in earlier)])
+        names |= dict.fromkeys(["prefill", "decode"])
         self.steps = {name: of_phase(self.measured, name) for name in names}
-        self.totals = {name: Totals(header.stages, some) for name, some in self.steps.items()}
-        self.phases = {
-            name: describe_phase(header, some, self.totals[name], is_brief=is_brief)
-            for name, some in self.steps.items()
-        }
-        self.model_id = steps[0].model if steps else self.stream.main_model()
+        self.earlier = {name: [sums for sums in earlier if sums.phase == name] for name in names}
+        self.totals = {name: Totals(header.stages, self.steps[name], self.earlier[name]) for name in names}
+        self.phases = {name: self.describe_phase(name, is_brief=is_brief) for name in names}
         self.is_polled = "steps" not in header.provides
         self.polls: list[Reading] = []  # the readings of this model, if it was polled
         if self.is_polled:
@@ -138,7 +146,11 @@ class Analysis:
     @property
     def main_phase(self) -> str:
         """The phase that stands for a token: decode, unless every generated token shared its pass with a prompt."""
-        return "mixed" if "mixed" in self.steps and not self.steps["decode"] else "decode"
+        return "mixed" if "mixed" in self.phases and not self.phases["decode"].passes else "decode"
+
+    def describe_phase(self, name: str, focus: str = "all", *, is_brief: bool = False) -> Phase:
+        steps, totals = self.steps[name], self.totals[name]
+        return describe_phase(self.header, steps, totals, focus, earlier=self.earlier[name], is_brief=is_brief)
 
     def is_this_model(self, model: int | None) -> bool:
         """Tell whether a reading's id stands for this model. One that was loaded again from its file is the same."""
@@ -154,7 +166,7 @@ class Analysis:
         setup = [step for step in steps if step.phase in SETUP_PHASES]
         main = self.phases[self.main_phase]
         loads = self.system_loads()
-        served = serving(self.stream.requests, readings, self.measured)
+        served = serving(self.stream)
         generated_tokens = sum(phase.generated_tokens for phase in self.phases.values())
         not_finite = not_finite_places(self.stream.steps)
         loaded = next((each for each in self.stream.models if each.id == self.model_id), None)
@@ -163,13 +175,16 @@ class Analysis:
             roof = polled_roofline(header, main)
         else:
             roof = roofline(header, self.phases["decode"], self.totals["decode"])
+        span_counts = [step.span_count for step in self.measured]
+        span_counts += [sums.most_spans for some in self.earlier.values() for sums in some]
         source = header.source
         if source.kind == "own":
             run_count = len(runs)
             ttft_ms = time_to_first_token(header, runs)
         else:
             source = replace(source, version=source.version or header.engine.version or None)
-            run_count = count_runs(self.measured)
+            summed = self.stream.earlier.requests.get(self.model_id)
+            run_count = count_runs(self.measured) + (summed.requests if summed else 0)
             ttft_ms = served.ttft_ms.mean
         return Report(
             source=source,
@@ -206,7 +221,7 @@ class Analysis:
             stepping=describe_stepping(self.measured),
             flags=loaded.flags if loaded else {},
             spellings=loaded.spellings if loaded else (),
-            most_requests_in_a_pass=max((step.span_count for step in self.measured), default=0),
+            most_requests_in_a_pass=max(span_counts, default=0),
             not_finite=not_finite[0] if not_finite else None,
             not_finite_steps=len(not_finite),
         )
@@ -228,6 +243,7 @@ class Analysis:
             if reading.devices and self.is_this_model(reading.model):
                 has_steps = bisect(ends, reading.at_ns) > bisect(ends, reading.at_ns - reading.since_ns)
                 is_among_steps = bool(ends) and ends[0] <= reading.at_ns <= ends[-1]
+                is_among_steps = is_among_steps or any(self.earlier.values())
                 has_worked = has_steps or (is_busy(reading) and (self.is_polled or is_among_steps))
                 samples += [Sample(counters, has_worked) for counters in reading.devices]
         return samples
@@ -235,7 +251,7 @@ class Analysis:
     def narrow_to(self, focus: str) -> None:
         """Keep only the rows that are in the focus."""
         for name, phase in self.phases.items():
-            focused = describe_phase(self.header, self.steps[name], self.totals[name], focus)
+            focused = self.describe_phase(name, focus)
             phase.stages = focused.stages
             phase.groups = focused.groups
             phase.layers = focused.layers
@@ -250,24 +266,59 @@ class Stretch(NamedTuple):
     notes: list[str]
 
 
-def generating_passes(stretch: Stretch) -> int:
-    return len([step for step in stretch.steps if step.generates])
+def stretches_of(recording: Recording, model: int) -> list[Stretch]:
+    """List a model's stretches in the order of time. One whose passes are all summed up has no steps."""
+    stretches = [Stretch(header, steps, notes=[]) for header, steps in recording.stretches(model)]
+    for sums in recording.earlier.passes:
+        if sums.model == model and all(sums.settings != each.header.settings for each in stretches):
+            header = replace(stretches[0].header, settings=sums.settings, peaks=sums.peaks)
+            stretches.insert(0, Stretch(header, [], notes=[]))
+    return stretches
 
 
 def main_stretch(recording: Recording, model: int | None = None) -> Stretch:
     """Figures from different settings are never mixed: the stretch with the most tokens stands for a model."""
-    stretches = list(recording.stretches(model))
+    if model is None:
+        model = recording.main_model()
+    stretches = stretches_of(recording, model)
     if len(stretches) == 1:
-        return Stretch(*stretches[0], notes=[])
-    candidates = [Stretch(header, steps, notes=[]) for header, steps in reversed(stretches)]  # The latest wins a tie.
-    header, steps, _ = max(candidates, key=generating_passes)
-    _, first_steps = stretches[0]
+        return stretches[0]
+    earlier = [sums for sums in recording.earlier.passes if sums.model == model]
+
+    def generating_passes(stretch: Stretch) -> int:
+        alike = [sums for sums in earlier if sums.settings == stretch.header.settings]
+        summed = sum(sums.passes for sums in alike if sums.phase in GENERATING_PHASES)
+        return summed + len([step for step in stretch.steps if step.generates])
+
+    header, steps, _ = max(reversed(stretches), key=generating_passes)  # The latest wins a tie.
+    first_steps = stretches[0].steps
     if steps is not first_steps:
         steps = [step for step in first_steps if step.phase in SETUP_PHASES] + steps
-    left_out = sum(len(some) for _, some in stretches) - len(steps)
+    left_out = sum(len(each.steps) for each in stretches) - len(steps)
+    left_out += sum(sums.passes for sums in earlier if sums.settings != header.settings)
     others = counted(left_out, "step with others is", "steps with others are")
     note = f"The settings changed while recording. {others} left out."
     return Stretch(header, steps, [note])
+
+
+def overall(recording: Recording, report: Report) -> Overall:
+    """Give the speeds and the time between tokens of all main models, whatever their settings."""
+    if "steps" not in recording.header.provides:
+        readings = recording.readings
+        return Overall(decode_tok_s=polled_decode(readings).tok_s, prefill_tok_s=polled_prefill(readings).tok_s)
+    helpers = {loaded.id for loaded in recording.models if loaded.role != "main"}
+    all_steps = steps_for_clients(recording)
+    speeds = {}
+    timed_steps = {}
+    for phase in ("decode", "prefill"):
+        earlier = [sums for sums in recording.earlier.passes if sums.phase == phase and sums.model not in helpers]
+        timed_steps[phase], timed_earlier = timed_passes(recording.header, of_phase(all_steps, phase), earlier)
+        timed: list[Step | PassSums] = [*timed_steps[phase], *timed_earlier]
+        speeds[phase] = ratio(sum(each.tokens for each in timed), sum(each.wall_ns for each in timed), 1e9)
+    itl_ms = report.serving.itl_ms
+    if recording.header.source.kind == "own":  # Its decode passes follow each other without a gap.
+        itl_ms = latency(step.wall_ns / 1e6 for step in timed_steps["decode"])
+    return Overall(decode_tok_s=speeds["decode"], prefill_tok_s=speeds["prefill"], itl_ms=itl_ms)
 
 
 def complete_model_rows(analysis: Analysis, focus: str) -> None:
@@ -285,7 +336,8 @@ def complete_model_rows(analysis: Analysis, focus: str) -> None:
             report = analysis.report
         else:
             other = main_stretch(recording, row.id)
-            report = Analysis(other.header, other.steps, focus).report
+            alone = Recording(other.header, other.steps, earlier=recording.earlier)
+            report = Analysis(other.header, other.steps, focus, alone, model=row.id).report
         row.stages = report.stages
         row.prefill_tok_s = report.prefill.tok_s
         row.decode_tok_s = report.decode.tok_s
@@ -295,19 +347,13 @@ def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> 
     """Report on a whole recording, and list its `slowest` tokens."""
     main_model = recording.main_model()
     header, steps, notes = main_stretch(recording, main_model)
-    analysis = Analysis(header, steps, focus, recording)
+    analysis = Analysis(header, steps, focus, recording, model=main_model)
     report = analysis.report
     if slowest:
         report.slowest = slowest_tokens(header.stages, [step for step in steps if step.generates], slowest)
     report.notes += notes
     if report.has_several_models:
         report.notes.append(SEVERAL_MODELS)
-    if forgotten := recording.forgotten.passes:
-        oldest = counted(forgotten, "oldest pass", "oldest passes")
-        report.notes.append(f"Speeds and stages leave out the {oldest}. --record keeps them all.")
-    if recording.forgotten.readings and report.symptoms:
-        covered = "This report covers" if analysis.is_polled else "The figures of the load and the process cover"
-        minutes = counted(round(report.symptoms.watched_s / 60), "minute")
-        report.notes.append(f"{covered} only the last {minutes}. --record keeps everything.")
+    report.overall = overall(recording, report)
     complete_model_rows(analysis, focus)
     return report

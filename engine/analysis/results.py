@@ -50,7 +50,7 @@ class Layer(Struct, kw_only=True):
     ms_per_token: float | None
     share: float
     gb_s: float | None
-    deviation: float | None  # from the median of the same stages in other layers
+    deviation: float | None  # of its median time, from the median of the same stages in other layers
     outlier: bool
 
 
@@ -97,12 +97,6 @@ class Phase(Struct, kw_only=True):
     def generated_tok_s(self) -> float | None:
         """The generated tokens ÷ the whole time of the passes."""
         return 1000 * self.generated_tokens / self.total_ms if self.generated_tokens and self.total_ms else None
-
-    @property
-    def prompt_tok_s(self) -> float | None:
-        """The prompt tokens ÷ the whole time of the passes."""
-        prompt_tokens = self.tokens - self.generated_tokens
-        return 1000 * prompt_tokens / self.total_ms if prompt_tokens and self.total_ms else None
 
 
 class MemoryUse(Struct, kw_only=True):
@@ -264,6 +258,14 @@ class Serving(Struct, kw_only=True):
     most_cache_use: float | None = None  # the largest share of the KV cache that was filled, if the server tells it
 
 
+class Overall(Struct, kw_only=True):
+    """The figures that gates judge. They cover every main model and every setting of the whole run."""
+
+    decode_tok_s: float | None = None
+    prefill_tok_s: float | None = None
+    itl_ms: Latency = field(default_factory=Latency)
+
+
 class Symptoms(Struct, kw_only=True):
     """What a server's findings rest on. Shares and means cover the readings in which it worked."""
 
@@ -306,7 +308,7 @@ class Symptoms(Struct, kw_only=True):
 
 
 class Report(Struct, kw_only=True):
-    """Where several models ran, all but `models`, `passes` and `serving` describe the main one."""
+    """Where several models ran, all but `models`, `passes`, `serving` and `overall` describe the main one."""
 
     report_version: int = 1
     source: Source
@@ -340,6 +342,7 @@ class Report(Struct, kw_only=True):
     passes: Passes
     devices: list[Device]
     serving: Serving
+    overall: Overall = field(default_factory=Overall)
     stepping: Stepping | None = None
     flags: dict[str, str] = {}  # of the program that ran the main model
     spellings: tuple[str, ...] = ()  # the flags that advice may name, of those that its build knows
@@ -358,11 +361,6 @@ class Report(Struct, kw_only=True):
     def mixed(self) -> Phase:
         """The passes that held both prompt tokens and generated ones."""
         return self.other_phases.get("mixed", Phase())
-
-    @property
-    def outside_tok_s(self) -> float | None:
-        """The output speed of a server whose requests were seen, but none of its passes."""
-        return None if self.passes.total else self.serving.output_tok_s
 
     @property
     def has_several_models(self) -> bool:

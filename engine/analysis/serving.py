@@ -3,13 +3,16 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from engine.analysis.phases import latency
 from engine.analysis.results import Serving
 from engine.analysis.totals import known_sum, ratio
-from engine.records.readings import Reading
+from engine.records.recording import Recording
 from engine.records.requests import Request
-from engine.records.steps import Step
+from engine.records.steps import SETUP_PHASES, Step
+
+TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens", "drafted_tokens", "accepted_tokens")
 
 
 def latest_of_each(requests: Iterable[Request]) -> list[Request]:
@@ -17,29 +20,40 @@ def latest_of_each(requests: Iterable[Request]) -> list[Request]:
     return list({request.id: request for request in requests}.values())
 
 
-def busy_ns(requests: Iterable[Request]) -> int:
-    """Give the time in which at least one of these requests was being served."""
-    busy = 0
-    covered_until = 0
+def ended_requests(requests: Iterable[Request]) -> list[Request]:
+    return [request for request in latest_of_each(requests) if request.ended_ns is not None]
+
+
+def steps_for_clients(stream: Recording) -> list[Step]:
+    """Pick the measured passes of all main models. A draft's tokens reach no client until a main model accepts them."""
+    helpers = {loaded.id for loaded in stream.models if loaded.role != "main"}
+    return [step for step in stream.steps if step.model not in helpers and step.phase not in SETUP_PHASES]
+
+
+def busy_periods(requests: Iterable[Request]) -> list[tuple[int, int]]:
+    """Give the start and the end of each time in which at least one of these requests was being served."""
+    periods: list[tuple[int, int]] = []
     for request in sorted(requests, key=lambda request: request.arrived_ns):
-        busy += max(0, request.at_ns - max(request.arrived_ns, covered_until))
-        covered_until = max(covered_until, request.at_ns)
-    return busy
+        if periods and request.arrived_ns <= periods[-1][1]:
+            periods[-1] = periods[-1][0], max(periods[-1][1], request.at_ns)
+        else:
+            periods.append((request.arrived_ns, request.at_ns))
+    return periods
 
 
-def gaps_between_tokens(steps: Iterable[Step]) -> Iterator[float]:
+def gaps_between_tokens(steps: Iterable[Step], before: Sequence[Step] = ()) -> Iterator[float]:
     """Give the milliseconds that a request waited for each pass that generated tokens for it.
 
     A gap also holds the passes in between, such as those of another request's long prompt. Where the request's pass
-    before is missing, only the pass's own time is known.
+    before is missing, only the pass's own time is known. The steps `before` only begin gaps.
     """
     latest: dict[int | None, tuple[int, int]] = {}  # by request: its next position, and the end of its latest pass
     disturbed_until_ns = 0
-    for step in steps:
+    for number, step in enumerate(chain(before, steps)):
         if step.is_disturbed:
             disturbed_until_ns = step.at_ns
         for span in step.spans:
-            if span.generated and not step.is_disturbed:
+            if span.generated and not step.is_disturbed and number >= len(before):
                 next_position, end_ns = latest.get(span.request, (None, 0))
                 follows = span.request is not None and next_position == span.position and end_ns >= disturbed_until_ns
                 yield max(step.wall_ns, step.at_ns - end_ns if follows else 0) / 1e6
@@ -76,30 +90,44 @@ class Disturbance:
         calm_ms = request.tpot_ms * gaps - sum(step.wall_ns for step in steps) / 1e6
         return calm_ms / calm_gaps if calm_gaps > 0 and calm_ms > 0 else None
 
-    def output_tok_s(self, requests: Sequence[Request]) -> float | None:
-        """Give the speed of all requests together, without the disturbed passes and their tokens."""
-        tokens = sum(request.generated_tokens - self.tokens[request.id] for request in requests)
-        spans = (self.between(request.arrived_ns, request.at_ns) for request in requests)
-        disturbed_ns = {step.start_ns: step.wall_ns for steps in spans for step in steps}
-        return ratio(max(0, tokens), max(0, busy_ns(requests) - sum(disturbed_ns.values())), 1e9)
+    def output_tokens(self, requests: Sequence[Request]) -> int:
+        """Count the generated tokens of some requests, without those of the disturbed passes."""
+        return max(0, sum(request.generated_tokens - self.tokens[request.id] for request in requests))
+
+    def calm_ns(self, periods: Iterable[tuple[int, int]]) -> int:
+        """Give the length of some periods, without the disturbed passes in them."""
+        lengths = (end - start - sum(step.wall_ns for step in self.between(start, end)) for start, end in periods)
+        return sum(ns for ns in lengths if ns > 0)
 
 
-def serving(requests: Iterable[Request], readings: Sequence[Reading], steps: Sequence[Step] = ()) -> Serving:
-    """Sum up the requests that ended. `steps` are the main model's."""
-    ended = [request for request in latest_of_each(requests) if request.ended_ns is not None]
-    generated = known_sum(request.generated_tokens for request in ended)
-    queues = [reading.server.queued for reading in readings if reading.server and reading.server.queued is not None]
-    disturbance = Disturbance(steps)
+def known(times: Iterable[float | None]) -> list[float]:
+    return [ms for ms in times if ms is not None]
+
+
+def serving(stream: Recording, *, with_steps: bool = True) -> Serving:
+    """Sum up the requests of all models that ended. Without the steps that is quicker, and gives no ITL."""
+    ended = ended_requests(stream.requests)
+    steps = steps_for_clients(stream) if with_steps else []
+    earlier = stream.earlier
+    summed = earlier.requests.values()
+    tokens = {
+        name: known_sum([getattr(each, name) for each in ended] + [sums.tokens.get(name) for sums in summed])
+        for name in TOKEN_COUNTS
+    }
+    queues = [each.server.queued for each in stream.readings if each.server and each.server.queued is not None]
+    disturbance = Disturbance(earlier.context + steps)
+    output_tokens = disturbance.output_tokens(ended) + earlier.output_tokens
+    output_ns = disturbance.calm_ns(busy_periods(ended)) + earlier.output_ns
     return Serving(
-        requests=len(ended),
-        prompt_tokens=known_sum(request.prompt_tokens for request in ended),
-        cached_tokens=known_sum(request.cached_tokens for request in ended),
-        generated_tokens=generated,
-        drafted_tokens=known_sum(request.drafted_tokens for request in ended),
-        accepted_tokens=known_sum(request.accepted_tokens for request in ended),
-        output_tok_s=disturbance.output_tok_s(ended),
-        ttft_ms=latency(ms for ms in map(disturbance.ttft_ms, ended) if ms is not None),
-        tpot_ms=latency(ms for ms in map(disturbance.tpot_ms, ended) if ms is not None),
-        itl_ms=latency(gaps_between_tokens(steps)),
+        requests=len(ended) + sum(sums.requests for sums in summed),
+        prompt_tokens=tokens["prompt_tokens"],
+        cached_tokens=tokens["cached_tokens"],
+        generated_tokens=tokens["generated_tokens"],
+        drafted_tokens=tokens["drafted_tokens"],
+        accepted_tokens=tokens["accepted_tokens"],
+        output_tok_s=ratio(output_tokens, output_ns, 1e9),
+        ttft_ms=latency(known(map(disturbance.ttft_ms, ended)), (sums.ttft_ms for sums in summed)),
+        tpot_ms=latency(known(map(disturbance.tpot_ms, ended)), (sums.tpot_ms for sums in summed)),
+        itl_ms=latency(gaps_between_tokens(steps, earlier.context), [earlier.itl_ms]),
         most_queued=max(queues, default=None),
     )

@@ -27,6 +27,17 @@ SHORTEST_STALL_NS = 400_000_000
 UNTELLING_FLAGS = ("--port", "--host", "--alias", "--media-path")  # They differ between any two runners.
 NAMED_RELOAD_CAUSES = 3
 NAMED_SAMPLING_SETTINGS = 4
+COUNTED_SYMPTOMS = (
+    "long_prompts",
+    "similar_prompts",
+    "missed_prompts",
+    "missed_tokens",
+    "missed_s",
+    "stalled_s",
+    "drafts",
+    "drafted_tokens",
+    "accepted_tokens",
+)
 
 
 def is_busy(reading: Reading) -> bool:
@@ -87,16 +98,17 @@ def measure_queue(symptoms: Symptoms, busy: Sequence[Reading], idle: int) -> Non
     """Without a count of its own, a queue shows as more connections than slots while every slot is taken."""
     servers = [reading.server for reading in busy if reading.server]
     symptoms.slots = next((server.slots for server in reversed(servers) if server.slots), None)
-    waiting = [server.queued for server in servers if server.queued is not None]
+    waiting = [(each.server.queued, each.since_ns) for each in busy if each.server and each.server.queued is not None]
     symptoms.queue_is_counted = bool(waiting)
     if not waiting:
-        for server in servers:
-            if server.connections is not None and server.slots:
+        for reading in busy:
+            server = reading.server
+            if server and server.connections is not None and server.slots:
                 is_full = server.running is None or server.running >= server.slots
-                waiting.append(max(0, server.connections - idle - server.slots) if is_full else 0)
-    if waiting:
-        symptoms.queued_share = len([count for count in waiting if count]) / len(waiting)
-        symptoms.mean_queued = statistics.fmean(waiting)
+                waiting.append((max(0, server.connections - idle - server.slots) if is_full else 0, reading.since_ns))
+    if total_ns := sum(ns for _, ns in waiting):
+        symptoms.queued_share = sum(ns for count, ns in waiting if count) / total_ns
+        symptoms.mean_queued = sum(count * ns for count, ns in waiting) / total_ns
     running = [server.running for server in servers if server.running]
     symptoms.mean_running = statistics.fmean(running) if running else None
 
@@ -197,6 +209,15 @@ def measure_sampling(symptoms: Symptoms, requests: Sequence[Request]) -> None:
     symptoms.heavy_sampling_share = len(heavy) / len(requests) if requests else 0.0
 
 
+def counted_symptoms(steps: Sequence[Step], requests: Sequence[Request]) -> dict[str, int]:
+    """Measure the symptoms of some passes and requests that can be added to those of later ones."""
+    symptoms = Symptoms(state=None, watched_s=0, busy_s=0, busy_readings=0)
+    measure_cache(symptoms, requests, None)
+    measure_stalls(symptoms, steps, [])
+    measure_drafts(symptoms, steps, [])
+    return {name: getattr(symptoms, name) for name in COUNTED_SYMPTOMS}
+
+
 def measure_symptoms(stream: Recording, steps: Sequence[Step], prefill_tok_s: float | None) -> Symptoms:
     """Measure all symptoms of a watched server. `steps` are the main model's measured ones."""
     readings = stream.readings
@@ -215,6 +236,8 @@ def measure_symptoms(stream: Recording, steps: Sequence[Step], prefill_tok_s: fl
     measure_cache(symptoms, requests, prefill_tok_s)
     measure_stalls(symptoms, steps, readings)
     measure_drafts(symptoms, steps, readings)
+    for name, earlier in stream.earlier.symptoms.items():
+        setattr(symptoms, name, getattr(symptoms, name) + earlier)
     measure_reloads(symptoms, stream)
     placed = [reading.scheduling.remote_page_share for reading in readings if reading.scheduling]
     symptoms.remote_page_share = next((share for share in reversed(placed) if share is not None), None)

@@ -8,6 +8,7 @@ import numpy as np
 from engine.analysis.costs import Costs
 from engine.records.stages import DEVICE_GRAPH, Stage
 from engine.records.steps import Step
+from engine.records.sums import PassSums, StageSums
 
 STEPS_AT_A_TIME = 2048  # bounds the memory of a matrix
 
@@ -54,15 +55,17 @@ class Totals:
     Steps that stepping disturbed count only if there are no others. Else they only divide each device's time.
     """
 
-    def __init__(self, stages: Sequence[Stage], steps: Sequence[Step]) -> None:
+    def __init__(self, stages: Sequence[Stage], steps: Sequence[Step], earlier: Sequence[PassSums] = ()) -> None:
         self.stages = stages
         traced = [step for step in steps if step.stage_ns is not None]
         undisturbed = [step for step in traced if not step.is_disturbed]
         stepped = [step for step in traced if step.is_stepped]
-        self.steps = undisturbed or stepped or traced
-        self.tokens = sum(step.tokens for step in self.steps)
-        self.wall_ns = sum(step.wall_ns for step in self.steps)
-        self.unattributed_ns = float(self.wall_ns)  # in which no stage ran on any device
+        has_undisturbed = bool(undisturbed) or any(sums.stages and not sums.is_disturbed for sums in earlier)
+        self.steps = undisturbed if has_undisturbed else stepped or traced
+        self.earlier = [sums for sums in earlier if sums.stages and sums.is_disturbed != has_undisturbed]
+        self.tokens = sum(step.tokens for step in self.steps) + sum(sums.tokens for sums in self.earlier)
+        self.wall_ns = sum(step.wall_ns for step in self.steps) + sum(sums.wall_ns for sums in self.earlier)
+        self.unattributed_ns = 0.0  # in which no stage ran on any device
         self.ns = np.zeros(len(stages))
         self.calls = np.zeros(len(stages))
         self.bytes = np.zeros(len(stages))
@@ -73,7 +76,9 @@ class Totals:
             costs = Costs(stages)
             for first in range(0, len(self.steps), STEPS_AT_A_TIME):
                 self.add(self.steps[first : first + STEPS_AT_A_TIME], costs)
-        if stepped and not self.steps[0].is_disturbed:
+        for sums in self.earlier:
+            self.add_earlier(sums)
+        if stepped and has_undisturbed:
             self.divide_device_graphs(Totals(stages, stepped[-STEPS_AT_A_TIME:]))
 
     def divide_device_graphs(self, stepped: "Totals") -> None:
@@ -114,7 +119,34 @@ class Totals:
         self.flops += work.flops
         self.most_ns = np.maximum(self.most_ns, matrix.max(0))
         self.least_ns = np.minimum(self.least_ns, shortest_calls_ns(matrix))
-        self.unattributed_ns -= float(attributed_ns(matrix, steps, self.stages).sum())
+        attributed = float(attributed_ns(matrix, steps, self.stages).sum())
+        self.unattributed_ns += sum(step.wall_ns for step in steps) - attributed
+
+    def add_earlier(self, passes: PassSums) -> None:
+        """Add the sums of earlier passes. The table of stages may have grown since."""
+        assert passes.stages is not None
+        sums = passes.stages
+        known = slice(len(sums.ns))
+        self.ns[known] += sums.ns
+        self.calls[known] += sums.calls
+        self.bytes[known] += sums.bytes
+        self.flops[known] += sums.flops
+        self.most_ns[known] = np.maximum(self.most_ns[known], sums.most_ns)
+        self.least_ns[known] = np.minimum(self.least_ns[known], sums.least_ns)
+        self.unattributed_ns += sums.unattributed_ns
+
+    def as_sums(self) -> StageSums:
+        """Give the totals without the steps behind them."""
+        return StageSums(
+            ns=self.ns,
+            median_ns=self.median_ns,
+            calls=self.calls,
+            bytes=self.bytes,
+            flops=self.flops,
+            most_ns=self.most_ns,
+            least_ns=self.least_ns,
+            unattributed_ns=self.unattributed_ns,
+        )
 
     @cached_property
     def median_ns(self) -> np.ndarray:
@@ -122,8 +154,16 @@ class Totals:
 
         A stage that is known only from stepped passes keeps its time, since that rests on medians already.
         """
+        medians = self.median_ns_of_steps()
+        for passes in self.earlier:
+            assert passes.stages is not None
+            medians[: len(passes.stages.ns)] += passes.stages.median_ns
+        return np.where(medians > 0, medians, self.ns)
+
+    def median_ns_of_steps(self) -> np.ndarray:
+        """Give the part of `median_ns` that the single steps make up. It is 0 for a stage that ran in none of them."""
         if not self.steps:
-            return self.ns
+            return np.zeros(len(self.stages))
         sample = self.steps[:: len(self.steps) // STEPS_AT_A_TIME + 1]
         tokens = np.array([[max(1, step.tokens)] for step in sample])
         per_token = stage_matrix(sample, len(self.stages)) / tokens  # [step][stage]
@@ -132,8 +172,8 @@ class Totals:
         # The steps in which a stage did not run sort to the front, as zeros. Of two middle times, the lower counts.
         middle = len(sample) - calls + (calls - 1) // 2
         medians = np.sort(per_token, axis=0)[middle, np.arange(len(self.stages))]
-        tokens_run = (ran * tokens).sum(0) * max(1, self.tokens) / tokens.sum()
-        return np.where(calls > 0, medians * tokens_run, self.ns)
+        tokens_run = (ran * tokens).sum(0) * max(1, sum(step.tokens for step in self.steps)) / tokens.sum()
+        return np.asarray(medians * tokens_run)
 
     @property
     def own_share(self) -> float:
@@ -143,7 +183,7 @@ class Totals:
 
     @property
     def unattributed_share(self) -> float | None:
-        return self.unattributed_ns / self.wall_ns if self.steps else None
+        return self.unattributed_ns / self.wall_ns if self.wall_ns else None
 
 
 def known_sum(counts: Iterable[int | None]) -> int | None:

@@ -9,18 +9,9 @@ from engine.records.header import Header, ModelLoaded
 from engine.records.readings import Reading
 from engine.records.requests import Request
 from engine.records.steps import Step
+from engine.records.sums import Earlier
 
 Record = Step | ModelLoaded | Request | Reading
-
-
-@dataclass
-class Forgotten:
-    """Counts the passes and the readings that were let go, to keep the memory of a long watch flat."""
-
-    passes: int = 0
-    attributed: int = 0
-    dropped: int = 0
-    readings: int = 0
 
 
 @dataclass
@@ -33,7 +24,7 @@ class Recording:
     models: list[ModelLoaded] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
-    forgotten: Forgotten = field(default_factory=Forgotten)
+    earlier: Earlier = field(default_factory=Earlier)  # of a long watch; a file holds every record
 
     def add(self, record: Record) -> None:
         """Append a record to the list of its kind."""
@@ -62,7 +53,10 @@ class Recording:
 
     def main_model(self) -> int:
         """Give the id of the model that stands for the recording: of the main models, the one that worked most."""
-        work = Counter(step.model for step in self.steps) or Counter(request.model for request in self.requests)
+        work = Counter(step.model for step in self.steps)
+        for sums in self.earlier.passes:
+            work[sums.model] += sums.passes
+        work = work or Counter(request.model for request in self.requests)
         candidates = [loaded.id for loaded in self.models if loaded.role == "main"] or list(work)
         return max(reversed(candidates), key=lambda model: work[model], default=0)
 

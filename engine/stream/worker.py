@@ -1,5 +1,7 @@
 """The worker process's main loop: it publishes what a producer yields, and obeys commands in between."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from engine.child import Link
@@ -26,12 +28,18 @@ class Worker:
         for note in self.producer.header.engine.notes:
             self.link.send(Notice(note))
         while self.interactive or not self.producer.finished:
-            try:
+            with self.going_on_after_bad_input():
                 self.turn()
-            except InputError as error:
-                if not self.interactive:
-                    raise
-                self.link.send(Notice(str(error)))
+
+    @contextmanager
+    def going_on_after_bad_input(self) -> Iterator[None]:
+        """In an interactive worker, turn an InputError into a notice."""
+        try:
+            yield
+        except InputError as error:
+            if not self.interactive:
+                raise
+            self.link.send(Notice(str(error)))
 
     def turn(self) -> None:
         """Obey one command if there is one, or else produce."""
@@ -41,7 +49,8 @@ class Worker:
         for message in self.producer.produce():
             if isinstance(message, Notice):
                 self.link.send(message)
-            else:
+                continue
+            with self.going_on_after_bad_input():  # The rest of the round is sent even if the recording has failed.
                 self.publisher.publish(message)
         if self.producer.finished:
             self.link.send(Finished())

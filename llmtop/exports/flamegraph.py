@@ -44,7 +44,7 @@ def frames(report: Report, recording: Recording) -> Frame:
     """Sum the traced time of the main model into a tree."""
     header, steps, _ = main_stretch(recording)
     root = Frame(DARK.dim)
-    for phase, totals in Analysis(header, steps).totals.items():
+    for phase, totals in Analysis(header, steps, stream=recording).totals.items():
         root.add([phase], 0, DARK.accent)
         for stage, ns in zip(header.stages, totals.ns.tolist(), strict=True):
             if ns and in_focus(stage, report.focus):

@@ -61,17 +61,18 @@ def test_a_report_leads_with_the_answer_and_has_no_line_of_our_own_loop(answer, 
         assert run("profile", path, "--format", form).returncode == 0
 
 
-def test_the_gates_work_when_every_pass_is_mixed():
+def test_mixed_passes_give_gaps_between_tokens_and_no_speed_of_decode_or_prefill():
     spans = [[Span(1, 9 + n, 1, 1, True), Span(2, 4 * n, 4, 0)] for n in range(3)]
     made = stream([server_step(20 * n, 20, some, [10, 10, 0]) for n, some in enumerate(spans)])
-    assert gated(made, "throughput", "prefill", "p99") == approx([50, 200, 20])
+    assert gated(made, "throughput", "prefill", "p99") == [None, None, approx(20)]
 
 
-def test_the_throughput_gate_takes_requests_only_where_no_pass_was_seen():
+def test_the_output_gate_needs_only_requests():
     made = served()
-    assert gated(Recording(made.header, [], requests=made.requests), "throughput") == approx([22 / 0.16])
-    made.steps = made.steps[:1]
-    assert gated(made, "throughput") == [None]
+    assert gated(Recording(made.header, [], requests=made.requests), "output", "throughput") == [
+        approx(22 / 0.16),
+        None,
+    ]
 
 
 def test_a_wait_for_another_prompt_counts_as_latency():

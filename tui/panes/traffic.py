@@ -42,7 +42,7 @@ def load_lines(server: ServerCounters, width: int, palette: Palette) -> list[Tex
 def total_lines(stream: Recording, width: int, palette: Palette) -> list[Text]:
     """Lay out what the server has done over the readings that the history holds."""
     lines = []
-    served = serving(stream.requests, stream.readings)
+    served = serving(stream, with_steps=False)
     correct_by_counters(served, stream.readings)
     shares = (
         ("cached", served.cached_tokens, served.prompt_tokens),

@@ -4,10 +4,10 @@ import time
 from contextlib import suppress
 from typing import BinaryIO
 
+from engine.analysis.whole_run import WholeRun
 from engine.child import Child
 from engine.errors import LlmtopError
 from engine.records.header import Header, ModelLoaded
-from engine.records.latest import LatestRecords
 from engine.records.readings import Reading
 from engine.records.requests import Request
 from engine.records.steps import Step
@@ -33,7 +33,7 @@ class ServerSource(Live):
         self.program = program
         self.deadline = None if seconds is None else time.monotonic() + seconds
         self.for_report = for_report
-        self.latest: LatestRecords | None = None  # kept only for a report
+        self.latest: WholeRun | None = None  # kept only for a report
         self.was_told_to_finish = False
         self.echo: BinaryIO | None = None  # where the program's output is repeated
         if program:
@@ -63,7 +63,7 @@ class ServerSource(Live):
         if isinstance(message, LlmtopError) and self.program and not self.program.has_ended:
             self.notices.append(f"{message} {self.program.name} runs on, unwatched.")
         if self.for_report and isinstance(message, Header):
-            self.latest = LatestRecords(message)
+            self.latest = WholeRun(message)
         elif self.latest and isinstance(message, Step | ModelLoaded | Request | Reading):
             self.latest.add(message)
 

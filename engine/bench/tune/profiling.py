@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 
 from engine.analysis.report import build_report
 from engine.analysis.results import Report
+from engine.analysis.whole_run import WholeRun
 from engine.errors import LlmtopError
 from engine.probe.build import can_be_preloaded, probe_library
 from engine.progress import Progress
 from engine.records.header import Header, ModelLoaded
-from engine.records.latest import LatestRecords
 from engine.records.readings import Reading
 from engine.records.requests import Request
 from engine.records.steps import Step
@@ -35,7 +35,7 @@ class Profile:
     """The records of a trial's server, once the `with` block of `profiled` has ended."""
 
     def __init__(self) -> None:
-        self.latest: LatestRecords | None = None
+        self.latest: WholeRun | None = None
 
     def report(self) -> Report | None:
         """Give the report, or None if the server could not be watched."""
@@ -53,7 +53,7 @@ def profiled(url: str) -> Iterator[Profile]:
         with suppress(LlmtopError):
             for message in worker.messages():
                 if isinstance(message, Header):
-                    profile.latest = LatestRecords(message)
+                    profile.latest = WholeRun(message)
                 elif profile.latest and isinstance(message, Step | ModelLoaded | Request | Reading):
                     profile.latest.add(message)
                     has_begun.set()

@@ -70,6 +70,9 @@ def test_a_slow_token_and_a_slow_layer_are_explained():
     made.steps[30].wall_ns += 50_000_000
     (slow,) = build_report(made, slowest=1).slowest
     assert (slow.run, slow.stage, slow.stage_extra_ms, slow.times_median) == (1, "attn_q", approx(50), approx(6))
+    for step in made.steps:
+        step.stage_ns[4] += 1_000_000
+        step.wall_ns += 1_000_000
     assert build_report(made, "attn").decode.layers[1].outlier
 
 

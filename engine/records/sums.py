@@ -1,0 +1,96 @@
+"""Sums that stand for the older passes and requests of a long watch, whose single records are no longer kept."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engine.records.descriptions import Peaks
+from engine.records.steps import Step
+from engine.settings import Settings
+
+KEPT_DIGITS = 3  # of a time, so a percentile is right within 0.5%
+
+
+@dataclass
+class Times:
+    """Any number of times, in bounded memory. Their mean and their extremes are exact."""
+
+    counts: Counter[float] = field(default_factory=Counter)  # by the rounded time
+    total: float = 0.0
+    least: float = math.inf
+    most: float = 0.0
+
+    def add(self, times: Iterable[float]) -> None:
+        for time in times:
+            self.counts[float(f"{time:.{KEPT_DIGITS}g}")] += 1
+            self.total += time
+            self.least = min(self.least, time)
+            self.most = max(self.most, time)
+
+
+@dataclass
+class StageSums:
+    """What each stage did in some traced passes, as arrays with an element for each stage."""
+
+    ns: np.ndarray
+    median_ns: np.ndarray  # what `ns` would be without stalls
+    calls: np.ndarray
+    bytes: np.ndarray
+    flops: np.ndarray
+    most_ns: np.ndarray  # of one call
+    least_ns: np.ndarray
+    unattributed_ns: float
+
+
+@dataclass
+class PassSums:
+    """Passes of one model that are alike in their settings, their phase and the way in which they were timed."""
+
+    model: int
+    settings: Settings
+    peaks: Peaks | None
+    phase: str
+    is_traced: bool
+    is_disturbed: bool
+    passes: int = 0
+    tokens: int = 0
+    generated_tokens: int = 0
+    wall_ns: int = 0
+    sample_ns: int = 0
+    first_position: int = 1 << 62
+    last_position: int = 0
+    most_spans: int = 0
+    pass_ms: Times = field(default_factory=Times)
+    stages: StageSums | None = None  # if they were traced
+
+    @property
+    def kind(self) -> tuple[int, Settings, Peaks | None, str, bool, bool]:
+        """What these passes have in common."""
+        return self.model, self.settings, self.peaks, self.phase, self.is_traced, self.is_disturbed
+
+
+@dataclass
+class RequestSums:
+    """The ended requests of one model."""
+
+    requests: int = 0
+    tokens: Counter[str] = field(default_factory=Counter)  # by the name of a request's count, where that was known
+    ttft_ms: Times = field(default_factory=Times)
+    tpot_ms: Times = field(default_factory=Times)
+
+
+@dataclass
+class Earlier:
+    """All that came before the steps and the requests of a recording in memory."""
+
+    passes: list[PassSums] = field(default_factory=list)
+    requests: dict[int, RequestSums] = field(default_factory=dict)  # by model
+    itl_ms: Times = field(default_factory=Times)
+    output_tokens: int = 0  # of those requests, without what stepping disturbed
+    output_ns: int = 0  # in which any of them, and no later one, was being served
+    symptoms: Counter[str] = field(default_factory=Counter)  # by the name of a symptom that is a count
+    # Summed already, and still needed to time the requests that went on: their latest passes, and disturbed ones.
+    context: list[Step] = field(default_factory=list)
