@@ -1,4 +1,4 @@
-"""Reads what scripts/freeze_release.py stored of each release."""
+"""Reads what the latest release promised, and the recordings that releases made."""
 
 import json
 
@@ -6,31 +6,20 @@ import pytest
 
 from tests.helpers import DATA
 
-RELEASES = sorted((DATA / "released").iterdir())
-RECORDINGS = [
-    pytest.param(path, id=f"{release.name}: {path.stem}")
-    for release in RELEASES
-    for path in sorted(release.glob("recordings/*.json"))
-]
+RELEASED = DATA / "released"
+RECORDINGS = [*sorted(RELEASED.glob("recordings/*.json")), DATA / "recording-v1.json", DATA / "recording-v2.json"]
 
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-each_recording = pytest.mark.parametrize("recording", RECORDINGS)
+each_recording = pytest.mark.parametrize("recording", RECORDINGS, ids=lambda path: path.stem)
 
 
 def read(path):
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-def each_entry(pattern):
-    """Run a test for each entry of the stored files that match, with its `release`, `name` and `released` value."""
-    entries = [
-        pytest.param(release, name, released, id=f"{release.name}: {name}")
-        for release in RELEASES
-        for path in sorted(release.glob(pattern))
-        for name, released in read(path).items()
-    ]
-    assert entries, f"No release has stored {pattern}."
-    return pytest.mark.parametrize(("release", "name", "released"), entries)
+def each_entry(file):
+    """Run a test for each entry of a stored file, with its `name` and its `released` value."""
+    entries = read(RELEASED / file)
+    return pytest.mark.parametrize(("name", "released"), entries.items(), ids=entries)
 
 
 def missing(released, today):

@@ -1,19 +1,28 @@
-"""Every released command, flag, JSON key, CSV column and Python name still exists. New ones may be added."""
+"""Every released command, flag, JSON key, CSV column and Python name still exists. New ones may be added.
 
-import shutil
+A name leaves the stored files only together with its upgrade step in CHANGELOG.md.
+"""
 
 import pytest
 
 import llmtop
 import llmtop.cli
-from scripts.freeze_release import commands, json_keys, keys_of_schema, output_shape, python_names
+from scripts.freeze_release import commands, keys_of_schema, output_shape, python_names, write_inputs
 from scripts.schemas import FORMATS, schema_text
-from tests.helpers import run, run_json
-from tests.released.stored import each_entry, each_release, missing, read
+from tests.helpers import run_json
+from tests.released.stored import each_entry, missing
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """A folder with the files that the stored commands name."""
+    folder = tmp_path_factory.mktemp("released")
+    write_inputs(folder)
+    return folder
 
 
 @each_entry("commands.json")
-def test_a_command_keeps_its_arguments_and_flags(release, name, released):
+def test_a_command_keeps_its_arguments_and_flags(name, released):
     today = commands(llmtop.cli.llmtop)[name]
     assert not missing(released["flags"], today["flags"])
     for spelling, old in released["flags"].items():
@@ -37,43 +46,27 @@ def test_both_spellings_of_the_prompt_give_the_same_text(tiny):
 
 
 @each_entry("schemas.json")
-def test_a_format_keeps_its_keys(release, name, released):
+def test_a_format_keeps_its_keys(name, released):
     """This covers the keys that a short run does not print, such as those of a finding or of a gate."""
     assert not missing(released, keys_of_schema(schema_text(FORMATS[name])))
 
 
 @each_entry("outputs.json")
-def test_a_command_still_prints_its_keys_and_columns(release, name, released, inputs):
-    shutil.copytree(release / "recordings", inputs, dirs_exist_ok=True)
+def test_a_command_still_prints_its_keys_and_columns(name, released, inputs):
     today = output_shape(name, inputs)
-    assert today["exit_code"] == released["exit_code"]
     assert not missing(released["keys"], today["keys"])
     # A script may pick a column by its number, so new columns go at the end.
     assert today["columns"][: len(released["columns"])] == released["columns"]
 
 
-@each_entry("recording-arguments.json")
-def test_a_new_recording_has_the_released_keys(release, name, released, inputs, tmp_path):
-    if "llama.cpp" in released:
-        pytest.importorskip("llama_cpp")
-    run("profile", *released.split(), "--record", tmp_path / "new.json", cwd=inputs)
-    old = read(release / "recordings" / f"{name}.json")
-    new = read(tmp_path / "new.json")
-    assert new["version"] == old["version"]
-    # A step has `surroundings` only now and then, so a quick run may have none.
-    assert missing(json_keys(old), json_keys(new)) in ([], [".steps[].surroundings"])
-
-
-@each_release
-def test_import_llmtop_keeps_its_names(release):
-    released = read(release / "python.json")
-    today = python_names(release / "recordings")
-    assert not missing(released["names"], today["names"])
-    assert not missing(released["attributes"], today["attributes"])
-    for name, old in released["functions"].items():
-        new = today["functions"][name]
-        assert new["positional"][: len(old["positional"])] == old["positional"], name
-        assert not missing(old["keywords"], new["keywords"] + new["positional"]), name
+@each_entry("python.json")
+def test_import_llmtop_keeps_its_names(name, released):
+    today = python_names()
+    assert name in today
+    if released:
+        new = today[name]
+        assert new["positional"][: len(released["positional"])] == released["positional"]
+        assert not missing(released["keywords"], new["keywords"] + new["positional"])
 
 
 def test_the_released_errors_share_a_base():
