@@ -83,6 +83,7 @@ def tune(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Meter, "measure", measure)
         patch.setattr(usage, "output_of", lambda _: HELP)
+        patch.setattr("engine.bench.tune.plan.find_servers", list)
         patch.setattr(axes, "thread_counts", lambda: [4, 2])
         patch.setattr(proof, "random", random.Random(0))
         patch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: clock.now))

@@ -25,6 +25,7 @@ def tune(
     budget: float = DEFAULT_BUDGET,
     tries: Mapping[str, Sequence[str | int]] | None = None,
     keep: Sequence[str] = (),
+    share_cores: bool = False,
     concurrency: int | None = None,
     rate: float | None = None,
     requests: int | None = None,
@@ -43,6 +44,7 @@ def tune(
         budget: The seconds that the search may take.
         tries: More values to search, by flag, such as `{"-ctk": ["q8_0", "f16"]}`. It is the flag `--try`.
         keep: The flags to leave as they are, such as `["-t"]`.
+        share_cores: Whether to start although a running server uses the same cores. It should stay idle.
         concurrency: The number of clients that each wait for their answer.
         rate: Requests a second, in place of `concurrency`.
         requests: The number of requests in each round.
@@ -58,7 +60,8 @@ def tune(
         KeyboardInterrupt it holds the trials so far, and `interrupted` is set.
 
     Raises:
-        InputError: The command is no llama-server's, or an argument cannot be used.
+        InputError: The command is no llama-server's, an argument cannot be used, or a running server needs the
+            same memory or cores.
     """
     words = words_of(command)
     if objective not in DEFAULT_LOADS:
@@ -78,5 +81,5 @@ def tune(
     )
     load = parse_run_options({"prompt_tokens": prompt_tokens, "tokens": tokens, "depth": depth}).load
     axes = {flag: [str(value) for value in values] for flag, values in (tries or {}).items()}
-    result = search(Plan(words, make_goal(objective, traffic, load), budget, axes, tuple(keep)), silent)
+    result = search(Plan(words, make_goal(objective, traffic, load), budget, axes, tuple(keep), share_cores), silent)
     return Tuning(**asdict(result))

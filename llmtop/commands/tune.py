@@ -31,6 +31,7 @@ def parse_axes(tried: tuple[str, ...]) -> dict[str, list[str]]:
 @click.option("--budget", type=Number(1, MOST_SECONDS), default=DEFAULT_BUDGET, metavar="SECONDS", help="Default: 300.")
 @click.option("--try", "tried", multiple=True, metavar="FLAG=A,B", help="Search these values too; on,off for a switch.")
 @click.option("--keep", "kept", multiple=True, metavar="FLAG", help="Leave this flag as it is.")
+@click.option("--share-cores", is_flag=True, help="Start beside a running server that will stay idle.")
 @traffic_options
 @run_options("prompt_tokens", "tokens", "depth")
 @output_options()
@@ -40,13 +41,14 @@ def tune(
     budget: float,
     tried: tuple[str, ...],
     kept: tuple[str, ...],
+    share_cores: bool,
     traffic: TrafficOptions,
     run: RunOptions,
     output: Output,
 ) -> int:
     """Search a llama-server's flags for a faster command, and prove the gain.
 
-    It starts servers of its own on a free loopback port, so stop yours first if the two would share memory or cores.
+    It starts servers of its own on a free loopback port, unless a running server needs the same memory or cores.
     Each request keeps its context. A change that costs quality is tried only with --try.
 
     \b
@@ -64,7 +66,7 @@ def tune(
     output.refuse_to_overwrite(traffic.prompts)
     goal = make_goal(objective, traffic, run.load)
     with progress_bar() as progress:
-        result = search(Plan(command, goal, budget, parse_axes(tried), kept), progress)
+        result = search(Plan(command, goal, budget, parse_axes(tried), kept, share_cores), progress)
     output.emit(result, lambda: document(result), lambda: csv_rows(result))
     if result.interrupted:
         raise KeyboardInterrupt

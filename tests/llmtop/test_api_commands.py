@@ -97,7 +97,9 @@ def test_attach_sees_requests_and_leaves_the_server_running(tiny, tmp_path):
 
 
 def test_tune_measures_the_given_command(server):  # noqa: F811 (a fixture)
-    result = in_a_thread(llmtop.tune, server, tokens=4, prompt_tokens=8, keep=["-t", "-fa"], tries={"-ctk": ["bad"]})
+    result = in_a_thread(
+        llmtop.tune, server, share_cores=True, tokens=4, prompt_tokens=8, keep=["-t", "-fa"], tries={"-ctk": ["bad"]}
+    )
     assert [trial.error is None for trial in result.trials] == [True, False]
     assert result.baseline.value > 0
     assert result.output_tokens == 4

@@ -11,10 +11,11 @@ import pytest
 
 from scripts.random_models import Spec, weights, write_model
 from tests.helpers import COMMAND, refusal, run
-from tests.programs import PATIENCE_SECONDS, POLL_SECONDS, find_llama_cpp
+from tests.programs import PATIENCE_SECONDS, POLL_SECONDS, find_llama_cpp, llama_server
 
 KEY = "a-key-for-the-real-server"
-LOAD = ("-n", "4", "--prompt-tokens", "8", "--keep=-t", "--keep=-fa", "--format", "json")
+# Other tests run servers meanwhile.
+LOAD = ("--share-cores", "-n", "4", "--prompt-tokens", "8", "--keep=-t", "--keep=-fa", "--format", "json")
 
 
 @pytest.fixture
@@ -82,6 +83,19 @@ def test_ctrl_c_keeps_the_trials(server):
     assert tuning["interrupted"]
     assert tuning["trials"][0]["value"] > 0
     assert not is_alive(trial)
+
+
+def test_no_trial_starts_on_the_cores_of_a_running_server(server, tiny):
+    with llama_server(tiny):
+        assert "would share cores with" in refusal("tune", "--budget", 20, "--", *server)
+
+
+def test_a_trial_neither_needs_the_key_nor_writes_the_log_that_env_gives(server, tmp_path):
+    log = tmp_path / "server.log"
+    log.write_text("the real server's log")
+    command = ["env", f"LLAMA_API_KEY={KEY}", f"LLAMA_LOG_FILE={log}", f"LLAMA_ARG_LOG_FILE={log}", *server]
+    assert json.loads(run("tune", *LOAD, "--", *command).stdout)["baseline"]["value"] > 0
+    assert log.read_text() == "the real server's log"
 
 
 def test_a_program_that_is_missing_is_refused(tmp_path):

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from engine.bench.tune.measuring import Goal
+from engine.bench.tune.neighbours import check_room
 from engine.bench.tune.server import OWN_TO_THE_REAL_SERVER
 from engine.bench.tune.usage import Command, Usage, program_words
 from engine.errors import InputError
 from engine.servers.commands import hide_keys, unwrapped
+from engine.servers.discovery import find_servers
 
 
 class Plan(NamedTuple):
@@ -19,6 +21,7 @@ class Plan(NamedTuple):
     budget_s: float
     tried: Mapping[str, Sequence[str]]  # further axes
     kept: Sequence[str]  # flags that stay as they are
+    may_share_cores: bool = False  # with a server that is running
 
 
 def check_flags(plan: Plan, usage: Usage) -> None:
@@ -36,12 +39,26 @@ def check_flags(plan: Plan, usage: Usage) -> None:
             raise InputError(f"{flag} is a switch in this llama-server. Give --try={flag}=on,off.")
 
 
+def keeps_threads(plan: Plan, usage: Usage) -> bool:
+    """Tell whether every trial has the threads of the user's command. Any other search may take every core."""
+    kept = {name for flag in plan.kept for name in usage.flags[flag].names}
+    tried = {name for flag in plan.tried for name in usage.flags[flag].names}
+    has_batches = plan.goal.objective != "decode" or plan.goal.level.concurrency != 1
+    return "-t" in kept and "-tb" not in tried and ("-tb" in kept or not has_batches)
+
+
 def checked_usage(plan: Plan) -> Usage:
-    """Read the flags of the plan's binary, and refuse a plan that does not fit them."""
+    """Read the flags of the plan's binary, and refuse a plan that does not fit them or the machine."""
     hide_keys(*unwrapped(plan.command, os.environ))  # With env before it, a key may be among the words.
     program = program_words(plan.command)
     if not program:
         raise InputError("The command must begin with the program, as in: llmtop tune -- llama-server -m model.gguf")
     usage = Usage(program)
     check_flags(plan, usage)
+    check_room(
+        plan.command,
+        find_servers(),
+        keeps_threads=keeps_threads(plan, usage),
+        may_share_cores=plan.may_share_cores,
+    )
     return usage

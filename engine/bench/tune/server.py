@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, NamedTuple
 
-from engine.bench.tune.usage import Command, Usage
+from engine.bench.tune.usage import Command, Usage, without_own_variables
 from engine.errors import InputError, LlmtopError
 from engine.redaction import redacted
 from engine.servers import interrupts
@@ -25,11 +25,13 @@ LOG_TAIL_BYTES = 8192  # in which the cause of a crash is looked for
 LONGEST_QUOTE = 160  # characters of that cause
 POLL_SECONDS = 0.05
 # A trial must not listen where the real server does, write to its files, or need its key.
+# Having no key, it must not offer that server's tools and files to other users of the machine.
 OWN_TO_THE_REAL_SERVER = (
     "--host", "--port", "--api-key", "--api-key-file", "--api-prefix", "--ssl-key-file", "--ssl-cert-file",
     "--log-file", "--log-prompts-dir", "--slot-save-path", "--lookup-cache-dynamic", "--sleep-idle-seconds",
+    "--tools", "--tools-runtime", "--agent", "--mcp-servers-config", "--mcp-servers-json", "--webui-mcp-proxy",
+    "--media-path",
 )  # fmt: skip
-OWN_VARIABLES = ("LLAMA_API_KEY", "LLAMA_LOG_FILE", "LLAMA_ARG_API_", "LLAMA_ARG_SSL_", "LLAMA_ARG_LOG_FILE")
 # It waits for its input to close, which happens however llmtop ends, and then kills the trial's process group.
 GUARD = "import os, sys; sys.stdin.read(); getattr(os, 'killpg', os.kill)(int(sys.argv[1]), 9)"
 
@@ -141,7 +143,7 @@ def trial_server(
     """Run a command until the `with` block ends. It must have loaded by `deadline`, on the monotonic clock."""
     port = free_port()
     words = [*usage.without(command, *OWN_TO_THE_REAL_SERVER), "--host", LOOPBACK, "--port", str(port)]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(OWN_VARIABLES)}
+    words, environment = without_own_variables(words)
     environment.update(variables or {})
     with tempfile.TemporaryFile() as log, ExitStack() as cleanup:
         with interrupts.deferred():
