@@ -27,23 +27,34 @@ class Mock:
     context: int = 1 << 20  # beyond which it cuts a prompt without a word, as Ollama does
     gathers: int = 0  # It answers nobody until so many streams are open.
     fails_every: int = 0
+    fault: str = ""  # that every prompt gets
+    buffers: bool = False  # It holds an answer back until it is whole, as a proxy may.
+    key: str = ""  # that it wants for an answer, but not for its list of models
     url: str = ""
+    keys: list = field(default_factory=list)  # the Authorization header of each request
     bodies: list = field(default_factory=list)
     gathered: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def models(self, _request):
+    async def models(self, request):
+        self.keys.append(request.headers.get("Authorization"))
         return web.json_response({"data": [{"id": "mock"}]})
 
     async def chat(self, request):
         loop = asyncio.get_running_loop()
         began = loop.time()
+        key = request.headers.get("Authorization")
+        self.keys.append(key)
+        if self.key and key != f"Bearer {self.key}":
+            return web.json_response({"error": "no key"}, status=401)
         body = await request.json()
         self.bodies.append(body)
-        prompt = body["messages"][-1]["content"]
+        text = body["messages"][-1]["content"]
+        prompt = self.fault or text
+        tokens = min(3, body["max_tokens"]) if prompt in ("abort", "give up") else body["max_tokens"]
         if prompt == "refuse" or (self.fails_every and len(self.bodies) % self.fails_every == 0):
             return web.json_response({"error": {"message": "too busy"}}, status=429)
         if prompt == "echo the key":
-            return web.json_response({"detail": f"bad key {request.headers['Authorization'].split()[1]}"}, status=401)
+            return web.json_response({"detail": f"bad key {(key or '').removeprefix('Bearer ')}"}, status=401)
         if len(self.bodies) >= self.gathers:
             self.gathered.set()
         await self.gathered.wait()
@@ -52,16 +63,21 @@ class Mock:
         await response.write(b": a comment\n\n" + event({"choices": [{"delta": {"role": "assistant", "content": ""}}]}))
         if prompt == "hang":
             await asyncio.Event().wait()
-        for number in range(-(-body["max_tokens"] // self.tokens_per_chunk)):
+        held = b""
+        for number in range(-(-tokens // self.tokens_per_chunk)):
             await asyncio.sleep(began + self.ttft_s + number * self.gap_s - loop.time())
             kind = "reasoning_content" if number < self.reasoning_chunks else "content"
-            await response.write(event({"choices": [{"delta": {kind: "word " * self.tokens_per_chunk}}]}))
+            held += event({"choices": [{"delta": {kind: "" if prompt == "hide" else "word " * self.tokens_per_chunk}}]})
+            if not self.buffers:
+                await response.write(held)
+                held = b""
+        await response.write(held)
         if prompt == "break":
             request.transport.abort()
             return response
         usage = {
-            "prompt_tokens": min(self.context, TEMPLATE_TOKENS + len(prompt.split())),
-            "completion_tokens": body["max_tokens"],
+            "prompt_tokens": min(self.context, TEMPLATE_TOKENS + len(text.split())),
+            "completion_tokens": tokens,
         }
         finish = event({"choices": [{"delta": {}, "finish_reason": "length"}]})
         endings = {
@@ -69,6 +85,8 @@ class Mock:
             "garble": b"data: <html>\n\n",
             "fail late": event({"error": {"message": "out of memory"}}),
             "count nothing": finish,
+            "abort": event({"choices": [{"delta": {}, "finish_reason": "abort"}], "usage": usage}),
+            "give up": event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n",
         }
         await response.write(endings.get(prompt, finish + event({"choices": [], "usage": usage}) + b"data: [DONE]\n\n"))
         return response

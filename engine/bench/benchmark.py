@@ -9,6 +9,7 @@ from engine.bench import paired
 from engine.bench.cells import Cell
 from engine.bench.leaders import leaders
 from engine.bench.matrix import Bench, describe
+from engine.bench.ollama import borrowed_models
 from engine.bench.recommendation import recommend
 from engine.bench.results import Benchmark, Gate, Result
 from engine.bench.rounds import add_rounds
@@ -108,12 +109,13 @@ def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benc
         describe(cells, progress)
         if all(cell.error for cell in cells):
             raise InputError(cells[0].error or "")
-        if method.threshold is None:
-            bench.run(method.runs)
-            if method.may_add_rounds:
-                add_rounds(bench, method.seconds)
-        else:
-            outcome.gate = run_gate(bench, method, method.threshold)
+        with borrowed_models(cells, method.timeout, outcome.warnings):
+            if method.threshold is None:
+                bench.run(method.runs)
+                if method.may_add_rounds:
+                    add_rounds(bench, method.seconds)
+            else:
+                outcome.gate = run_gate(bench, method, method.threshold)
         if outcome.gate:
             prefill = paired.prefill_gate(cells[0], cells[1], outcome.gate.threshold)
             outcome.prefill_gate = prefill

@@ -65,6 +65,7 @@ class Cell:
     engine: str  # a backend, llama-bench or ollama
     program: str = ""  # llama-bench's path, or Ollama's name for the model
     flags: dict[str, str] = field(default_factory=dict)  # the values of axes that are not in the table, by flag
+    loaded_options: dict[str, int] = field(default_factory=dict)  # that keep Ollama's model as it is loaded
     model: ModelInfo | None = None
     given: frozenset[str] = frozenset()  # the names of the axes whose values the user chose
     effective: Effective | None = None  # once the cell has been loaded

@@ -1,19 +1,22 @@
 """A running Ollama as a peer. It is only asked to describe and to generate, which changes nothing in its store.
 
-A model is measured as its Modelfile and the server configure it. A request sets the number of tokens, and besides that
-only the options that the user gave.
+A model is measured as it is loaded, or else as its Modelfile and the server configure it. A request sets the number of
+tokens, and besides that only the options that the user gave.
 """
 
 import hashlib
 import random
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 
 from engine.analysis.totals import ratio
 from engine.bench.axes import OLLAMA, SHARED_AXES, Value
 from engine.bench.cells import Cell, Effective, Sample
-from engine.bench.ollama_api import Answer, LoadedModel, OllamaApi, Reply
+from engine.bench.ollama_api import Answer, LoadedModel, OllamaApi, Reply, whole_parameters
+from engine.bench.ollama_loan import Loan
 from engine.bench.text import SAMPLE_TEXT
 from engine.errors import EngineError
 from engine.progress import Progress
@@ -39,9 +42,32 @@ def refuse_what_cannot_be_set(cell: Cell) -> None:
         raise EngineError("Ollama's API cannot set a depth, audio, flash attention or a cache type. Leave those out.")
 
 
-def whole_parameters(text: str) -> dict[str, int]:
-    """Returns those of a model's parameters that are whole numbers, such as num_thread."""
-    return {name: int(value) for name, value in re.findall(r"^(\w+) +(-?\d{1,9}) *$", text, re.MULTILINE)}
+def given_options(cell: Cell) -> dict[str, Value]:
+    """Returns the options that the user gave, under Ollama's names."""
+    context = cell.request.settings.context
+    return cell.peer_options() | ({"num_ctx": context} if context else {})
+
+
+@contextmanager
+def borrowed_models(cells: Sequence[Cell], timeout: float, warnings: list[str]) -> Iterator[None]:
+    """Has Ollama's cells use the models that are loaded as they are, and hands those back at the end."""
+    loans: dict[str, Loan] = {}
+    with ExitStack() as clients:
+        for cell in cells:
+            if cell.engine != OLLAMA:
+                continue
+            try:
+                if cell.program not in loans:
+                    loans[cell.program] = Loan(clients.enter_context(closing(OllamaApi(timeout))), cell.program)
+                cell.loaded_options = loans[cell.program].options
+            except EngineError as error:
+                cell.error = str(error)
+        try:
+            yield
+        finally:
+            for name, loan in loans.items():
+                was_given_options = any(given_options(cell) for cell in cells if cell.program == name)
+                warnings += loan.hand_back(was_given_options=was_given_options)
 
 
 class Ollama:
@@ -52,9 +78,7 @@ class Ollama:
         self.cell = cell
         self.first_words = random.sample(WORDS, len(WORDS))
         self.prompt_words = cell.request.load.prompt_tokens or 1
-        self.options: dict[str, Value] = cell.peer_options()
-        if cell.request.settings.context:
-            self.options["num_ctx"] = cell.request.settings.context
+        self.options: dict[str, Value] = {**cell.loaded_options, **given_options(cell)}
         self.api = OllamaApi(timeout)
         try:
             self.prepare(progress)
@@ -75,7 +99,7 @@ class Ollama:
             surplus = self.generate(tokens=2).answer.prompt_eval_count - wanted_tokens
             self.prompt_words = max(1, self.prompt_words - surplus)
 
-        loaded = self.loaded_model()
+        loaded = self.api.loaded_model(cell.program)
         cell.effective = self.effective_settings(shown, loaded)
         positions = wanted_tokens + (cell.request.load.tokens or 1)
         if 0 < loaded.context_length < positions:  # Ollama would cut the prompt without a word
@@ -87,12 +111,6 @@ class Ollama:
         progress("Comparing Ollama's weights", 0, 0)
         blob = re.search(r"^FROM .*sha256[-:](\w{64})", shown.modelfile, re.MULTILINE)
         cell.same_weights = blob[1] == file_digest(cell.model.path) if blob and cell.model else None
-
-    def loaded_model(self) -> LoadedModel:
-        """Returns what the server says of the model in memory, which is nothing if it has been unloaded."""
-        name = self.cell.program.lower()
-        models = self.api.call("ps").answer.models
-        return next((model for model in models if model.name.lower() in (name, f"{name}:latest")), LoadedModel())
 
     def effective_settings(self, shown: Answer, loaded: LoadedModel) -> Effective:
         """Returns the settings that are known. A request's options win over the Modelfile's."""

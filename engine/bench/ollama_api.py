@@ -1,16 +1,20 @@
-"""A client for the API of the Ollama that OLLAMA_HOST names."""
+"""A client for the API of Ollama, by default of the one that OLLAMA_HOST names."""
 
 import ipaddress
 import logging
 import os
+import re
 import time
 import urllib.parse
-from typing import Any, NamedTuple
+from datetime import datetime
+from typing import Annotated, Any, NamedTuple
 
 import httpx
 import msgspec
 
+from engine.bench.time_limit import within
 from engine.errors import EngineError
+from engine.redaction import redacted
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +30,7 @@ class LoadedModel(msgspec.Struct):
     size: int = 0  # bytes
     size_vram: int = 0
     context_length: int = 0
+    expires_at: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
 
 
 class Answer(msgspec.Struct):
@@ -36,6 +41,7 @@ class Answer(msgspec.Struct):
     version: str = ""
     modelfile: str = ""
     parameters: str = ""  # a name and a value on each line
+    model_info: dict[str, Any] | None = None  # the keys of its GGUF file
     models: list[LoadedModel] = []
     eval_count: int = 0
     eval_duration: int = 0
@@ -43,12 +49,30 @@ class Answer(msgspec.Struct):
     prompt_eval_cached_count: int = 0
     prompt_eval_duration: int = 0
 
+    @property
+    def trained_context(self) -> int:
+        """The longest context of the model that /api/show describes, or 0 if that is not told."""
+        keys = self.model_info or {}
+        context = keys.get(f"{keys.get('general.architecture')}.context_length")
+        return context if isinstance(context, int) else 0
+
 
 class Reply(NamedTuple):
     """The last line of a streamed answer, and how long its first took to come."""
 
     answer: Answer
     first_seconds: float
+
+
+def named(models: list[LoadedModel], name: str) -> LoadedModel:
+    """Returns the entry of /api/ps for a name as a user gives it, or an empty one."""
+    short = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
+    return next((model for model in models if model.name.lower() in (short, f"{short}:latest")), LoadedModel())
+
+
+def whole_parameters(text: str) -> dict[str, int]:
+    """Returns those of a model's parameters that are whole numbers, such as num_thread."""
+    return {name: int(value) for name, value in re.findall(r"^(\w+) +(-?\d{1,9}) *$", text, re.MULTILINE)}
 
 
 def address() -> str:
@@ -87,50 +111,66 @@ def open_client() -> httpx.Client:
 class OllamaApi:
     """Sends requests that share one time limit, until that is renewed."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, url: str | None = None, key: str | None = None) -> None:
         self.timeout = timeout
         self.deadline = time.perf_counter() + timeout
-        self.client = open_client()
+        self.client = httpx.Client(base_url=url, trust_env=False) if url else open_client()
+        self.unsent_key = key  # until the server asks for it
 
     def renew_deadline(self) -> None:
         """Gives the requests from now on the whole time limit again."""
         self.deadline = time.perf_counter() + self.timeout
 
     def call(self, endpoint: str, body: dict[str, Any] | None = None) -> Reply:
-        """Sends one request, and reads its answer until the deadline. Hanging up makes Ollama stop generating."""
+        """Sends one request, and reads its answer until the deadline."""
         logger.info("Asking Ollama for /api/%s", endpoint)
-        too_slow = EngineError(f"Ollama took more than {self.timeout:g} s. Raise --timeout.")
-        start = time.perf_counter()
-        if start >= self.deadline:
-            raise too_slow
-        first_seconds = 0.0
-        content = bytearray()
-        method = "POST" if body else "GET"
+        seconds = self.deadline - time.perf_counter()
         try:
-            with self.client.stream(method, f"/api/{endpoint}", json=body, timeout=self.deadline - start) as response:
-                for chunk in response.iter_bytes():
-                    if not content:
-                        first_seconds = time.perf_counter() - start
-                    content += chunk
-                    if time.perf_counter() > self.deadline:
-                        raise too_slow
-                    if len(content) > MAX_ANSWER_BYTES:
-                        raise EngineError(f"Ollama's answer is over {MAX_ANSWER_BYTES >> 20} MB. Lower -n.")
-        except httpx.ReadTimeout:
-            raise too_slow from None
+            if seconds <= 0:
+                raise TimeoutError
+            return within(seconds, lambda: self.exchange(endpoint, body, seconds))
+        except (TimeoutError, httpx.ReadTimeout):
+            raise EngineError(f"Ollama took more than {self.timeout:g} s. Raise --timeout.") from None
         except httpx.HTTPError as error:
             raise EngineError(f"No answer from Ollama: {error}. Start `ollama serve`, or set OLLAMA_HOST.") from None
 
+    def exchange(self, endpoint: str, body: dict[str, Any] | None, seconds: float) -> Reply:
+        """Does the work of `call`. Hanging up after `seconds` makes Ollama stop generating."""
+        start = time.perf_counter()
+        first_seconds = 0.0
+        content = bytearray()
+        with self.client.stream("POST" if body else "GET", f"/api/{endpoint}", json=body, timeout=seconds) as response:
+            for chunk in response.iter_bytes():
+                if not content:
+                    first_seconds = time.perf_counter() - start
+                content += chunk
+                if time.perf_counter() > start + seconds:
+                    raise TimeoutError
+                if len(content) > MAX_ANSWER_BYTES:
+                    raise EngineError(f"Ollama's answer is over {MAX_ANSWER_BYTES >> 20} MB. Lower -n.")
+
+        if self.unsent_key and response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            self.client.headers["Authorization"] = f"Bearer {self.unsent_key}"
+            self.unsent_key = None
+            return self.exchange(endpoint, body, seconds)
         if not response.is_success:
-            text = content[:MAX_QUOTED].decode(errors="replace").strip()
+            text = redacted(content.decode(errors="replace"))[:MAX_QUOTED].strip()
             raise EngineError(f"Ollama answered {response.status_code}: {text}")
         try:
             answer = msgspec.json.decode(content.strip().rpartition(b"\n")[2], type=Answer)
         except ValueError:
-            raise EngineError(f"The answer to /api/{endpoint} is not Ollama's. Check OLLAMA_HOST.") from None
+            raise EngineError(f"The answer to /api/{endpoint} is not Ollama's. Check its address.") from None
         if answer.error:
-            raise EngineError(f"Ollama failed: {answer.error[:MAX_QUOTED]}")
+            raise EngineError(f"Ollama failed: {redacted(answer.error)[:MAX_QUOTED]}")
         return Reply(answer, first_seconds)
+
+    def loaded_models(self) -> list[LoadedModel]:
+        """Returns what the server says of the models in memory."""
+        return self.call("ps").answer.models
+
+    def loaded_model(self, name: str) -> LoadedModel:
+        """Returns what the server says of one of those, which is nothing if it is not loaded."""
+        return named(self.loaded_models(), name)
 
     def close(self) -> None:
         """Closes the connection."""

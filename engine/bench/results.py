@@ -141,4 +141,4 @@ class Benchmark(Struct, kw_only=True):
     capacity: list[str] = []  # how many users each server holds
     prefill_gate: Gate | None = None  # from the runs in the table
     leaders: list[Leader] = []
-    failed_requests: bool = False  # whether server B failed the gate by failing requests where A failed none
+    failed_requests: bool = False  # whether server B failed the gate by failing more requests than A

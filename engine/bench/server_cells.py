@@ -1,5 +1,6 @@
 """One cell of a load test, and the figures of its requests."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,8 @@ from engine.analysis.phases import latency
 from engine.analysis.totals import ratio
 from engine.bench.cells import deviation, known
 from engine.bench.load.endpoint import Endpoint
-from engine.bench.load.streaming import Exchange, Job
+from engine.bench.load.jobs import Job
+from engine.bench.load.streaming import WHOLE_PROMPT_SHARE, Exchange
 from engine.bench.load.traffic import Level, Traffic
 from engine.bench.results import Latencies, Result
 
@@ -20,8 +22,8 @@ Speed = Callable[[Sequence[Traffic]], float | None]  # one of the measures below
 
 
 def is_within(ms: float | None, limit_ms: float | None) -> bool:
-    """Tell whether a latency keeps a limit. One that could not be measured, such as the TPOT of one token, does."""
-    return limit_ms is None or ms is None or ms <= limit_ms
+    """Tell whether a latency keeps a limit. One that could not be measured does not."""
+    return limit_ms is None or (ms is not None and ms <= limit_ms)
 
 
 class Limits(NamedTuple):
@@ -29,12 +31,17 @@ class Limits(NamedTuple):
 
     ttft_ms: float | None = None
     tpot_ms: float | None = None
+    are_assumed: bool = False  # Then an answer without a TPOT is judged by the most that it can have been.
 
     def are_met_by(self, exchange: Exchange) -> bool:
         """Tell whether a request ended well and in time."""
-        if exchange.failure:
+        if exchange.failure or not is_within(exchange.ttft_ms, self.ttft_ms):
             return False
-        return is_within(exchange.ttft_ms, self.ttft_ms) and is_within(exchange.tpot_ms, self.tpot_ms)
+        if exchange.chunk_times and not exchange.has_decode:  # Nobody waited for a second token.
+            return True
+        if self.are_assumed and exchange.arrived_at_once and exchange.output_tokens:
+            return is_within(exchange.request_ms / (exchange.output_tokens - 1), self.tpot_ms)
+        return is_within(exchange.tpot_ms, self.tpot_ms)
 
 
 def answered(rounds: Sequence[Traffic]) -> list[Exchange]:
@@ -107,6 +114,16 @@ class ServerCell:
     @property
     def exchanges(self) -> list[Exchange]:
         return [exchange for traffic in self.rounds for exchange in traffic.exchanges]
+
+    @property
+    def has_cut_prompts(self) -> bool:
+        """Whether the server read only a part of any prompt."""
+        least = WHOLE_PROMPT_SHARE * (self.depth + (self.prompt_tokens or 0))
+        context = self.endpoint.context or math.inf
+        return any(
+            each.prompt_was_cut or (each.prompt_tokens and not least <= each.prompt_tokens < context)
+            for each in answered(self.rounds)
+        )
 
     def count_within(self, limits: Limits) -> int:
         """Count the requests that ended well and within the limits."""

@@ -1,14 +1,16 @@
 """Compares the servers of a load test with each other: ratios, leaders, and the gate."""
 
+import math
 from collections.abc import Sequence
 
 from engine.analysis.intervals import TimeRatio
 from engine.bench.leaders import find_leader
 from engine.bench.paired import gate, paired_ratio
 from engine.bench.results import Benchmark, Gate, Leader, Phase
-from engine.bench.server_cells import ServerCell, Speed, decode_speed, first_token_speed, output_speed, speeds_by_round
+from engine.bench.server_cells import ServerCell, Speed, decode_speed, first_token_speed, speeds_by_round
 
 SPEED_OF_PHASE: dict[Phase, Speed] = {"decode": decode_speed, "prefill": first_token_speed}
+RISK = 0.01  # of blaming B for more failures, when both servers fail equally often
 
 
 def grouped_by_load(cells: Sequence[ServerCell]) -> list[list[ServerCell]]:
@@ -35,28 +37,47 @@ def server_leaders(cells: Sequence[ServerCell]) -> list[Leader]:
 
 
 def worst_gate(pairs: list[list[ServerCell]], speed: Speed, threshold: float) -> Gate | None:
-    """Judge B against A at each load, and give the verdict that is worst for B."""
+    """Judge B against A at each load, and give the verdict that is worst for B, or None if a load lacks the figure."""
     gates = []
     for a, b in pairs:
-        if time_ratio := speed_ratio(a, b, speed):
-            rounds = min(len(a.whole_rounds), len(b.whole_rounds))
-            gates.append(gate(time_ratio, threshold, "rounds of requests", rounds))
+        time_ratio = speed_ratio(a, b, speed)
+        if time_ratio is None:
+            return None
+        rounds = min(len(a.whole_rounds), len(b.whole_rounds))
+        gates.append(gate(time_ratio, threshold, "rounds of requests", rounds))
     failed = [each for each in gates if each.verdict == "slower"]
     return max(failed or gates, key=lambda each: each.ratio, default=None)
 
 
-def has_failed(cell: ServerCell) -> bool:
-    """Tell whether any request of a cell failed."""
-    return any(exchange.failure for exchange in cell.exchanges)
+def failures_of(cell: ServerCell) -> int:
+    """Count a cell's requests that failed."""
+    return len([exchange for exchange in cell.exchanges if exchange.failure])
+
+
+def fails_more(b: ServerCell, a: ServerCell) -> bool:
+    """Tell whether B fails requests where A fails none, or more of them than chance explains (Fisher's exact test)."""
+    if not failures_of(a):
+        return failures_of(b) > 0
+    failures = failures_of(a) + failures_of(b)
+    sent_to_a = len(a.exchanges)
+    sent_to_b = len(b.exchanges)
+    as_bad_for_b = sum(
+        math.comb(sent_to_a, of_a) * math.comb(sent_to_b, failures - of_a) for of_a in range(failures_of(a) + 1)
+    )
+    return as_bad_for_b / math.comb(sent_to_a + sent_to_b, failures) < RISK
 
 
 def judge(benchmark: Benchmark, pairs: list[list[ServerCell]], threshold: float) -> None:
-    """Fill in the gate. B fails if it decodes slower or answers later at any load, or alone fails requests."""
-    # Answers of one token have no TPOT, so throughput stands in for it.
-    benchmark.gate = worst_gate(pairs, decode_speed, threshold) or worst_gate(pairs, output_speed, threshold)
-    benchmark.prefill_gate = worst_gate(pairs, first_token_speed, threshold)
-    if benchmark.gate is None:
-        return
-    benchmark.failed_requests = any(has_failed(b) and not has_failed(a) for a, b in pairs)
-    is_prefill_slower = benchmark.prefill_gate is not None and benchmark.prefill_gate.verdict == "slower"
-    benchmark.verdict = "slower" if is_prefill_slower or benchmark.failed_requests else benchmark.gate.verdict
+    """Fill in the gate. B fails if it decodes slower or answers later at any load, or fails more requests.
+
+    Speeds are not judged if one is missing, or if only B cut its prompts, and so did less work.
+    """
+    decode = worst_gate(pairs, decode_speed, threshold)
+    prefill = worst_gate(pairs, first_token_speed, threshold)
+    if decode and prefill and not any(b.has_cut_prompts and not a.has_cut_prompts for a, b in pairs):
+        benchmark.gate = decode
+        benchmark.prefill_gate = prefill
+        benchmark.verdict = "slower" if prefill.verdict == "slower" else decode.verdict
+    benchmark.failed_requests = any(fails_more(b, a) for a, b in pairs)
+    if benchmark.failed_requests:
+        benchmark.verdict = "slower"

@@ -4,24 +4,26 @@ import math
 import random
 import time
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from itertools import cycle, product
 from string import ascii_uppercase
 from typing import NamedTuple
 
 from engine.bench.load.endpoint import Endpoint
+from engine.bench.load.jobs import Job
 from engine.bench.load.prompts import Prompts
-from engine.bench.load.streaming import Job
 from engine.bench.load.traffic import Level, calibrate, send_traffic
 from engine.bench.results import Benchmark
 from engine.bench.server_capacity import capacities
-from engine.bench.server_cells import Limits, ServerCell, answered, output_speed
+from engine.bench.server_cells import Limits, ServerCell, output_speed
 from engine.bench.server_comparison import grouped_by_load, judge, server_leaders, speed_ratio
+from engine.bench.server_warnings import warnings_about
+from engine.errors import EngineError
 from engine.machine import this_machine
 from engine.progress import Progress
 
 LEAST_REQUESTS = 8
 REQUESTS_PER_CLIENT = 4
-WHOLE_PROMPT_SHARE = 0.8  # of the tokens that were asked for, below which the server has cut a prompt
 SECONDS_OF_ARRIVALS = 10
 WARM_UP_TOKENS = 2
 LEAST_GATE_ROUNDS = 3
@@ -133,39 +135,29 @@ def run_rounds(cells: list[ServerCell], plan: LoadPlan, progress: Progress) -> N
                     raise KeyboardInterrupt
 
 
-def caveats(cells: Sequence[ServerCell], plan: LoadPlan) -> list[str]:
-    """Say what makes the figures less than they seem."""
-    warnings = []
-    if any(traffic.client_was_the_limit for cell in cells for traffic in cell.rounds):
-        warnings.append(
-            "The client was itself a limit: llmtop took some chunks late. Run it on a machine with a free core."
-        )
-    for cell in cells:
-        good = answered(cell.rounds)
-        if not plan.jobs and any((each.output_tokens or 0) < plan.output_tokens for each in good):
-            warnings.append(f"{cell.endpoint.url} ended some answers before {plan.output_tokens:,} tokens.")
-        if cell.depth and any(each.cached_tokens is not None and each.cached_tokens < cell.depth / 2 for each in good):
-            warnings.append(f"{cell.endpoint.url} did not have the shared prefix in its cache for every request.")
-        asked = cell.depth + (cell.prompt_tokens or 0)
-        if any(0 < (each.prompt_tokens or 0) < WHOLE_PROMPT_SHARE * asked for each in good):
-            warnings.append(f"{cell.endpoint.url} cut prompts of {asked:,} tokens short. Give it a larger context.")
-        # A server that is given twice gets each prompt twice.
-        twins = {each.server for each in cells if each.endpoint == cell.endpoint}
-        sent = sum(len(each.exchanges) for each in cells if each.server == cell.server)
-        if plan.jobs and (sent > len(plan.jobs) or len(twins) > 1):
-            warnings.append("Your prompts were sent more than once, so they may have come from the server's cache.")
-    return list(dict.fromkeys(warnings))
+def hand_back_models(plan: LoadPlan, warnings: list[str]) -> None:
+    """Note the context with which each of Ollama's models ran, and leave the model as it was found."""
+    for endpoint in plan.endpoints:
+        if loan := endpoint.loan:
+            with closing(loan.api) as api:
+                api.renew_deadline()
+                with suppress(EngineError):
+                    endpoint.context = api.loaded_model(endpoint.model).context_length
+                warnings += loan.hand_back()
 
 
 def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
     """Measure every cell. Ctrl-C keeps the requests that had ended."""
     warnings: list[str] = []
-    cells = make_cells(plan, progress, warnings)
     benchmark = Benchmark(results=[], machine=this_machine())
     try:
-        run_rounds(cells, plan, progress)
-    except KeyboardInterrupt:
-        benchmark.interrupted = True
+        cells = make_cells(plan, progress, warnings)
+        try:
+            run_rounds(cells, plan, progress)
+        except KeyboardInterrupt:
+            benchmark.interrupted = True
+    finally:
+        hand_back_models(plan, warnings)
     for cell in cells:
         result = cell.result(plan.limits)
         first = next(other for other in cells if other.load == cell.load)
@@ -175,7 +167,8 @@ def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
         benchmark.results.append(result)
     benchmark.capacity = capacities(cells, plan.limits, servers=len(plan.endpoints))
     benchmark.recommendation = " ".join(benchmark.capacity) or None
-    benchmark.warnings = warnings + caveats(cells, plan)
+    warnings += warnings_about(cells, plan.jobs, plan.output_tokens)
+    benchmark.warnings = list(dict.fromkeys(warnings))
     if plan.threshold is not None:
         judge(benchmark, grouped_by_load(cells), plan.threshold)
     else:

@@ -84,7 +84,7 @@ def bench(
     llama_bench: FilePath | Sequence[FilePath] = (),
     ollama_model: str | Sequence[str] = (),
     served_model: str | Sequence[str] = (),
-    api_key: str | None = None,
+    api_key: str | Sequence[str | None] | None = None,
     **options: Unpack[BenchOptions],
 ) -> Benchmark:
     """Compare models and settings in interleaved runs, or send a load to servers, as `llmtop bench` does.
@@ -103,7 +103,7 @@ def bench(
         llama_bench: Paths of llama-bench binaries, which run the models too.
         ollama_model: Names of models in the running Ollama, which are run too.
         served_model: The model to ask a server for, or one for each URL.
-        api_key: The servers' key. The default is the variable LLMTOP_API_KEY.
+        api_key: The server's key, or one for each URL with None for no key. The default is the variable LLMTOP_API_KEY.
         options: `engine`, `library`, `threads`, `depth`, `prompt_tokens`, `flash_attention`, `cache_type`, `batch`,
             `gpu_layers` and `delay` each take a value or a list, and every combination becomes a cell. `runs`,
             `tokens`, `warmup`, `context`, `kernels`, `trace_every`, `audio`, `language`, `prompt` and
@@ -123,6 +123,8 @@ def bench(
     axes = axes_in(options)
     run = parse_run_options({name: options.get(name) for name in COMMON_OPTIONS})
     traffic = traffic_in(options)
+    if not all(isinstance(key, str | None) for key in listed("api_key", api_key)):
+        raise InputError("api_key takes a string, or a list with a string or None for each URL.")
     served_models = listed("served_model", served_model)
     server_options = ServerOptions(
         served_models=served_models, api_key=api_key, timeout=timeout, threshold=threshold, budget=budget

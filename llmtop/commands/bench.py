@@ -8,13 +8,14 @@ from msgspec.structs import asdict
 
 from engine.bench.axes import AXIS_OPTIONS, Value
 from engine.errors import EngineError
+from engine.servers.keys import KEY_VARIABLE
 from engine.settings import DEFAULT_BENCH_BUDGET, DEFAULT_BENCH_TIMEOUT
 from llmtop.commands.bench_url import bench_servers
 from llmtop.commands.benchmark_result import print_warnings_and_gate
 from llmtop.operations.load_testing import ServerOptions, are_servers, refuse_server_options
 from llmtop.operations.reporting import GATE_FAILED
 from llmtop.options.groups import group, named_models_option, output_options, run_options
-from llmtop.options.table import PROMPT_TEXT, Option, api_key_option, select
+from llmtop.options.table import PROMPT_TEXT, Option, select
 from llmtop.options.traffic import TrafficOptions, traffic_options
 from llmtop.options.values import MOST_SECONDS, PATH, ListOf, Number
 from llmtop.output.destination import Output
@@ -95,7 +96,7 @@ def bench_models(comparison: "Comparison", output: Output) -> int:
 @click.option("--reference", type=PATH, metavar="MODEL", help="For --quality. Default: the most precise file.")
 @traffic_options
 @click.option("--served-model", "served_models", type=ListOf(str, unique=False), metavar="NAME,...", help="Of a URL.")
-@api_key_option
+@click.option("--api-key", metavar="KEY,...", help=f"Of each URL. {KEY_VARIABLE} hides them from ps.")
 @output_options()
 def bench(
     models: tuple[str, ...],

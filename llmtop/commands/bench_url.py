@@ -24,6 +24,7 @@ def bench_servers(
 ) -> int:
     """Send the loads, print the result, and return the exit code."""
     from engine.bench.servers import run_load_test
+    from llmtop.exports.bench_gate import failures_in_words
     from llmtop.exports.load import csv_rows, document
 
     output.refuse_to_overwrite(traffic.prompts)
@@ -38,7 +39,13 @@ def bench_servers(
         warn(f"Every request failed: {cause.rstrip('.')}.")
         return EngineError.exit_code
     if options.threshold is not None and result.gate is None:
-        warn(f"The gate has nothing to compare, because one server failed every request: {cause.rstrip('.')}.")
+        if not all(row.runs for row in result.results):
+            warn(f"The gate has nothing to compare, because one server failed every request: {cause.rstrip('.')}.")
+        elif result.failed_requests:
+            warn(f"Gate failed: B {failures_in_words(result)}.")
+            return GATE_FAILED
+        else:
+            warn("The gate needs TTFT and TPOT from both servers, on the same prompts. See the warnings, or raise -n.")
         return EngineError.exit_code
     if options.threshold is None:
         suggest(output, "watch the server while it works", "attach", plan.endpoints[0].url)

@@ -30,6 +30,13 @@ def detectable_slowdown(gate: Gate) -> str:
     return f"just over {gate.threshold * 100:g}%" if is_rounded_to_threshold else percent(change)
 
 
+def failures_in_words(benchmark: Benchmark) -> str:
+    """Says what B did to fail the gate by its requests."""
+    if any(row.failed for row in benchmark.results if row.server == "A"):
+        return "failed more requests than A"
+    return "failed requests where A failed none"
+
+
 def gate_line(benchmark: Benchmark, gate: Gate) -> str:
     """Says whether B passed, whether the gate was fine enough, and how large a slowdown had to be to show."""
     gates = gates_by_phase(benchmark, gate)
@@ -37,7 +44,7 @@ def gate_line(benchmark: Benchmark, gate: Gate) -> str:
     too_noisy = [phase for phase, its_gate in gates.items() if is_too_noisy(its_gate)]
     causes = []
     if benchmark.failed_requests:
-        causes.append("failed requests where A failed none")
+        causes.append(failures_in_words(benchmark))
     if slower:
         causes.append(f"is slower in {', '.join(slower)}")
 
@@ -71,6 +78,6 @@ def gate_answer(gate: Gate) -> str:
 
 def gate_summary(benchmark: Benchmark, gate: Gate) -> Facts:
     """Returns what the report of a gate begins with."""
-    pairs = [("requests", "B failed some where A failed none.")] if benchmark.failed_requests else []
+    pairs = [("requests", f"B {failures_in_words(benchmark)}.")] if benchmark.failed_requests else []
     pairs += [(phase, gate_answer(its_gate)) for phase, its_gate in gates_by_phase(benchmark, gate).items()]
     return Facts("", pairs)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from engine.bench.axes import Value
 from engine.errors import InputError
-from engine.servers.keys import api_key_from
+from engine.servers.keys import api_keys_for
 from llmtop.options.traffic import TrafficOptions
 from llmtop.options.values import SERVER_URL
 from llmtop.requests import RunOptions, flag_of
@@ -26,7 +26,7 @@ class ServerOptions(NamedTuple):
     """The options of `bench` that apply to servers."""
 
     served_models: list[str] | None
-    api_key: str | None
+    api_key: str | Sequence[str | None] | None  # one, or one for each URL
     timeout: float
     threshold: float | None  # the slowdown that fails the gate, as a share; None for no gate
     budget: float | None
@@ -69,6 +69,8 @@ def refuse_what_cannot_apply(
         raise InputError(f"--fail-on-regression compares two servers, and {len(urls)} were given. Give A and B.")
     if options.threshold is not None and run.load.runs == 1:
         raise InputError("One round gives no interval, so the gate could never fail. Give --runs 3 or more.")
+    if options.threshold is not None and run.load.tokens == 1:
+        raise InputError("An answer of one token has no TPOT for the gate to judge. Give -n 2 or more.")
     if options.served_models and len(options.served_models) not in (1, len(urls)):
         raise InputError("--served-model takes one name, or one for each URL.")
 
@@ -85,6 +87,7 @@ def make_plan(
     from engine.bench.load.own_prompts import read_jobs
     from engine.bench.server_cells import Limits
     from engine.bench.servers import LoadPlan
+    from engine.servers.http import base_url
 
     refuse_what_cannot_apply(urls, axes, run, options)
     if traffic.prompts and axes:
@@ -96,10 +99,13 @@ def make_plan(
         raise InputError(f"That makes more than {MOST_CELLS:,} cells. Give shorter lists.")
     tokens = run.load.tokens or DEFAULT_OUTPUT_TOKENS
     jobs = read_jobs(traffic.prompts, tokens) if traffic.prompts else []
-    key = api_key_from(options.api_key)
+    keys = api_keys_for([base_url(url) for url in urls], options.api_key)
     models: list[str | None] = [*options.served_models] if options.served_models else [None]
     return LoadPlan(
-        endpoints=[find_endpoint(url, models[place % len(models)], key) for place, url in enumerate(urls)],
+        endpoints=[
+            find_endpoint(url, models[place % len(models)], keys[place], options.timeout)
+            for place, url in enumerate(urls)
+        ],
         levels=levels,
         prompt_tokens=lengths,
         depths=depths,

@@ -5,7 +5,7 @@ import pytest
 import llmtop
 from tests.streaming import mock_server
 
-pytestmark = pytest.mark.filterwarnings("ignore:The client was itself a limit")
+pytestmark = pytest.mark.filterwarnings("ignore:The client was itself a limit", "ignore:.*arrived at once")
 
 
 def test_each_load_gives_a_row():

@@ -21,7 +21,7 @@ def test_the_same_url_twice_is_two_servers():
 
 
 def test_failures_are_counted_and_fail_the_gate():
-    with mock_server(gap_s=0.001) as good, mock_server(gap_s=0.001, fails_every=5) as bad:
+    with mock_server(gap_s=0.01) as good, mock_server(gap_s=0.01, fails_every=5) as bad:
         result = run_json("bench", good.url, bad.url, "-n", 4, "--warmup", 0, "--fail-on-regression", 1000, code=1)
     a, b = result["results"]
     assert (a["server"], a["requests"], a["failed"]) == ("A", 20, 0)
@@ -29,7 +29,7 @@ def test_failures_are_counted_and_fail_the_gate():
 
 
 def test_the_last_line_blames_failed_requests_and_not_the_speed():
-    with mock_server(gap_s=0.001) as good, mock_server(gap_s=0.001, fails_every=5) as bad:
+    with mock_server(gap_s=0.01) as good, mock_server(gap_s=0.01, fails_every=5) as bad:
         text = run("bench", good.url, bad.url, "-n", 4, "--warmup", 0, "--fail-on-regression", 1000, code=1).stdout
     assert text.splitlines()[-1].startswith("Gate failed: B failed requests where A failed none. Smallest")
     assert "slower" not in text

@@ -6,6 +6,10 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
+# Why a whole answer ends, in the words of OpenAI and Ollama, and then in those of TGI and of gateways.
+GOOD_ENDINGS = (
+    "stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "max_tokens",
+)  # fmt: skip
 
 
 class Delta(Struct):
@@ -62,6 +66,7 @@ class Line(Struct):
     timings: Timings | None = None
     message: Delta | None = None  # This and the following are Ollama's.
     done: bool = False
+    done_reason: str | None = None
     prompt_eval_count: Count | None = None
     prompt_eval_duration: Count | None = None
     eval_count: Count | None = None
@@ -76,6 +81,7 @@ class Chunk(NamedTuple):
     usage: Usage | None = None
     timings: Timings | None = None
     error: str | None = None
+    ending: str | None = None  # why the server ended the answer
 
 
 decode_line = msgspec.json.Decoder(Line).decode
@@ -115,11 +121,13 @@ def read_chunk(line: bytes) -> Chunk | None:
     if fields.message is not None or fields.done:
         return ollama_chunk(fields)
     choices = fields.choices or []
+    ending = next((choice.finish_reason for choice in choices if choice.finish_reason), None)
     return Chunk(
         holds_a_token=any(choice.delta.holds_a_token for choice in choices),
-        is_last=any(choice.finish_reason for choice in choices),
+        is_last=ending is not None,
         usage=fields.usage,
         timings=fields.timings,
+        ending=ending,
     )
 
 
@@ -133,4 +141,4 @@ def ollama_chunk(fields: Line) -> Chunk:
     timings = Timings(
         prompt_ms=(fields.prompt_eval_duration or 0) / 1e6, predicted_ms=(fields.eval_duration or 0) / 1e6
     )
-    return Chunk(holds_a_token, is_last=True, usage=usage, timings=timings)
+    return Chunk(holds_a_token, is_last=True, usage=usage, timings=timings, ending=fields.done_reason)

@@ -1,15 +1,22 @@
 """Finds out which API a server speaks, and which of its models to ask for."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from engine.bench.load.jobs import Job
+from engine.bench.ollama_api import OllamaApi
+from engine.bench.ollama_loan import Loan
+from engine.bench.time_limit import within
 from engine.errors import InputError
 from engine.servers.discovery import Kind
-from engine.servers.http import Client, base_url
+from engine.servers.http import Client, Unanswered, base_url
 from engine.servers.llama_server import Props
 from engine.servers.ollama import Residents, Version
+from engine.settings import DEFAULT_BENCH_TIMEOUT
 
+T = TypeVar("T")
 SECONDS_TO_ANSWER = 5.0
 NAMES_SHOWN = 8
 LONGEST_NAME = 80  # characters of a model's name in a message
@@ -29,7 +36,8 @@ class ModelList(Struct):
     data: list[ListedModel] | None = None
 
 
-class Endpoint(NamedTuple):
+@dataclass
+class Endpoint:
     """A server, the model to ask it for, and the API to ask in."""
 
     url: str
@@ -38,20 +46,28 @@ class Endpoint(NamedTuple):
     speaks_ollama: bool = False  # its own API, and not OpenAI's
     key: str | None = None
     version: str = ""
+    has_asked_for_key: bool = False  # Until then, it is not sent.
+    loan: Loan | None = None  # of Ollama's model
+    context: int = 0  # to which Ollama cuts a prompt; it is known once the load has been sent
+    avoids_v1: bool = False  # It was given with /v1, which has no way to ask for the context that is loaded.
 
     @property
     def chat_url(self) -> str:
         return self.url + ("/api/chat" if self.speaks_ollama else "/v1/chat/completions")
 
-    def body(self, messages: list[dict[str, Any]], tokens: int) -> dict[str, Any]:
-        """Make a request's body. It leaves sampling to the server, and holds no option that makes Ollama reload."""
-        body: dict[str, Any] = {"model": self.model, "messages": messages, "stream": True}
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}"} if self.has_asked_for_key else {}
+
+    def body(self, job: Job) -> dict[str, Any]:
+        """Make a request's body. It leaves sampling to the server and the job, and Ollama's model as it is loaded."""
+        own = {"model": self.model, "stream": True}
         if self.speaks_ollama:
-            return body | {"options": {"num_predict": tokens}}
-        body |= {"max_tokens": tokens, "stream_options": {"include_usage": True}}
-        if self.kind in OWNERS.values():  # Other servers may refuse a field that they do not know.
-            body["ignore_eos"] = True
-        return body
+            # Ollama then refuses a prompt that is too long, which is the only sure sign that it would cut it.
+            return {"truncate": False} | job.for_ollama(self.loan.options if self.loan else {}) | own
+        # Other servers may refuse a field that they do not know.
+        defaults = {"ignore_eos": True} if self.kind in OWNERS.values() else {}
+        return defaults | job.for_openai() | own | {"stream_options": {"include_usage": True}}
 
 
 def choose_model(url: str, offered: list[str], loaded: list[str], asked: str | None) -> str:
@@ -67,23 +83,39 @@ def choose_model(url: str, offered: list[str], loaded: list[str], asked: str | N
     raise InputError(f"{url} has {len(offered)} models. Choose one with --served-model: {shown}")
 
 
-def find_endpoint(address: str, model: str | None = None, key: str | None = None) -> Endpoint:
+def find_endpoint(
+    address: str, model: str | None = None, key: str | None = None, timeout: float = DEFAULT_BENCH_TIMEOUT
+) -> Endpoint:
     """Ask a server what it is. Ollama is spoken to in its own API, unless the address ends in /v1."""
     url = base_url(address)
     client = Client(url, key)
-    listing = client.get("/v1/models", SECONDS_TO_ANSWER).json(ModelList)
+    seconds = min(timeout, SECONDS_TO_ANSWER)
+
+    def ask(path: str, shape: type[T]) -> T | None:
+        try:
+            return within(seconds, lambda: client.get(path, seconds)).json(shape)
+        except (TimeoutError, Unanswered):
+            remedy = "Check the address and --timeout, or wait until it is less busy"
+            raise InputError(f"{url} gave no whole answer to {path} in {seconds:g} s. {remedy}.") from None
+
+    listing = ask("/v1/models", ModelList)
     offered = listing.data if listing and listing.data else []
     names = [entry.id for entry in offered]
     kind = OWNERS.get(offered[0].owned_by or "") if offered else None
     if kind == "llama-server":
-        props = client.get("/props", SECONDS_TO_ANSWER).json(Props)
+        props = ask("/props", Props)
         build = props.build_info if props else ""
         return Endpoint(url, choose_model(url, names, [], model), kind, key=key, version=build)
-    if kind is None and (version := client.get("/api/version", SECONDS_TO_ANSWER).json(Version)):
-        residents = client.get("/api/ps", SECONDS_TO_ANSWER).json(Residents)
+    if kind is None and (version := ask("/api/version", Version)):
+        residents = ask("/api/ps", Residents)
         loaded = [resident.name for resident in residents.models] if residents else []
-        speaks_ollama = "/v1" not in address.removeprefix(url)
-        return Endpoint(url, choose_model(url, names, loaded, model), "Ollama", speaks_ollama, key, version.version)
+        endpoint = Endpoint(url, choose_model(url, names, loaded, model), "Ollama", key=key, version=version.version)
+        wants_v1 = "/v1" in address.removeprefix(url)
+        if residents:  # Other servers imitate parts of Ollama's API.
+            endpoint.loan = Loan(OllamaApi(timeout, url, key), endpoint.model)
+            endpoint.avoids_v1 = wants_v1 and bool(endpoint.loan.options)
+        endpoint.speaks_ollama = endpoint.avoids_v1 or not wants_v1
+        return endpoint
     if listing is None and not model:
         remedy = "Check the address, wait until it has loaded, or name the model with --served-model"
         raise InputError(f"{url} does not answer /v1/models as an OpenAI-compatible server does. {remedy}.")

@@ -1,26 +1,30 @@
 """Reads the user's own prompts from a JSON Lines file."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from engine.bench.load.streaming import Job
+from engine.bench.load.jobs import Job
 from engine.errors import InputError
 from engine.settings import MAX_CONTEXT
 from engine.text_files import read_text_file
 
 MOST_CHARACTERS = 256 << 20
-EXPECTED_FORMAT = 'Each line is {"prompt": "..."} or {"messages": [...]}, with "max_tokens" if you like'
+EXPECTED_FORMAT = 'Each line is {"prompt": "..."} or {"messages": [...]}, with any other fields of a request'
+Tokens = Annotated[int, Meta(ge=1, le=MAX_CONTEXT)]
 
 
 class Entry(Struct):
-    """One line of the file."""
+    """The fields of a line that llmtop reads itself."""
 
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
-    max_tokens: Annotated[int, Meta(ge=1, le=MAX_CONTEXT)] | None = None
+    max_tokens: Tokens | None = None
+    max_completion_tokens: Tokens | None = None
+    options: dict[str, Any] | None = None  # Ollama's
+    n: Literal[1] | None = None  # Several answers in one stream have no TPOT.
 
 
 def read_jobs(path: Path, output_tokens: int) -> list[Job]:
@@ -31,13 +35,15 @@ def read_jobs(path: Path, output_tokens: int) -> list[Job]:
         if not line.strip():
             continue
         try:
-            entry = msgspec.json.decode(line, type=Entry)
+            fields = msgspec.json.decode(line, type=dict[str, Any])
+            entry = msgspec.convert(fields, Entry)
         except (ValueError, RecursionError) as error:
             raise InputError(f"Line {number} of {path} cannot be read ({error}). {EXPECTED_FORMAT}.") from None
         if not entry.prompt and not entry.messages:
             raise InputError(f"Line {number} of {path} holds no prompt. {EXPECTED_FORMAT}.")
         messages = entry.messages or [{"role": "user", "content": entry.prompt}]
-        jobs.append(Job(messages, entry.max_tokens or output_tokens))
+        others = {name: value for name, value in fields.items() if name not in ("prompt", "messages", "max_tokens")}
+        jobs.append(Job(messages, entry.max_completion_tokens or entry.max_tokens or output_tokens, others))
     if not jobs:
         raise InputError(f"{path} holds no prompt. {EXPECTED_FORMAT}.")
     return jobs

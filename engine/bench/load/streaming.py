@@ -1,18 +1,21 @@
 """Sends one streaming request, and notes when each of its chunks arrives."""
 
 import asyncio
+import re
+import statistics
 import time
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
-from engine.bench.load.chunks import Chunk, Timings, read_chunk, refusal_text
+from engine.bench.load.chunks import GOOD_ENDINGS, Chunk, Timings, read_chunk, refusal_text
 from engine.bench.load.endpoint import Endpoint
+from engine.bench.load.jobs import Job
 from engine.redaction import redacted
 
 LONGEST_LINE_BYTES = 1 << 20
@@ -20,13 +23,12 @@ SPARE_CHUNKS = 1000  # beyond twice the tokens that were asked for, after which 
 LONGEST_REFUSAL_BYTES = 4096
 LONGEST_ERROR = 160
 CONNECT_RETRY_SECONDS = 1.0  # after which TCP asks again, if a server with a full queue of connections has ignored it
-
-
-class Job(NamedTuple):
-    """What one request asks for."""
-
-    messages: list[dict[str, Any]]
-    tokens: int
+TOGETHER_SECONDS = 0.0005  # Chunks that are closer than this came in one delivery.
+LEAST_DELIVERIES = 10  # from which a stream that comes in bunches still gives its TPOT to a tenth
+LEAST_SHARE_OF_DECODE = 0.75  # of the server's own time for an answer, that a live stream lasts
+WHOLE_PROMPT_SHARE = 0.8  # of the tokens that a prompt should have, below which the server has cut it
+ASKS_FOR_KEY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+TOO_LONG = re.compile(r"exceeds.*context|longer than.*context")  # in Ollama's refusal of a prompt
 
 
 @dataclass
@@ -41,6 +43,9 @@ class Exchange:
     output_tokens: int | None = None
     timings: Timings | None = None  # the server's own, if it gives any
     is_whole: bool = False
+    status: int | None = None  # of HTTP
+    ending: str | None = None  # why the server ended the answer, in its own word
+    prompt_was_cut: bool = False
     failure: str | None = None  # its cause, in words that equal failures share
     connect_s: float = 0.0  # that llmtop took to open a connection, before it could write the request
     late_s: float = 0.0  # by which llmtop missed the planned time
@@ -67,16 +72,43 @@ class Exchange:
         return 1000 * (self.chunk_times[0] - self.asked) if self.chunk_times else None
 
     @property
+    def has_decode(self) -> bool:
+        """Whether the answer is long enough to have a TPOT. The second of two tokens may be the unseen end token."""
+        return (self.output_tokens or 0) > 2 or (self.output_tokens == 2 and len(self.chunk_times) > 1)
+
+    @property
+    def arrived_at_once(self) -> bool:
+        """Whether the tokens were held back, as by a proxy, so that their times say nothing of the server's speed."""
+        if not self.has_decode or not self.chunk_times:
+            return False
+        gaps = [later - earlier for earlier, later in pairwise(self.chunk_times)]
+        if not gaps:
+            return True
+        if self.server_tpot_ms and self.output_tokens:
+            return 1000 * sum(gaps) < LEAST_SHARE_OF_DECODE * self.server_tpot_ms * (self.output_tokens - 1)
+        deliveries = 1 + len([gap for gap in gaps if gap >= TOGETHER_SECONDS])
+        return statistics.median(gaps) < TOGETHER_SECONDS and deliveries < LEAST_DELIVERIES
+
+    @property
+    def server_tpot_ms(self) -> float | None:
+        """The time of a token by the server's own clock, if it tells that."""
+        if self.timings and self.timings.predicted_ms and self.output_tokens:
+            return self.timings.predicted_ms / self.output_tokens
+        return None
+
+    @property
     def tpot_ms(self) -> float | None:
         """The time per output token: (last token − first token) ÷ (tokens − 1)."""
         tokens = self.output_tokens or 0
-        if len(self.chunk_times) < 2 or tokens < 2:
+        if len(self.chunk_times) < 2 or tokens < 2 or self.arrived_at_once:
             return None
         return 1000 * (self.chunk_times[-1] - self.chunk_times[0]) / (tokens - 1)
 
     @property
     def itl_ms(self) -> list[float]:
         """The inter-token latencies: each gap between two chunks."""
+        if self.arrived_at_once:
+            return []
         return [1000 * (later - earlier) for earlier, later in pairwise(self.chunk_times)]
 
     @property
@@ -90,6 +122,7 @@ class Exchange:
             self.chunk_times.append(at)
         if chunk.is_last:
             self.is_whole = True
+        self.ending = self.ending or chunk.ending
         if timings := chunk.timings:
             self.timings = timings
             if timings.cache_n is not None:
@@ -106,17 +139,14 @@ async def on_request_written(_session: aiohttp.ClientSession, trace: SimpleNames
     trace.trace_request_ctx["on_written"]()
 
 
-def open_session(endpoint: Endpoint) -> aiohttp.ClientSession:
+def open_session() -> aiohttp.ClientSession:
     """Make a session with no limit on connections, and no proxy. A request has its own time limit."""
-    headers = {"Accept-Encoding": "identity"}
-    if endpoint.key:
-        headers["Authorization"] = f"Bearer {endpoint.key}"
     tracing = aiohttp.TraceConfig()
     tracing.on_request_chunk_sent.append(on_request_written)
     return aiohttp.ClientSession(
         # A server may close an idle connection just as it is used again, which would count as its failure.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
-        headers=headers,
+        headers={"Accept-Encoding": "identity"},
         timeout=aiohttp.ClientTimeout(total=None),
         read_bufsize=LONGEST_LINE_BYTES // 2,
         trace_configs=[tracing],
@@ -143,6 +173,7 @@ async def refusal_of(response: aiohttp.ClientResponse) -> str:
 
 async def receive(response: aiohttp.ClientResponse, exchange: Exchange, job: Job) -> str | None:
     """Read an answer to its end, and give the cause if it failed."""
+    exchange.status = response.status
     if response.status != HTTPStatus.OK:
         return await refusal_of(response)
     async for line in response.content:
@@ -157,14 +188,45 @@ async def receive(response: aiohttp.ClientResponse, exchange: Exchange, job: Job
             return "far more tokens than were asked for"
     if not exchange.is_whole:
         return "the stream ended early"
-    return "the server gave no count of tokens" if exchange.output_tokens is None else None
+    if exchange.ending and exchange.ending.lower() not in GOOD_ENDINGS:
+        return f"the server ended the answer with '{shortened(exchange.ending)}'"
+    if exchange.output_tokens is None:
+        return "the server gave no count of tokens"
+    if not exchange.ending and exchange.output_tokens < job.tokens:
+        return "the answer stopped short, and the server gave no reason"
+    return None
 
 
 async def send(
     session: aiohttp.ClientSession, endpoint: Endpoint, job: Job, seconds: float, planned: float | None = None
 ) -> Exchange:
-    """Make one request. It never raises for a fault of the server's: the exchange names the failure."""
-    body = endpoint.body(job.messages, job.tokens)
+    """Make one request. It never raises for a fault of the server's: the exchange names the failure.
+
+    A request is sent again, and timed anew, if the server asks for its key or if Ollama must cut its prompt.
+    """
+    body = endpoint.body(job)
+    had_key = endpoint.has_asked_for_key
+    exchange = await post(session, endpoint, job, body, seconds, planned)
+    if exchange.status in ASKS_FOR_KEY and endpoint.key and not had_key:
+        endpoint.has_asked_for_key = True
+        exchange = await post(session, endpoint, job, body, seconds)
+    if endpoint.speaks_ollama and "truncate" not in job.fields and TOO_LONG.search(exchange.failure or ""):
+        exchange = await post(session, endpoint, job, body | {"truncate": True}, seconds)
+        exchange.prompt_was_cut = True
+    if 0 < (exchange.prompt_tokens or 0) < WHOLE_PROMPT_SHARE * job.words:
+        exchange.prompt_was_cut = True
+    return exchange
+
+
+async def post(
+    session: aiohttp.ClientSession,
+    endpoint: Endpoint,
+    job: Job,
+    body: dict[str, Any],
+    seconds: float,
+    planned: float | None = None,
+) -> Exchange:
+    """Send a body once, and time its answer."""
     began = time.perf_counter()
     sent = began if planned is None else planned
     exchange = Exchange(sent, late_s=began - sent)
@@ -176,7 +238,9 @@ async def send(
     try:
         async with (
             asyncio.timeout(seconds),
-            session.post(endpoint.chat_url, json=body, allow_redirects=False, trace_request_ctx=hooks) as answer,
+            session.post(
+                endpoint.chat_url, json=body, headers=endpoint.headers, allow_redirects=False, trace_request_ctx=hooks
+            ) as answer,
         ):
             exchange.failure = await receive(answer, exchange, job)
     except TimeoutError:

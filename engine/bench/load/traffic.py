@@ -13,8 +13,9 @@ import aiohttp
 
 from engine.bench.load.endpoint import Endpoint
 from engine.bench.load.event_loop import Polls, run_timed
+from engine.bench.load.jobs import Job
 from engine.bench.load.prompts import Prompts, chronicle
-from engine.bench.load.streaming import Exchange, Job, open_session, send
+from engine.bench.load.streaming import Exchange, open_session, send
 from engine.errors import EngineError
 from engine.settings import MAX_STREAMS
 
@@ -137,7 +138,7 @@ class Driver:
         self.unsent = requests
         heartbeat = asyncio.create_task(self.watch_own_delay())
         try:
-            async with asyncio.timeout(seconds), open_session(self.endpoint) as session, asyncio.TaskGroup() as tasks:
+            async with asyncio.timeout(seconds), open_session() as session, asyncio.TaskGroup() as tasks:
                 if level.rate:
                     await self.arrivals(session, level.rate, tasks)
                 for _ in range(level.concurrency or 0):

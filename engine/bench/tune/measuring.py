@@ -9,8 +9,9 @@ from typing import NamedTuple
 from engine.analysis.phases import latency
 from engine.bench.cells import known
 from engine.bench.load.endpoint import Endpoint
+from engine.bench.load.jobs import Job
 from engine.bench.load.prompts import Prompts
-from engine.bench.load.streaming import Exchange, Job
+from engine.bench.load.streaming import Exchange
 from engine.bench.load.traffic import Calibration, Level, Traffic, calibrate, send_traffic
 from engine.bench.server_cells import is_within
 from engine.bench.tune.results import Objective
@@ -44,6 +45,11 @@ class Score(NamedTuple):
     is_within_limits: bool
 
 
+def tpot_of(exchange: Exchange) -> float | None:
+    """Give a request's TPOT in ms. If its tokens were held back, as those of a tool call are, the server timed them."""
+    return exchange.tpot_ms or (exchange.server_tpot_ms if exchange.has_decode else None)
+
+
 def value_of(objective: Objective, exchanges: Sequence[Exchange], seconds: float) -> float | None:
     """Give the tok/s of an objective.
 
@@ -52,7 +58,7 @@ def value_of(objective: Objective, exchanges: Sequence[Exchange], seconds: float
     if objective == "throughput":
         return sum(exchange.output_tokens or 0 for exchange in exchanges) / seconds
     if objective == "decode":
-        speeds = [1000 / each.tpot_ms for each in exchanges if each.tpot_ms]
+        speeds = [1000 / tpot_ms for tpot_ms in map(tpot_of, exchanges) if tpot_ms]
     else:
         speeds = [1000 * each.uncached_tokens / each.ttft_ms for each in exchanges if each.ttft_ms]
     return statistics.median(speeds) if speeds else None
@@ -65,7 +71,7 @@ def score_of(goal: Goal, rounds: Sequence[Traffic]) -> Score:
     if not value:
         raise TrialFailed("its answers held too few tokens to time")
     ttft_ms = latency(known(each.ttft_ms for each in exchanges)).p95
-    tpot_ms = latency(known(each.tpot_ms for each in exchanges)).p95
+    tpot_ms = latency(known(map(tpot_of, exchanges))).p95
     is_within_limits = is_within(ttft_ms, goal.max_ttft_ms) and is_within(tpot_ms, goal.max_tpot_ms)
     return Score(value, ttft_ms, tpot_ms, is_within_limits)
 
@@ -118,10 +124,10 @@ class Meter:
         if goal.jobs or goal.output_tokens <= WARM_UP_TOKENS:
             return
         (exchange,) = self.send(server, Prompts(WARM_UP_TOKENS, words=0), Level(concurrency=1), 1, deadline).exchanges
-        if exchange.tpot_ms:
+        if tpot_ms := tpot_of(exchange):
             at_once = min(goal.level.concurrency or 1, server.props.total_slots or 1)
             in_turn = math.ceil(goal.requests / at_once)
-            affordable = int(1000 * seconds / (exchange.tpot_ms * in_turn))
+            affordable = int(1000 * seconds / (tpot_ms * in_turn))
             self.goal = goal._replace(output_tokens=min(goal.output_tokens, max(WARM_UP_TOKENS, affordable)))
 
     def measure(self, server: Started, deadline: float) -> Score:

@@ -63,9 +63,11 @@ def test_the_real_llama_bench_keeps_its_defaults_and_they_are_shown(tiny):
 
 
 def test_the_real_ollama_runs_a_model_as_its_modelfile_says(tiny, monkeypatch):
-    def last_load(server):
-        """Returns the threads and the context that the server's log gives for the latest runner."""
-        return [int(re.findall(rf"{name}:(\d+)", server.log())[-1]) for name in ("NumThreads", "KvSize")]
+    def loads(server):
+        """Returns the threads and the context that the server's log gives for each runner."""
+        return [
+            (int(threads), int(size)) for size, threads in re.findall(r"KvSize:(\d+).*NumThreads:(\d+)", server.log())
+        ]
 
     with ollama_server() as server:
         monkeypatch.setenv("OLLAMA_HOST", server.url)
@@ -73,12 +75,14 @@ def test_the_real_ollama_runs_a_model_as_its_modelfile_says(tiny, monkeypatch):
         cells = cells_of(ollama_models=[name])
         result = measure(cells)
         assert result.error is None
-        assert last_load(server) == [1, 128]
+        assert loads(server)[-1] == (1, 128)
         (row,) = settings_table([result], cells).rows
         assert row[:7] == ["1", "ollama", "1", "128", "48", "?", "?"]
 
         result = measure(cells_of(ollama_models=[name], context=64, threads=[2]))
-        assert last_load(server) == [result.threads, result.context] == [2, 64]
+        assert (result.threads, result.context) == (2, 64)
+        assert (2, 64) in loads(server)
+        assert loads(server)[-1] == (1, 128)
         assert "gives this model 128" in measure(cells_of(ollama_models=[name], prompt_tokens=[200])).error
 
 

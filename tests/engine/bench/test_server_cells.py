@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine.bench.load.chunks import Timings
 from engine.bench.load.endpoint import Endpoint
 from engine.bench.load.streaming import Exchange
 from engine.bench.load.traffic import Level, Traffic
@@ -81,3 +82,30 @@ def test_the_faster_server_is_named_before_the_tables():
     opening, _ = as_text(document(benchmark), to_terminal=False).split("Servers\n")
     (line,) = [line for line in opening.splitlines() if line.startswith("decode, 1 client")]
     assert "server B at 10.0 tok/s" in line
+
+
+@pytest.mark.parametrize(("failures_of_b", "is_slower"), [(7, False), (9, True)])
+def test_one_failure_of_a_does_not_excuse_many_of_b(failures_of_b, is_slower):
+    # Against 1 of 20, Fisher's test gives 0.022 for 7 of 20, and 0.004 for 9.
+    def with_failures(count):
+        return cell([answer(0.1, 0.5)] * (10 - count) + [REFUSED] * count, [answer(0.1, 0.5)] * 10)
+
+    benchmark = Benchmark(results=[], machine=None)
+    judge(benchmark, [[with_failures(1), with_failures(failures_of_b)]], threshold=0.05)
+    assert benchmark.failed_requests == is_slower
+
+
+def test_a_stream_that_comes_in_a_few_blocks_has_no_tpot():
+    def in_blocks(count):
+        return answer(*[1 + block + 1e-5 * place for block in range(count) for place in range(20)], tokens=20 * count)
+
+    assert in_blocks(3).tpot_ms is None  # The formula gives 34 ms, for a true 50.
+    assert in_blocks(20).tpot_ms == pytest.approx(50, rel=0.1)
+
+
+def test_the_servers_own_clock_tells_a_very_quick_stream_from_one_that_was_held_back():
+    quick = answer(0.1, 0.1001, 0.1002, 0.1003, tokens=4)
+    quick.timings = Timings(predicted_ms=0.4)
+    assert quick.tpot_ms == pytest.approx(0.1)
+    quick.timings = Timings(predicted_ms=40)
+    assert quick.tpot_ms is None

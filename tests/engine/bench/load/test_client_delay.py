@@ -10,7 +10,8 @@ import pytest
 
 from engine.bench.load.endpoint import find_endpoint
 from engine.bench.load.event_loop import Polls
-from engine.bench.load.streaming import Exchange, Job
+from engine.bench.load.jobs import Job
+from engine.bench.load.streaming import Exchange
 from engine.bench.load.traffic import Level, Traffic, mean_client_delay_ms, send_traffic
 from tests.streaming import mock_server
 

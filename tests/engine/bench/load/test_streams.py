@@ -10,8 +10,8 @@ import pytest
 
 from engine.bench.load.chunks import read_chunk
 from engine.bench.load.endpoint import Endpoint, find_endpoint
+from engine.bench.load.jobs import Job
 from engine.bench.load.own_prompts import read_jobs
-from engine.bench.load.streaming import Job
 from engine.bench.load.traffic import Level, Traffic, arrival_times, calibrate, send_traffic
 from engine.errors import InputError
 from tests.streaming import mock_server
@@ -66,6 +66,8 @@ def test_arrivals_have_exponential_gaps():
         ("garble", "the answer is no stream of JSON"),
         ("fail late", "error in the stream: out of memory"),
         ("count nothing", "the server gave no count of tokens"),
+        ("abort", "the server ended the answer with 'abort'"),
+        ("give up", "the answer stopped short, and the server gave no reason"),
         ("hang", "no end within 0.1 s"),
     ],
 )
@@ -110,8 +112,8 @@ def test_each_server_measures_its_tokenizer_on_the_same_text():
 
 
 def test_ollama_gets_no_option_that_reloads_it():
-    body = Endpoint("http://127.0.0.1", "smol", "Ollama", speaks_ollama=True).body([], 7)
-    assert body == {"model": "smol", "messages": [], "stream": True, "options": {"num_predict": 7}}
+    body = Endpoint("http://127.0.0.1", "smol", "Ollama", speaks_ollama=True).body(Job([], 7))
+    assert body == {"model": "smol", "messages": [], "stream": True, "truncate": False, "options": {"num_predict": 7}}
 
 
 def test_ollamas_lines():
@@ -135,3 +137,10 @@ def test_a_bad_line_is_named_and_not_quoted(tmp_path):
     with pytest.raises(InputError, match="Line 2") as caught:
         read_jobs(path, 8)
     assert "private" not in str(caught.value)
+
+
+def test_ollama_gets_a_lines_sampling_among_its_options():
+    job = Job([], 7, {"temperature": 0.2, "stop": "END", "tools": [{}], "options": {"top_k": 3}, "tool_choice": "auto"})
+    body = Endpoint("http://127.0.0.1", "smol", "Ollama", speaks_ollama=True).body(job)
+    assert body["options"] == {"num_predict": 7, "temperature": 0.2, "stop": ["END"], "top_k": 3}
+    assert (body["tools"], job.unknown_to_ollama()) == ([{}], {"tool_choice"})
