@@ -23,9 +23,12 @@ def narrowed(recording: "Recording", steps: StepRange, focus: str) -> tuple["Rep
 
 
 def trace_warning(recording: "Recording", focus: str) -> str | None:
-    """Say how large a trace will be, if it is huge, and how many steps make one that is not."""
+    """Say if a trace will lack passes. If it will be huge, say how large, and how many steps make one that is not."""
     from llmtop.exports.trace import estimate_bytes
 
+    if recording.earlier.passes:
+        latest = len(recording.steps)
+        return f"This trace holds the latest {latest:,} passes. For all, use --record, and export from the recording."
     estimate = estimate_bytes(recording, focus)
     if estimate <= HUGE_TRACE_BYTES:
         return None
