@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from engine.errors import InputError
+from engine.public_flags import without_private_values
 from engine.records.batches import with_steps
 from engine.records.header import Header, ModelLoaded
 from engine.records.layout import END, LIST_KEYS, MAX_REFORMATTED_BYTES, NEWEST_VERSION, begins_like_json
@@ -79,7 +80,10 @@ def decode_record(text: bytes) -> Record | None:
             raise
     if outline.kind not in OTHER_KINDS:
         return None
-    return msgspec.json.decode(text, type=OTHER_KINDS[outline.kind], strict=False)
+    record = msgspec.json.decode(text, type=OTHER_KINDS[outline.kind], strict=False)
+    if isinstance(record, ModelLoaded):
+        return msgspec.structs.replace(record, flags=without_private_values(record.flags))
+    return record
 
 
 def check_step(step: Step, stages: int) -> None:

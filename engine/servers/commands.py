@@ -1,44 +1,37 @@
 """Reads a server's flags from its command line, and leaves out its secrets and prompts."""
 
+import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
 import psutil
 
+from engine.public_flags import BY_PROGRAM, FLAG, OF_ANY_PROGRAM, is_private, is_public, public_flags_of, public_value
 from engine.redaction import MASK, hide, redacted
 
-KNOWN_PROGRAM = re.compile(r"llama|ollama|vllm|sglang")
-# Flags and variables whose values are secret, or are text that somebody wrote.
-PRIVATE_NAME = re.compile(
-    r"(key|token|password|secret|prompt|prefix|suffix|grammar|schema|template|kwargs|message|config)$"
-    r"|^-(p|r|j|sys|hft)$",
-    re.IGNORECASE,
-)
+KNOWN_PROGRAM = re.compile("|".join(BY_PROGRAM))
 KEY_NAME = re.compile(r"(api[-_]key|hf[-_]token|^-hft)$", re.IGNORECASE)
-FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,60}(=.*)?", re.DOTALL)
-SWITCHES = re.compile(r"--(no-.*|cache-prompt|verbose-prompt|display-prompt)")  # They look private, and take no value.
 # These programs change how another one runs, and then become it, with the same pid.
 WRAPPERS = {"env", "taskset", "numactl", "nice", "ionice", "chrt", "nohup", "stdbuf"}
+# Their flags that choose cores and nodes. taskset's mask follows its name.
+WRAPPER_FLAGS = frozenset({"taskset", "--cpu-list", "--physcpubind", "--cpunodebind", "--membind", "--interleave"})
+VERBS = ("serve", "server", "start")
 ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)=(?P<value>.*)", re.DOTALL)
 MODEL_FLAGS = ("-m", "--model", "LLAMA_ARG_MODEL")
 DRAFT_FLAGS = ("-md", "--model-draft", "--spec-draft-model", "LLAMA_ARG_MODEL_DRAFT", "LLAMA_ARG_SPEC_DRAFT_MODEL")
 SPECULATION = re.compile(r"draft|spec[-_]|^-md$|^-hfr?d$", re.IGNORECASE)
-BENCH_COUNTS = ("-p", "-r", "--n-prompt")  # In other programs, the first two are prompts.
 LONGEST_VALUE = 1000
-
-
-def is_private(name: str) -> bool:
-    """Tell whether the value of a flag or a variable must be masked."""
-    return PRIVATE_NAME.search(name.replace("_", "-")) is not None and not SWITCHES.fullmatch(name)
+SHORTEST_LIKELY_SECRET = 12  # A shorter value of an unknown flag may be a word that reports use too.
 
 
 def hide_keys(words: Sequence[str], environment: Mapping[str, str]) -> None:
-    """Keep a server's keys out of all that is written from now on, wherever else they turn up.
+    """Keep a server's keys and other secrets out of all that is written from now on, wherever else they turn up.
 
     llama-server takes several keys with commas between them, and vLLM takes several words after one flag.
     """
@@ -55,31 +48,44 @@ def hide_keys(words: Sequence[str], environment: Mapping[str, str]) -> None:
     for value in values:
         for key in value.split(","):
             hide(key)
+    for name, value in parse_flags(words).items():
+        is_part_of_another = any(value in word and not word.endswith(value) for word in words)  # as a model's folder is
+        may_be_secret = is_private(name) or (len(value) >= SHORTEST_LIKELY_SECRET and not is_part_of_another)
+        if may_be_secret and not is_public(name, value, OF_ANY_PROGRAM):
+            hide(value)
 
 
-def parse_flags(words: Sequence[str], *, is_bench: bool = False) -> dict[str, str]:
-    """Pair each flag with the word after it. A switch has an empty value, and a private value is masked."""
+def parse_flags(words: Sequence[str]) -> dict[str, str]:
+    """Pair each flag with the word after it, as it was typed. A switch has an empty value."""
     flags: dict[str, str] = {}
     awaiting: str | None = None  # the flag that the next word may be the value of
     for word in words:
         is_flag = FLAG.fullmatch(word) is not None
         if awaiting and (is_private(awaiting) or not is_flag):
-            flags[awaiting] = public_value(awaiting, word, is_bench=is_bench)
+            flags[awaiting] = word
             awaiting = None
         elif is_flag:
             name, equals, value = word.partition("=")
-            flags[name] = public_value(name, value, is_bench=is_bench) if equals else ""
+            flags[name] = value
             awaiting = None if equals else name
     return flags
 
 
-def public_value(name: str, value: str, *, is_bench: bool = False) -> str:
-    """Give a value as a recording may hold it. A private one is kept out of the log from now on, too."""
-    is_count = is_bench and name in BENCH_COUNTS and value.replace(",", "").isdigit()
-    if is_private(name) and not is_count:
-        hide(value)
-        return MASK
-    return redacted(value)[:LONGEST_VALUE]
+def public_words(words: Sequence[str], public: frozenset[str]) -> list[str]:
+    """Give a whole command as it may be written down. Besides public values, its programs and files stay."""
+    public |= WRAPPER_FLAGS
+    shown = list(words[:1])
+    for previous, word in pairwise(words):
+        name, equals, value = word.partition("=")
+        if FLAG.fullmatch(previous) and "=" not in previous and is_private(previous) and previous not in public:
+            shown.append(MASK)
+        elif FLAG.fullmatch(word) or (ASSIGNMENT.fullmatch(word) and previous not in public):
+            shown.append(name + equals + public_value(name, value, public))
+        elif word in VERBS or shutil.which(word) or os.path.exists(word):  # noqa: PTH110 (takes names of any length)
+            shown.append(redacted(word))
+        else:
+            shown.append(public_value(previous, word, public))
+    return shown
 
 
 def unwrapped(words: Sequence[str], environment: Mapping[str, str]) -> tuple[Sequence[str], Mapping[str, str]]:
@@ -101,7 +107,11 @@ def unwrapped(words: Sequence[str], environment: Mapping[str, str]) -> tuple[Seq
 def variables_of(path: str, environment: Mapping[str, str]) -> dict[str, str]:
     """Pick the variables that stand for flags. Ollama's bear only on Ollama, and on the runners in its folder."""
     prefixes = ("LLAMA_ARG_", "OLLAMA_") if "ollama" in path.lower() else ("LLAMA_ARG_",)
-    return {name: public_value(name, value) for name, value in environment.items() if name.startswith(prefixes)}
+    return {
+        name: public_value(name, value, OF_ANY_PROGRAM)
+        for name, value in environment.items()
+        if name.startswith(prefixes)
+    }
 
 
 @dataclass(frozen=True)
@@ -119,8 +129,11 @@ class CommandLine:
         hide_keys(words, environment)
         if not KNOWN_PROGRAM.search(program):
             return cls(program, folder=folder)
-        flags = variables_of(words[0], environment) | parse_flags(words[1:], is_bench="bench" in program)
-        return cls(program, {name: value.encode(errors="replace").decode() for name, value in flags.items()}, folder)
+        public = public_flags_of(program)
+        flags = variables_of(words[0], environment)
+        flags |= {name: public_value(name, value, public) for name, value in parse_flags(words[1:]).items()}
+        kept = {name: value[:LONGEST_VALUE].encode(errors="replace").decode() for name, value in flags.items()}
+        return cls(program, kept, folder)
 
     @classmethod
     def of_process(cls, pid: int, known_as: str | None = None) -> Self | None:

@@ -25,7 +25,7 @@ def headline(tuning: Tuning) -> list[str]:
         speed = f", at {figure(tuning.baseline.value, 'tok/s')}" if tuning.baseline.value else ""
         lines = [f"No change: nothing was proven faster than your command{speed}."]
     if any(MASK in word for word in tuning.best.command):
-        lines.append(f"Put your own key in place of each {MASK} in the command.")
+        lines.append(f"Put your own value in place of each {MASK} in the command.")
     return lines + tuning.notes
 
 
