@@ -17,6 +17,7 @@ from click.shell_completion import CompletionItem
 
 from engine import __version__
 from engine.errors import EngineError, InputError, LlmtopError
+from engine.servers.interrupts import treat_hangup_as_termination
 from llmtop.commands import COMMANDS
 from llmtop.options.values import SERVER_URL, file_names
 from llmtop.options.verbosity import VERBOSE_FLAGS, add_verbose_option
@@ -154,6 +155,7 @@ def main() -> None:
     """Prepare the process, run the command line, and exit."""
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # idle BLAS threads would spin on the cores being measured
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    treat_hangup_as_termination()
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller; a file that we open must not take its number
             setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115 (open until the exit)

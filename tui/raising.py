@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from functools import partial
 from types import FrameType
 from typing import TypeVar
@@ -58,6 +59,8 @@ class RaisingApp(App[Result]):
 
     It has no public hook for this, so the private names below are covered by tests in a real terminal.
     """
+
+    after_hangup: Callable[[], None] | None = None  # what must still be done when the terminal has been closed
 
     def run_or_raise(self) -> Result | None:
         """Run the app. If it fails, raise its exception once the terminal is restored."""
@@ -116,8 +119,14 @@ class RaisingApp(App[Result]):
     def end_on_signal(self, loop: asyncio.AbstractEventLoop, number: int, _frame: FrameType | None) -> None:
         """Exit in order. If the terminal is gone there is nothing to restore, and the signal ends the process."""
         if not os.isatty(0):
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+            for each in ending_signals():  # The shell and the system each send a SIGHUP.
+                signal.signal(each, signal.SIG_IGN)
+            try:
+                if self.after_hangup:
+                    self.after_hangup()
+            finally:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
         if not loop.is_closed():
             loop.call_soon_threadsafe(self.action_interrupt)
 

@@ -1,6 +1,8 @@
 """Holds SIGINT and SIGTERM back, so that neither can strand a program that llmtop started, or tear its last records."""
 
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +10,23 @@ from contextlib import contextmanager
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 held_back: list[int] = []
+
+
+def treat_hangup_as_termination() -> None:
+    """Have a closed terminal end llmtop as SIGTERM does. Under nohup, SIGHUP stays ignored."""
+    if sys.platform == "win32" or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return
+    terminals = [descriptor for descriptor in (0, 1, 2) if os.isatty(descriptor)]
+
+    def hang_up(number: int, _frame: object) -> None:
+        """The shell and the system each send a SIGHUP, and the second must not cut the orderly end short."""
+        signal.signal(number, lambda _number, _frame: None)
+        for descriptor in terminals:
+            if not os.isatty(descriptor):  # Every write to it would fail.
+                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGHUP, hang_up)
 
 
 def note(number: int, _frame: object) -> None:

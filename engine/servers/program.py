@@ -13,12 +13,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import psutil
 
 from engine.errors import EngineError, InputError
 from engine.redaction import redacted
-from engine.servers import interrupts
+from engine.servers import interrupts, log_keeper
 
 if sys.platform != "win32":
     import fcntl
@@ -31,7 +32,7 @@ KEPT_LINES = 2000
 LONGEST_LINE = 2000
 LAST_LINES = 12  # that are shown when a program fails
 MOST_BYTES_AT_ONCE = 1 << 20
-LARGEST_LOG_BYTES = 64 << 20
+LARGEST_READ_LOG_BYTES = log_keeper.MOST_BYTES // 2  # so the keeper steps in only if llmtop does not keep up
 
 
 def find_program(name: str) -> Path:
@@ -75,6 +76,28 @@ def restore_sigpipe() -> None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
 
+def open_log() -> tuple[IO[bytes], IO[bytes]]:
+    """Give a nameless file, opened once to be read and once to be written, and start the process that bounds it."""
+    if sys.platform == "win32":
+        log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (open for as long as llmtop runs)
+        return log, os.fdopen(os.dup(log.fileno()), "ab")
+    descriptor, name = tempfile.mkstemp(prefix="llmtop-")
+    log = os.fdopen(descriptor, "r+b", buffering=0)
+    writer = Path(name).open("ab")  # noqa: SIM115 (closed once the program has it)
+    Path(name).unlink()
+    fcntl.flock(writer, fcntl.LOCK_EX)
+    subprocess.run(
+        [sys.executable, "-I", "-S", log_keeper.__file__],
+        stdin=log,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,
+        check=False,
+    )
+    return log, writer
+
+
 class Program:
     """A running program, in a session of its own.
 
@@ -84,9 +107,7 @@ class Program:
     def __init__(self, command: Sequence[str], variables: Mapping[str, str], *, has_input: bool) -> None:
         self.command = tuple(command)
         self.name = Path(command[0]).name
-        self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (open for as long as llmtop runs)
-        if sys.platform != "win32":  # TemporaryFile ignores the "a", and the program would write wherever llmtop reads.
-            fcntl.fcntl(self.log, fcntl.F_SETFL, os.O_APPEND)
+        self.log, writer = open_log()
         self.log_offset = 0
         self.unfinished_line = b""
         self.lines: deque[str] = deque(maxlen=KEPT_LINES)
@@ -95,8 +116,8 @@ class Program:
             self.process = subprocess.Popen(
                 command,
                 stdin=None if has_input else subprocess.DEVNULL,
-                stdout=self.log,
-                stderr=self.log,
+                stdout=writer,
+                stderr=writer,
                 env={**os.environ, **variables},
                 start_new_session=True,  # Ctrl-C, Ctrl-Z and a closed terminal reach llmtop alone
                 restore_signals=False,
@@ -104,6 +125,8 @@ class Program:
             )
         except OSError as error:
             raise InputError(f"Cannot run {command[0]}: {error.strerror}. Check that it is a program.") from None
+        finally:
+            writer.close()
         logger.info("Started %s as process %d", self.name, self.pid)
 
     @property
@@ -116,10 +139,12 @@ class Program:
 
     def read_output(self) -> bytes:
         """Give what the program has printed since the last call, and keep its latest lines."""
-        self.log.seek(self.log_offset)  # The program appends, wherever this leaves the position that the two share.
+        if self.log.seek(0, os.SEEK_END) < self.log_offset:  # The keeper has emptied it.
+            self.log_offset = 0
+        self.log.seek(self.log_offset)
         output = self.log.read(MOST_BYTES_AT_ONCE)
         self.log_offset += len(output)
-        if not output and self.log_offset > LARGEST_LOG_BYTES:  # A line that comes just now is lost.
+        if not output and self.log_offset > LARGEST_READ_LOG_BYTES:  # A line that comes just now is lost.
             self.log.truncate(0)
             self.log_offset = 0
         *lines, rest = (self.unfinished_line + output).split(b"\n")

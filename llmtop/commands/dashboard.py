@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from engine.errors import InputError
@@ -62,13 +62,19 @@ def pick_model(looks: Looks) -> "str | Server | None":
     return model
 
 
-def open_dashboard(source: "Source", looks: Looks, focus: str | None) -> int:
-    """Show the dashboard until the user quits. Return the exit code."""
+def open_dashboard(
+    source: "Source", looks: Looks, focus: str | None, after_hangup: Callable[[], None] | None = None
+) -> int:
+    """Show the dashboard until the user quits. Return the exit code.
+
+    If the terminal is closed, `after_hangup` is called, and then the process ends.
+    """
     with collecting_rarely():
         from tui.app import Dashboard
 
     baseline = None if looks.baseline is None else read(looks.baseline, warn)
     app = Dashboard(source, focus=focus or "all", theme=looks.theme or DEFAULT_THEME, baseline=baseline)
+    app.after_hangup = after_hangup
     gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
     run_app(app)
     return app.return_code or 0

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from engine.redaction import redacted
+from engine.public_flags import LLAMA_BENCH, OLLAMA
 from engine.servers import interrupts
 from llmtop.commands.dashboard import open_dashboard, refuse_dashboard_options, suggest_report, wants_dashboard
 from llmtop.operations.recordings import read, redacted_if_asked
@@ -122,7 +122,7 @@ def greet(source: "ServerSource", header: "Header", output: Output) -> None:
 
 
 def follow(source: "ServerSource", output: Output) -> None:
-    """Take in records until the program exits, the duration is over, or SIGINT or SIGTERM arrives."""
+    """Take in records until the program exits, the duration is over, or a signal asks for the end."""
     awaited = None
     has_greeted = source.program is not None
     while not source.is_over and not source.has_ended and not interrupts.held_back:
@@ -156,13 +156,15 @@ def watch(source: "ServerSource", options: Watch) -> int:
         if options.has_dashboard:
             if not interrupts.held_back:
                 with suppress(KeyboardInterrupt), interrupts.allowed():
-                    open_dashboard(source, options.looks, options.focus)
+                    open_dashboard(source, options.looks, options.focus, after_hangup=lambda: finish(source))
         else:
             source.echo = sys.stderr.buffer
             follow(source, options.output)
         finish(source)
     except Exception:
-        if source.program and not source.program.has_ended:
+        if options.has_dashboard and not sys.stdin.isatty():  # The dashboard failed because its terminal was closed.
+            finish(source)
+        elif source.program and not source.program.has_ended:
             warn(f"{source.program.name} goes on running as process {source.program.pid}.")
         raise
     finally:
@@ -171,11 +173,15 @@ def watch(source: "ServerSource", options: Watch) -> int:
 
 
 def report_words(source: "ServerSource", options: Watch) -> list[str]:
-    """Give the command that watches the same server for a report. One that would repeat a key gives no words."""
+    """Give the command that watches the same server for a report. One that might repeat a secret gives no words."""
+    from engine.servers.commands import public_words
+
     flags = ["--redact"] if options.redact else []
     if source.program:
-        command = " ".join(source.program.command)
-        return ["run", "--no-dashboard", *flags, "--", *source.program.command] if redacted(command) == command else []
+        command = list(source.program.command)
+        public = LLAMA_BENCH if any("llama-bench" in word for word in command) else OLLAMA
+        is_public = public_words(command, public) == command
+        return ["run", "--no-dashboard", *flags, "--", *command] if is_public else []
     header = source.history.header
     if header is None or not (target := header.source.pid or header.source.url):
         return []
