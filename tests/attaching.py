@@ -6,9 +6,11 @@ import time
 from contextlib import contextmanager, suppress
 
 from engine.analysis.polled import total_counted
+from engine.analysis.report import build_report
 from engine.progress import silent
 from engine.records.header import ModelLoaded
 from engine.records.readings import Reading
+from engine.records.recording import Recording
 from engine.records.requests import Request
 from engine.servers.polling import Numbering
 from engine.stream.messages import Finish
@@ -55,6 +57,13 @@ class Watching:
     @property
     def counted(self):
         return total_counted(self.readings)
+
+    @property
+    def report(self):
+        recording = Recording(self.producer.header, [])
+        for record in self.records:
+            recording.add(record)
+        return build_report(recording)
 
     def until(self, is_reached):
         deadline = time.monotonic() + PATIENCE_SECONDS

@@ -147,6 +147,8 @@ class History:
 
     @property
     def has_steps(self) -> bool:
+        if not self.entries and any(model.is_polled for model in self.models.values()):  # The probe saw nothing.
+            return False
         return self.header is None or "steps" in self.header.provides
 
     @property

@@ -79,22 +79,49 @@ def correct_by_counters(served: Serving, readings: Sequence[Reading]) -> None:
     """Put a server's own totals in place of those of the requests that the polls saw."""
     uses = [reading.server.cache_use for reading in readings if reading.server]
     served.most_cache_use = max((use for use in uses if use is not None), default=None)
+    earlier = sum(each.earlier_tokens for each in progress_in(readings))
+    seen = served.generated_tokens or 0
     counted = total_counted(readings)
     if counted is None:
+        if earlier and seen:
+            served.generated_tokens = max(0, seen - earlier)
+            served.output_tok_s = ratio(served.generated_tokens, serving_ns(readings), 1e9)
         return
-    served.is_counted = True
     if counted.requests is not None:
         served.requests = counted.requests
         served.ttft_ms.mean = ratio(counted.first_token_ns, counted.requests, 1e-6)
-    served.prompt_tokens = known_sum([counted.prompt_tokens, counted.cached_tokens])
-    served.cached_tokens = counted.cached_tokens
-    served.generated_tokens = counted.generated_tokens
+    # The counters lack cancelled requests in some builds, and all since the last scrape of a server that went away.
+    cancelled = sum(each.cancelled_tokens for each in progress_in(readings))
+    generated = known_sum([counted.generated_tokens, cancelled or None])
+    served.is_counted = not cancelled and (generated or 0) >= seen and not has_lost_counts(readings)
+    if generated is not None:
+        served.generated_tokens = max(0, max(generated, seen) - earlier)
+    prompt_tokens = known_sum([counted.prompt_tokens, counted.cached_tokens])
+    if served.is_counted or (prompt_tokens or 0) >= (served.prompt_tokens or 0):
+        served.prompt_tokens = prompt_tokens
+        served.cached_tokens = counted.cached_tokens
     served.drafted_tokens = counted.drafted_tokens
     served.accepted_tokens = counted.accepted_tokens
     if served.tpot_ms.mean is None:
         served.tpot_ms.mean = ratio(counted.generation_ns, counted.generated_tokens, 1e-6)
-    busy_ns = sum(reading.since_ns for reading in readings if is_serving(reading))
-    served.output_tok_s = ratio(counted.generated_tokens, busy_ns, 1e9)
+    served.output_tok_s = ratio(served.generated_tokens, serving_ns(readings), 1e9)
+
+
+def serving_ns(readings: Sequence[Reading]) -> int:
+    return sum(reading.since_ns for reading in readings if is_serving(reading))
+
+
+def has_lost_counts(readings: Sequence[Reading]) -> bool:
+    """Tell whether a server served after its counters were last read, and then went away or slept to the end."""
+    has_unread_work = False
+    for reading in readings:
+        server = reading.server
+        if server is None:
+            continue
+        if server.state == "gone" and (has_unread_work or is_serving(reading)):
+            return True
+        has_unread_work = not server.counted and (has_unread_work or is_serving(reading))
+    return has_unread_work
 
 
 def polled_notes(header: Header, readings: Sequence[Reading]) -> list[str]:
@@ -113,6 +140,9 @@ def polled_notes(header: Header, readings: Sequence[Reading]) -> list[str]:
 
 
 def is_serving(reading: Reading) -> bool:
-    """Tell whether a request was running at a reading, or generated tokens since the one before."""
+    """Tell whether a request was running at a reading, or ended or generated tokens since the one before."""
     server = reading.server
-    return server is not None and bool(server.running or (server.counted and server.counted.generated_tokens))
+    if server is None:
+        return False
+    has_ended_one = server.progress and server.progress.ended_requests
+    return bool(server.running or has_ended_one or (server.counted and server.counted.generated_tokens))

@@ -42,6 +42,7 @@ class ModelLoaded(Struct, tag_field="kind", tag="model", frozen=True, kw_only=Tr
     load_ns: Count | None = None  # from that process's start until it was seen to hold the model
     is_restart: bool = False  # the server itself was started again
     spellings: tuple[str, ...] = ()  # those flags that advice may name and that this build's --help lists
+    is_polled: bool = False  # The probe could not see it, so it was watched from outside.
 
     def as_in(self, header: "Header") -> "ModelLoaded":
         """Give a copy with all that steps have since changed in this model's header."""
@@ -86,7 +87,7 @@ class Header(Struct, frozen=True, kw_only=True):
         if loaded.engine:
             engine = replace(loaded.engine, notes=self.engine.notes + loaded.engine.notes)
         return replace(
-            self,
+            self.from_outside() if loaded.is_polled else self,
             model=loaded.description,
             engine=engine,
             settings=loaded.settings or self.settings,
@@ -94,6 +95,11 @@ class Header(Struct, frozen=True, kw_only=True):
             stages=loaded.stages,
             placements=loaded.placements,
         )
+
+    def from_outside(self) -> "Header":
+        """Give the header that this stream would have had without the probe."""
+        provides = tuple(feature for feature in self.provides if feature not in ("steps", "stages"))
+        return replace(self, source=replace(self.source, kind="server"), provides=provides)
 
     def after(self, step: Step) -> "Header":
         """Apply a step's changes."""

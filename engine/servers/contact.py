@@ -150,7 +150,7 @@ def blind_spots(contact: Contact, *, is_probed: bool, could_have_stages: bool) -
     if server.pid is None:
         notes.append("The server's process was not found on this machine, so its memory and flags cannot be seen.")
         if contact.props and contact.props.is_sleeping is False:
-            notes.append("Watched by URL, a server with --sleep-idle-seconds is never woken, but is kept awake.")
+            notes.append("After an idle minute it is asked less often, to let it sleep, so requests can be missed.")
     elif not mapped_files(server.pid) and psutil.LINUX:
         notes.append("It is another user's process, so its variables, libraries and probe cannot be seen. Use sudo.")
     if server.url is None and server.kind:
@@ -176,6 +176,8 @@ def blind_spots_of_llama_server(contact: Contact) -> list[str]:
         notes.append(
             "It runs with --no-slots, or without --slots, so its requests and their live speed cannot be seen."
         )
+        if contact.has_metrics:
+            notes.append("So llmtop scrapes /metrics while it works, which resets its rates for other scrapers.")
     else:
         notes.append("Requests are seen twice a second: shorter ones can be missed, and there is no TTFT.")
     if contact.has_metrics and contact.props and contact.props.is_sleeping:

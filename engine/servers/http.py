@@ -3,6 +3,7 @@
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import httpx
@@ -70,17 +71,20 @@ def base_url(address: str) -> str:
 
 
 class Client:
-    """Talks to one server, directly: it uses no proxy and follows no redirect, so it contacts no other host."""
+    """Talks to one server, directly: it uses no proxy and follows no redirect, so it contacts no other host.
+
+    It sends its key only after the server has asked for one.
+    """
 
     def __init__(self, url: str, key: str | None = None) -> None:
         self.url = url
-        self.has_key = bool(key)
+        self.key = key
+        self.was_asked_for_key = False
         headers = {"Accept-Encoding": "identity"}  # A compressed answer could grow past any limit.
         if key:
             hide(key)
             if not (key.isascii() and key.isprintable()):
                 raise InputError("The API key holds a character that HTTP cannot carry. Check how it was copied.")
-            headers["Authorization"] = f"Bearer {key.strip()}"
         # An open connection occupies one of llama-server's threads, and would count as a client's. So none is kept.
         transport = httpx.HTTPTransport(
             verify=url.startswith("https"), limits=httpx.Limits(max_keepalive_connections=0)
@@ -104,11 +108,24 @@ class Client:
 
     def get(self, path: str, seconds: float = PATIENT_SECONDS) -> Answer:
         """Ask for a path. `seconds` limits the wait for each part of the answer."""
+        try:
+            if self.key and not self.was_asked_for_key:
+                with suppress(KeyNeeded):
+                    return self.send(path, seconds, None)
+                self.was_asked_for_key = True
+            return self.send(path, seconds, self.key)
+        except Unreachable:
+            self.was_asked_for_key = False  # Whatever listens there next may be another program.
+            raise
+
+    def send(self, path: str, seconds: float, key: str | None) -> Answer:
+        """Make one request, with this key or with none."""
+        headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
         timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         try:
-            with self.session.stream("GET", self.url + path, timeout=timeout) as response:
+            with self.session.stream("GET", self.url + path, headers=headers, timeout=timeout) as response:
                 if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-                    cause = "refuses the API key" if self.has_key else "needs an API key"
+                    cause = "refuses the API key" if key else "needs an API key"
                     remedy = "Give its key with --api-key or LLMTOP_API_KEY"
                     raise KeyNeeded(f"{self.url} {cause} ({response.status_code}). {remedy}.")
                 return Answer(response.status_code, self.read_body(response))

@@ -1,11 +1,13 @@
-"""Polls one llama-server, without ever waking it."""
+"""Polls one llama-server, without waking it, keeping it awake, or spoiling the metrics that others scrape."""
 
 import logging
 import time
 from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
 
 import httpx
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from engine.errors import InputError
 from engine.records.header import ModelLoaded
@@ -17,7 +19,9 @@ from engine.servers.http import Answer, Client, KeyNeeded, Unanswered
 from engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
 from engine.servers.models import OutsideModel
 from engine.servers.polling import InFlight, Numbering
+from engine.servers.sight import ProbeSight
 from engine.servers.slots import MOST_SLOTS, Slot, Slots
+from engine.servers.sockets import count_connections
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +29,10 @@ SLEEP_FLAGS = ("--sleep-idle-seconds", "LLAMA_ARG_SLEEP_IDLE_SECONDS")
 State = Literal["loading", "sleeping", "unanswering", "gone", "locked"]
 SECONDS_FOR_A_BASELINE = 0.5
 SECONDS_BETWEEN_REFUSALS = 5.0  # Each one writes a line to the server's log.
+# A server elsewhere that has been idle for so long is left alone between polls, each time for half as long as it has
+# been idle. So it reaches its own limit for sleep, which it does not tell.
+IDLE_SECONDS_BEFORE_RESTS = 60.0
+RESTING_SHARE = 0.5
 
 
 class Defaults(Struct):
@@ -54,6 +62,7 @@ class Poll(NamedTuple):
     props: Props | None = None
     slots: list[Slot] | None = None
     scrape: Scrape | None = None
+    is_rest: bool = False  # Only /props was asked, so that the server can fall asleep.
 
 
 def says_loading(answer: Answer) -> bool:
@@ -62,7 +71,10 @@ def says_loading(answer: Answer) -> bool:
 
 
 class LlamaPoller:
-    """/slots and /metrics wake a sleeping server and keep an idle one awake. So they are read only while it works."""
+    """/slots and /metrics wake a sleeping server and keep an idle one awake. So they are read only while it works.
+
+    Each scrape of /metrics also resets the rates that other scrapers read, so it is read only when nothing else tells.
+    """
 
     def __init__(
         self, client: Client, pid: int | None, command: CommandLine, numbering: Numbering, *, is_new: bool
@@ -73,7 +85,9 @@ class LlamaPoller:
         self.command = command
         self.numbering = numbering
         self.query = ""  # that a router needs in order to pass a question on
-        self.is_probed = False  # The probe tells of the model and the requests then, and only the queue is polled.
+        self.is_new = is_new
+        self.sight: ProbeSight | None = None  # if there is a probe inside
+        self.probed_running = 0  # the requests that the probe sees
         self.in_flight: InFlight[Poll] = InFlight()
         self.growth = CounterGrowth("llama-server", starts_from_zero=is_new)
         self.state: State | None = None
@@ -81,12 +95,35 @@ class LlamaPoller:
         self.model: OutsideModel | None = None
         self.loaded: ModelLoaded | None = None
         self.slots: Slots | None = None
-        self.scrape: Scrape | None = None
+        self.scrape: Scrape | None = None  # of the latest poll, if it had one
         self.has_slots = True  # until the server says otherwise
         self.has_metrics = True
         self.has_baseline = False
         self.asked_at = 0.0
         self.work_is_unseen = False  # The process has worked since the latest poll began.
+        self.needs_totals = not is_new  # The counters are read at the start, after an outage, and at the end.
+        self.is_ending = False
+        self.is_resting = False
+        self.worked_at = self.slots_read_at = time.monotonic()
+
+    @property
+    def is_probed(self) -> bool:
+        """Whether the probe tells of the model and the requests, so that the polls give only the queue."""
+        return self.sight is not None and not self.sight.is_blind
+
+    @property
+    def probe_sees(self) -> bool:
+        return self.sight is not None and self.sight.sees
+
+    @property
+    def should_rest(self) -> bool:
+        """Whether to leave an idle server elsewhere alone. The process of one on this machine shows when it works."""
+        can_sleep = self.props is not None and self.props.is_sleeping is not None
+        if self.pid is not None or not can_sleep or self.state or self.is_ending:
+            return False
+        idle_seconds = self.slots_read_at - self.worked_at
+        rested_seconds = time.monotonic() - self.slots_read_at
+        return idle_seconds >= IDLE_SECONDS_BEFORE_RESTS and rested_seconds < RESTING_SHARE * idle_seconds
 
     @property
     def may_sleep(self) -> bool:
@@ -122,7 +159,7 @@ class LlamaPoller:
             return Poll(self.numbering.now_ns(), "gone")
 
     def ask_endpoints(self) -> Poll:
-        """Ask /props if the server's state is in doubt, and then /slots and /metrics if it is awake."""
+        """Ask /props if the server's state is in doubt, and then /slots and perhaps /metrics if it is awake."""
         props = None
         if self.props is None or self.may_sleep or self.state:
             answer = self.client.get("/props" + self.query)
@@ -131,15 +168,32 @@ class LlamaPoller:
                 return Poll(self.numbering.now_ns(), "loading" if says_loading(answer) else "gone")
             if props.is_sleeping:
                 return Poll(self.numbering.now_ns(), "sleeping", props)
-            self.has_slots = props.endpoint_slots is not False and not self.is_probed
+            self.has_slots = props.endpoint_slots is not False
             self.has_metrics = props.endpoint_metrics is not False
             # The model is told first, since a long batch can hold up the rest. A router has nothing more.
             if self.props is None or props.role == "router":
                 return Poll(self.numbering.now_ns(), props=props)
-        slots = self.ask_slots() if self.has_slots else None
+        if self.should_rest:
+            return Poll(self.numbering.now_ns(), props=props, is_rest=True)
+        slots = self.ask_slots() if self.has_slots and not self.probe_sees else None
         at_ns = self.numbering.now_ns()
-        scrape = self.ask_metrics() if self.has_metrics else None
+        scrape = self.ask_metrics() if self.has_metrics and self.needs_scrape(slots) else None
         return Poll(at_ns, props=props, slots=slots, scrape=scrape)
+
+    def needs_scrape(self, slots: list[Slot] | None) -> bool:
+        """Tell whether only /metrics can tell: the totals, a queue behind full slots, or all if /slots is off."""
+        if self.probe_sees:
+            return self.may_have_queue(self.probed_running, self.props.total_slots if self.props else 0)
+        if slots is None or self.needs_totals or self.is_ending:
+            return True
+        return self.may_have_queue(len([slot for slot in slots if slot.is_processing]), len(slots))
+
+    def may_have_queue(self, running: int, slots: int) -> bool:
+        """A client waits only if every slot is busy, and it then holds a connection of its own."""
+        if not running or running < slots:
+            return False
+        connections = count_connections(self.pid, urlsplit(self.client.url).port or 0) if self.pid else None
+        return connections is None or connections > running
 
     def ask_slots(self) -> list[Slot] | None:
         answer = self.client.get("/slots" + self.query)
@@ -160,6 +214,13 @@ class LlamaPoller:
             records += self.ask_if_due(min(seconds, SECONDS_FOR_A_BASELINE))
         return records
 
+    def finish(self, seconds: float) -> list[Record]:
+        """Take the answer that is under way, which may lack the last tokens, and then ask once more."""
+        poll = self.in_flight.result(seconds)
+        records = self.take(poll) if poll else []
+        self.is_ending = True
+        return records + self.poll(is_at_work=True, seconds=seconds)
+
     def ask_if_due(self, seconds: float) -> list[Record]:
         """Begin a poll if one is due, and give the records of any that ends within some seconds."""
         if self.is_due and self.in_flight.future is None:
@@ -172,6 +233,7 @@ class LlamaPoller:
     def take(self, poll: Poll) -> list[Record]:
         """Act on a finished poll, and give the records that follow from it."""
         self.state = poll.state
+        self.is_resting = poll.is_rest
         if poll.state == "unanswering":  # Its requests go on.
             return []
         records: list[Record] = []
@@ -182,47 +244,87 @@ class LlamaPoller:
             self.props = poll.props
             if is_another and not self.is_probed and poll.props.role != "router":
                 records.append(self.announce(poll.props, poll.at_ns))
-        if poll.state is None:
+        if poll.state == "sleeping" and self.slots:
+            self.slots.begin_empty()
+        if poll.state is None and not poll.is_rest:
             records += self.take_work(poll)
         return records
 
     def take_pause(self, state: State) -> list[Request]:
         """End the requests of a server that does not serve now, or whose work can no longer be seen."""
         self.scrape = None
+        self.worked_at = time.monotonic()
+        if state == "gone":  # It may come back with new counters.
+            self.needs_totals = True
         if state == "sleeping":
             self.has_baseline = True
         if state == "loading":  # A server's counters begin when it has loaded.
             self.growth.restart()
+            self.is_new = True
         return self.slots.end_all() if self.slots else []
 
     def take_work(self, poll: Poll) -> list[Request]:
         """Count what /metrics and /slots show, and give the requests that changed."""
         self.has_baseline = True
-        prompts_before = self.growth.grown.get("prompt_tokens", 0)
+        before = dict(self.growth.grown)
+        follows_a_scrape = self.scrape is not None
+        self.scrape = poll.scrape
         if poll.scrape:
-            self.scrape = poll.scrape
+            self.needs_totals = False
             self.growth.add(poll.scrape.counters)
-        if poll.slots is None or self.slots is None:
+        grown = {name: round(total - before.get(name, 0)) for name, total in self.growth.grown.items()}
+        changed = []
+        if self.sight and self.is_probed:
+            if poll.slots:
+                self.sight.take_slots(poll.slots, poll.at_ns)
+            self.sight.has_had_work |= bool(grown.get("generated_tokens"))
+        elif poll.slots is not None and self.slots:
+            prompt_tokens = grown.get("prompt_tokens", 0) if follows_a_scrape else 0  # or they may be of many prompts
+            changed = self.slots.add(poll.slots, poll.at_ns, prompt_tokens)
+        self.slots_read_at = time.monotonic()
+        if changed or self.running or any(grown.values()):
+            self.worked_at = self.slots_read_at
+        return changed
+
+    def hear_from_probe(self, *, has_seen_a_pass: bool, running: int) -> list[Record]:
+        """Take over from a probe that has missed the work which the polls saw, and hand back if it sees after all."""
+        if self.sight is None:
             return []
-        prompt_tokens = round(self.growth.grown.get("prompt_tokens", 0) - prompts_before)
-        return self.slots.add(poll.slots, poll.at_ns, prompt_tokens)
+        self.probed_running = running
+        was_blind = self.sight.is_blind
+        self.sight.judge(has_seen_a_pass=has_seen_a_pass)
+        if self.sight.is_blind and not was_blind and self.props:
+            records: list[Record] = [self.announce(self.props, self.numbering.now_ns())]
+            if self.slots and self.sight.first and self.sight.latest:
+                records += self.slots.add(*self.sight.first) + self.slots.add(*self.sight.latest)
+            return records
+        if was_blind and not self.sight.is_blind and self.slots:
+            ended = self.slots.end_all()
+            self.slots = None
+            return list(ended)
+        return []
 
     def announce(self, props: Props, at_ns: int) -> ModelLoaded:
         """Begin to follow the model that /props names, and make its record."""
         self.model = OutsideModel(self.pid, self.command, props.model_path, props.default_generation_settings.n_ctx)
-        self.loaded = self.model.loaded(next(self.numbering.models), at_ns, props.build_info)
+        loaded = self.model.loaded(next(self.numbering.models), at_ns, props.build_info)
+        self.loaded = replace(loaded, is_polled=self.sight is not None)
         self.slots = Slots(self.loaded.id, self.numbering.requests, self.model.token_bytes)
+        if self.is_new:
+            self.slots.begin_empty()
         return self.loaded
 
     def counters(self) -> ServerCounters:
         """Give the server's state, and its work since the last call."""
-        counters = ServerCounters(running=self.running, counted=self.growth.take())
+        counters = ServerCounters(running=None if self.is_resting else self.running, counted=self.growth.take())
         if self.in_flight.is_overdue:
             counters.state = "unanswering"
         elif self.state != "locked":  # A missing key says nothing of the server's own state.
             counters.state = self.state
         if self.scrape:
             counters.queued = self.scrape.queued
+        elif self.has_metrics and self.has_baseline and not self.state and not self.is_resting:
+            counters.queued = 0  # or /metrics would have been asked
         if self.props and self.props.total_slots > 0:
             counters.slots = min(self.props.total_slots, MOST_SLOTS)
         if self.slots:

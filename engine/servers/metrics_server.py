@@ -78,6 +78,10 @@ class MetricsPoller:
         )
         return [self.loaded]
 
+    def finish(self, seconds: float) -> list[Record]:
+        """Scrape twice, since the first answer may be to an earlier question, and so lack the last tokens."""
+        return self.poll(is_at_work=True, seconds=seconds) + self.poll(is_at_work=True, seconds=seconds)
+
     def measure(self, then: Scrape, now: Scrape, ns: int) -> None:
         """A speed comes only from the time between two scrapes that both saw requests running."""
         if then.decoded is None or now.decoded is None or now.decoded < then.decoded:

@@ -68,6 +68,9 @@ class Poller(Protocol):
     def poll(self, *, is_at_work: bool, seconds: float) -> list[Record]:
         """Ask the server if that is due, wait some seconds for its answer, and give the records that follow."""
 
+    def finish(self, seconds: float) -> list[Record]:
+        """Ask for the last time, wait some seconds for each answer, and give the records that follow."""
+
     def counters(self) -> ServerCounters:
         """Give the server's state, and its work since the last call."""
 

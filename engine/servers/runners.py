@@ -1,7 +1,7 @@
 """Keeps track of the processes and addresses at which a server's models run."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 import psutil
@@ -19,6 +19,7 @@ from engine.servers.polling import MOST_RUNNERS, Numbering, Poller
 from engine.servers.program import is_alive
 from engine.servers.router import RouterList, query_for
 from engine.servers.runner import Runner
+from engine.servers.sight import ProbeSight
 
 SECONDS_BETWEEN_LOOKS = 0.9  # so every second poll
 
@@ -42,6 +43,7 @@ class Runners:
         self.by_key: dict[int | str, Runner] = {}  # by pid, or by the name of a model elsewhere
         self.announcer = Announcer(self.by_key, numbering)
         self.looked_at: float | None = None
+        self.closed: list[Poller] = []  # whose last counters have not been taken
 
     @property
     def is_lost(self) -> bool:
@@ -59,6 +61,15 @@ class Runners:
     def is_locked(self) -> bool:
         """Whether a runner refuses the polls for want of its API key."""
         return any(poller.state == "locked" for poller in self.llama_pollers())
+
+    @property
+    def has_blind_probe(self) -> bool:
+        return any(poller.sight and poller.sight.is_blind for poller in self.llama_pollers())
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether an idle runner elsewhere is being left alone, so that it can fall asleep."""
+        return any(poller.is_resting for poller in self.llama_pollers())
 
     @property
     def busiest(self) -> Runner | None:
@@ -80,12 +91,24 @@ class Runners:
         for runner in self.by_key.values():
             runner.look()
             self.connect(runner)
-            for record in self.poll_one(runner, seconds / len(self.by_key), is_last=is_last):
-                if isinstance(record, ModelLoaded):
-                    runner.loaded = self.complete(record)
-                    yield runner.loaded
-                else:
-                    yield record
+            yield from self.completed(runner, self.poll_one(runner, seconds / len(self.by_key), is_last=is_last))
+
+    def hear_from_probes(self, running: Mapping[int, int]) -> Iterator[Record]:
+        """Let the polls take over where a probe is blind. `running` has the requests of each process with a pass."""
+        for runner in self.by_key.values():
+            if isinstance(runner.poller, LlamaPoller) and runner.process:
+                pid = runner.process.pid
+                records = runner.poller.hear_from_probe(has_seen_a_pass=pid in running, running=running.get(pid, 0))
+                yield from self.completed(runner, records)
+
+    def completed(self, runner: Runner, records: Iterable[Record]) -> Iterator[Record]:
+        """Give a runner's records, with each model completed and noted."""
+        for record in records:
+            if isinstance(record, ModelLoaded):
+                runner.loaded = self.complete(record)
+                yield runner.loaded
+            else:
+                yield record
 
     def poll_one(self, runner: Runner, seconds: float, *, is_last: bool) -> Iterator[Record]:
         """Poll one runner. Of one that cannot be polled, only the model is announced."""
@@ -93,10 +116,10 @@ class Runners:
             if runner.loaded is None and not self.is_probed and (loaded := self.announcer.announce(runner, seconds)):
                 yield loaded
             return
-        is_due = runner.is_at_work or runner.is_stopped or is_last
-        records = runner.poller.poll(is_at_work=is_due, seconds=seconds)
-        if is_last:  # That answer may have been to an earlier question, and so lack the last tokens.
-            records += runner.poller.poll(is_at_work=True, seconds=seconds)
+        if is_last:
+            records = runner.poller.finish(seconds)
+        else:
+            records = runner.poller.poll(is_at_work=runner.is_at_work or runner.is_stopped, seconds=seconds)
         runner.model = runner.poller.model or runner.model
         yield from records
 
@@ -116,6 +139,7 @@ class Runners:
         for key in gone:
             if poller := self.by_key.pop(key).poller:
                 yield from poller.close()
+                self.closed.append(poller)
         for key, process in list(present.items())[:MOST_RUNNERS]:
             if key not in self.by_key:
                 self.by_key[key] = self.new_runner(key, process, is_new=is_new)
@@ -190,7 +214,7 @@ class Runners:
         if server.kind in ("vLLM", "SGLang"):
             return MetricsPoller(client, server.kind, runner.command, self.numbering, is_new=runner.is_new)
         poller = LlamaPoller(client, server.pid, runner.command, self.numbering, is_new=runner.is_new)
-        poller.is_probed = self.is_probed
+        poller.sight = ProbeSight(is_new=runner.is_new) if self.is_probed else None
         return poller
 
 

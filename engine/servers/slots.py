@@ -12,6 +12,7 @@ from engine.records.requests import Request
 
 Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
 MOST_SLOTS = 1 << 16  # A larger count from a server is not believed.
+NO_TASK = -1
 LARGEST_CHEAP_TOP_K = 1000
 STALLED_SHARE = 0.15  # of a slot's usual speed
 
@@ -55,7 +56,7 @@ class Slot(Struct):
 
     id: Annotated[int, Meta(ge=0, le=MOST_SLOTS)]
     is_processing: bool
-    id_task: int = -1
+    id_task: int = NO_TASK
     next_token: list[NextToken] | NextToken = []
     params: Sampling | None = None
     n_prompt_tokens: Tokens | None = None  # in new builds: all tokens in the slot, the generated ones too
@@ -76,6 +77,11 @@ class Slot(Struct):
     @property
     def is_prefilling(self) -> bool:
         return self.is_processing and not self.is_generating
+
+    @property
+    def was_cancelled(self) -> bool:
+        """Whether its last task was cut short. Only older builds tell, whose counters leave such a task out."""
+        return not self.is_processing and self.token.has_next_token and self.token.n_decoded > 0
 
 
 class SlotChange(NamedTuple):
@@ -121,6 +127,7 @@ class Seen:
     request: Request
     task: int
     tokens_at_first: int = 0
+    earlier_tokens: int = 0  # that it had generated before it was followed
 
 
 class Slots:
@@ -133,6 +140,7 @@ class Slots:
         self.token_bytes = token_bytes
         self.before: dict[int, Slot] | None = None
         self.before_ns = 0
+        self.tasks: dict[int, int] | None = None  # the latest of each slot; None until the first poll
         self.seen: dict[int, Seen] = {}  # by slot, while it is served
         self.progress = PolledProgress()
         self.batch_ns = 0  # for which the batch of prompt tokens that is under way has been seen
@@ -141,6 +149,10 @@ class Slots:
     @property
     def running(self) -> int | None:
         return None if self.before is None else len([slot for slot in self.before.values() if slot.is_processing])
+
+    def begin_empty(self) -> None:
+        """Take any task in the first poll for a new one, as it is in a server that has just started or woken."""
+        self.tasks = self.tasks or {}
 
     def take_progress(self) -> PolledProgress | None:
         """Give the progress since the last call."""
@@ -159,12 +171,12 @@ class Slots:
             begun[0].prompt_tokens = prompt_tokens
         self.before = {slot.id: slot for slot in slots}
         self.before_ns = at_ns
+        self.tasks = {slot.id: slot.id_task for slot in slots}
         return [replace(request) for request in changed]
 
     def end_all(self) -> list[Request]:
         """End the requests of a server that has gone."""
-        ended = [replace(seen.request, ended_ns=self.before_ns) for seen in self.seen.values()]
-        self.seen = {}
+        ended = [replace(self.end(slot), ended_ns=self.before_ns) for slot in list(self.seen)]
         self.before = None
         return ended
 
@@ -173,23 +185,33 @@ class Slots:
         seen = self.seen.get(slot.id)
         if seen and seen.task != slot.id_task:
             seen.request.ended_ns = at_ns
-            yield self.seen.pop(slot.id).request
+            yield self.end(slot.id)
             seen = None
         if seen is None:
-            earlier = self.before.get(slot.id) if self.before else None
-            came_and_went = earlier is not None and earlier.id_task != slot.id_task
-            if not slot.is_processing and not came_and_went:
+            is_new_task = self.tasks is not None and slot.id_task not in (NO_TASK, self.tasks.get(slot.id))
+            if not slot.is_processing and not is_new_task:
                 return
             request = Request(id=next(self.ids), model=self.model, slot=slot.id, arrived_ns=at_ns, is_polled=True)
             request.heavy_sampling = slot.params.heavy_parts() if slot.params else ()
             seen = Seen(request, slot.id_task)
+            if not is_new_task and slot.is_generating:
+                seen.earlier_tokens = slot.token.n_decoded
             self.seen[slot.id] = seen
         if slot.is_processing:
             update_running(seen, slot, at_ns)
         else:
             update_ended(seen.request, slot, at_ns)
-            del self.seen[slot.id]
+            self.end(slot.id)
+            if slot.was_cancelled:
+                self.progress.cancelled_tokens += slot.token.n_decoded
         yield seen.request
+
+    def end(self, slot: int) -> Request:
+        """Stop following a slot's request, and count it."""
+        seen = self.seen.pop(slot)
+        self.progress.ended_requests += 1
+        self.progress.earlier_tokens += seen.earlier_tokens
+        return seen.request
 
     def measure(self, before: dict[int, Slot], slots: list[Slot], ns: int) -> None:
         """Speeds come only from the times between two polls in which every busy slot did one kind of work."""

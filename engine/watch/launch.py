@@ -1,6 +1,7 @@
 """Starts a program with the probe inside, and a worker that reads the probe."""
 
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -31,8 +32,10 @@ class Watched(NamedTuple):
 
 def preload_list(library: Path) -> str:
     """Give the value of LD_PRELOAD. What the user preloads stays first, as a sanitizer or an allocator must."""
-    preloaded = os.environ.get("LD_PRELOAD")
-    return f"{preloaded}:{library}" if preloaded else str(library)
+    preloaded = re.split(r"[: ]+", os.environ.get("LD_PRELOAD", ""))
+    # Of two copies of the probe only the first measures, and that must be this version's.
+    others = [path for path in preloaded if path and not Path(path).name.startswith("llmtop-probe")]
+    return ":".join([*others, str(library)])
 
 
 def socket_parent() -> str | None:

@@ -31,6 +31,8 @@ SECONDS_BETWEEN_POLLS = 0.5
 SECONDS_BETWEEN_READINGS = 0.9  # so every second poll
 SECONDS_FOR_AN_ANSWER = 0.1  # A later one is taken up in the next round.
 SECONDS_FOR_FIRST_AND_LAST_ANSWERS = 1.0
+BLIND_PROBE = "The probe does not see the server's work, so llmtop shows what can be seen from outside."
+RESTING = "The server is idle, so llmtop asks ever more rarely and lets it sleep. Its next requests may show late."
 
 
 class Subject(NamedTuple):
@@ -89,6 +91,7 @@ class ServerProducer:
         self.probed_pids: set[int] = set()
         self.has_had_a_step = False
         self.was_locked = False
+        self.said: set[str] = set()
 
     @property
     def is_waiting(self) -> bool:
@@ -107,12 +110,16 @@ class ServerProducer:
             yield Notice("--trace-every needs the probe, which this server lacks, so no pass is stepped through.")
         is_first_or_last = is_first or self.is_finishing
         is_reading_due = is_first_or_last or time.monotonic() >= (self.read_at or 0) + SECONDS_BETWEEN_READINGS
-        if is_reading_due or not self.subject.is_probed:
+        if is_reading_due or not self.subject.is_probed or self.runners.has_blind_probe:
             seconds = SECONDS_FOR_FIRST_AND_LAST_ANSWERS if is_first_or_last else SECONDS_FOR_AN_ANSWER
             yield from self.runners.poll(seconds, is_last=self.is_finishing)
         if self.subject.is_probed:
             yield from self.open_rings()
+            taps = list(self.probes.taps)  # The last read closes them.
             yield from self.read_probes()
+            yield from self.runners.hear_from_probes(
+                {tap.ring.pid: tap.probed.lanes.running for tap in taps if tap.probed.graphs}
+            )
         if is_reading_due:
             self.read_at = time.monotonic()
             yield self.readings.take()
@@ -124,10 +131,14 @@ class ServerProducer:
         self.finished = self.is_finishing or (self.runners.is_lost and not self.probes.taps)
 
     def explain_missing_records(self) -> Iterator[Notice]:
-        """Say when a server begins to refuse the polls, and at the end if no probe ever saw a pass."""
+        """Say when the polls are refused, rest or take over, and at the end if no probe ever saw a pass."""
         if self.runners.is_locked and not self.was_locked and not self.subject.is_probed:
             yield Notice("The server refuses the polls. Attach with its key, in --api-key or LLMTOP_API_KEY.")
         self.was_locked = self.runners.is_locked
+        for is_so, text in ((self.runners.has_blind_probe, BLIND_PROBE), (self.runners.is_resting, RESTING)):
+            if is_so and text not in self.said:
+                self.said.add(text)
+                yield Notice(text)
         if self.is_finishing and self.subject.doorbell and not self.probed_pids:
             program = self.subject.command.program
             yield Notice(f"{program} ran no model through a shared ggml library, so no pass was timed.")
@@ -135,9 +146,12 @@ class ServerProducer:
     def open_rings(self) -> Iterator[Notice]:
         """Begin to read new probes. Those of `run` send their rings, and those of `attach` are looked for."""
         if doorbell := self.subject.doorbell:
-            while ring := doorbell.next_ring():
-                self.probes.add(ring, self.subject.command)
-                self.probed_pids.add(ring.pid)
+            try:
+                while ring := doorbell.next_ring():
+                    self.probes.add(ring, self.subject.command)
+                    self.probed_pids.add(ring.pid)
+            except InputError as error:  # The ring is another version's, or another llmtop reads it.
+                yield Notice(str(error))
             return
         for runner in self.runners.by_key.values():
             if runner.process is None or runner.process.pid in self.probed_pids:
@@ -178,7 +192,7 @@ class ServerProducer:
         if self.has_had_a_step or self.is_finishing:
             return
         server = self.runners.server
-        if not self.subject.is_probed:
+        if not self.subject.is_probed or self.runners.has_blind_probe:
             self.progress("", 0, 0)
         elif self.probes.running:
             self.progress("Reading the first prompt", 0, 0)

@@ -90,7 +90,11 @@ class ReadingTaker:
         busiest = runners.busiest
         in_order = sorted(runners.by_key.values(), key=lambda runner: runner is not busiest)
         counters = summed([runner.poller.counters() for runner in in_order if runner.poller])
-        if self.probes:
+        while runners.closed:  # The last work of a runner that has gone counts too.
+            last = runners.closed.pop().counters()
+            counters.counted = summed([counters, last]).counted
+            counters.progress = counters.progress or last.progress
+        if self.probes and not runners.has_blind_probe:
             counters.running = self.probes.running
         if runners.is_gone:
             counters.state = "gone"

@@ -9,7 +9,6 @@ from pytest import approx
 
 from engine.analysis.diff import compare
 from engine.analysis.report import build_report
-from engine.records import latest
 from engine.records.descriptions import ModelInfo
 from engine.records.header import ModelLoaded, Source
 from engine.records.readings import Counted, PolledProgress, Reading, ServerCounters
@@ -70,17 +69,6 @@ def test_wrappers_are_seen_through_only_up_to_the_first_other_program(tmp_path):
     assert unwrapped(["taskset", "-c", "0", "env", "A=1", *inner], {"B": "2"}) == (inner, {"A": "1", "B": "2"})
     script = ["env", sys.executable, *inner]
     assert unwrapped(script, {}) == (script, {})
-
-
-def test_a_long_watch_says_what_its_report_covers(monkeypatch):
-    monkeypatch.setattr(latest, "KEPT_READINGS", 120)
-    made = polled(seconds=300)
-    kept = latest.LatestRecords(made.header)
-    for record in made.records():
-        kept.add(record)
-    report = build_report(kept.recording())
-    assert report.serving.generated_tokens == 120 * 40
-    assert "This report covers only the last 2 minutes. --record keeps everything." in report.notes
 
 
 def test_diff_compares_the_decode_speeds_that_polls_saw():

@@ -37,7 +37,8 @@ def decode_rate(reading: Reading) -> float:
         return per_second(server.progress.decoded_tokens, server.progress.decode_ns)
     counted = server.counted or Counted()
     is_alone = (server.running or 0) <= 1  # A server's own time is summed over its requests, so it suits only one.
-    ns = counted.generation_ns if is_alone and counted.generation_ns else reading.since_ns
+    is_sparse = server.slots is not None  # llama-server's counters are seldom read, so they may cover many readings.
+    ns = counted.generation_ns if (is_alone or is_sparse) and counted.generation_ns else reading.since_ns
     return per_second(counted.generated_tokens, ns)
 
 
