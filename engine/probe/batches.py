@@ -24,6 +24,7 @@ class Draw(NamedTuple):
     start: int
     end: int
     is_last: bool  # the token ends a generation
+    is_first: bool = False  # its sampler was seen to be made ready for a request, and has drawn nothing since
 
 
 @dataclass

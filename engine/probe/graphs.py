@@ -1,5 +1,6 @@
 """What llmtop works out once for each graph that a probe has described."""
 
+from collections.abc import Hashable
 from functools import cached_property
 
 from engine.ggml.flow import Flow
@@ -42,6 +43,12 @@ class KnownGraph:
     def describe_model(self, name: str, path: str) -> ModelInfo:
         """Describe the model by this graph alone."""
         return describe_model(self.graph, name, path)
+
+    @property
+    def setup(self) -> Hashable:
+        """What tells two loads of one file apart: their attention, their cache, and where their weights lie."""
+        weights = {(each.device, each.size) for each in self.holdings.values() if each.purpose == "weights"}
+        return self.uses_flash_attention, self.cache_type, frozenset(weights)
 
     @property
     def uses_flash_attention(self) -> bool:

@@ -12,6 +12,7 @@ from engine.probe.memory import Holding
 from engine.probe.models import Circumstances, ProbedModel
 from engine.probe.requests import Requests
 from engine.probe.steps import Interval, StepMaker, parts_of
+from engine.probe.sweeps import Sweep
 from engine.probe.timing import HOST_BACKENDS
 from engine.records.recording import Record
 from engine.records.steps import Span
@@ -50,12 +51,14 @@ class Lanes:
         self.build: probe.Build | None = None
         self.devices: dict[str, probe.DeviceDescribed] = {}  # by name
         self.models: dict[Hashable, ProbedModel] = {}
+        self.sweep = Sweep(command) if command.is_llama_bench else None
         self.by_key: dict[Hashable, Lane] = {}
         self.drafting: deque[Interval] = deque(maxlen=REMEMBERED_DRAFTS)
         self.output: list[Record | Notice] = []
         self.said: set[str] = set()
         self.lost_passes = 0  # whose batch or graph was dropped
         self.has_had_gap = False
+        self.silent_since: int | None = None  # when llmtop attached, until a pass is seen or dropped
 
     def say_once(self, text: str) -> None:
         """Give the user a notice, unless this process has caused the same one before."""
@@ -118,12 +121,12 @@ class Lanes:
         return "draft" if has_target else "main"
 
     def model_of(self, lane: Lane, batch: Batch) -> ProbedModel:
-        """Find the model of a lane's batch, and announce it if it is new."""
+        """Find the model of a lane's batch, and announce it if it is new or has other settings."""
         first_pass, graph = batch.passes[0]
-        if lane.model and self.models.get((graph.fingerprint, lane.model.role)) is lane.model:
+        if lane.model and lane.model.fingerprint == graph.fingerprint:
             return lane.model
         role = self.role_of(graph, lane)
-        key = graph.fingerprint, role
+        key = graph.fingerprint, role, self.sweep.begin_test(batch) if self.sweep else graph.setup
         if key not in self.models:
             threads = batch.threads or first_pass.threads
             circumstances = Circumstances(self.command, self.build, lane.context, threads, self.devices)
@@ -159,6 +162,15 @@ class Lanes:
         lane.warm_up_position += batch.tokens
         return True
 
+    def ends_first_silence(self, batch: Batch) -> bool:
+        """Tell whether the process was idle from the attaching until this batch, so that no request was under way.
+
+        Only a program whose samplers cannot be seen needs this.
+        """
+        since = self.silent_since
+        self.silent_since = None
+        return since is not None and not batch.is_hooked and batch.start - since > patience(batch)
+
     def finish(self, lane: Lane) -> None:
         """Make the steps of a lane's open batch."""
         batch = lane.batch
@@ -178,6 +190,8 @@ class Lanes:
             spans = [unserved_span(span) for span in batch.spans]
         elif lane.requests:
             self.finish_drafts()
+            if self.ends_first_silence(batch):
+                lane.requests.is_after_gap = False
             spans, goes_on = lane.requests.follow(batch)
             if goes_on and lane.end:
                 start = min(lane.end, start)
@@ -189,6 +203,8 @@ class Lanes:
         maker = StepMaker(batch, model, self.drafting if lane.requests else (), self.numbering.origin_ns)
         for step in maker.steps(parts_of(batch, spans, equally=equally), start, phase):
             self.output.append(step)
+            if self.sweep:
+                self.sweep.note(step)
             if step.stage_ns is None and phase != "warmup":
                 self.say_once(UNKNOWN_ORDER)
         lane.end = batch.last_event

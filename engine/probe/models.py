@@ -17,6 +17,7 @@ from engine.model.summary import describe_model
 from engine.model.windows import sliding_windows
 from engine.probe.graphs import KnownGraph
 from engine.probe.records import Build, Context, DeviceDescribed
+from engine.probe.sweeps import flags_of_test
 from engine.probe.timing import Timing
 from engine.records.descriptions import EngineInfo, ModelInfo, Placement
 from engine.records.header import ModelLoaded
@@ -90,6 +91,7 @@ class ProbedModel:
     def __init__(self, model_id: int, role: str, graph: KnownGraph, circumstances: Circumstances, at_ns: int) -> None:
         self.id = model_id
         self.role = role
+        self.fingerprint = graph.fingerprint
         self.file = open_model_file(graph, role, circumstances.command)
         self.timing = Timing(sliding_windows(self.file) if self.file else {})
         self.settings = describe_settings(graph, circumstances)
@@ -100,6 +102,9 @@ class ProbedModel:
         self.inventoried = {graph.id}
         self.placements = self.find_placements()
         self.passes_to_recover = 0  # from the latest stepped one
+        flags = circumstances.command.flags
+        if circumstances.command.is_llama_bench:
+            flags = flags_of_test(circumstances.command, graph, self.settings, self.placements)
         self.loaded = ModelLoaded(
             id=model_id,
             at_ns=at_ns,
@@ -109,7 +114,7 @@ class ProbedModel:
             placements=self.placements,
             settings=self.settings,
             peaks=known_peaks(self.settings.threads),
-            flags=circumstances.command.flags,
+            flags=flags,
         )
 
     def describe(self, graph: KnownGraph, command: CommandLine) -> ModelInfo:

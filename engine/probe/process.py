@@ -1,5 +1,6 @@
 """Gathers the records of one process's probe into batches."""
 
+from collections import deque
 from itertools import count
 
 from engine.probe import records as probe
@@ -11,6 +12,7 @@ from engine.servers.polling import Numbering
 
 MOST_GRAPHS = 64
 MOST_SAMPLERS = 4096
+MOST_READY_SAMPLERS = 512
 MOST_TRANSFERS = 100_000  # of one batch
 
 
@@ -23,6 +25,7 @@ class ProbedProcess:
         self.latest: Lane | None = None  # that ran the latest pass
         self.samplers: dict[int, int] = {}  # numbers by address
         self.sampler_numbers = count()
+        self.ready_samplers: deque[int] = deque(maxlen=MOST_READY_SAMPLERS)  # addresses, from a reset to a sample
         self.has_new_sampler = False  # since the latest batch began
         self.loose_transfers: list[probe.Transfer] = []  # of a pass outside llama_decode, whose record comes after them
         self.needs_descriptions = False
@@ -42,9 +45,12 @@ class ProbedProcess:
                 self.take_transfer(record)
             case probe.SamplerCloned(original, clone):
                 self.samplers[clone] = self.number_of(original)
+                self.take_readiness(clone)  # It may lie where a freed one did.
             case probe.SamplerRetired(sampler):
                 self.samplers.pop(sampler, None)
                 self.has_new_sampler = True
+                if sampler not in self.ready_samplers:
+                    self.ready_samplers.append(sampler)
             case probe.GraphDescribed():
                 self.take_graph(record)
             case probe.Context():
@@ -60,6 +66,7 @@ class ProbedProcess:
             case probe.Gap():
                 self.lanes.take_gap()
                 self.has_new_sampler = False
+                self.ready_samplers.clear()
                 self.samplers.clear()  # Any of them may have been reset for another request meanwhile.
 
     def number_of(self, sampler: int) -> int:
@@ -70,11 +77,18 @@ class ProbedProcess:
             self.samplers[sampler] = next(self.sampler_numbers)
         return self.samplers[sampler]
 
+    def take_readiness(self, sampler: int) -> bool:
+        """Tell whether the sampler at an address has been reset and not used since. From now on it counts as used."""
+        is_ready = sampler in self.ready_samplers
+        if is_ready:
+            self.ready_samplers.remove(sampler)
+        return is_ready
+
     def take_graph(self, described: probe.GraphDescribed) -> None:
-        """Keep a graph. With too many, all are forgotten, and the probe describes those in use again."""
+        """Keep a graph. With too many, the oldest is forgotten. If it is used again, all are described again."""
+        self.graphs.pop(described.id, None)
         if len(self.graphs) >= MOST_GRAPHS:
-            self.graphs.clear()
-            self.needs_descriptions = True
+            del self.graphs[next(iter(self.graphs))]
         self.graphs[described.id] = KnownGraph(described)
 
     def begin(self, lane: Lane, batch: Batch) -> None:
@@ -135,6 +149,7 @@ class ProbedProcess:
 
     def take_sample(self, sample: probe.Sample) -> None:
         """Add a sample to the batch whose logits it was drawn from."""
+        is_first = self.take_readiness(sample.sampler)
         lane = self.lanes.lane(sample.context)
         if lane.batch is None and self.latest and self.latest.batch and not self.latest.batch.is_hooked:
             self.latest.context = lane.context  # Only now is it known which context those passes belong to.
@@ -143,7 +158,7 @@ class ProbedProcess:
         if lane.batch is None or place is None:
             return
         span, position = place
-        draw = Draw(span, position, self.number_of(sample.sampler), sample.start, sample.end, sample.is_last)
+        draw = Draw(span, position, self.number_of(sample.sampler), sample.start, sample.end, sample.is_last, is_first)
         if lane.is_open:
             lane.batch.draws.append(draw)
         elif lane.requests:

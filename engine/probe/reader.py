@@ -48,6 +48,7 @@ class ProbeReader:
         if from_now_on:
             ring.skip_the_past()
             probed.take(Gap())
+            probed.lanes.silent_since = time.monotonic_ns()
         try:
             process = psutil.Process(ring.pid)
         except psutil.Error:
@@ -67,13 +68,15 @@ class ProbeReader:
         has_ended = for_the_last_time or (not data and not tap.is_alive)
         if has_ended:  # It may have written more just before it ended.
             data += tap.ring.take()
+        if dropped := tap.ring.take_dropped_passes():
+            tap.probed.lanes.silent_since = None
         for record in read_records(data):
             tap.probed.take(record)
         for message in tap.probed.lanes.take_output(now_ns, has_ended=has_ended):
             yield replace(message, pid=tap.ring.pid) if isinstance(message, ModelLoaded) else message
         if data:
             self.busiest = tap
-        self.dropped_passes += tap.ring.take_dropped_passes() + tap.probed.lanes.take_lost_passes()
+        self.dropped_passes += dropped + tap.probed.lanes.take_lost_passes()
         if tap.probed.needs_descriptions:
             tap.probed.needs_descriptions = False
             tap.ring.ask_for_descriptions()

@@ -103,7 +103,7 @@ class Requests:
                 progress = self.take_up(fork, sequence, raw, batch)
                 goes_on = True
             elif progress is None or not self.continues(progress, raw, draws):
-                progress = self.begin(sequence, raw, batch)
+                progress = self.begin(sequence, raw, batch, is_surely_new=bool(draws) and draws[0].is_first)
             elif progress in before:
                 goes_on = True
             spans.append(self.advance(progress, raw, draws, batch))
@@ -145,8 +145,11 @@ class Requests:
             return draws[0].sampler == progress.sampler
         return span.position == progress.next_position and span.tokens == 1
 
-    def begin(self, sequence: int, span: RawSpan, batch: Batch) -> RequestProgress:
-        """Start a new request in a sequence. What lies before its first span came from the cache."""
+    def begin(self, sequence: int, span: RawSpan, batch: Batch, *, is_surely_new: bool = False) -> RequestProgress:
+        """Start a new request in a sequence. What lies before its first span came from the cache.
+
+        After a gap, a prompt's only uncached token looks like a generated one, unless its sampler has just been reset.
+        """
         if earlier := self.by_sequence.get(sequence):
             self.end(earlier)
             self.replaced.append(earlier)
@@ -162,7 +165,7 @@ class Requests:
         progress = RequestProgress(request, span_start=-1, next_position=span.position, latest_ns=arrived_ns)
         progress.is_generating = self.may_lack_prompts and span.tokens == 1
         if self.is_after_gap and span.position > 0:
-            progress.is_generating = span.outputs == span.tokens
+            progress.is_generating = span.outputs == span.tokens and not is_surely_new
             # The rest of a prompt looks like a new one with a cached start, but no sampler is made ready for it.
             may_be_a_rest = batch.is_hooked and not batch.has_new_sampler
             progress.is_partly_seen = progress.is_generating or may_be_a_rest

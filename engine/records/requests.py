@@ -38,8 +38,8 @@ class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_on
 
     @property
     def ttft_ms(self) -> float | None:
-        """The time to the first token."""
-        if self.first_token_ns is None or self.is_polled:
+        """The time to the first token. llama-bench generates without a prompt, and then has none."""
+        if self.first_token_ns is None or self.is_polled or self.prompt_tokens == 0:
             return None
         return (self.first_token_ns - self.arrived_ns) / 1e6
 

@@ -1,6 +1,7 @@
 """llmtop run"""
 
 import sys
+from pathlib import Path
 
 import click
 
@@ -9,14 +10,14 @@ from llmtop.commands.watching import Watch, watch, watch_options
 from llmtop.output.terminal import progress_bar
 
 
-def print_variables() -> None:
-    """Print what puts the probe into a program that something else starts."""
-    from engine.probe.build import can_be_preloaded, probe_library
+def print_variables(folder: Path | None) -> None:
+    """Print what puts the probe into a program that something else starts. With a folder, install it there."""
+    from engine.probe.build import can_be_preloaded, install_probe, probe_library
 
     if sys.platform != "linux":
         raise InputError("The probe needs Linux. Here `llmtop attach` shows what can be seen from outside.")
     with progress_bar() as progress:
-        library = probe_library(progress)
+        library = install_probe(folder, progress) if folder else probe_library(progress)
     if not can_be_preloaded(library):
         raise InputError(f"LD_PRELOAD cannot hold the space or colon in {library}. Set LLMTOP_CACHE to another folder.")
     print(f"LD_PRELOAD={library}")
@@ -25,8 +26,15 @@ def print_variables() -> None:
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 @click.option("--print-env", is_flag=True, help="Print the variables that put the probe into a service or a container.")
+@click.option(
+    "--install-probe",
+    "probe_folder",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="Put the probe there for a service, and print its variables. This is safe while the service runs.",
+)
 @watch_options
-def run(command: tuple[str, ...], print_env: bool, options: Watch) -> int:
+def run(command: tuple[str, ...], print_env: bool, probe_folder: Path | None, options: Watch) -> int:
     """Start a server with the probe inside, and see every stage of it.
 
     COMMAND is any program that uses ggml as a shared library. Its clients use it as always, and quitting stops it.
@@ -39,11 +47,12 @@ def run(command: tuple[str, ...], print_env: bool, options: Watch) -> int:
       llmtop run -- ollama serve
       llmtop run --record old.json --no-dashboard -- llama-bench -m model.gguf
     """
-    if print_env:
+    if print_env or probe_folder:
         is_watched = options.record or options.gates.limits or options.duration or options.trace_every
         if command or is_watched or options.redact or options.output.is_chosen:
-            raise click.UsageError("--print-env starts nothing. Give it alone.")
-        print_variables()
+            option = "--install-probe" if probe_folder else "--print-env"
+            raise click.UsageError(f"{option} starts nothing. Give it alone.")
+        print_variables(probe_folder)
         return 0
     if not command:
         raise click.UsageError("Give the program to start after --, as in: llmtop run -- llama-server -m model.gguf.")

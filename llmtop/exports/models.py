@@ -28,15 +28,23 @@ def listed_loads(rows: list[ModelRow]) -> list[ModelRow]:
     return [row for row in rows if row.id in ids]
 
 
+def swept_flags(rows: list[ModelRow]) -> list[str]:
+    """Name the flags whose values differ among the tests of llama-bench."""
+    names = dict.fromkeys(name for row in rows for name in row.flags)
+    return [name for name in names if len({row.flags.get(name) for row in rows}) > 1]
+
+
 def models_table(report: Report) -> Table:
     """List what each load of a model did, if there are several."""
     loads = listed_loads(report.models) if len(report.models) > 1 else []
     has_roles = any(row.role != "main" for row in loads)
     has_passes = report.source.kind != "server"
+    swept = swept_flags(loads) if "llama-bench" in report.source.program else []
     rows = [
         [
             row.short_name,
             f"{DESCRIBED} {row.id}" if row.is_described else str(row.id),
+            " ".join(f"{name} {row.flags[name]}" for name in swept if name in row.flags),
             row.role if has_roles else "",
             number(row.requests, 0),
             f"{row.passes:,}" if has_passes else "",
@@ -51,5 +59,5 @@ def models_table(report: Report) -> Table:
         remarks.append("a main model's time includes its draft's")
     if len(loads) < len(report.models):
         remarks.append(f"JSON has all {len(report.models):,} loads")
-    columns = "<model", "id", "<role", "requests", "passes", "prefill", "decode"
+    columns = "<model", "id", "<setting", "<role", "requests", "passes", "prefill", "decode"
     return Table(f"Models ({'; '.join(remarks)})", columns, rows)

@@ -41,6 +41,10 @@ void *current_context(void) {
     return context_being_decoded;
 }
 
+uint64_t freed_contexts(void) {
+    return contexts_freed;
+}
+
 uint64_t context_events(void) {
     return batches + contexts_freed;
 }

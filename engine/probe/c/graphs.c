@@ -1,8 +1,6 @@
 // Recognises graphs, and describes each structure to llmtop once.
 #include "probe.h"
 
-#include <inttypes.h>
-
 #define OP_NONE 0
 #define FLAG_COMPUTE 16
 #define USAGE_WEIGHTS 1
@@ -18,11 +16,12 @@ static bool has_op(const struct tensor *tensor, const char *name) {
 }
 
 // Shapes are left out of the id, apart from whether a node is empty. So a new batch size or cache length needs no new
-// description. The address of a weight tells models apart, and a node's buffer tells where it runs.
+// description. The address of a weight tells models apart, and a node's buffer tells where it runs. A context
+// with other settings may get the addresses of one that was freed, so each free changes all ids.
 struct outline outline_of(void *graph) {
     struct tensor **nodes = ggml.graph_nodes(graph);
     int count = ggml.graph_n_nodes(graph);
-    struct outline outline = {.id = (uint64_t)count, .rope_node = -1};
+    struct outline outline = {.id = mix(freed_contexts(), (uint64_t)count), .rope_node = -1};
     bool has_product = false;
     for (int place = 0; place < count; place++) {
         const struct tensor *node = nodes[place];
@@ -105,6 +104,14 @@ static void describe_tensor(struct tensor_record *record, struct numbering *numb
     COPY_TEXT(record->buffer_name, name_of_buffer(tensor->buffer));
 }
 
+// Reads a hexadecimal number, and moves past it and the character after it.
+static uintptr_t take_address(const char **text) {
+    static const char digits[] = "0123456789abcdef";
+    uintptr_t address = 0;
+    for (const char *digit; **text && (digit = strchr(digits, *(*text)++));) address = 16 * address + (digit - digits);
+    return address;
+}
+
 // Finds the file that one of the weights is mapped from. Weights that were read into memory have none.
 static void find_model_file(struct graph_record *graph, const struct numbering *numbering,
                             const struct tensor_record *records) {
@@ -113,11 +120,12 @@ static void find_model_file(struct graph_record *graph, const struct numbering *
     char *line = NULL;
     size_t room = 0;
     while (!graph->path[0] && getline(&line, &room, maps) > 0) {
-        uintptr_t start;
-        uintptr_t end;
-        char permissions[5];
+        // A line reads: START-END PERMISSIONS OFFSET DEVICE INODE PATH
         char *path = strchr(line, '/');
-        if (!path || sscanf(line, "%" SCNxPTR "-%" SCNxPTR " %4s", &start, &end, permissions) != 3) continue;
+        if (!path) continue;
+        const char *permissions = line;
+        uintptr_t start = take_address(&permissions);
+        uintptr_t end = take_address(&permissions);
         if (permissions[1] == 'w') continue;
         path[strcspn(path, "\n")] = '\0';
         for (int32_t number = 0; number < numbering->count && !graph->path[0]; number++) {

@@ -56,22 +56,16 @@ static bool is_due_for_stepping(uint64_t graph_id) {
     return every > 0 && ++passes[graph_id % COUNT_OF(passes)] % every == 0;
 }
 
-// Returns NULL if the pass is not to be timed.
+// Returns NULL if the pass cannot be timed.
 static struct pass *begin_pass(void *scheduler, void *graph) {
-    if (!ring_wants_more()) {
-        ring_count_dropped_pass();
-        return NULL;
-    }
+    if (!ring_wants_more()) return NULL;
     struct outline outline = scheduler ? remembered_outline(graph) : outline_of(graph);
     void *context = current_context();
     uint32_t nodes = (uint32_t)ggml.graph_n_nodes(graph);
     uint32_t spans = context || outline.tokens > MOST_SPANS ? 0 : outline.tokens;
     size_t arrays = nodes * (sizeof(struct split) + sizeof(uint64_t)) + spans * sizeof(struct span);
     struct pass *pass = malloc(sizeof *pass + arrays);
-    if (!pass) {
-        ring_count_dropped_pass();
-        return NULL;
-    }
+    if (!pass) return NULL;
     *pass = (struct pass){.nodes = ggml.graph_nodes(graph), .node_count = nodes};
     pass->splits = (struct split *)(pass + 1);
     pass->stamps = (uint64_t *)(pass->splits + nodes);
@@ -146,7 +140,12 @@ HOOK int ggml_graph_compute(void *graph, struct plan *plan) {
     // Where the scheduler is linked statically, as in Ollama before 0.30, this call is all that shows of a pass.
     struct pass *own_pass = is_in_scheduler ? NULL : begin_pass(NULL, graph);
     struct pass *pass = is_in_scheduler ? current_pass : own_pass;
-    if (!pass) return original(graph, plan);
+    if (!pass) {
+        int status = original(graph, plan);
+        // It is counted at its end, so that a reader that has come meanwhile knows that the program was at work.
+        if (!is_in_scheduler) ring_count_dropped_pass();
+        return status;
+    }
     describe_build(caller);
     bool may_stamp = plans_are_known(caller);
     bool has_own_split = !pass->open_split && open_split(pass, graph, "CPU");
@@ -197,12 +196,25 @@ static int step_through(struct pass *pass, void *backend, void *graph, int (*com
     return STATUS_SUCCESS;
 }
 
+// These backends compute a node alike, whether or not they get the rest of its graph. Others need not: "Meta", which
+// `-sm tensor` uses, sums its devices' partial results only between the nodes of one call. And a wait for "RPC" ends
+// when the nodes are sent, so it would time nothing.
+static bool is_safe_to_step(const char *backend) {
+    static const char *const families[] = {"CUDA", "ROCm", "MUSA", "Vulkan"};
+    for (size_t family = 0; family < COUNT_OF(families); family++) {
+        if (strncmp(backend, families[family], strlen(families[family])) == 0) return true;
+    }
+    return false;
+}
+
 // BLAS runs its nodes one by one anyway, so stepping costs it nothing. A device is stepped only when llmtop asks.
 static bool should_step(const struct pass *pass, const char *backend) {
     if (!ggml.graph_view || strcmp(backend, "CPU") == 0) return false;
-    // A wait for a remote device ends when the nodes are sent, and not when they are done. It would time nothing.
-    if (is_remote(backend)) return false;
-    return pass->is_stepped || strcmp(backend, "BLAS") == 0;
+    if (strcmp(backend, "BLAS") == 0) return true;
+    if (!pass->is_stepped) return false;
+    if (is_safe_to_step(backend)) return true;
+    tell_once("Only local CUDA, ROCm, MUSA and Vulkan devices are stepped through, and none under -sm tensor.");
+    return false;
 }
 
 HOOK int ggml_backend_graph_compute_async(void *backend, void *graph) {
@@ -228,7 +240,11 @@ HOOK int ggml_backend_sched_graph_compute_async(void *scheduler, void *graph) {
     int status = original(scheduler, graph);
     is_in_scheduler = false;
     current_pass = NULL;
-    if (pass) end_pass(pass, graph, status);
+    if (pass) {
+        end_pass(pass, graph, status);
+    } else {
+        ring_count_dropped_pass();
+    }
     return status;
 }
 

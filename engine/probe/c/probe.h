@@ -4,6 +4,9 @@
 // The program comes first. So the probe has no constructor and no thread, waits for nothing, holds no lock while an
 // original runs, and only forwards calls once it doubts anything. A C++ exception may pass through any hook, so no
 // state that outlives a call points into the stack.
+//
+// It must load on glibc 2.28, whichever glibc it is built with. So it calls nothing that is newer, or that newer headers
+// rename: stat and its kin, scanf and its kin, and strtol and its kin.
 #pragma once
 
 #define _GNU_SOURCE
@@ -69,7 +72,7 @@ void *find_symbol(const char *name, void *caller);
 
 struct original {
     void *function;    // NULL if no loaded library has it
-    bool is_measured;  // false for a second copy of ggml in the same process, whose layouts may differ
+    bool is_measured;  // false behind another probe, and for a second copy of ggml, whose layouts may differ
 };
 
 // A hook's memory of its originals. A library that is loaded with RTLD_LOCAL has its own, so they go by caller.
@@ -79,7 +82,7 @@ struct originals {
         _Atomic bool is_ready;
         void *caller;  // NULL stands for any caller
         struct original original;
-    } known[16];
+    } known[64];
 };
 
 struct original find_original(struct originals *originals, const char *name, void *caller);
@@ -191,6 +194,7 @@ const char *latest_backend(void);
 
 // The context of the llama_decode that this thread is in, or NULL.
 void *current_context(void);
+uint64_t freed_contexts(void);
 // A count that grows with each batch, and with each context that is freed.
 uint64_t context_events(void);
 void describe_context(void *context, void *caller);

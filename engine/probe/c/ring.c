@@ -11,20 +11,41 @@
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #define RING_BYTES (RING_HEAD_BYTES + RING_CAPACITY)
 #define LOCK_ATTEMPTS 64
+#define MARKS_IN_A_BUCKET 16
+
+#ifdef __GLIBC__
+// glibc's pthread_atfork is a wrapper in its static part, which the probe is not linked with.
+int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void), void *library);
+#define pthread_atfork(prepare, parent, child) __register_atfork(prepare, parent, child, NULL)
+#endif
+
+// The marks of descriptions that the reader has had. In a full bucket, a new one takes the place of the oldest.
+struct bucket {
+    _Atomic uint64_t marks[MARKS_IN_A_BUCKET];
+    _Atomic size_t added;
+};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ring_head *_Atomic ring;
 static _Atomic bool has_gap;
-static _Atomic uint64_t described[1024];  // A collision only has something described twice.
+static struct bucket described[256];
 
 // These are guarded by the lock. The probe keeps its own count of bytes, since the reader could overwrite the ring's.
 static bool was_tried;
 static uint64_t written;
+static int ring_file = -1;
+static struct stat ring_status;
+
+// This is lstat, or fstat if the path is empty. glibc exports neither before 2.33.
+static bool read_status(int file, const char *path, struct stat *status) {
+    return syscall(SYS_newfstatat, file, path, status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) == 0;
+}
 
 // Writers hold the lock for one copy. If its holder is not running, the others drop their records.
 static bool try_lock(void) {
@@ -41,7 +62,7 @@ static void announce(int file) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     struct stat status;
     if (!path || strlen(path) >= sizeof address.sun_path) return;
-    if (lstat(path, &status) != 0 || status.st_uid != geteuid()) return;
+    if (!read_status(AT_FDCWD, path, &status) || status.st_uid != geteuid()) return;
     COPY_TEXT(address.sun_path, path);
 
     union {
@@ -65,15 +86,24 @@ static void announce(int file) {
     close(sender);
 }
 
-// The child of a fork must not write to its parent's ring. It makes its own if it ever computes.
+// The program may have closed the descriptor, and have got its number again for a file of its own.
+static void close_ring_file(void) {
+    struct stat status;
+    bool is_open = ring_file >= 0 && read_status(ring_file, "", &status);
+    if (is_open && status.st_dev == ring_status.st_dev && status.st_ino == ring_status.st_ino) close(ring_file);
+    ring_file = -1;
+}
+
+// The child of a fork must neither write to its parent's ring nor keep it alive. It makes its own if it ever computes.
 static void start_again_in_child(void) {
     struct ring_head *inherited = atomic_exchange(&ring, NULL);
     if (inherited) munmap(inherited, RING_BYTES);
+    close_ring_file();
     pthread_mutex_init(&lock, NULL);
     was_tried = false;
     has_gap = false;
     written = 0;
-    for (size_t slot = 0; slot < COUNT_OF(described); slot++) described[slot] = 0;
+    memset(described, 0, sizeof described);
 }
 
 static bool may_make_a_file_this_large(void) {
@@ -87,11 +117,13 @@ static void create_ring(void) {
     if (!watches_forks || !may_make_a_file_this_large()) return;
     int file = memfd_create("llmtop-probe", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (file < 0) return;
+    if (read_status(file, "", &ring_status)) ring_file = file;
     bool is_sized = fchmod(file, S_IRUSR | S_IWUSR) == 0 && ftruncate(file, RING_BYTES) == 0;
     bool is_sealed = is_sized && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0;
     void *memory = is_sealed ? mmap(NULL, RING_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
     if (memory == MAP_FAILED) {
         close(file);
+        ring_file = -1;
         return;
     }
     // The file stays open, because `llmtop attach` finds it among this process's descriptors.
@@ -170,7 +202,7 @@ uint64_t ring_step_every(void) {
     return every > 0 && now() < head->step_until ? every : 0;
 }
 
-static _Atomic uint64_t *slot_of(uint64_t key) {
+static struct bucket *bucket_of(uint64_t key) {
     return &described[mix(0, key) % COUNT_OF(described)];
 }
 
@@ -179,16 +211,30 @@ static uint64_t mark_of(uint64_t key) {
     return mix(mix(1, key), head ? head->epoch : 0);
 }
 
+static _Atomic uint64_t *find_mark(uint64_t key) {
+    struct bucket *bucket = bucket_of(key);
+    uint64_t mark = mark_of(key);
+    for (size_t place = 0; place < MARKS_IN_A_BUCKET; place++) {
+        if (bucket->marks[place] == mark) return &bucket->marks[place];
+    }
+    return NULL;
+}
+
 bool reader_knows(uint64_t key) {
-    return *slot_of(key) == mark_of(key);
+    return find_mark(key) != NULL;
 }
 
 void reader_learns(uint64_t key) {
-    *slot_of(key) = mark_of(key);
+    struct bucket *bucket = bucket_of(key);
+    bucket->marks[bucket->added++ % MARKS_IN_A_BUCKET] = mark_of(key);
 }
 
+// Two threads may each have added the mark.
 void reader_forgets(uint64_t key) {
-    *slot_of(key) = 0;
+    for (size_t copy = 0; copy < MARKS_IN_A_BUCKET; copy++) {
+        _Atomic uint64_t *mark = find_mark(key);
+        if (mark) *mark = 0;
+    }
 }
 
 void tell_once(const char *sentence) {

@@ -1,6 +1,7 @@
 // Computes small graphs with the real ggml on several threads, while it plays a good, an absent and a hostile reader.
 #define _GNU_SOURCE
 #include <assert.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -12,6 +13,7 @@
 
 #define THREADS 3
 #define NODES 1000  // A pass then takes 8 kB of the ring.
+#define GRAPHS 200  // enough for some to meet in the probe's table
 #define PASSES 800  // for each thread in each round, which together overflow the ring
 
 struct parameters {
@@ -33,17 +35,21 @@ void ggml_backend_free(void *backend);
 
 static _Atomic int working;
 
-static void *compute(void *passes) {
+static void compute_graph(int nodes, intptr_t passes) {
     void *context = ggml_init((struct parameters){.size = 4 << 20});
     void *tensor = ggml_new_tensor_1d(context, 0, 4);
-    for (int node = 0; node < NODES; node++) tensor = ggml_dup(context, tensor);
+    for (int node = 0; node < nodes; node++) tensor = ggml_dup(context, tensor);
     void *graph = ggml_new_graph(context);
     ggml_build_forward_expand(graph, tensor);
     void *backend = ggml_backend_cpu_init();
     ggml_backend_cpu_set_n_threads(backend, 1);
-    for (intptr_t pass = 0; pass < (intptr_t)passes; pass++) assert(ggml_backend_graph_compute(backend, graph) == 0);
+    for (intptr_t pass = 0; pass < passes; pass++) assert(ggml_backend_graph_compute(backend, graph) == 0);
     ggml_backend_free(backend);
     ggml_free(context);
+}
+
+static void *compute(void *passes) {
+    compute_graph(NODES, (intptr_t)passes);
     working--;
     return NULL;
 }
@@ -59,22 +65,32 @@ static struct ring_head *find_ring(void) {
     return start;
 }
 
-// Takes all records, and counts the passes among them.
-static uint64_t drain(struct ring_head *ring) {
+static int count_ring_descriptors(void) {
+    int count = 0;
+    for (int file = 0; file < 64; file++) count += fcntl(file, F_GET_SEALS) > F_SEAL_SEAL;
+    return count;
+}
+
+// Takes all records, and counts those of one kind.
+static uint64_t drain_counting(struct ring_head *ring, enum record_kind kind) {
     const char *records = (char *)ring + RING_HEAD_BYTES;
-    uint64_t passes = 0;
+    uint64_t count = 0;
     uint64_t end = ring->written;
     uint64_t place = ring->read;
     while (place < end) {
         struct record_head head;
         for (size_t byte = 0; byte < sizeof head; byte++) ((char *)&head)[byte] = records[place++ % RING_CAPACITY];
         assert(head.kind >= RECORD_GAP && head.kind <= RECORD_SAMPLER_RETIRED);
-        if (head.kind == RECORD_PASS) passes++;
+        if (head.kind == kind) count++;
         place += head.size;
     }
     assert(place == end);
     ring->read = end;
-    return passes;
+    return count;
+}
+
+static uint64_t drain(struct ring_head *ring) {
+    return drain_counting(ring, RECORD_PASS);
 }
 
 enum reader { ABSENT, GOOD, HOSTILE };
@@ -104,13 +120,20 @@ int main(void) {
     struct ring_head *ring = find_ring();
     assert(ring && drain(ring) == 1);
 
+    for (int round = 0; round < 2; round++) {
+        for (int nodes = 1; nodes <= GRAPHS; nodes++) compute_graph(nodes, 1);
+        assert(drain_counting(ring, RECORD_GRAPH) == (round == 0 ? GRAPHS : 0));
+    }
+
     uint64_t seen = run_round(ring, ABSENT);
     assert(ring->dropped_passes > 0 && seen + ring->dropped_passes == THREADS * PASSES);
     seen += run_round(ring, GOOD);
     assert(ring->written > RING_CAPACITY && seen + ring->dropped_passes == 2 * THREADS * PASSES);
 
+    assert(count_ring_descriptors() == 1);
     pid_t child = fork();
     if (child == 0) {
+        assert(!find_ring() && count_ring_descriptors() == 0);
         compute((void *)5);
         _exit(drain(find_ring()) == 5 ? 0 : 1);
     }

@@ -105,6 +105,25 @@ def test_stepping_gives_a_devices_stages_and_changes_neither_text_nor_speed(tmp_
     assert sum(row["share"] for row in rows.values()) + report["unattributed_share"] == pytest.approx(1)
 
 
+def test_tensors_that_are_split_among_devices_are_timed_but_never_stepped_through(tmp_path):
+    model = write_model(tmp_path / "model.gguf", Spec(width=256, head_size=64, hidden=256))
+    flags = ("-c", 256, "-np", 1, "-ngl", 99, "-sm", "tensor", "-fa", "on", "-fit", "off", "--no-warmup")
+    environment = vulkan_environment() | {"GGML_VK_VISIBLE_DEVICES": "0,0,0,0"}  # one device, four times
+    options = {"ignore_eos": True, "return_tokens": True, "cache_prompt": False}
+    with llama_server(model, *flags, env=environment) as server:
+        expected = Probed(server, None).complete(PROMPT, 8, **options)["tokens"]
+    with probed_llama_server(tmp_path, model, *flags, options=("--trace-every", 1), env=environment) as probed:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while "none under -sm tensor" not in probed.server.log():  # Then stepping has been asked for, and refused.
+            assert probed.complete(PROMPT, 8, **options)["tokens"] == expected
+            assert time.monotonic() < deadline
+
+    assert probed.report["stepping"] is None
+    header, _ = list(probed.recording.stretches())[-1]
+    (device,) = {stage.device for stage in header.stages if stage.name == "device_graph"}
+    assert [placement.device for placement in header.placements] == ["CPU", device]
+
+
 def test_stepping_ends_when_its_reader_falls_silent(tiny, monkeypatch):
     monkeypatch.setattr("engine.probe.ring.STEPPING_LEASE_NS", PATIENCE_SECONDS * 10**9)
     environment = vulkan_environment() | {"LD_PRELOAD": probe_library(lambda *_: None)}

@@ -3,16 +3,20 @@
 import json
 import subprocess
 import sys
+import time
 from itertools import product
 
 import pytest
 
 import llmtop
 from engine.analysis.serving import latest_of_each
+from engine.probe.build import probe_library
+from engine.probe.lanes import LONGEST_UNSEEN_PASS_NS, QUIET_NS
 from scripts.random_models import Spec, write_model
+from tests.attaching import Watching
 from tests.helpers import run, run_json
 from tests.probing import llmtop_run, probed_ollama
-from tests.programs import find_llama_cpp
+from tests.programs import find_llama_cpp, ollama_server, vulkan_environment
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The probe needs Linux.")
 
@@ -43,6 +47,7 @@ def test_llama_bench_is_timed_and_diff_sets_its_stages_side_by_side(tmp_path):
     assert report["source"]["kind"] == "probe" and report["source"]["program"] == "llama-bench"
     assert report["prefill"]["tokens"] == 5 * 48
     assert report["decode"]["tokens"] == 5 * 16
+    assert report["ttft_ms"] is None  # No test has both a prompt and an answer.
     assert report["passes"]["attributed"] == report["passes"]["total"]
     (head,) = [row for row in wide_report["stages"] if row["name"] == "output"]
     assert head["bytes_per_token"] == 32_000 * 256 * 4
@@ -71,6 +76,31 @@ def test_llama_bench_has_the_tokens_that_it_was_asked_for(flags, prompt_tokens, 
     assert (report["prefill"]["tokens"] or 0) == prompt_tokens
     assert report["decode"]["tokens"] == generated_tokens
     assert report["serving"]["generated_tokens"] == generated_tokens
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "values", "passes"),
+    [
+        ("-p 8 -n 4 -ngl 0,99", "-ngl", ["0", "3"], [2 + 8, 2 + 8]),  # The model has two layers and a head.
+        ("-p 0 -n 4 -fa 0,1", "-fa", ["0", "1"], [8, 8]),
+        ("-p 32 -n 0 -ub 8-16*2", "-ub", ["8", "16"], [8, 4]),
+        ("-p 8 -n 4 -ctk f16,bf16 --no-warmup", "-ctk", ["f16", "bf16"], [2 + 8, 2 + 8]),
+        ("-p 8 -n 4 --poll 0 --poll 50", "-n", ["4", "4"], [2 + 8, 2 + 8]),  # No graph shows this setting.
+        ("-p 0 -n 4,6", "-p", ["0", "0"], [8, 12]),
+    ],
+)
+def test_each_setting_of_a_sweep_has_its_own_figures(flags, name, values, passes, tiny, tmp_path, monkeypatch):
+    for variable, value in (vulkan_environment() if "-ngl" in flags else {}).items():
+        monkeypatch.setenv(variable, value)
+    command = [find_llama_cpp("llama-bench"), "-m", tiny, "-t", 1, "-r", 2, *flags.split()]
+    text = run("run", "--record", tmp_path / "sweep.json", "--full", "--", *command).stdout
+    report = run_json("profile", tmp_path / "sweep.json")
+
+    assert [row["flags"][name] for row in report["models"]] == values
+    assert [row["passes"] for row in report["models"]] == passes
+    assert report["passes"]["dropped"] == 0
+    if values[0] != values[1]:
+        assert all(f"  {name} {value} " in text for value in values)
 
 
 def test_a_program_behind_wrappers_is_known_for_what_it_is(tiny):
@@ -113,6 +143,19 @@ def test_ollamas_runners_are_followed(new_engine, tiny, tmp_path):
     assert "null" not in report["engine_info"]["version"]
     assert report["passes"]["attributed"] == report["passes"]["total"] > 0
     assert {"ffn_up", "attn_core", "server"} <= {row["name"] for row in report["stages"]}
+
+
+def test_ollamas_first_request_after_attaching_may_have_all_but_one_token_cached(tiny):
+    body = {"model": "tiny", "prompt": "a b c d", "raw": True, "stream": False, "options": {"num_predict": 6}}
+    with ollama_server(env={"LD_PRELOAD": probe_library()}) as server:
+        server.create("tiny", tiny, num_thread=1, num_ctx=256, temperature=0)
+        server.json("/api/generate", body)
+        watching = Watching(server.process.pid)
+        time.sleep((QUIET_NS + LONGEST_UNSEEN_PASS_NS) / 1e9)  # Only silence tells that no request is under way.
+        answer = server.json("/api/generate", body)
+        (request,) = latest_of_each(watching.finish().requests)
+    assert (request.prompt_tokens, request.generated_tokens) == (answer["prompt_eval_count"], answer["eval_count"])
+    assert request.cached_tokens == request.prompt_tokens - 1
 
 
 def test_a_program_that_fails_gives_its_last_lines(tmp_path):

@@ -59,6 +59,17 @@ def test_attaching_and_leaving_can_be_repeated(probed):
         assert finished_requests(reader.read(for_the_last_time=True)) == [(20, tokens)]
 
 
+def test_the_first_request_after_attaching_may_have_all_but_one_token_cached(probed):
+    generate(probed, 3)
+    for tokens in (5, 1):
+        reader = attach(probed)
+        assert probed.complete(PROMPT, tokens, ignore_eos=True)["timings"]["prompt_n"] == 1
+        messages = list(reader.read(for_the_last_time=True))
+        assert finished_requests(messages) == [(20, tokens)]
+        phases = [message.phase for message in messages if isinstance(message, Step)]
+        assert phases == ["prefill"] + ["decode"] * (tokens - 1)
+
+
 @pytest.mark.parametrize("is_last", [False, True], ids=["more follows", "nothing follows"])
 def test_a_full_ring_drops_and_counts(is_last, probed):
     reader = attach(probed)
