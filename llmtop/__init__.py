@@ -8,12 +8,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from llmtop import shadowing
-
-shadowing.check()
-
-from engine import __version__  # noqa: E402 (only once it is known to be ours)
-from engine.errors import EngineError, InputError, LlmtopError  # noqa: E402
+from llmtop.engine import __version__
+from llmtop.engine.common.errors import EngineError, InputError, LlmtopError
 
 if TYPE_CHECKING:
     from llmtop.api import Diff, Recording, Report, diff, load, profile

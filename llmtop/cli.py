@@ -15,10 +15,10 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from engine import __version__
-from engine.errors import EngineError, InputError, LlmtopError
-from engine.servers.interrupts import treat_hangup_as_termination
 from llmtop.commands import COMMANDS
+from llmtop.engine import __version__
+from llmtop.engine.common.errors import EngineError, InputError, LlmtopError
+from llmtop.engine.servers.interrupts import treat_hangup_as_termination
 from llmtop.options.values import SERVER_URL, file_names
 from llmtop.options.verbosity import VERBOSE_FLAGS, add_verbose_option
 from llmtop.output.terminal import warn
@@ -97,7 +97,7 @@ add_verbose_option(llmtop)
 
 def report_unexpected(error: Exception) -> int:
     """Keep the traceback in the log file, name that file in one line, and return the exit code."""
-    from engine.logs import describe_failure, keep_details, summary_of, traceback_of
+    from llmtop.engine.common.logs import describe_failure, keep_details, summary_of, traceback_of
 
     if isinstance(error, OSError) and error.strerror:
         where = keep_details(traceback_of(error))

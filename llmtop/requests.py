@@ -7,9 +7,9 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 import msgspec
 
-from engine.errors import InputError
-from engine.inference.profiling.spec import RunSpec
-from engine.settings import GPU_LAYER_WORDS, Load, Sampling, Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import GPU_LAYER_WORDS, Load, Sampling, Settings
+from llmtop.engine.inference.profiling.spec import RunSpec
 from llmtop.sizes import expand_size
 
 T = TypeVar("T", bound=msgspec.Struct)

@@ -2,7 +2,7 @@
 
 import re
 
-from engine.errors import InputError
+from llmtop.engine.common.errors import InputError
 
 # Contexts come in powers of two, so a model of "128k" holds 131,072 tokens.
 TOKEN_UNITS = {"k": 1 << 10, "m": 1 << 20}

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
-from engine.servers.meters import cpu_seconds
+from llmtop.engine.servers.meters import cpu_seconds
 from scripts.planting.bed import Bed, Materials, kill_family
 from scripts.served_cost import READ_BYTES, costs_by_round, decode_speed, start_in_terminal
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import click
 
-from engine.bench.benchmark import Method, run_benchmark
-from engine.bench.cells import Cell
-from engine.inference.profiling.peaks import peaks_for
-from engine.model.file import ModelFile
-from engine.model.footprint import footprint
-from engine.model.sources import DEMO, resolve
-from engine.progress import silent
+from llmtop.engine.bench.benchmark import Method, run_benchmark
+from llmtop.engine.bench.cells import Cell
+from llmtop.engine.common.progress import silent
+from llmtop.engine.meters.peaks import peaks_for
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.footprint import footprint
+from llmtop.engine.model.sources import DEMO, resolve
 from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, quantize, write_model
 

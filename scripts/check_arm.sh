@@ -13,5 +13,5 @@ fi
 system="$root/aarch64-conda-linux-gnu/sysroot"
 arm=(qemu-aarch64 -cpu neoverse-n1 -L "$system" -E "LD_LIBRARY_PATH=$root/lib"
     -E "PYTHONPATH=$root/packages" "$root/bin/python3.12")
-"${arm[@]}" -c "from engine.inference.kernels.codegen.target import host_target; assert host_target().name == 'neon-dotprod'"
+"${arm[@]}" -c "from llmtop.engine.kernels.codegen.target import host_target; assert host_target().name == 'neon-dotprod'"
 "${arm[@]}" -m pytest -q tests/engine/inference/kernels tests/engine/inference/architectures

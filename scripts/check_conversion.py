@@ -16,14 +16,14 @@ from typing import Any
 import click
 import numpy as np
 
-from engine.bench.text import SAMPLE_TEXT
-from engine.inference.backends import open_backend
-from engine.model.chat import encode_chat
-from engine.model.file import ModelFile
-from engine.model.sources import resolve
-from engine.model.tokenizer import load_tokenizer
-from engine.progress import silent
-from engine.settings import Settings
+from llmtop.engine.bench.text import SAMPLE_TEXT
+from llmtop.engine.common.progress import silent
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.model.chat import encode_chat
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.sources import resolve
+from llmtop.engine.model.tokenizer import load_tokenizer
 from scripts.random_checkpoints import IDS, VARIANTS, write_checkpoint
 
 STORED = Path(__file__).parents[1] / "tests/data/transformers_logits.json"

@@ -19,11 +19,11 @@ import numpy as np
 import soundfile
 import soxr
 
-from engine.bench.text import SAMPLE_TEXT
-from engine.inference.profiling.loop import Loop
-from engine.inference.profiling.opening import open_loop
-from engine.inference.profiling.speech import hear_first_window
-from engine.progress import silent
+from llmtop.engine.bench.text import SAMPLE_TEXT
+from llmtop.engine.common.progress import silent
+from llmtop.engine.inference.profiling.loop import Loop
+from llmtop.engine.inference.profiling.opening import open_loop
+from llmtop.engine.inference.profiling.speech import hear_first_window
 from llmtop.requests import make_run_spec
 
 THREADS = 2

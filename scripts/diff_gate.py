@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 import llmtop
-from engine.analysis.diff import Diff
+from llmtop.engine.analysis.diff import Diff
 
 SLOWDOWN = 0.15
 THRESHOLD = 0.05

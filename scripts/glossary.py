@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tui.glossary import MEANINGS
+from llmtop.tui.glossary import MEANINGS
 
 PATH = Path(__file__).parent.parent / "docs" / "glossary.md"
 OPENING = """\

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.records.reader import read_recording
-from engine.records.steps import of_phase
-from engine.records.writer import Recorder
+from llmtop.engine.records.reader import read_recording
+from llmtop.engine.records.steps import of_phase
+from llmtop.engine.records.writer import Recorder
 
 DEFAULT_STEPS = 100_000
 DEFAULT_ROUNDS = 5
@@ -27,7 +27,7 @@ BYTES_IN_MAXRSS = 1 if sys.platform == "darwin" else 1024
 # What the dashboard does before it draws a replay's last moment.
 REPLAY_TO_THE_END = """
 import sys, llmtop
-from tui.sources import Replay
+from llmtop.tui.sources import Replay
 replay = Replay(llmtop.load(sys.argv[1]), 1.0)
 replay.to_end()
 """

@@ -15,7 +15,7 @@ from contextlib import suppress
 import httpx
 import psutil
 
-from engine.bench.tune.server import free_port
+from llmtop.engine.bench.tune.server import free_port
 from scripts.served_cost import READ_BYTES, costs_by_round, decode_speed, start_in_terminal
 
 TOKENS = 256

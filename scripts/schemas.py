@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from engine.analysis.diff import Diff
-from engine.analysis.results import Report
-from engine.bench.results import Benchmark
-from engine.bench.tune.results import Tuning
-from engine.bench.verdict import Verification
-from engine.inference.profiling.logits_format import Logits
-from engine.records.layout import Document, Stream
+from llmtop.engine.analysis.diff import Diff
+from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.bench.benchmark_format import Benchmark
+from llmtop.engine.bench.tune.tuning_format import Tuning
+from llmtop.engine.bench.verdict import Verification
+from llmtop.engine.inference.profiling.logits_format import Logits
+from llmtop.engine.records.layout import Document, Stream
 
 FOLDER = Path(__file__).parent.parent / "docs/schemas"
 FORMATS = {

@@ -17,8 +17,8 @@ from rich.style import Style
 from textual.app import App
 
 import llmtop
-from tui.app import Dashboard
-from tui.sources import Replay
+from llmtop.tui.app import Dashboard
+from llmtop.tui.sources import Replay
 
 CELL_WIDTH, CELL_HEIGHT = 9, 18
 VIEWS = {"overview": "1", "layers": "2", "tokens": "3", "roofline": "4", "memory": "5"}

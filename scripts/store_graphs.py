@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import msgspec
 from gguf import GGMLQuantizationType
 
-from engine.ggml.graph import Graph
-from engine.inference.backends.llamacpp.library import Library, load_library
-from engine.inference.backends.llamacpp.nodes import check_layout, read_graph
+from llmtop.engine.ggml.graph import Graph
+from llmtop.engine.inference.backends.llamacpp.library import Library, load_library
+from llmtop.engine.inference.backends.llamacpp.nodes import check_layout, read_graph
 from scripts.random_models import Spec, write_model
 
 FOLDER = Path(__file__).parents[1] / "tests" / "data" / "graphs"

@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 from time import perf_counter_ns
 
-from engine.inference.backends import open_backend
-from engine.inference.backends.interface import Backend
-from engine.model.file import ModelFile
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.inference.backends.interface import Backend
+from llmtop.engine.model.file import ModelFile
 
 TOKENS = 32
 DEFAULT_ROUNDS = 40

@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from engine.bench.load.traffic import Level
-from engine.bench.tune.axes import Axis, Changes, Facts, micro_batch, slot_changes, thread_counts
-from engine.bench.tune.measuring import Goal, Meter
-from engine.bench.tune.results import Tuning, described
-from engine.bench.tune.server import TrialFailed, trial_server
-from engine.bench.tune.usage import Command, Usage
-from engine.machine import default_threads
+from llmtop.engine.bench.load.traffic import Level
+from llmtop.engine.bench.tune.axes import Axis, Changes, Facts, micro_batch, slot_changes, thread_counts
+from llmtop.engine.bench.tune.measuring import Goal, Meter
+from llmtop.engine.bench.tune.server import TrialFailed, trial_server
+from llmtop.engine.bench.tune.tuning_format import Tuning, described
+from llmtop.engine.bench.tune.usage import Command, Usage
+from llmtop.engine.machine.facts import default_threads
 
 BUDGET_SECONDS = 60
 SECONDS_FOR_A_CELL = 15

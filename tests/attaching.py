@@ -5,17 +5,17 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 
-from engine.analysis.polled import total_counted
-from engine.analysis.report import build_report
-from engine.progress import silent
-from engine.records.header import ModelLoaded
-from engine.records.readings import Reading
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.servers.polling import Numbering
-from engine.stream.messages import Finish
-from engine.watch.attach import subject_for
-from engine.watch.producer import ServerProducer
+from llmtop.engine.analysis.polled import total_counted
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.common.progress import silent
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.readings import Reading
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.servers.polling import Numbering
+from llmtop.engine.stream.messages import Finish
+from llmtop.engine.watch.attach import subject_for
+from llmtop.engine.watch.producer import ServerProducer
 from tests.probing import NO_BYTES
 from tests.programs import LOOPBACK
 

@@ -7,8 +7,8 @@ Its matrices are Q8_0, which takes 34 bytes for 32 weights.
 import msgspec
 from msgspec.structs import replace
 
-from engine.ggml.graph import Graph
-from engine.ggml.stages import stages_of
+from llmtop.engine.ggml.graph import Graph
+from llmtop.engine.ggml.stages import stages_of
 from scripts.store_graphs import FOLDER, PASSES
 
 TOKENS = {name: stored_pass.tokens for name, stored_pass in PASSES.items()}

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.inference.backends import open_backend
-from engine.model.file import ModelFile
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.model.file import ModelFile
 
 DATA = Path(__file__).parent / "data"
 COMMAND = str(Path(sys.executable).with_name("llmtop"))

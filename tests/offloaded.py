@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from engine.ggml.times import copy_between
-from engine.records.descriptions import ModelInfo, Placement
-from engine.records.header import ModelLoaded
-from engine.records.readings import DeviceCounters, Reading
-from engine.records.recording import Recording
-from engine.records.stages import SAMPLE, Stage
-from engine.records.steps import Span
+from llmtop.engine.ggml.times import copy_between
+from llmtop.engine.records.descriptions import ModelInfo, Placement
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.readings import DeviceCounters, Reading
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.stages import SAMPLE, Stage
+from llmtop.engine.records.steps import Span
 from tests.synthetic import MS, SERVER_HEADER, server_step
 
 MB = 10**6

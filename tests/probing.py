@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import llmtop
-from engine.analysis.serving import latest_of_each
+from llmtop.engine.analysis.serving import latest_of_each
 from tests.programs import PATIENCE_SECONDS, Server, find_llama_cpp, llama_server, ollama_server
 
 # A random model's byte tokens are no UTF-8, and llama-server answers that with an error.

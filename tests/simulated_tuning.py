@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.bench.load.traffic import Level
-from engine.bench.tune import axes, proof, runner, search, usage
-from engine.bench.tune.measuring import Goal, Meter, Score
-from engine.bench.tune.plan import Plan
-from engine.bench.tune.server import TooSlow
-from engine.progress import silent
-from engine.servers.llama_server import Defaults, Props
+from llmtop.engine.bench.load.traffic import Level
+from llmtop.engine.bench.tune import axes, proof, runner, search, usage
+from llmtop.engine.bench.tune.measuring import Goal, Meter, Score
+from llmtop.engine.bench.tune.plan import TuningPlan
+from llmtop.engine.bench.tune.server import TooSlow
+from llmtop.engine.common.progress import silent
+from llmtop.engine.servers.llama_server import Defaults, Props
 
 HELP = """-t, --threads N  a
 --port PORT  b
@@ -83,7 +83,7 @@ def tune(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Meter, "measure", measure)
         patch.setattr(usage, "output_of", lambda _: HELP)
-        patch.setattr("engine.bench.tune.plan.find_servers", list)
+        patch.setattr("llmtop.engine.bench.tune.plan.find_servers", list)
         patch.setattr(axes, "thread_counts", lambda: [4, 2])
         patch.setattr(proof, "random", random.Random(0))
         patch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: clock.now))
@@ -92,4 +92,4 @@ def tune(
         patch.setattr(runner, "probe_variables", lambda *_: {})
         patch.setattr(runner, "profiled", lambda _: nullcontext(profile))
         goal = Goal(objective, Level(concurrency=clients), requests=clients, prompt_tokens=8, output_tokens=4)
-        return search.tune(Plan(command, goal, budget, tried or {}, kept), silent)
+        return search.tune(TuningPlan(command, goal, budget, tried or {}, kept), silent)

@@ -3,15 +3,15 @@
 import numpy as np
 from msgspec.structs import replace
 
-from engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks
-from engine.records.header import Header, ModelLoaded, Source
-from engine.records.readings import Counters, Reading, SystemLoad
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.records.stages import SAMPLE, Amount, Cost, Stage, TensorInfo
-from engine.records.steps import Candidate, Span, Step, phase_of
-from engine.records.writer import Recorder
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks
+from llmtop.engine.records.header import Header, ModelLoaded, Source
+from llmtop.engine.records.readings import Counters, Reading, SystemLoad
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.stages import SAMPLE, Amount, Cost, Stage, TensorInfo
+from llmtop.engine.records.steps import Candidate, Span, Step, phase_of
+from llmtop.engine.records.writer import Recorder
 
 
 def product(name, group, layer, megabytes):

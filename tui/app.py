@@ -9,21 +9,21 @@ from textual.app import SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 
-from tui.dialogs import PromptBox
-from tui.display import GIVE_WAY_SECONDS, Display
-from tui.keys import KEYS
-from tui.panes.base import next_after
-from tui.panes.heatmap import CellChosen
-from tui.panes.log import Log
-from tui.panes.output import TokenPicked
-from tui.panes.requests import PassPicked
-from tui.panes.spike import Spike
-from tui.sources import Live, Replay
-from tui.views import View
+from llmtop.tui.dialogs import PromptBox
+from llmtop.tui.display import GIVE_WAY_SECONDS, Display
+from llmtop.tui.keys import KEYS
+from llmtop.tui.panes.base import next_after
+from llmtop.tui.panes.heatmap import CellChosen
+from llmtop.tui.panes.log import Log
+from llmtop.tui.panes.output import TokenPicked
+from llmtop.tui.panes.requests import PassPicked
+from llmtop.tui.panes.spike import Spike
+from llmtop.tui.sources import Live, Replay
+from llmtop.tui.views import View
 
 
 class Dashboard(Display):
-    """Has an action for each key in `tui.keys`, and refuses those that its source does not provide for."""
+    """Has an action for each key in `llmtop.tui.keys`, and refuses those that its source does not provide for."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         *(key.binding for key in KEYS),

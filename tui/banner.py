@@ -3,11 +3,11 @@
 from rich.console import Console
 from rich.text import Text
 
-from engine.analysis.verdict import STATES
-from tui.glyphs import fit
-from tui.moment import Window
-from tui.palette import Palette
-from tui.text import printable
+from llmtop.engine.analysis.verdict import STATES
+from llmtop.tui.glyphs import fit
+from llmtop.tui.moment import Window
+from llmtop.tui.palette import Palette
+from llmtop.tui.text import printable
 
 MARK = "▌ "
 

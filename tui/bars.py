@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from engine.analysis.wording import counted
-from tui.glyphs import fit, spread, those_that_fit
-from tui.history import History
-from tui.moment import Window
-from tui.palette import Palette
-from tui.progress_line import progress_line
-from tui.sources import Source
-from tui.text import printable
+from llmtop.engine.analysis.wording import counted
+from llmtop.tui.glyphs import fit, spread, those_that_fit
+from llmtop.tui.history import History
+from llmtop.tui.moment import Window
+from llmtop.tui.palette import Palette
+from llmtop.tui.progress_line import progress_line
+from llmtop.tui.sources import Source
+from llmtop.tui.text import printable
 
 WIDE_TERMINAL = 100
 LEAST_WIDTH_FOR_THE_ADDRESS = 120

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from engine.analysis.results import Device, Stepping
-from engine.analysis.wording import counted
-from tui.text import figure, percent
+from llmtop.engine.analysis.report_format import Device, Stepping
+from llmtop.engine.analysis.wording import counted
+from llmtop.tui.text import figure, percent
 
 
 def ranges(numbers: Iterable[int]) -> str:

@@ -8,24 +8,24 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.screen import Screen
 
-from engine.records.recording import Recording
-from tui import bars
-from tui.banner import banner
-from tui.help import Help
-from tui.keyboard import INPUT_HAS_ARRIVED
-from tui.keys import Key, all_keys
-from tui.moment import Baseline, Moment, Window
-from tui.painting import lay_out_now, paint_now
-from tui.panes.base import Lines, Pane
-from tui.panes.findings import Findings
-from tui.panes.log import Log
-from tui.raising import RaisingApp
-from tui.slowest import SlowestTokens
-from tui.sources import Source
-from tui.text import printable
-from tui.themes import PALETTES, THEMES
-from tui.views import View, make_views
-from tui.window_cache import WindowCache
+from llmtop.engine.records.recording import Recording
+from llmtop.tui import bars
+from llmtop.tui.banner import banner
+from llmtop.tui.help import Help
+from llmtop.tui.keyboard import INPUT_HAS_ARRIVED
+from llmtop.tui.keys import Key, all_keys
+from llmtop.tui.moment import Baseline, Moment, Window
+from llmtop.tui.painting import lay_out_now, paint_now
+from llmtop.tui.panes.base import Lines, Pane
+from llmtop.tui.panes.findings import Findings
+from llmtop.tui.panes.log import Log
+from llmtop.tui.raising import RaisingApp
+from llmtop.tui.slowest import SlowestTokens
+from llmtop.tui.sources import Source
+from llmtop.tui.text import printable
+from llmtop.tui.themes import PALETTES, THEMES
+from llmtop.tui.views import View, make_views
+from llmtop.tui.window_cache import WindowCache
 
 REDRAW_SECONDS = 0.4
 READING_SECONDS = 1.0

@@ -4,7 +4,7 @@ A pane lists its own terms in `TERMS`, and the help shows their meanings. `pytho
 them to docs/glossary.md.
 """
 
-from engine.analysis.roofline import GRADES
+from llmtop.engine.analysis.roofline import GRADES
 
 # As in "A from 80%, B from 65%". The lowest grade has no limit.
 GRADE_LIMITS = ", ".join(f"{grade} from {least:.0%}" for grade, least in GRADES.items() if least)

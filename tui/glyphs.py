@@ -6,7 +6,7 @@ from itertools import pairwise
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from tui.palette import Palette
+from llmtop.tui.palette import Palette
 
 LEVELS = " ▁▂▃▄▅▆▇█"
 DOTS = " ⣀⣀⣤⣤⣶⣶⣿⣿"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from tui.glossary import MEANINGS
-from tui.moment import Moment
-from tui.panes.base import Pane
+from llmtop.tui.glossary import MEANINGS
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane
 
 NAMES_WIDTH = 9
 LONGEST_LINE = 130

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from engine.records.header import Header, ModelLoaded
-from engine.records.readings import DeviceCounters, Reading
-from engine.records.recording import Record, Recording
-from engine.records.requests import Request
-from engine.records.steps import SETUP_PHASES, Step
-from tui.tally import Tally
+from llmtop.engine.records.header import Header, ModelLoaded
+from llmtop.engine.records.readings import DeviceCounters, Reading
+from llmtop.engine.records.recording import Record, Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import SETUP_PHASES, Step
+from llmtop.tui.tally import Tally
 
 KEPT_STEPS = 4096
 KEPT_REQUESTS = 512

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from textual.binding import Binding
 
-from engine.records.header import Feature
+from llmtop.engine.records.header import Feature
 
 # What a source can be told to do. Live, these follow from the commands that its producer obeys.
 # Some are what the records turn out to hold: readings without steps, speeds in them, flags, notes, placements, sensors.

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, takewhile
 
-from engine.analysis.diff import shared_partition
-from engine.analysis.memory import memory_use
-from engine.analysis.phases import latency, tokens_per_second, undisturbed
-from engine.analysis.report import Analysis, main_stretch
-from engine.analysis.results import MemoryUse, Phase, Report, Serving
-from engine.analysis.serving import serving
-from engine.analysis.totals import Totals
-from engine.records.header import Header
-from engine.records.readings import Counters, SystemLoad
-from engine.records.recording import Recording
-from engine.records.stages import DEVICE_GRAPH, Stage
-from engine.records.steps import Step, of_phase
-from tui.history import KEPT_STEPS, Entry, History
-from tui.palette import Palette
-from tui.recent import RECENT_NS, judge
+from llmtop.engine.analysis.diff import shared_partition
+from llmtop.engine.analysis.memory import memory_use
+from llmtop.engine.analysis.phases import latency, tokens_per_second, undisturbed
+from llmtop.engine.analysis.report import Analysis, main_stretch
+from llmtop.engine.analysis.report_format import MemoryUse, Phase, Report, Serving
+from llmtop.engine.analysis.serving import serving
+from llmtop.engine.analysis.totals import Totals
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.readings import Counters, SystemLoad
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.stages import DEVICE_GRAPH, Stage
+from llmtop.engine.records.steps import Step, of_phase
+from llmtop.tui.history import KEPT_STEPS, Entry, History
+from llmtop.tui.palette import Palette
+from llmtop.tui.recent import RECENT_NS, judge
 
 WINDOW_STEPS = 256
 WINDOW_READINGS = 120  # that figures and findings come from; graphs reach further back

@@ -4,8 +4,8 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from engine.progress import ByteCount
-from tui.text import size
+from llmtop.engine.common.progress import ByteCount
+from llmtop.tui.text import size
 
 WINDOW_SECONDS = 20.0  # A network's speed changes, so only the latest progress predicts the rest.
 SHORTEST_SECONDS = 1.0  # An estimate from less than this would jump about.

@@ -7,13 +7,13 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import DataTable, Static
 
-from engine.model.stores import Found, find_models
-from engine.records.layout import recent_recordings
-from engine.servers.discovery import Server, find_servers
-from tui.glyphs import fit
-from tui.raising import RaisingApp
-from tui.text import printable, size
-from tui.themes import THEMES
+from llmtop.engine.model.stores import Found, find_models
+from llmtop.engine.records.layout import recent_recordings
+from llmtop.engine.servers.discovery import Server, find_servers
+from llmtop.tui.glyphs import fit
+from llmtop.tui.raising import RaisingApp
+from llmtop.tui.text import printable, size
+from llmtop.tui.themes import THEMES
 
 NOTE = "Watch a running server, or profile a model in llmtop's own loop."
 LEAST_NAME_WIDTH = 12

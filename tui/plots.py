@@ -8,8 +8,8 @@ from typing import Any
 import plotext
 from rich.text import Text
 
-from tui.palette import DARK, Palette
-from tui.text import printable
+from llmtop.tui.palette import DARK, Palette
+from llmtop.tui.text import printable
 
 Series = tuple[Sequence[float], Sequence[float]]
 LEAST_WIDTH = 16

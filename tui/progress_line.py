@@ -3,10 +3,10 @@
 from rich.cells import cell_len
 from rich.text import Text
 
-from tui.glyphs import fit, gauge
-from tui.pace import Pace
-from tui.palette import Palette
-from tui.text import printable
+from llmtop.tui.glyphs import fit, gauge
+from llmtop.tui.pace import Pace
+from llmtop.tui.palette import Palette
+from llmtop.tui.text import printable
 
 LONGEST_GAUGE = 30  # cells
 SHORTEST_GAUGE = 6  # A shorter one would tell too little, and is left out.

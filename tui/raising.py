@@ -16,7 +16,7 @@ from rich.console import Console, RenderableType
 from textual.app import App
 from textual.worker import WorkerFailed
 
-from tui.keyboard import read_keys_promptly
+from llmtop.tui.keyboard import read_keys_promptly
 
 Result = TypeVar("Result")
 INTERRUPTED = 130

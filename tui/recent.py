@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from engine.analysis.findings import find
-from engine.analysis.report import Analysis
-from engine.analysis.results import Report
-from engine.analysis.symptoms import measure_symptoms
-from engine.analysis.verdict import verdict_on
-from engine.records.header import Header, ModelLoaded
-from engine.records.recording import Recording
-from engine.records.steps import Step
+from llmtop.engine.analysis.findings import find
+from llmtop.engine.analysis.report import Analysis
+from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.analysis.symptoms import measure_symptoms
+from llmtop.engine.analysis.verdict import verdict_on
+from llmtop.engine.records.header import Header, ModelLoaded
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.steps import Step
 
 RECENT_NS = 15 * 10**9  # how far back the findings on screen look
 # These causes show only from one request to the next, and a slow server needs minutes for a few requests.

@@ -2,10 +2,10 @@
 
 import statistics
 
-from engine.analysis.phases import undisturbed
-from engine.records.steps import Step
-from tui.history import History
-from tui.text import figure
+from llmtop.engine.analysis.phases import undisturbed
+from llmtop.engine.records.steps import Step
+from llmtop.tui.history import History
+from llmtop.tui.text import figure
 
 
 def places_by_time(history: History) -> list[int]:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from engine.analysis.wording import counted
-from engine.records.requests import Request
-from tui.text import figure
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.records.requests import Request
+from llmtop.tui.text import figure
 
 
 @dataclass

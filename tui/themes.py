@@ -2,7 +2,7 @@
 
 from textual.theme import Theme
 
-from tui.palette import DARK, LIGHT, Palette
+from llmtop.tui.palette import DARK, LIGHT, Palette
 
 
 def theme_of(name: str, palette: Palette) -> Theme:

@@ -5,32 +5,32 @@ from collections.abc import Sequence
 from textual import containers
 from textual.widget import Widget
 
-from engine.records.header import Feature
-from tui.keys import Ability
-from tui.panes.base import Pane
-from tui.panes.candidates import Candidates
-from tui.panes.detail import Detail
-from tui.panes.device_memory import DeviceMemory
-from tui.panes.devices import DeviceTime, LayerMap, Power
-from tui.panes.experts import Experts
-from tui.panes.findings import Findings
-from tui.panes.heatmap import CellChosen, Heatmap
-from tui.panes.lanes import Lanes
-from tui.panes.log import Log
-from tui.panes.memory import Memory
-from tui.panes.output import Output, Tokens
-from tui.panes.pressure import Cores, Faults, Projection
-from tui.panes.process import CpuTime, Process
-from tui.panes.rates import Rates
-from tui.panes.requests import RequestChosen, Requests
-from tui.panes.roofline import Roofline
-from tui.panes.serving import Serving
-from tui.panes.setup import Flags, Unseen, UnseenForRequests
-from tui.panes.speed import Speed
-from tui.panes.spike import Spike
-from tui.panes.stacks import LatencyByPosition, TimeByLayer
-from tui.panes.stages import Stages
-from tui.panes.traffic import Traffic
+from llmtop.engine.records.header import Feature
+from llmtop.tui.keys import Ability
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.panes.candidates import Candidates
+from llmtop.tui.panes.detail import Detail
+from llmtop.tui.panes.device_memory import DeviceMemory
+from llmtop.tui.panes.devices import DeviceTime, LayerMap, Power
+from llmtop.tui.panes.experts import Experts
+from llmtop.tui.panes.findings import Findings
+from llmtop.tui.panes.heatmap import CellChosen, Heatmap
+from llmtop.tui.panes.lanes import Lanes
+from llmtop.tui.panes.log import Log
+from llmtop.tui.panes.memory import Memory
+from llmtop.tui.panes.output import Output, Tokens
+from llmtop.tui.panes.pressure import Cores, Faults, Projection
+from llmtop.tui.panes.process import CpuTime, Process
+from llmtop.tui.panes.rates import Rates
+from llmtop.tui.panes.requests import RequestChosen, Requests
+from llmtop.tui.panes.roofline import Roofline
+from llmtop.tui.panes.serving import Serving
+from llmtop.tui.panes.setup import Flags, Unseen, UnseenForRequests
+from llmtop.tui.panes.speed import Speed
+from llmtop.tui.panes.spike import Spike
+from llmtop.tui.panes.stacks import LatencyByPosition, TimeByLayer
+from llmtop.tui.panes.stages import Stages
+from llmtop.tui.panes.traffic import Traffic
 
 UNPROVIDED = "-unprovided"  # a CSS class
 

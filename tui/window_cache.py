@@ -1,7 +1,7 @@
 """Keeps the analysis that is on screen for as long as it holds."""
 
-from tui.moment import Glance, Window
-from tui.sources import Source
+from llmtop.tui.moment import Glance, Window
+from llmtop.tui.sources import Source
 
 
 class WindowCache:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from engine.model.footprint import Footprint
-from engine.records.descriptions import Peaks
-from engine.settings import MAX_CONTEXT
+from llmtop.engine.common.settings import MAX_CONTEXT
+from llmtop.engine.model.footprint import Footprint
+from llmtop.engine.records.descriptions import Peaks
 
 USUAL_LENGTHS = (1 << 10, 4 << 10, 8 << 10, 32 << 10, 128 << 10)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.records.stages import Amount, Stage
-from engine.records.steps import Step
+from llmtop.engine.records.stages import Amount, Stage
+from llmtop.engine.records.steps import Step
 
 NO_WINDOW = 1 << 40
 

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from engine.analysis.results import Device
-from engine.analysis.totals import Totals, ratio
-from engine.records.descriptions import Placement
-from engine.records.readings import DeviceCounters
-from engine.records.stages import HOST
+from llmtop.engine.analysis.report_format import Device
+from llmtop.engine.analysis.totals import Totals, ratio
+from llmtop.engine.records.descriptions import Placement
+from llmtop.engine.records.readings import DeviceCounters
+from llmtop.engine.records.stages import HOST
 
 COPY_STAGE = re.compile(r"copy (.+)→(.+)")
 NOT_LOCAL_GPUS = ("CPU", "RPC", "BLAS")  # how ggml's names of all other devices begin

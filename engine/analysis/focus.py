@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from engine.errors import InputError
-from engine.records.stages import Stage
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.stages import Stage
 
 if TYPE_CHECKING:
-    from engine.analysis.results import Hotspot
+    from llmtop.engine.analysis.report_format import Hotspot
 
 FOCI = ("all", "attn", "mlp", "matmul", "embedding")
 ALIASES = {"attention": "attn", "ffn": "mlp", "gemm": "matmul", "embed": "embedding"}

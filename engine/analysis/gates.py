@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:  # the command line reads GATES for its help, and must start quickly
-    from engine.analysis.results import Report
+    from llmtop.engine.analysis.report_format import Report
 
 
 class Gate(NamedTuple):
@@ -32,7 +32,7 @@ GATES = {
 
 def apply_gates(report: "Report", limits: Mapping[str, float]) -> None:
     """Add an assertion to the report for each limit, and set `report.passed`."""
-    from engine.analysis.results import Assertion
+    from llmtop.engine.analysis.report_format import Assertion
 
     for name, expected in limits.items():
         gate = GATES[name]

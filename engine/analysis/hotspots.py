@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from engine.analysis.focus import in_focus
-from engine.analysis.results import Bound, Hotspot, Layer
-from engine.analysis.totals import Totals, ratio
-from engine.records.descriptions import Peaks
-from engine.records.stages import HOST, Stage
+from llmtop.engine.analysis.focus import in_focus
+from llmtop.engine.analysis.report_format import Bound, Hotspot, Layer
+from llmtop.engine.analysis.totals import Totals, ratio
+from llmtop.engine.records.descriptions import Peaks
+from llmtop.engine.records.stages import HOST, Stage
 
 K = TypeVar("K", bound=Hashable)
 FLOAT_TYPES = ("F32", "F16", "BF16")

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from engine.analysis.context_cost import ContextCost, ceiling, largest_context
-from engine.analysis.offload import GpuFit, fit_on
-from engine.model.file import ModelFile
-from engine.model.footprint import cache_reads, footprint
-from engine.model.summary import describe_model
-from engine.model.windows import sliding_windows
-from engine.records.descriptions import ModelInfo, Peaks
-from engine.records.readings import DeviceCounters
+from llmtop.engine.analysis.context_cost import ContextCost, ceiling, largest_context
+from llmtop.engine.analysis.offload import GpuFit, fit_on
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.footprint import cache_reads, footprint
+from llmtop.engine.model.summary import describe_model
+from llmtop.engine.model.windows import sliding_windows
+from llmtop.engine.records.descriptions import ModelInfo, Peaks
+from llmtop.engine.records.readings import DeviceCounters
 
 
 class TensorRow(Struct):

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from engine.analysis.results import MemoryUse
-from engine.analysis.totals import known_sum, ratio
-from engine.model.windows import cached_positions
-from engine.records.header import Header
-from engine.records.readings import Counters, Reading, SystemLoad
-from engine.records.steps import SETUP_PHASES, Step
+from llmtop.engine.analysis.report_format import MemoryUse
+from llmtop.engine.analysis.totals import known_sum, ratio
+from llmtop.engine.model.windows import cached_positions
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.readings import Counters, Reading, SystemLoad
+from llmtop.engine.records.steps import SETUP_PHASES, Step
 
 
 def last_megabytes(samples: Sequence[Counters | SystemLoad], name: str) -> float | None:

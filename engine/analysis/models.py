@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from engine.analysis.polled import polled_decode, polled_prefill
-from engine.analysis.results import ModelRow, Passes
-from engine.analysis.served_model import loads_of
-from engine.analysis.serving import ended_requests
-from engine.records.readings import Reading
-from engine.records.recording import Recording
-from engine.records.steps import SETUP_PHASES
+from llmtop.engine.analysis.polled import polled_decode, polled_prefill
+from llmtop.engine.analysis.report_format import ModelRow, Passes
+from llmtop.engine.analysis.served_model import loads_of
+from llmtop.engine.analysis.serving import ended_requests
+from llmtop.engine.records.readings import Reading
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.steps import SETUP_PHASES
 
 
 def model_rows(recording: Recording) -> list[ModelRow]:

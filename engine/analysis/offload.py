@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from engine.model.file import ModelFile
-from engine.model.footprint import LOOKED_UP, layer_of
-from engine.records.readings import DeviceCounters
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.footprint import LOOKED_UP, layer_of
+from llmtop.engine.records.readings import DeviceCounters
 
 RESERVE_BYTES = 1 << 30  # for scratch memory and the driver, which shapes do not tell; llama.cpp's --fit leaves as much
 

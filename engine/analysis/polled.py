@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from engine.analysis.results import Phase, Roofline, Serving
-from engine.analysis.roofline import GRADES, grade_of
-from engine.analysis.totals import known_sum, ratio
-from engine.records.header import Header
-from engine.records.readings import Counted, PolledProgress, Reading
+from llmtop.engine.analysis.report_format import Phase, Roofline, Serving
+from llmtop.engine.analysis.roofline import GRADES, grade_of
+from llmtop.engine.analysis.totals import known_sum, ratio
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.readings import Counted, PolledProgress, Reading
 
 NO_PEAKS = "This machine's peaks are not known. Run `llmtop attach --measure-peaks` while the server is idle."
 

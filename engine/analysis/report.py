@@ -8,26 +8,40 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.analysis.devices import Sample, device_rows
-from engine.analysis.findings import find
-from engine.analysis.memory import memory_use
-from engine.analysis.models import add_polled_speeds, add_requests, count_passes, model_rows
-from engine.analysis.phases import by_run, count_runs, describe_phase, latency, timed_passes, undisturbed
-from engine.analysis.polled import correct_by_counters, polled_decode, polled_notes, polled_prefill, polled_roofline
-from engine.analysis.results import Overall, Phase, Report
-from engine.analysis.roofline import roofline
-from engine.analysis.serving import serving, steps_for_clients
-from engine.analysis.spikes import slowest_tokens
-from engine.analysis.stepping import describe_stepping, stepping_notes
-from engine.analysis.symptoms import is_busy, measure_symptoms
-from engine.analysis.totals import Totals, ratio
-from engine.analysis.verdict import verdict_on
-from engine.analysis.wording import counted
-from engine.records.header import Header
-from engine.records.readings import Reading, SystemLoad
-from engine.records.recording import Recording
-from engine.records.steps import GENERATING_PHASES, SETUP_PHASES, Step, not_finite_places, of_phase
-from engine.records.sums import PassSums
+from llmtop.engine.analysis.devices import Sample, device_rows
+from llmtop.engine.analysis.findings import find
+from llmtop.engine.analysis.memory import memory_use
+from llmtop.engine.analysis.models import add_polled_speeds, add_requests, count_passes, model_rows
+from llmtop.engine.analysis.phases import (
+    by_run,
+    count_runs,
+    describe_phase,
+    describe_stepping,
+    latency,
+    stepping_notes,
+    timed_passes,
+    undisturbed,
+)
+from llmtop.engine.analysis.polled import (
+    correct_by_counters,
+    polled_decode,
+    polled_notes,
+    polled_prefill,
+    polled_roofline,
+)
+from llmtop.engine.analysis.report_format import Overall, Phase, Report
+from llmtop.engine.analysis.roofline import roofline
+from llmtop.engine.analysis.serving import serving, steps_for_clients
+from llmtop.engine.analysis.spikes import slowest_tokens
+from llmtop.engine.analysis.symptoms import is_busy, measure_symptoms
+from llmtop.engine.analysis.totals import Totals, ratio
+from llmtop.engine.analysis.verdict import verdict_on
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.readings import Reading, SystemLoad
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.steps import GENERATING_PHASES, SETUP_PHASES, Step, not_finite_places, of_phase
+from llmtop.engine.records.sums import PassSums
 
 SEVERAL_MODELS = (
     "Speeds and stages are one model's, but requests, load and memory cover all in the table of models. "

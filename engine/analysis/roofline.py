@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from engine.analysis.hotspots import roof_ns
-from engine.analysis.results import Phase, Roofline
-from engine.analysis.totals import Totals, ratio
-from engine.records.header import Header
-from engine.records.stages import HOST
+from llmtop.engine.analysis.hotspots import roof_ns
+from llmtop.engine.analysis.report_format import Phase, Roofline
+from llmtop.engine.analysis.totals import Totals, ratio
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.stages import HOST
 
 GRADES = {"A": 0.8, "B": 0.65, "C": 0.5, "D": 0.35, "E": 0.2, "F": 0.0}  # the least efficiency for each
 

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from engine.errors import InputError
-from engine.records.header import ModelLoaded
-from engine.records.recording import Recording
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.recording import Recording
 
 LISTED_NAMES = 8  # in an error
 OPTIONAL_ENDINGS = (".gguf", ":latest")  # A router and Ollama take a name without them.

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from engine.analysis.phases import latency
-from engine.analysis.results import Serving
-from engine.analysis.totals import known_sum, ratio
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.records.steps import SETUP_PHASES, Step
+from llmtop.engine.analysis.phases import latency
+from llmtop.engine.analysis.report_format import Serving
+from llmtop.engine.analysis.totals import known_sum, ratio
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import SETUP_PHASES, Step
 
 TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens", "drafted_tokens", "accepted_tokens")
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.analysis.results import SlowToken
-from engine.analysis.totals import attributed_ns, stage_matrix
-from engine.records.readings import Counters
-from engine.records.stages import Stage
-from engine.records.steps import Step
+from llmtop.engine.analysis.report_format import SlowToken
+from llmtop.engine.analysis.totals import attributed_ns, stage_matrix
+from llmtop.engine.records.readings import Counters
+from llmtop.engine.records.stages import Stage
+from llmtop.engine.records.steps import Step
 
 MEDIAN_SAMPLE = 2048  # steps at most, which bounds the work on a long recording
 UNATTRIBUTED = "unattributed"

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from engine.analysis.polled import progress_in, total_counted
-from engine.analysis.results import Symptoms
-from engine.analysis.serving import latest_of_each
-from engine.analysis.totals import known_sum, ratio
-from engine.records.header import ModelLoaded
-from engine.records.readings import Reading
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.records.steps import Step
+from llmtop.engine.analysis.polled import progress_in, total_counted
+from llmtop.engine.analysis.report_format import Symptoms
+from llmtop.engine.analysis.serving import latest_of_each
+from llmtop.engine.analysis.totals import known_sum, ratio
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.readings import Reading
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Step
 
 BUSY_CORES = 0.2  # from which a process counts as at work
 FAULTS_OF_PAGING = 20  # major ones in a reading

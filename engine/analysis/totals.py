@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from engine.analysis.costs import Costs
-from engine.records.stages import DEVICE_GRAPH, Stage
-from engine.records.steps import Step
-from engine.records.sums import PassSums, StageSums
+from llmtop.engine.analysis.costs import Costs
+from llmtop.engine.records.stages import DEVICE_GRAPH, Stage
+from llmtop.engine.records.steps import Step
+from llmtop.engine.records.sums import PassSums, StageSums
 
 STEPS_AT_A_TIME = 2048  # bounds the memory of a matrix
 

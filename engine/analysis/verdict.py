@@ -1,7 +1,7 @@
 """The sentence that leads a server's report and dashboard."""
 
-from engine.analysis.findings.model import DEEP_ATTENTION_SHARE
-from engine.analysis.results import Report, Symptoms
+from llmtop.engine.analysis.findings.model import DEEP_ATTENTION_SHARE
+from llmtop.engine.analysis.report_format import Report, Symptoms
 
 STATES = {
     "loading": "The server is loading its model.",

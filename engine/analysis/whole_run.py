@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
 
-from engine.analysis.joined_readings import join_readings
-from engine.analysis.phases import last_position
-from engine.analysis.serving import TOKEN_COUNTS, Disturbance, busy_periods, gaps_between_tokens, known
-from engine.analysis.symptoms import counted_symptoms
-from engine.analysis.totals import Totals
-from engine.records.header import Header, ModelLoaded
-from engine.records.readings import Reading
-from engine.records.recording import Record, Recording
-from engine.records.requests import Request
-from engine.records.steps import SETUP_PHASES, Step
-from engine.records.sums import Earlier, PassSums, RequestSums
+from llmtop.engine.analysis.joined_readings import join_readings
+from llmtop.engine.analysis.phases import last_position
+from llmtop.engine.analysis.serving import TOKEN_COUNTS, Disturbance, busy_periods, gaps_between_tokens, known
+from llmtop.engine.analysis.symptoms import counted_symptoms
+from llmtop.engine.analysis.totals import Totals
+from llmtop.engine.records.header import Header, ModelLoaded
+from llmtop.engine.records.readings import Reading
+from llmtop.engine.records.recording import Record, Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import SETUP_PHASES, Step
+from llmtop.engine.records.sums import Earlier, PassSums, RequestSums
 
 KEPT_STEPS = 10_000
 KEPT_REQUESTS = 10_000

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine.errors import InputError
-from engine.settings import AUTO_LAYERS, ENGINES
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import AUTO_LAYERS, ENGINES
 
 LLAMA_BENCH = "llama-bench"
 OLLAMA = "ollama"

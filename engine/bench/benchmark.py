@@ -5,22 +5,22 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from engine.bench import paired
-from engine.bench.cells import Cell
-from engine.bench.leaders import leaders
-from engine.bench.matrix import Bench, describe
-from engine.bench.ollama import borrowed_models
-from engine.bench.recommendation import recommend
-from engine.bench.results import Benchmark, Gate, Result
-from engine.bench.rounds import add_rounds
-from engine.bench.summary import result_of
-from engine.bench.sweeps import sweeps
-from engine.bench.verdict import Verification
-from engine.child import isolated
-from engine.errors import InputError, LlmtopError
-from engine.machine import this_machine
-from engine.progress import Progress
-from engine.settings import Load, Settings
+from llmtop.engine.bench import paired
+from llmtop.engine.bench.benchmark_format import Benchmark, Gate, Result
+from llmtop.engine.bench.cells import Cell
+from llmtop.engine.bench.leaders import leaders
+from llmtop.engine.bench.matrix import Bench, describe
+from llmtop.engine.bench.ollama import borrowed_models
+from llmtop.engine.bench.recommendation import recommend
+from llmtop.engine.bench.rounds import add_rounds
+from llmtop.engine.bench.summary import result_of
+from llmtop.engine.bench.sweeps import sweeps
+from llmtop.engine.bench.verdict import Verification
+from llmtop.engine.common.child import isolated
+from llmtop.engine.common.errors import InputError, LlmtopError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import Load, Settings
+from llmtop.engine.machine.facts import this_machine
 
 BUSY_CORES = 0.4  # when other processes use more than this, the figures get a warning
 
@@ -68,7 +68,7 @@ def measure_quality(
     cells: list[Cell], load: Load, reference: str | None, progress: Progress, warnings: list[str]
 ) -> tuple[str | None, dict[str, Verification]]:
     """Compares each model's answers with a reference model's. Returns that reference, and the results by model."""
-    from engine.bench.verify import verify
+    from llmtop.engine.bench.verify import verify
 
     usable = [cell for cell in cells if cell.model and not cell.error and not cell.is_peer]
     first_cells = {cell.request.model: cell for cell in reversed(usable)}  # Each model keeps its earliest cell.

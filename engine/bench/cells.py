@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from engine.bench.axes import AXES, MODEL, PEERS, Axis, Value, flag_axis, label_of
-from engine.inference.profiling.spec import RunSpec
-from engine.progress import Progress
-from engine.records.descriptions import ModelInfo
+from llmtop.engine.bench.axes import AXES, MODEL, PEERS, Axis, Value, flag_axis, label_of
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.records.descriptions import ModelInfo
 
 
 def known(figures: Iterable[float | None]) -> list[float]:
@@ -134,7 +134,7 @@ def varying(cells: Sequence[Cell]) -> list[Axis]:
     return [axis for axis in axes_of(cells) if len({cell.shown(axis) for cell in cells}) > 1]
 
 
-class Runner(Protocol):
+class CellRunner(Protocol):
     """Measures one cell. Making a runner loads and warms up the model, and its failures are LlmtopErrors."""
 
     def __init__(self, cell: Cell, progress: Progress, timeout: float) -> None: ...

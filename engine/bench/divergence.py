@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from engine.analysis.agreement import Identity, StageError, first_jump, relative_error
-from engine.bench.verdict import Divergence
-from engine.inference.backends.interface import Backend
-from engine.inference.profiling.finite import is_finite
-from engine.progress import Progress
-from engine.records.stages import Stage
+from llmtop.engine.analysis.agreement import Identity, StageError, first_jump, relative_error
+from llmtop.engine.bench.verdict import Divergence
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.inference.backends.interface import Backend
+from llmtop.engine.inference.profiling.finite import is_finite
+from llmtop.engine.records.stages import Stage
 
 WITHOUT_WEIGHTS = ("attn_core", "ffn_act", "residual")  # whose outputs every engine lays out alike
 

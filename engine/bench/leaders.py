@@ -4,11 +4,11 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from engine.analysis.intervals import TimeRatio, student_t
-from engine.bench.cells import Cell
-from engine.bench.paired import from_logarithms, log_ratios
-from engine.bench.recommendation import LEAST_GAIN, load_of
-from engine.bench.results import Leader, Phase
+from llmtop.engine.analysis.intervals import TimeRatio, student_t
+from llmtop.engine.bench.benchmark_format import Leader, Phase
+from llmtop.engine.bench.cells import Cell
+from llmtop.engine.bench.paired import from_logarithms, log_ratios
+from llmtop.engine.bench.recommendation import LEAST_GAIN, load_of
 
 Speeds = Sequence[float | None]  # of one cell, by round
 

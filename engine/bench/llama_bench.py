@@ -7,11 +7,11 @@ import time
 
 import msgspec
 
-from engine.bench.axes import DEPTH, LLAMA_BENCH, PROMPT_TOKENS, Value
-from engine.bench.cells import Cell, Effective, Sample
-from engine.errors import EngineError
-from engine.model.sources import resolve
-from engine.progress import Progress
+from llmtop.engine.bench.axes import DEPTH, LLAMA_BENCH, PROMPT_TOKENS, Value
+from llmtop.engine.bench.cells import Cell, Effective, Sample
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.model.sources import resolve
 
 logger = logging.getLogger(__name__)
 

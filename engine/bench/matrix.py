@@ -6,21 +6,21 @@ from contextlib import suppress
 
 import psutil
 
-from engine.bench.axes import LLAMA_BENCH, OLLAMA
-from engine.bench.cells import Cell, Runner
-from engine.bench.llama_bench import LlamaBench
-from engine.bench.ollama import Ollama
-from engine.bench.resident import Resident
-from engine.errors import LlmtopError
-from engine.machine import free_memory
-from engine.model.file import ModelFile
-from engine.model.footprint import footprint
-from engine.model.sources import resolve
-from engine.model.summary import describe_model
-from engine.progress import Progress
-from engine.settings import DEFAULT_CONTEXT
+from llmtop.engine.bench.axes import LLAMA_BENCH, OLLAMA
+from llmtop.engine.bench.cells import Cell, CellRunner
+from llmtop.engine.bench.llama_bench import LlamaBench
+from llmtop.engine.bench.ollama import Ollama
+from llmtop.engine.bench.resident import Resident
+from llmtop.engine.common.errors import LlmtopError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import DEFAULT_CONTEXT
+from llmtop.engine.machine.facts import free_memory
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.footprint import footprint
+from llmtop.engine.model.sources import resolve
+from llmtop.engine.model.summary import describe_model
 
-PEER_RUNNERS: dict[str, type[Runner]] = {LLAMA_BENCH: LlamaBench, OLLAMA: Ollama}
+PEER_RUNNERS: dict[str, type[CellRunner]] = {LLAMA_BENCH: LlamaBench, OLLAMA: Ollama}
 PROCESS_BYTES = 300 << 20  # allowed for Python, the libraries and the buffers of one cell
 WEIGHT_COPIES = 2  # llama.cpp may copy the weights that it has mapped
 SHARE_OF_MEMORY = 0.7  # of what is free at the start, for all loaded cells together
@@ -63,7 +63,7 @@ class Bench:
         self.cells = cells
         self.progress = progress
         self.timeout = timeout
-        self.loaded: dict[Cell, Runner] = {}
+        self.loaded: dict[Cell, CellRunner] = {}
         self.budget = SHARE_OF_MEMORY * free_memory()  # bytes
         self.idle_loads: list[float] = []  # cores kept busy by others, while no cell ran
         self.finished_rounds = 0
@@ -79,7 +79,7 @@ class Bench:
         _, runner = self.loaded.popitem()
         runner.close()
 
-    def runner(self, cell: Cell) -> Runner:
+    def runner(self, cell: Cell) -> CellRunner:
         """Returns the runner of a cell, which is loaded first if need be."""
         if cell not in self.loaded:
             while self.loaded and not self.has_room_for(cell):

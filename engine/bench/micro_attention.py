@@ -8,15 +8,15 @@ import numpy as np
 from msgspec import Struct
 from threadpoolctl import threadpool_limits
 
-from engine.child import Link
-from engine.inference.kernels.attention import TILE, attention, naive_attention
-from engine.inference.kernels.codegen.compiler import compiler_for
-from engine.inference.kernels.codegen.target import host_target
-from engine.inference.kernels.kv_cache import kv_store
-from engine.inference.kernels.pool import Pool
-from engine.inference.kernels.program import Program
-from engine.inference.kernels.tape import Plan, Tape
-from engine.machine import this_machine
+from llmtop.engine.common.child import Link
+from llmtop.engine.kernels.attention import TILE, attention, naive_attention
+from llmtop.engine.kernels.codegen.compiler import compiler_for
+from llmtop.engine.kernels.codegen.target import host_target
+from llmtop.engine.kernels.kv_cache import kv_store
+from llmtop.engine.kernels.pool import Pool
+from llmtop.engine.kernels.program import Program
+from llmtop.engine.kernels.tape import Tape, TapeSetup
+from llmtop.engine.machine.facts import this_machine
 
 SETTLE_SECONDS = 0.02  # for the other side's idle threads to stop spinning
 
@@ -119,7 +119,7 @@ def time_scenario(case: Scenario, pool: Pool, runs: int) -> Timing:
     scale = case.key_size**-0.5
 
     # One tape fills the KV cache, and is not timed. The other holds attention alone.
-    plan = Plan(pool.compiler.target, pool.threads, case.keys, cache_type=np.float32)
+    plan = TapeSetup(pool.compiler.target, pool.threads, case.keys, cache_type=np.float32)
     filling = Tape(plan, case.keys)
     tape = Tape(plan, case.queries)
     cache = kv_store(filling, k, v, kv_heads)

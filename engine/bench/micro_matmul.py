@@ -9,20 +9,20 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.child import Link
-from engine.inference.backends import open_backend
-from engine.inference.backends.numpy_backend import NumpyBackend
-from engine.inference.kernels import probes
-from engine.inference.kernels.pool import Pool
-from engine.inference.kernels.program import Program
-from engine.inference.kernels.tape import Operation, Tape
-from engine.inference.profiling.finite import are_usable, locate
-from engine.inference.profiling.peaks import best_ns, sweep_bytes
-from engine.inference.profiling.spec import RunSpec
-from engine.machine import this_machine
-from engine.model.file import ModelFile
-from engine.model.sources import resolve
-from engine.records.steps import NotFinite
+from llmtop.engine.common.child import Link
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.inference.backends.numpy_backend import NumpyBackend
+from llmtop.engine.inference.profiling.finite import are_usable, locate
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.kernels import probes
+from llmtop.engine.kernels.pool import Pool
+from llmtop.engine.kernels.program import Program
+from llmtop.engine.kernels.tape import Operation, Tape
+from llmtop.engine.machine.facts import this_machine
+from llmtop.engine.meters.peaks import best_ns, sweep_bytes
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.sources import resolve
+from llmtop.engine.records.steps import NotFinite
 
 
 class Product(Struct):

@@ -12,14 +12,14 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 
-from engine.analysis.totals import ratio
-from engine.bench.axes import OLLAMA, SHARED_AXES, Value
-from engine.bench.cells import Cell, Effective, Sample
-from engine.bench.ollama_api import Answer, LoadedModel, OllamaApi, Reply, whole_parameters
-from engine.bench.ollama_loan import Loan
-from engine.bench.text import SAMPLE_TEXT
-from engine.errors import EngineError
-from engine.progress import Progress
+from llmtop.engine.analysis.totals import ratio
+from llmtop.engine.bench.axes import OLLAMA, SHARED_AXES, Value
+from llmtop.engine.bench.cells import Cell, Effective, Sample
+from llmtop.engine.bench.ollama_api import Answer, LoadedModel, OllamaApi, Reply, whole_parameters
+from llmtop.engine.bench.ollama_loan import Loan
+from llmtop.engine.bench.text import SAMPLE_TEXT
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.progress import Progress
 
 WARMUPS = 2
 ATTEMPTS = 4  # at an answer that does not end early

@@ -12,9 +12,9 @@ from typing import Annotated, Any, NamedTuple
 import httpx
 import msgspec
 
-from engine.bench.time_limit import within
-from engine.errors import EngineError
-from engine.redaction import redacted
+from llmtop.engine.bench.time_limit import within
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.redaction import redacted
 
 logger = logging.getLogger(__name__)
 

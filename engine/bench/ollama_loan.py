@@ -7,8 +7,8 @@ Ollama loads a model again if a request's options differ from those that it was 
 import math
 from datetime import UTC, datetime, timedelta
 
-from engine.bench.ollama_api import LoadedModel, OllamaApi, named, whole_parameters
-from engine.errors import EngineError
+from llmtop.engine.bench.ollama_api import LoadedModel, OllamaApi, named, whole_parameters
+from llmtop.engine.common.errors import EngineError
 
 SMALLEST_DEFAULT_CONTEXT = 4096  # Ollama's default is larger with much GPU memory.
 FOR_EVER = timedelta(days=100 * 365)  # Ollama shows a `keep_alive` of -1 as 292 years.

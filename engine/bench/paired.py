@@ -6,13 +6,13 @@ import statistics
 import time
 from collections.abc import Iterable
 
-from engine.analysis.intervals import TimeRatio, margin_of_mean
-from engine.bench.cells import Cell
-from engine.bench.matrix import Bench
-from engine.bench.resident import Resident
-from engine.bench.results import Gate
-from engine.errors import EngineError
-from engine.machine import fastest_cores
+from llmtop.engine.analysis.intervals import TimeRatio, margin_of_mean
+from llmtop.engine.bench.benchmark_format import Gate
+from llmtop.engine.bench.cells import Cell
+from llmtop.engine.bench.matrix import Bench
+from llmtop.engine.bench.resident import Resident
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.machine.facts import fastest_cores
 
 BLOCK = 24  # pairs of turns, whose trimmed mean is one sample
 TRIMMED = 3  # at each end, so that a stolen time slice moves little

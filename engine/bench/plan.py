@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.bench.axes import (
+from llmtop.engine.bench.axes import (
     ENGINE,
     ENGINE_AXES,
     LLAMA_BENCH,
@@ -20,11 +20,11 @@ from engine.bench.axes import (
     Value,
     flag_axis,
 )
-from engine.bench.cells import Cell
-from engine.errors import InputError
-from engine.inference.profiling.spec import RunSpec
-from engine.machine import default_threads
-from engine.settings import Load, Settings
+from llmtop.engine.bench.cells import Cell
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import Load, Settings
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.machine.facts import default_threads
 
 DEFAULT_LOAD = Load(prompt_tokens=128, tokens=64)
 GATE_LOAD = Load(prompt_tokens=16, tokens=16)  # the verdict comes from the turns, so the runs before them are short
@@ -32,7 +32,7 @@ MAX_CELLS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BenchPlan:
     """What a benchmark is to compare."""
 
     models: Sequence[str] = ()
@@ -53,7 +53,7 @@ class Contender(NamedTuple):
     program: str = ""
 
 
-def with_defaults(plan: Plan) -> tuple[Load, dict[str, Sequence[Value]]]:
+def with_defaults(plan: BenchPlan) -> tuple[Load, dict[str, Sequence[Value]]]:
     """Returns the common load and the values of each axis by name, with defaults where the plan has none."""
     load = plan.load
     defaults: dict[str, Sequence[Value]] = {}
@@ -69,7 +69,7 @@ def with_defaults(plan: Plan) -> tuple[Load, dict[str, Sequence[Value]]]:
     return load, {**defaults, **plan.values, **plan.flags}
 
 
-def list_contenders(plan: Plan, engines: Sequence[Value]) -> list[Contender]:
+def list_contenders(plan: BenchPlan, engines: Sequence[Value]) -> list[Contender]:
     """Returns each model on each engine and binary, and then Ollama's models."""
     contenders = []
     for model in plan.models:
@@ -113,7 +113,7 @@ def make_cell(contender: Contender, settings: Settings, load: Load, choice: Mapp
     return Cell(request, contender.engine, contender.program, flags=flags, given=given)
 
 
-def make_cells(plan: Plan) -> list[Cell]:
+def make_cells(plan: BenchPlan) -> list[Cell]:
     """Returns one cell for each combination of the plan's values, with defaults for what it leaves open."""
     load, values = with_defaults(plan)
     combination_count = math.prod(len(choices) for choices in values.values())

@@ -2,9 +2,9 @@
 
 import shlex
 
-from engine.bench.axes import ENGINE, LOAD_AXES, MODEL, Axis
-from engine.bench.cells import Cell, varying
-from engine.bench.paired import by_rounds
+from llmtop.engine.bench.axes import ENGINE, LOAD_AXES, MODEL, Axis
+from llmtop.engine.bench.cells import Cell, varying
+from llmtop.engine.bench.paired import by_rounds
 
 LEAST_GAIN = 0.03  # a smaller gain is not worth a change of settings
 

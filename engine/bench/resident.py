@@ -10,16 +10,16 @@ from contextlib import contextmanager
 from itertools import cycle
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from engine.bench.cells import Cell, Effective, Sample
-from engine.child import Child, Link
-from engine.errors import EngineError, LlmtopError
-from engine.inference.profiling.spec import RunSpec
-from engine.progress import Progress
-from engine.records.descriptions import ModelInfo
-from engine.settings import Settings
+from llmtop.engine.bench.cells import Cell, Effective, Sample
+from llmtop.engine.common.child import Child, Link
+from llmtop.engine.common.errors import EngineError, LlmtopError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.records.descriptions import ModelInfo
 
 if TYPE_CHECKING:
-    from engine.inference.profiling.loop import Loop
+    from llmtop.engine.inference.profiling.loop import Loop
 
 
 class Run(NamedTuple):
@@ -67,7 +67,7 @@ def endless_turns(loop: "Loop", *, is_speech: bool) -> Iterator[TurnTime]:
 
 def measure_run(loop: "Loop") -> Sample:
     """Runs the load once, and returns its figures."""
-    from engine.analysis.report import Analysis
+    from llmtop.engine.analysis.report import Analysis
 
     header = loop.header(None)
     steps = list(loop.run())
@@ -91,7 +91,7 @@ def measure_run(loop: "Loop") -> Sample:
 def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
     """Loads the model in the child process, and answers commands until the parent closes the link."""
     run_on(cores)  # before the imports, which start threads
-    from engine.inference.profiling.opening import open_loop
+    from llmtop.engine.inference.profiling.opening import open_loop
 
     loop = open_loop(request, link.progress)
     # Stepping would slow one run's prefill.

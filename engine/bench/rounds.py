@@ -4,8 +4,8 @@ Whoever looks at the figures after every round, and stops at the first clear dif
 there. So the looks are planned, and they share the 1% chance of an error equally (Bonferroni's correction).
 """
 
-from engine.bench.leaders import leaders
-from engine.bench.matrix import Bench
+from llmtop.engine.bench.leaders import leaders
+from llmtop.engine.bench.matrix import Bench
 
 LOOKS = (5, 10, 20, 40)  # the numbers of rounds after which the figures may end the benchmark
 FIRST_ROUNDS = LOOKS[0]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-from engine.bench.load.traffic import Level
-from engine.bench.server_cells import Limits, ServerCell
+from llmtop.engine.bench.load.traffic import Level
+from llmtop.engine.bench.server_cells import Limits, ServerCell
 
 COMFORTABLE = Limits(ttft_ms=2000, tpot_ms=100, are_assumed=True)  # for the count of users, where no limit is stated
 GOOD_SHARE = 0.95  # of the requests, at a load that a server holds

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine.analysis.phases import latency
-from engine.analysis.totals import ratio
-from engine.bench.cells import deviation, known
-from engine.bench.load.endpoint import Endpoint
-from engine.bench.load.jobs import Job
-from engine.bench.load.streaming import WHOLE_PROMPT_SHARE, Exchange
-from engine.bench.load.traffic import Level, Traffic
-from engine.bench.results import Latencies, Result
+from llmtop.engine.analysis.phases import latency
+from llmtop.engine.analysis.totals import ratio
+from llmtop.engine.bench.benchmark_format import Latencies, Result
+from llmtop.engine.bench.cells import deviation, known
+from llmtop.engine.bench.load.endpoint import Endpoint
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.bench.load.streaming import WHOLE_PROMPT_SHARE, Exchange
+from llmtop.engine.bench.load.traffic import Level, Traffic
 
 MOST_CAUSES = 10  # of failure, that a result lists
 

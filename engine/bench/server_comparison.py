@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from engine.analysis.intervals import TimeRatio
-from engine.bench.leaders import find_leader
-from engine.bench.paired import gate, paired_ratio
-from engine.bench.results import Benchmark, Gate, Leader, Phase
-from engine.bench.server_cells import ServerCell, Speed, decode_speed, first_token_speed, speeds_by_round
+from llmtop.engine.analysis.intervals import TimeRatio
+from llmtop.engine.bench.benchmark_format import Benchmark, Gate, Leader, Phase
+from llmtop.engine.bench.leaders import find_leader
+from llmtop.engine.bench.paired import gate, paired_ratio
+from llmtop.engine.bench.server_cells import ServerCell, Speed, decode_speed, first_token_speed, speeds_by_round
 
 SPEED_OF_PHASE: dict[Phase, Speed] = {"decode": decode_speed, "prefill": first_token_speed}
 RISK = 0.01  # of blaming B for more failures, when both servers fail equally often

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from engine.bench.load.endpoint import Endpoint
-from engine.bench.load.jobs import Job
-from engine.bench.load.streaming import shortened
-from engine.bench.server_cells import ServerCell, answered
+from llmtop.engine.bench.load.endpoint import Endpoint
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.bench.load.streaming import shortened
+from llmtop.engine.bench.server_cells import ServerCell, answered
 
 
 def about_answers(cell: ServerCell, output_tokens: int) -> Iterator[str]:

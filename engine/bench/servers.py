@@ -9,18 +9,18 @@ from itertools import cycle, product
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from engine.bench.load.endpoint import Endpoint
-from engine.bench.load.jobs import Job
-from engine.bench.load.prompts import Prompts
-from engine.bench.load.traffic import Level, calibrate, send_traffic
-from engine.bench.results import Benchmark
-from engine.bench.server_capacity import capacities
-from engine.bench.server_cells import Limits, ServerCell, output_speed
-from engine.bench.server_comparison import grouped_by_load, judge, server_leaders, speed_ratio
-from engine.bench.server_warnings import warnings_about
-from engine.errors import EngineError
-from engine.machine import this_machine
-from engine.progress import Progress
+from llmtop.engine.bench.benchmark_format import Benchmark
+from llmtop.engine.bench.load.endpoint import Endpoint
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.bench.load.prompts import Prompts
+from llmtop.engine.bench.load.traffic import Level, calibrate, send_traffic
+from llmtop.engine.bench.server_capacity import capacities
+from llmtop.engine.bench.server_cells import Limits, ServerCell, output_speed
+from llmtop.engine.bench.server_comparison import grouped_by_load, judge, server_leaders, speed_ratio
+from llmtop.engine.bench.server_warnings import warnings_about
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.machine.facts import this_machine
 
 LEAST_REQUESTS = 8
 REQUESTS_PER_CLIENT = 4

@@ -1,10 +1,10 @@
 """Sums up the samples of a cell as one row of the results."""
 
-from engine.bench.axes import DELAY, OLLAMA
-from engine.bench.cells import Cell, Effective, deviation, known, mean
-from engine.bench.paired import by_rounds
-from engine.bench.resident import effective_settings
-from engine.bench.results import Result
+from llmtop.engine.bench.axes import DELAY, OLLAMA
+from llmtop.engine.bench.benchmark_format import Result
+from llmtop.engine.bench.cells import Cell, Effective, deviation, known, mean
+from llmtop.engine.bench.paired import by_rounds
+from llmtop.engine.bench.resident import effective_settings
 
 
 def result_of(cell: Cell, baseline: Cell) -> Result:

@@ -5,12 +5,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from engine.analysis.intervals import TimeRatio
-from engine.bench.axes import SWEPT_AXES, Axis
-from engine.bench.cells import Cell, mean, varying
-from engine.bench.interval_text import interval_text
-from engine.bench.paired import by_rounds, paired_ratio
-from engine.bench.results import Point, Sweep
+from llmtop.engine.analysis.intervals import TimeRatio
+from llmtop.engine.bench.axes import SWEPT_AXES, Axis
+from llmtop.engine.bench.benchmark_format import Point, Sweep
+from llmtop.engine.bench.cells import Cell, mean, varying
+from llmtop.engine.bench.interval_text import interval_text
+from llmtop.engine.bench.paired import by_rounds, paired_ratio
 
 LEAST_EFFICIENCY = 0.6  # the least parallel efficiency of a stage that still scales
 LARGE_SHARE = 0.02  # of a token's time; smaller stages are not worth naming

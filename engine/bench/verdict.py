@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from engine.analysis.agreement import Agreement, Tolerance
+from llmtop.engine.analysis.agreement import Agreement, Tolerance
 
 
 class Divergence(Struct):

@@ -9,23 +9,23 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from engine.analysis.agreement import Agreement, Tolerance, agreement, tolerance_for
-from engine.bench.divergence import find_divergence
-from engine.bench.text import SAMPLE_TEXT
-from engine.bench.verdict import Divergence, Verification
-from engine.child import Link
-from engine.errors import InputError
-from engine.inference.backends import open_backend, open_tokenizer
-from engine.inference.profiling.logits import logits_of
-from engine.inference.profiling.logits_format import Logits, Position
-from engine.inference.profiling.prompts import filler, prompt_ids
-from engine.inference.profiling.spec import RunSpec
-from engine.model.file import ModelFile
-from engine.model.sources import resolve
-from engine.model.tokenizer import Tokenizer, load_tokenizer
-from engine.records.layout import is_recording
-from engine.records.names import short_names
-from engine.settings import ENGINES, Load, Settings
+from llmtop.engine.analysis.agreement import Agreement, Tolerance, agreement, tolerance_for
+from llmtop.engine.bench.divergence import find_divergence
+from llmtop.engine.bench.text import SAMPLE_TEXT
+from llmtop.engine.bench.verdict import Divergence, Verification
+from llmtop.engine.common.child import Link
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import ENGINES, Load, Settings
+from llmtop.engine.inference.backends import open_backend, open_tokenizer
+from llmtop.engine.inference.profiling.logits import logits_of
+from llmtop.engine.inference.profiling.logits_format import Logits, Position
+from llmtop.engine.inference.profiling.prompts import filler, prompt_ids
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.sources import resolve
+from llmtop.engine.model.tokenizer import Tokenizer, load_tokenizer
+from llmtop.engine.records.layout import is_recording
+from llmtop.engine.records.names import short_names
 
 BATCH = 32  # each token of a batch holds a row of logits
 FILLER_TOKENS = 64

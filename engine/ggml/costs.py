@@ -7,10 +7,10 @@ whichever pass it was counted from.
 import math
 from collections.abc import Mapping
 
-from engine.ggml.flow import Flow
-from engine.ggml.graph import PRODUCT_OPS, Tensor
-from engine.ggml.naming import Named
-from engine.records.stages import Amount, Cost
+from llmtop.engine.ggml.flow import Flow
+from llmtop.engine.ggml.graph import PRODUCT_OPS, Tensor
+from llmtop.engine.ggml.naming import Named
+from llmtop.engine.records.stages import Amount, Cost
 
 FLOPS_PER_WEIGHT = 2  # a multiplication and an addition
 STREAMED_BYTES = 8  # An element-wise node reads one float32 and writes one, for each element of its result.

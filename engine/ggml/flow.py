@@ -7,8 +7,8 @@ Tensors are given by their index in `Graph.tensors` throughout.
 import re
 from typing import NamedTuple
 
-from engine.ggml.graph import COMPUTE_FLAG, VIEW_OPS, Graph
-from engine.records.stages import HOST
+from llmtop.engine.ggml.graph import COMPUTE_FLAG, VIEW_OPS, Graph
+from llmtop.engine.records.stages import HOST
 
 # The scheduler calls its copy of a tensor on another device "CUDA0#name#0". ggml may cut a long name's end off.
 SCHEDULER_COPY = re.compile(r"[^#]+#([^#]*)(?:#\d*)?")

@@ -12,8 +12,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from engine.ggml.flow import Flow
-from engine.ggml.graph import PRODUCT_OPS
+from llmtop.engine.ggml.flow import Flow
+from llmtop.engine.ggml.graph import PRODUCT_OPS
 
 # "blk.3.attn_q.bias" has a layer and a stem. The blocks of vision and audio encoders start with "v." and "a.".
 WEIGHT_NAME = re.compile(r"(?:(?:[va]\.)?blk\.(?P<layer>\d+)\.)?(?P<stem>.+?)(?:\.(?:weight|bias|scale))?")

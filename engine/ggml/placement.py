@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine.ggml.graph import Graph, Tensor
-from engine.records.descriptions import Placement
+from llmtop.engine.ggml.graph import Graph, Tensor
+from llmtop.engine.records.descriptions import Placement
 
 # These are values of ggml's `enum ggml_backend_buffer_usage`.
 USAGE_WEIGHTS = 1

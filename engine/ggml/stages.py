@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.ggml.costs import CostCounter
-from engine.ggml.flow import Flow
-from engine.ggml.graph import PRODUCT_OPS, Graph
-from engine.ggml.naming import Named, name_nodes
-from engine.records.stages import Cost, Stage, TensorInfo, group_of
+from llmtop.engine.ggml.costs import CostCounter
+from llmtop.engine.ggml.flow import Flow
+from llmtop.engine.ggml.graph import PRODUCT_OPS, Graph
+from llmtop.engine.ggml.naming import Named, name_nodes
+from llmtop.engine.records.stages import Cost, Stage, TensorInfo, group_of
 
 NO_STAGE = -1
 

@@ -7,7 +7,7 @@ differ in the nodes that they pass over or fuse. So each known way is tried, and
 from collections import Counter
 from collections.abc import Iterator
 
-from engine.ggml.graph import COMPUTE_FLAG, VIEW_OPS, Graph
+from llmtop.engine.ggml.graph import COMPUTE_FLAG, VIEW_OPS, Graph
 
 OUTPUT_FLAG = 2  # ggml's GGML_TENSOR_FLAG_OUTPUT: the program reads this tensor after the pass
 

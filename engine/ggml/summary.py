@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from engine.ggml.flow import Flow
-from engine.ggml.graph import Graph, Tensor
-from engine.ggml.naming import name_nodes
-from engine.records.descriptions import ModelInfo
+from llmtop.engine.ggml.flow import Flow
+from llmtop.engine.ggml.graph import Graph, Tensor
+from llmtop.engine.ggml.naming import name_nodes
+from llmtop.engine.records.descriptions import ModelInfo
 
 EMBEDDINGS = "token_embd.weight"  # [width, vocabulary]
 

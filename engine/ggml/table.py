@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from engine.ggml.graph import Graph
-from engine.ggml.stages import NO_STAGE, GraphStages, RoutedProduct, stages_of
-from engine.records.stages import DEVICE_GRAPH, Stage
+from llmtop.engine.ggml.graph import Graph
+from llmtop.engine.ggml.stages import NO_STAGE, GraphStages, RoutedProduct, stages_of
+from llmtop.engine.records.stages import DEVICE_GRAPH, Stage
 
 
 class StageMap(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from engine.ggml.table import StageTable
-from engine.records.stages import DEVICE_GRAPH, Cost, Stage
+from llmtop.engine.ggml.table import StageTable
+from llmtop.engine.records.stages import DEVICE_GRAPH, Cost, Stage
 
 
 def cost_of_all(stages: Sequence[Stage]) -> Cost:

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from engine.meters.sysfs import cards_of, is_asleep, read_number, read_text
-from engine.records.readings import DeviceCounters
+from llmtop.engine.meters.sysfs import cards_of, is_asleep, read_number, read_text
+from llmtop.engine.records.readings import DeviceCounters
 
 UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20}
 

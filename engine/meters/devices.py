@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from engine.meters.amdgpu import AmdMeter
-from engine.meters.nvidia import NvidiaMeter
-from engine.meters.rapl import RaplMeter
-from engine.records.readings import DeviceCounters
+from llmtop.engine.meters.amdgpu import AmdMeter
+from llmtop.engine.meters.nvidia import NvidiaMeter
+from llmtop.engine.meters.rapl import RaplMeter
+from llmtop.engine.records.readings import DeviceCounters
 
 NVML_START_SECONDS = 5.0
 

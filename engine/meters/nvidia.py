@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from engine.meters.sysfs import cards_of, is_asleep
-from engine.records.readings import DeviceCounters
+from llmtop.engine.meters.sysfs import cards_of, is_asleep
+from llmtop.engine.records.readings import DeviceCounters
 
 SM_CLOCK = 1  # NVML_CLOCK_SM: the clock of the cores that compute
 # The bits of nvmlClocksEventReason that hold a working card back.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from engine.records.readings import Counters
+from llmtop.engine.records.readings import Counters
 
 if sys.platform != "win32":
     import resource

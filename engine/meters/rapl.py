@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-from engine.meters.sysfs import read_number, read_text
-from engine.records.readings import DeviceCounters
+from llmtop.engine.meters.sysfs import read_number, read_text
+from llmtop.engine.records.readings import DeviceCounters
 
 
 class RaplMeter:

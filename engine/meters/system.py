@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
-from engine.machine import free_memory
-from engine.records.readings import SystemLoad
+from llmtop.engine.machine.facts import free_memory
+from llmtop.engine.records.readings import SystemLoad
 
 SECONDS_BETWEEN_SAMPLES = 0.5
 SHORTEST_LOAD_SECONDS = 0.2  # the system counts load in ticks of 10 ms

@@ -18,8 +18,8 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from engine.errors import InputError
-from engine.model.tokenizer import Tokenizer
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model.tokenizer import Tokenizer
 
 MAX_TEMPLATE_CHARACTERS = 1 << 18
 MAX_ADDED_CHARACTERS = 1 << 20

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.model.header import Strings, Tensor
+from llmtop.engine.model.header import Strings, Tensor
 
 # Ollama keeps vision, audio and drafting tensors in the text model's file. They take no part in decoding text.
 EMBEDDED_PREFIXES = ("v.", "mm.", "a.", "mtp.", "model.vision_tower.")

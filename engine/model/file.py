@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import InputError
-from engine.model import dialects
-from engine.model.header import HeaderParser, Strings, Tensor
-from engine.model.kinds import check_is_language_model
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model import dialects
+from llmtop.engine.model.header import HeaderParser, Strings, Tensor
+from llmtop.engine.model.kinds import check_is_language_model
 
 T = TypeVar("T", int, float, str, bool)
 MAX_LAYERS = 1024

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-from engine.model.file import SHARD
+from llmtop.engine.model.file import SHARD
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q4_0", "Q8_0")  # in order of preference
 DRAFT_HEAD = r"(?:mtp|eagle3|dflash|dspark)-"  # the marks by which llama.cpp knows heads for speculative decoding

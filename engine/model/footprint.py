@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from engine.model.file import ModelFile
-from engine.model.summary import largest
-from engine.model.windows import cached_positions, sliding_windows
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.summary import largest
+from llmtop.engine.model.windows import cached_positions, sliding_windows
 
 LOOKED_UP = ("token_embd.weight", "per_layer_token_embd.weight", "position_embd.weight")  # a token reads one row
 FLOAT32_BYTES = 4

@@ -23,7 +23,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUFValueType
 from numpy.typing import NDArray
 
-from engine.errors import InputError
+from llmtop.engine.common.errors import InputError
 
 MAX_KEYS = 65_536
 MAX_TENSORS = 262_144

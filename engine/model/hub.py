@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from engine.errors import InputError
-from engine.files import cache_folder, replacing
-from engine.model import convert
-from engine.model.file import shards_of
-from engine.model.file_names import DEFAULT_QUANTS, choose, is_later_shard, models_among
-from engine.progress import ByteCount, Progress
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.files import cache_folder, replacing
+from llmtop.engine.common.progress import ByteCount, Progress
+from llmtop.engine.model import convert
+from llmtop.engine.model.file import shards_of
+from llmtop.engine.model.file_names import DEFAULT_QUANTS, choose, is_later_shard, models_among
 
 logger = logging.getLogger(__name__)
 

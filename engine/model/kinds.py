@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from engine.errors import InputError
-from engine.model.header import Tensor
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model.header import Tensor
 
 ENCODERS = ("bert", "t5encoder", "gemma-embedding", "llama-embed")
 POOLING_TYPES = ("1", "2", "3", "4")  # mean, first token, last token and rank, in llama_pooling_type

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from engine.errors import InputError
-from engine.model.app_settings import moved_ollama_store
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model.app_settings import moved_ollama_store
 
 MODEL_LAYER = "application/vnd.ollama.image.model"
 TENSOR_LAYER = "application/vnd.ollama.image.tensor"  # a model for MLX has these in place of a GGUF file

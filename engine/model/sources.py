@@ -7,9 +7,9 @@ import logging
 import re
 from pathlib import Path
 
-from engine.errors import InputError
-from engine.model.file_names import is_later_shard, matching
-from engine.progress import Progress
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.model.file_names import is_later_shard, matching
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ REPOSITORY = re.compile(r"(?:(?:https://)?(?:hf\.co|huggingface\.co)/|hf:)?(\w[\
 
 
 def converted(folder: Path, name: str, quant: str | None, progress: Progress, only: Path | None = None) -> Path:
-    from engine.model import convert
+    from llmtop.engine.model import convert
 
     return convert.converted(folder, name, quant, progress, only=only)
 
@@ -68,7 +68,7 @@ def locate(model: str, progress: Progress) -> Path:
         if path.exists() and not is_folder_named_demo:
             return local_model(path, None, progress)
         if model.startswith("ollama:"):
-            from engine.model import ollama
+            from llmtop.engine.model import ollama
 
             return ollama.find_blob(model.removeprefix("ollama:"))
         path = Path(where).expanduser()
@@ -85,7 +85,7 @@ def locate(model: str, progress: Progress) -> Path:
 
 def hub_model(repository: str, quant: str | None, progress: Progress) -> Path:
     """Return the GGUF file for a Hugging Face repository, converting it if it holds a checkpoint."""
-    from engine.model import hub
+    from llmtop.engine.model import hub
 
     path = hub.fetch(repository, quant, progress)
     if not path.is_dir():

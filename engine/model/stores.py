@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import platformdirs
 
-from engine.errors import InputError
-from engine.model import ollama
-from engine.model.app_settings import lm_studio_stores
-from engine.model.file import ModelFile
-from engine.model.file_names import is_draft_head, is_later_shard
-from engine.model.summary import describe_model
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model import ollama
+from llmtop.engine.model.app_settings import lm_studio_stores
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.file_names import is_draft_head, is_later_shard
+from llmtop.engine.model.summary import describe_model
 
 MAX_FILES = 200  # from each store
 HUB_LAYOUT = "models--*/snapshots/*/**/"

@@ -3,8 +3,8 @@
 import numpy as np
 from gguf import LlamaFileType
 
-from engine.model.file import ModelFile
-from engine.records.descriptions import ModelInfo
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.records.descriptions import ModelInfo
 
 QUANTIZATIONS = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}  # MOSTLY_Q4_K_M gives Q4_K_M
 FLOAT_TYPES = ("F32", "F16", "BF16")

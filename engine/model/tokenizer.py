@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 from gguf import TokenType
 
-from engine.errors import InputError
-from engine.model.file import ModelFile
-from engine.model.merging import merge
-from engine.model.pretokenizers import PRETOKENIZERS, Pretokenizer
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.merging import merge
+from llmtop.engine.model.pretokenizers import PRETOKENIZERS, Pretokenizer
 
 SPACE = "▁"
 NO_VOCABULARY = ("none", "no_vocab")  # values of tokenizer.ggml.model

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:  # analysis counts cached positions without opening a model
-    from engine.model.file import ModelFile
+    from llmtop.engine.model.file import ModelFile
 
 WINDOW_KEY = ".attention.sliding_window"
 PATTERN_KEY = ".attention.sliding_window_pattern"  # a flag for each layer, or a period

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from engine.probe.graphs import KnownGraph
-from engine.probe.records import Pass, RawSpan, Transfer
+from llmtop.engine.probe.graphs import KnownGraph
+from llmtop.engine.probe.records import Pass, RawSpan, Transfer
 
 MOST_WARM_UP_TOKENS = 2
 UNKNOWN_SEQUENCE = -1

@@ -12,9 +12,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine.errors import EngineError, InputError
-from engine.files import cache_folder, replacing
-from engine.progress import Progress, silent
+from llmtop.engine.common.errors import EngineError, InputError
+from llmtop.engine.common.files import cache_folder, replacing
+from llmtop.engine.common.progress import Progress, silent
 
 logger = logging.getLogger(__name__)
 

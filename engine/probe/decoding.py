@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from engine.ggml.graph import Graph, Tensor
-from engine.ggml.placement import USAGE_WEIGHTS, Buffer
-from engine.probe.records import (
+from llmtop.engine.ggml.graph import Graph, Tensor
+from llmtop.engine.ggml.placement import USAGE_WEIGHTS, Buffer
+from llmtop.engine.probe.records import (
     BatchBegun,
     BatchEnded,
     Build,

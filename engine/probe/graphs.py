@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 from functools import cached_property
 
-from engine.ggml.flow import Flow
-from engine.ggml.stamps import NodeOrder
-from engine.ggml.summary import describe_model, describe_pass, find_weights
-from engine.probe.memory import holdings_of
-from engine.probe.records import GraphDescribed
-from engine.records.descriptions import ModelInfo
+from llmtop.engine.ggml.flow import Flow
+from llmtop.engine.ggml.stamps import NodeOrder
+from llmtop.engine.ggml.summary import describe_model, describe_pass, find_weights
+from llmtop.engine.probe.memory import holdings_of
+from llmtop.engine.probe.records import GraphDescribed
+from llmtop.engine.records.descriptions import ModelInfo
 
 
 class KnownGraph:

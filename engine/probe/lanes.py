@@ -5,20 +5,20 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.probe import records as probe
-from engine.probe.batches import Batch
-from engine.probe.graphs import KnownGraph
-from engine.probe.memory import Holding
-from engine.probe.models import Circumstances, ProbedModel
-from engine.probe.requests import Requests
-from engine.probe.steps import Interval, StepMaker, parts_of
-from engine.probe.sweeps import Sweep
-from engine.probe.timing import HOST_BACKENDS
-from engine.records.recording import Record
-from engine.records.steps import Span
-from engine.servers.commands import CommandLine
-from engine.servers.polling import Numbering
-from engine.stream.messages import Notice
+from llmtop.engine.probe import records as probe
+from llmtop.engine.probe.batches import Batch
+from llmtop.engine.probe.graphs import KnownGraph
+from llmtop.engine.probe.memory import Holding
+from llmtop.engine.probe.models import Circumstances, ProbedModel
+from llmtop.engine.probe.requests import Requests
+from llmtop.engine.probe.steps import Interval, StepMaker, parts_of
+from llmtop.engine.probe.sweeps import Sweep
+from llmtop.engine.probe.timing import HOST_BACKENDS
+from llmtop.engine.records.recording import Record
+from llmtop.engine.records.steps import Span
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.polling import Numbering
+from llmtop.engine.stream.messages import Notice
 
 QUIET_NS = 400_000_000  # after which a batch is taken to have had all its samples
 LONGEST_DEVICE_WAIT_NS = 30_000_000_000

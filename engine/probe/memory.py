@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from engine.ggml.placement import USAGE_COMPUTE, USAGE_WEIGHTS, device_of
-from engine.probe.records import GraphDescribed
+from llmtop.engine.ggml.placement import USAGE_COMPUTE, USAGE_WEIGHTS, device_of
+from llmtop.engine.probe.records import GraphDescribed
 
 Purpose = Literal["weights", "state", "scratch"]
 PURPOSE_BY_USAGE: dict[int, Purpose] = {USAGE_WEIGHTS: "weights", USAGE_COMPUTE: "scratch"}

@@ -8,22 +8,22 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.errors import InputError
-from engine.ggml.placement import PROCESSOR, Inventory
-from engine.inference.profiling.peaks import known_peaks
-from engine.instructions import best_instructions, unused_instructions
-from engine.model.file import ModelFile
-from engine.model.summary import describe_model
-from engine.model.windows import sliding_windows
-from engine.probe.graphs import KnownGraph
-from engine.probe.records import Build, Context, DeviceDescribed
-from engine.probe.sweeps import flags_of_test
-from engine.probe.timing import Timing
-from engine.records.descriptions import EngineInfo, ModelInfo, Placement
-from engine.records.header import ModelLoaded
-from engine.records.steps import Changes
-from engine.servers.commands import CommandLine
-from engine.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, Settings
+from llmtop.engine.ggml.placement import PROCESSOR, Inventory
+from llmtop.engine.machine.instructions import best_instructions, unused_instructions
+from llmtop.engine.meters.peaks import known_peaks
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.summary import describe_model
+from llmtop.engine.model.windows import sliding_windows
+from llmtop.engine.probe.graphs import KnownGraph
+from llmtop.engine.probe.records import Build, Context, DeviceDescribed
+from llmtop.engine.probe.sweeps import flags_of_test
+from llmtop.engine.probe.timing import Timing
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo, Placement
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.steps import Changes
+from llmtop.engine.servers.commands import CommandLine
 
 logger = logging.getLogger(__name__)
 

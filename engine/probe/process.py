@@ -3,12 +3,12 @@
 from collections import deque
 from itertools import count
 
-from engine.probe import records as probe
-from engine.probe.batches import Batch, Draw, infer_spans
-from engine.probe.graphs import KnownGraph
-from engine.probe.lanes import Lane, Lanes
-from engine.servers.commands import CommandLine
-from engine.servers.polling import Numbering
+from llmtop.engine.probe import records as probe
+from llmtop.engine.probe.batches import Batch, Draw, infer_spans
+from llmtop.engine.probe.graphs import KnownGraph
+from llmtop.engine.probe.lanes import Lane, Lanes
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.polling import Numbering
 
 MOST_GRAPHS = 64
 MOST_SAMPLERS = 4096

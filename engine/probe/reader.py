@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import psutil
 from msgspec.structs import replace
 
-from engine.probe.decoding import read_records
-from engine.probe.process import ProbedProcess
-from engine.probe.records import Gap
-from engine.probe.ring import Ring
-from engine.records.header import ModelLoaded
-from engine.records.recording import Record
-from engine.servers.commands import CommandLine
-from engine.servers.polling import Numbering
-from engine.servers.program import is_alive
-from engine.stream.messages import Notice
+from llmtop.engine.probe.decoding import read_records
+from llmtop.engine.probe.process import ProbedProcess
+from llmtop.engine.probe.records import Gap
+from llmtop.engine.probe.ring import Ring
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.recording import Record
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.polling import Numbering
+from llmtop.engine.servers.program import is_alive
+from llmtop.engine.stream.messages import Notice
 
 
 @dataclass

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.ggml.graph import Graph
-from engine.ggml.placement import Buffer
+from llmtop.engine.ggml.graph import Graph
+from llmtop.engine.ggml.placement import Buffer
 
 
 class Gap(NamedTuple):

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.probe.batches import MOST_WARM_UP_TOKENS, UNKNOWN_POSITION, UNKNOWN_SEQUENCE, Batch, Draw
-from engine.probe.records import RawSpan
-from engine.records.requests import Request
-from engine.records.steps import Span
+from llmtop.engine.probe.batches import MOST_WARM_UP_TOKENS, UNKNOWN_POSITION, UNKNOWN_SEQUENCE, Batch, Draw
+from llmtop.engine.probe.records import RawSpan
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Span
 
 MOST_INFERRED_SEQUENCES = 256
 

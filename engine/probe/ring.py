@@ -9,8 +9,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from engine.errors import InputError
-from engine.probe.decoding import GAP_RECORD
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.probe.decoding import GAP_RECORD
 
 if sys.platform != "win32":
     import fcntl

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.ggml.times import StageTimes
-from engine.probe.batches import Batch, divide_among_passes
-from engine.probe.graphs import KnownGraph
-from engine.probe.models import ProbedModel
-from engine.probe.records import Pass
-from engine.probe.timing import DRAFTING, GRAPH_SETUP, SAMPLING, SERVER, add_transfers, stepped_devices
-from engine.records.steps import Span, Step, compact, phase_of
+from llmtop.engine.ggml.times import StageTimes
+from llmtop.engine.probe.batches import Batch, divide_among_passes
+from llmtop.engine.probe.graphs import KnownGraph
+from llmtop.engine.probe.models import ProbedModel
+from llmtop.engine.probe.records import Pass
+from llmtop.engine.probe.timing import DRAFTING, GRAPH_SETUP, SAMPLING, SERVER, add_transfers, stepped_devices
+from llmtop.engine.records.steps import Span, Step, compact, phase_of
 
 Interval = tuple[int, int]  # a start and an end
 

@@ -7,13 +7,13 @@ generation test joins the prompt test just before it.
 
 import re
 
-from engine.ggml.placement import PROCESSOR
-from engine.probe.batches import Batch
-from engine.probe.graphs import KnownGraph
-from engine.records.descriptions import Placement
-from engine.records.steps import Step
-from engine.servers.commands import CommandLine
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.ggml.placement import PROCESSOR
+from llmtop.engine.probe.batches import Batch
+from llmtop.engine.probe.graphs import KnownGraph
+from llmtop.engine.records.descriptions import Placement
+from llmtop.engine.records.steps import Step
+from llmtop.engine.servers.commands import CommandLine
 
 SEVERAL_VALUES = re.compile(r".*,.*|\d+-\d+.*")  # a list or a range
 

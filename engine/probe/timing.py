@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from engine.ggml.stages import NO_STAGE
-from engine.ggml.table import StageTable
-from engine.ggml.times import StageTimes, copy_between, cost_of_all, wait_for, whole_graph_on
-from engine.probe.graphs import KnownGraph
-from engine.probe.records import Pass, Split, Transfer
-from engine.records.stages import HOST, Cost, Stage
+from llmtop.engine.ggml.stages import NO_STAGE
+from llmtop.engine.ggml.table import StageTable
+from llmtop.engine.ggml.times import StageTimes, copy_between, cost_of_all, wait_for, whole_graph_on
+from llmtop.engine.probe.graphs import KnownGraph
+from llmtop.engine.probe.records import Pass, Split, Transfer
+from llmtop.engine.records.stages import HOST, Cost, Stage
 
 HOST_BACKENDS = ("CPU", "BLAS")
 MOST_REMEMBERED_GRAPHS = 1024

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from engine.records.numbers import parse_lists
-from engine.records.steps import Step, compact
+from llmtop.engine.records.numbers import parse_lists
+from llmtop.engine.records.steps import Step, compact
 
 BATCH_RECORDS = 48  # enough to spread the cost of numpy's calls, and so few that the arrays stay in the cache
 LARGE_BLOCK_BYTES = 16 << 20

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from engine.records.names import file_name
+from llmtop.engine.records.names import file_name
 
 Rate = Annotated[float, Meta(ge=1e-6, le=1e12)]
 LARGE_TYPE_SHARE = 0.05  # of the weights' bytes

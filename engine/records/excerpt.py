@@ -1,8 +1,8 @@
 """Cuts a range of steps out of a recording."""
 
-from engine.errors import InputError
-from engine.records.recording import Recording
-from engine.records.steps import SETUP_PHASES
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.steps import SETUP_PHASES
 
 
 def excerpt(recording: Recording, first: int, last: int | None) -> Recording:

@@ -5,10 +5,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks, Placement
-from engine.records.stages import Count, Stage
-from engine.records.steps import Step
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks, Placement
+from llmtop.engine.records.stages import Count, Stage
+from llmtop.engine.records.steps import Step
 
 # What a producer can provide, and a pane can need. A recording may name features that this release does not know.
 Feature = Literal["steps", "stages", "experts", "logits", "text", "memory", "requests", "devices", "server"]

@@ -17,9 +17,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Raw, Struct
 
-from engine.records.header import Header
-from engine.records.recording import Record
-from engine.records.steps import Step
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.recording import Record
+from llmtop.engine.records.steps import Step
 
 LIST_KEYS = {1: "steps", 2: "records"}  # by format version
 NEWEST_VERSION = max(LIST_KEYS)

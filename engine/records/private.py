@@ -5,12 +5,12 @@ from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
 
-from engine.records.descriptions import EngineInfo, ModelInfo
-from engine.records.header import Header, ModelLoaded
-from engine.records.recording import Record, Recording
-from engine.records.steps import Step, not_finite_places
-from engine.redaction import MASK
-from engine.settings import Settings
+from llmtop.engine.common.redaction import MASK
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
+from llmtop.engine.records.header import Header, ModelLoaded
+from llmtop.engine.records.recording import Record, Recording
+from llmtop.engine.records.steps import Step, not_finite_places
 
 PRIVATE_FEATURES = ("text", "logits", "experts")
 SEPARATOR = re.compile(r"[/\\]")

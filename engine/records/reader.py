@@ -12,15 +12,15 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from engine.errors import InputError
-from engine.public_flags import without_private_values
-from engine.records.batches import with_steps
-from engine.records.header import Header, ModelLoaded
-from engine.records.layout import END, LIST_KEYS, MAX_REFORMATTED_BYTES, NEWEST_VERSION, begins_like_json
-from engine.records.readings import Reading
-from engine.records.recording import Record, Recording
-from engine.records.requests import Request
-from engine.records.steps import Step, compact, not_finite_places
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.public_flags import without_private_values
+from llmtop.engine.records.batches import with_steps
+from llmtop.engine.records.header import Header, ModelLoaded
+from llmtop.engine.records.layout import END, LIST_KEYS, MAX_REFORMATTED_BYTES, NEWEST_VERSION, begins_like_json
+from llmtop.engine.records.readings import Reading
+from llmtop.engine.records.recording import Record, Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Step, compact, not_finite_places
 
 MAX_LINE_BYTES = 64 << 20
 BUFFER_BYTES = 256 << 10  # The default buffer holds only two steps.

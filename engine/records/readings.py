@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from engine.records.stages import Count
+from llmtop.engine.records.stages import Count
 
 
 class Counters(Struct, omit_defaults=True, gc=False):

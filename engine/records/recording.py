@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from engine.records.header import Header, ModelLoaded
-from engine.records.readings import Reading
-from engine.records.requests import Request
-from engine.records.steps import Step
-from engine.records.sums import Earlier
+from llmtop.engine.records.header import Header, ModelLoaded
+from llmtop.engine.records.readings import Reading
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Step
+from llmtop.engine.records.sums import Earlier
 
 Record = Step | ModelLoaded | Request | Reading
 

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.records.stages import Count
+from llmtop.engine.records.stages import Count
 
 
 class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_only=True, gc=False):

@@ -6,10 +6,10 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
-from engine.records.descriptions import Peaks, Placement
-from engine.records.readings import Counters, SystemLoad
-from engine.records.stages import Count, Stage
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.records.descriptions import Peaks, Placement
+from llmtop.engine.records.readings import Counters, SystemLoad
+from llmtop.engine.records.stages import Count, Stage
 
 SETUP_PHASES = ("load", "compile", "depth", "warmup")  # reported apart; every other phase is measured work
 GENERATING_PHASES = ("decode", "mixed")  # a mixed pass holds both prompt tokens and generated ones

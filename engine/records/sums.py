@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engine.records.descriptions import Peaks
-from engine.records.steps import Step
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.records.descriptions import Peaks
+from llmtop.engine.records.steps import Step
 
 KEPT_DIGITS = 3  # of a time, so a percentile is right within 0.5%
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from engine.errors import InputError
-from engine.files import open_privately
-from engine.records.header import Header
-from engine.records.layout import END, LIST_KEYS, holds_recording, version_for
-from engine.records.private import Redactor
-from engine.records.recording import Record
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.files import open_privately
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.layout import END, LIST_KEYS, holds_recording, version_for
+from llmtop.engine.records.private import Redactor
+from llmtop.engine.records.recording import Record
 
 encode = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from engine.records.header import ModelLoaded
-from engine.servers.models import OutsideModel
-from engine.servers.ollama import OllamaList, Resident
-from engine.servers.polling import MOST_RUNNERS, Numbering
-from engine.servers.runner import Runner
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.servers.models import OutsideModel
+from llmtop.engine.servers.ollama import OllamaList, Resident
+from llmtop.engine.servers.polling import MOST_RUNNERS, Numbering
+from llmtop.engine.servers.runner import ModelRunner
 
 SECONDS_BETWEEN_LISTS = 3.0  # of an Ollama whose runners cannot be seen
 SECONDS_FOR_A_LIST = 0.5
@@ -18,13 +18,13 @@ SECONDS_TO_FIND_A_NAME = 120.0
 class Announcer:
     """A runner knows its model's file. Only Ollama knows the name under which it was asked for."""
 
-    def __init__(self, runners: Mapping[int | str, Runner], numbering: Numbering) -> None:
+    def __init__(self, runners: Mapping[int | str, ModelRunner], numbering: Numbering) -> None:
         self.runners = runners
         self.numbering = numbering
         self.ollama: OllamaList | None = None
         self.residents: set[Resident] = set()  # that were announced without a runner
 
-    def announce(self, runner: Runner, seconds: float) -> ModelLoaded | None:
+    def announce(self, runner: ModelRunner, seconds: float) -> ModelLoaded | None:
         """Describe a model by its runner's command line. Give None if it is worth waiting for more to be known."""
         path = runner.command.value("-m", "--model")
         if runner.process is None or not path:
@@ -37,7 +37,7 @@ class Announcer:
         runner.model = OutsideModel(runner.process.pid, runner.command, path, 0)
         return runner.model.loaded(next(self.numbering.models), self.numbering.now_ns())
 
-    def is_name_to_come(self, ollama: OllamaList, runner: Runner, path: str, seconds: float) -> bool:
+    def is_name_to_come(self, ollama: OllamaList, runner: ModelRunner, path: str, seconds: float) -> bool:
         """Tell whether to wait for a runner's name, since Ollama lists a model only once it is loaded."""
         ollama.refresh(0, seconds)
         if ollama.resident_of(path, len(self.runners)):

@@ -13,7 +13,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
-from engine.servers.discovery import mapped_files
+from llmtop.engine.servers.discovery import mapped_files
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,16 @@ from typing import Self
 
 import psutil
 
-from engine.public_flags import BY_PROGRAM, FLAG, OF_ANY_PROGRAM, is_private, is_public, public_flags_of, public_value
-from engine.redaction import MASK, hide, redacted
+from llmtop.engine.common.public_flags import (
+    BY_PROGRAM,
+    FLAG,
+    OF_ANY_PROGRAM,
+    is_private,
+    is_public,
+    public_flags_of,
+    public_value,
+)
+from llmtop.engine.common.redaction import MASK, hide, redacted
 
 KNOWN_PROGRAM = re.compile("|".join(BY_PROGRAM))
 KEY_NAME = re.compile(r"(api[-_]key|hf[-_]token|^-hft)$", re.IGNORECASE)

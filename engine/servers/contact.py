@@ -6,12 +6,20 @@ from typing import NamedTuple
 import httpx
 import psutil
 
-from engine.errors import InputError
-from engine.servers.discovery import Kind, Server, find_servers, has_library, local_server_at, mapped_files, server_of
-from engine.servers.http import Client, KeyNeeded, Unanswered, Unreachable, base_url
-from engine.servers.llama_server import Props, says_loading
-from engine.servers.metrics import kind_of_metrics
-from engine.servers.ollama import Version
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.servers.discovery import (
+    Kind,
+    Server,
+    find_servers,
+    has_library,
+    local_server_at,
+    mapped_files,
+    server_of,
+)
+from llmtop.engine.servers.http import Client, KeyNeeded, Unanswered, Unreachable, base_url
+from llmtop.engine.servers.llama_server import Props, says_loading
+from llmtop.engine.servers.metrics import kind_of_metrics
+from llmtop.engine.servers.ollama import Version
 
 SECONDS_FOR_A_STRANGER = 3.0
 SECONDS_FOR_A_KNOWN_SERVER = 1.0  # If it takes longer it is busy, and is watched all the same.

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from engine.servers.commands import CommandLine
-from engine.servers.sockets import listening_urls, ownerless_urls
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.sockets import listening_urls, ownerless_urls
 
 Kind = Literal["llama-server", "Ollama", "vLLM", "SGLang"]
 DEFAULT_PORTS: dict[Kind, tuple[int, ...]] = {

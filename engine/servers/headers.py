@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from engine import __version__
-from engine.machine import this_machine
-from engine.records.descriptions import EngineInfo, ModelInfo
-from engine.records.header import Feature, Header, Source
-from engine.settings import Settings
+from llmtop.engine import __version__
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.machine.facts import this_machine
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
+from llmtop.engine.records.header import Feature, Header, Source
 
 
 def server_header(source: Source, engine: str, provides: Sequence[Feature], notes: Sequence[str] = ()) -> Header:

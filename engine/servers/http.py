@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 import httpx
 import msgspec
 
-from engine.errors import InputError
-from engine.redaction import hide
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.redaction import hide
 
 T = TypeVar("T")
 MOST_BYTES = 32 << 20  # Old builds put every slot's whole prompt into /slots.

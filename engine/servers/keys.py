@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from engine.errors import InputError
-from engine.redaction import hide
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.redaction import hide
 
 KEY_VARIABLE = "LLMTOP_API_KEY"
 

@@ -9,19 +9,19 @@ import httpx
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from engine.errors import InputError
-from engine.records.header import ModelLoaded
-from engine.records.readings import ServerCounters
-from engine.records.recording import Record
-from engine.records.requests import Request
-from engine.servers.commands import CommandLine
-from engine.servers.http import Answer, Client, KeyNeeded, Unanswered
-from engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
-from engine.servers.models import OutsideModel
-from engine.servers.polling import InFlight, Numbering
-from engine.servers.sight import ProbeSight
-from engine.servers.slots import MOST_SLOTS, Slot, Slots
-from engine.servers.sockets import count_connections
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.readings import ServerCounters
+from llmtop.engine.records.recording import Record
+from llmtop.engine.records.requests import Request
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.http import Answer, Client, KeyNeeded, Unanswered
+from llmtop.engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
+from llmtop.engine.servers.models import OutsideModel
+from llmtop.engine.servers.polling import InFlight, Numbering
+from llmtop.engine.servers.sight import ProbeSight
+from llmtop.engine.servers.slots import MOST_SLOTS, Slot, Slots
+from llmtop.engine.servers.sockets import count_connections
 
 logger = logging.getLogger(__name__)
 

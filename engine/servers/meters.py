@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from engine.meters.process import ProcessMeter, status_number
-from engine.meters.scheduling import SchedulingMeter
-from engine.meters.system import SystemMeter
-from engine.records.readings import Counters, Scheduling, SystemLoad
+from llmtop.engine.meters.process import ProcessMeter, status_number
+from llmtop.engine.meters.scheduling import SchedulingMeter
+from llmtop.engine.meters.system import SystemMeter
+from llmtop.engine.records.readings import Counters, Scheduling, SystemLoad
 
 # Reading the page tables holds a lock of the server's for milliseconds, so it is rare while the server works.
 SECONDS_BETWEEN_PAGE_TABLES = 10.0

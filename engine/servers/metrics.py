@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.records.readings import Counted
-from engine.servers.discovery import Kind
+from llmtop.engine.records.readings import Counted
+from llmtop.engine.servers.discovery import Kind
 
 # Larger numbers come only from a faulty server, and would not fit into a record.
 LARGEST_COUNT = 1 << 62

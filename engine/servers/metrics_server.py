@@ -3,17 +3,17 @@
 import logging
 from typing import NamedTuple
 
-from engine.errors import InputError
-from engine.records.descriptions import EngineInfo, ModelInfo
-from engine.records.header import ModelLoaded
-from engine.records.readings import PolledProgress, ServerCounters
-from engine.records.recording import Record
-from engine.servers.commands import CommandLine
-from engine.servers.discovery import Kind
-from engine.servers.http import Client, Unanswered
-from engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
-from engine.servers.models import LONGEST_NAME, OutsideModel
-from engine.servers.polling import InFlight, Numbering
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.readings import PolledProgress, ServerCounters
+from llmtop.engine.records.recording import Record
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.discovery import Kind
+from llmtop.engine.servers.http import Client, Unanswered
+from llmtop.engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
+from llmtop.engine.servers.models import LONGEST_NAME, OutsideModel
+from llmtop.engine.servers.polling import InFlight, Numbering
 
 logger = logging.getLogger(__name__)
 

@@ -3,18 +3,18 @@
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from engine.errors import InputError
-from engine.inference.profiling.peaks import known_peaks
-from engine.instructions import best_instructions, unused_instructions
-from engine.machine import default_threads
-from engine.model.file import ModelFile
-from engine.model.footprint import cache_reads, footprint
-from engine.model.summary import describe_model
-from engine.records.descriptions import EngineInfo, ModelInfo
-from engine.records.header import ModelLoaded
-from engine.servers.builds import built_features, spellings_of, uses_a_gpu
-from engine.servers.commands import CommandLine
-from engine.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, Settings
+from llmtop.engine.machine.facts import default_threads
+from llmtop.engine.machine.instructions import best_instructions, unused_instructions
+from llmtop.engine.meters.peaks import known_peaks
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.footprint import cache_reads, footprint
+from llmtop.engine.model.summary import describe_model
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.servers.builds import built_features, spellings_of, uses_a_gpu
+from llmtop.engine.servers.commands import CommandLine
 
 # A server may say anything, so its text is cut to these lengths.
 LONGEST_NAME = 200

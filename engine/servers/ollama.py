@@ -9,14 +9,14 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from engine.errors import InputError
-from engine.model.ollama import blob_of, short_name
-from engine.records.descriptions import EngineInfo, ModelInfo
-from engine.records.header import ModelLoaded
-from engine.servers.http import Client
-from engine.servers.models import LONGEST_NAME
-from engine.servers.polling import InFlight
-from engine.settings import MAX_CONTEXT, Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import MAX_CONTEXT, Settings
+from llmtop.engine.model.ollama import blob_of, short_name
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.servers.http import Client
+from llmtop.engine.servers.models import LONGEST_NAME
+from llmtop.engine.servers.polling import InFlight
 
 logger = logging.getLogger(__name__)
 

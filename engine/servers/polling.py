@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, Protocol, TypeVar
 
-from engine.records.header import ModelLoaded
-from engine.records.readings import ServerCounters
-from engine.records.recording import Record
-from engine.servers.models import OutsideModel
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.readings import ServerCounters
+from llmtop.engine.records.recording import Record
+from llmtop.engine.servers.models import OutsideModel
 
 T = TypeVar("T")
 UNANSWERING_SECONDS = 2.0

@@ -17,9 +17,9 @@ from typing import IO
 
 import psutil
 
-from engine.errors import EngineError, InputError
-from engine.redaction import redacted
-from engine.servers import interrupts, log_keeper
+from llmtop.engine.common.errors import EngineError, InputError
+from llmtop.engine.common.redaction import redacted
+from llmtop.engine.servers import interrupts, log_keeper
 
 if sys.platform != "win32":
     import fcntl

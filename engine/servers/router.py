@@ -5,9 +5,9 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from engine.errors import InputError
-from engine.servers.http import Client
-from engine.servers.polling import InFlight
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.servers.http import Client
+from llmtop.engine.servers.polling import InFlight
 
 STARTED = ("loaded", "sleeping")
 

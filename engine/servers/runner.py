@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import psutil
 
-from engine.records.header import ModelLoaded
-from engine.servers.commands import CommandLine
-from engine.servers.meters import cpu_seconds
-from engine.servers.models import OutsideModel
-from engine.servers.polling import Poller
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.meters import cpu_seconds
+from llmtop.engine.servers.models import OutsideModel
+from llmtop.engine.servers.polling import Poller
 
 WORKING_SHARE = 0.03  # of a core; answering llmtop's own polls takes less
 SHORTEST_LOOK_SECONDS = 0.001  # Two looks at one instant would divide by zero.
 
 
 @dataclass
-class Runner:
+class ModelRunner:
     """Where one model runs: a process on this machine, or an address, or both."""
 
     process: psutil.Process | None

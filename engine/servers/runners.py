@@ -6,20 +6,20 @@ from contextlib import suppress
 
 import psutil
 
-from engine.records.header import ModelLoaded
-from engine.records.recording import Record
-from engine.servers.announcer import Announcer
-from engine.servers.contact import Contact
-from engine.servers.discovery import Server, command_of, kind_of, local_server_at, runners_of, url_of
-from engine.servers.http import Client
-from engine.servers.llama_server import LlamaPoller
-from engine.servers.metrics_server import MetricsPoller
-from engine.servers.ollama import OllamaList
-from engine.servers.polling import MOST_RUNNERS, Numbering, Poller
-from engine.servers.program import is_alive
-from engine.servers.router import RouterList, query_for
-from engine.servers.runner import Runner
-from engine.servers.sight import ProbeSight
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.recording import Record
+from llmtop.engine.servers.announcer import Announcer
+from llmtop.engine.servers.contact import Contact
+from llmtop.engine.servers.discovery import Server, command_of, kind_of, local_server_at, runners_of, url_of
+from llmtop.engine.servers.http import Client
+from llmtop.engine.servers.llama_server import LlamaPoller
+from llmtop.engine.servers.metrics_server import MetricsPoller
+from llmtop.engine.servers.ollama import OllamaList
+from llmtop.engine.servers.polling import MOST_RUNNERS, Numbering, Poller
+from llmtop.engine.servers.program import is_alive
+from llmtop.engine.servers.router import RouterList, query_for
+from llmtop.engine.servers.runner import ModelRunner
+from llmtop.engine.servers.sight import ProbeSight
 
 SECONDS_BETWEEN_LOOKS = 0.9  # so every second poll
 
@@ -40,7 +40,7 @@ class Runners:
         self.root = process_or_none(self.server.pid)
         self.is_router = bool(contact.props and contact.props.role == "router")
         self.router_list: RouterList | None = None
-        self.by_key: dict[int | str, Runner] = {}  # by pid, or by the name of a model elsewhere
+        self.by_key: dict[int | str, ModelRunner] = {}  # by pid, or by the name of a model elsewhere
         self.announcer = Announcer(self.by_key, numbering)
         self.looked_at: float | None = None
         self.closed: list[Poller] = []  # whose last counters have not been taken
@@ -72,10 +72,10 @@ class Runners:
         return any(poller.is_resting for poller in self.llama_pollers())
 
     @property
-    def busiest(self) -> Runner | None:
+    def busiest(self) -> ModelRunner | None:
         """The runner that works most, or of idle ones the latest."""
 
-        def work(runner: Runner) -> tuple[float, int]:
+        def work(runner: ModelRunner) -> tuple[float, int]:
             running = runner.poller.running if isinstance(runner.poller, LlamaPoller) else None
             return round(runner.load, 1), running or 0
 
@@ -101,7 +101,7 @@ class Runners:
                 records = runner.poller.hear_from_probe(has_seen_a_pass=pid in running, running=running.get(pid, 0))
                 yield from self.completed(runner, records)
 
-    def completed(self, runner: Runner, records: Iterable[Record]) -> Iterator[Record]:
+    def completed(self, runner: ModelRunner, records: Iterable[Record]) -> Iterator[Record]:
         """Give a runner's records, with each model completed and noted."""
         for record in records:
             if isinstance(record, ModelLoaded):
@@ -110,7 +110,7 @@ class Runners:
             else:
                 yield record
 
-    def poll_one(self, runner: Runner, seconds: float, *, is_last: bool) -> Iterator[Record]:
+    def poll_one(self, runner: ModelRunner, seconds: float, *, is_last: bool) -> Iterator[Record]:
         """Poll one runner. Of one that cannot be polled, only the model is announced."""
         if runner.poller is None:
             if runner.loaded is None and not self.is_probed and (loaded := self.announcer.announce(runner, seconds)):
@@ -178,12 +178,12 @@ class Runners:
             return self.router_list.refresh(seconds)
         return [] if self.server.kind == "Ollama" else [""]
 
-    def new_runner(self, key: int | str, process: psutil.Process | None, *, is_new: bool) -> Runner:
+    def new_runner(self, key: int | str, process: psutil.Process | None, *, is_new: bool) -> ModelRunner:
         """Make a runner. One elsewhere is polled at once, and one on this machine when it listens."""
         if process is None:
             # A router's first list may come late, so a model that is new in it may have served before.
             has_listed_before = self.router_list is not None and self.router_list.lists > 1
-            runner = Runner(None, command_of(self.server), is_new and has_listed_before)
+            runner = ModelRunner(None, command_of(self.server), is_new and has_listed_before)
             runner.poller = self.new_poller(runner, self.server)
             if isinstance(runner.poller, LlamaPoller) and key:
                 runner.poller.query = query_for(str(key))
@@ -191,9 +191,9 @@ class Runners:
         if self.announcer.ollama:
             self.announcer.ollama.residents = []  # The list may still show the runner that this one replaces.
         kind = None if self.server.kind == "Ollama" else self.server.kind
-        return Runner(process, command_of(Server(kind, process.pid, None)), is_new)
+        return ModelRunner(process, command_of(Server(kind, process.pid, None)), is_new)
 
-    def connect(self, runner: Runner) -> None:
+    def connect(self, runner: ModelRunner) -> None:
         """Begin to poll a runner once it listens. Those of Ollama before 0.30 have nothing to poll."""
         if runner.poller or runner.process is None:
             return
@@ -207,7 +207,7 @@ class Runners:
             if server.url and server.kind:
                 runner.poller = self.new_poller(runner, server)
 
-    def new_poller(self, runner: Runner, server: Server) -> Poller:
+    def new_poller(self, runner: ModelRunner, server: Server) -> Poller:
         """Make the poller that suits a runner's kind of server."""
         # A router's children inherit a key that it has from its environment. Ollama's have none.
         client = Client(server.url or "", None if self.server.kind == "Ollama" else self.key)

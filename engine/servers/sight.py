@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from engine.servers.slots import Slot
+from llmtop.engine.servers.slots import Slot
 
 
 class SeenSlots(NamedTuple):

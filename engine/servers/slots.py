@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from engine.records.readings import PolledProgress
-from engine.records.requests import Request
+from llmtop.engine.records.readings import PolledProgress
+from llmtop.engine.records.requests import Request
 
 Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
 MOST_SLOTS = 1 << 16  # A larger count from a server is not believed.

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine.child import Link
-from engine.errors import InputError
-from engine.records.header import Header, ModelLoaded
-from engine.records.recording import Record
-from engine.records.steps import Step
-from engine.records.writer import Recorder
-from engine.stream.messages import Notice, RecordingTo
+from llmtop.engine.common.child import Link
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.header import Header, ModelLoaded
+from llmtop.engine.records.recording import Record
+from llmtop.engine.records.steps import Step
+from llmtop.engine.records.writer import Recorder
+from llmtop.engine.stream.messages import Notice, RecordingTo
 
 BACKLOG_RECORDS = 4096  # that a recording begun in mid-run reaches back
 SECONDS_BETWEEN_FLUSHES = 0.1  # each one wakes the parent, which then competes for a core

@@ -1,14 +1,35 @@
 """The worker process's main loop: it publishes what a producer yields, and obeys commands in between."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
-from engine.child import Link
-from engine.errors import InputError
-from engine.stream.messages import Command, Finished, Notice, Obeys, Ready, RecordTo
-from engine.stream.producer import Producer
-from engine.stream.publisher import Publisher
+from llmtop.engine.common.child import Link
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.recording import Record
+from llmtop.engine.stream.messages import Command, Finished, Notice, Obeys, Ready, RecordTo
+from llmtop.engine.stream.publisher import Publisher
+
+
+class Producer(Protocol):
+    """Yields records. It knows nothing of files, pipes or screens."""
+
+    header: Header  # its `provides` says what the records hold
+    obeys: frozenset[type[Command]]
+    finished: bool
+    rest_seconds: float  # between two pieces of work, unless a command comes
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it has nothing to produce until it gets a command."""
+
+    def produce(self) -> Iterable[Record | Notice]:
+        """Do one short piece of work, such as a step or a poll. Commands are obeyed between two such pieces."""
+
+    def obey(self, command: Command) -> None:
+        """Carry out one of the commands in `obeys`. An InputError refuses it, and leaves the producer usable."""
 
 
 class Worker:

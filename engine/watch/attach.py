@@ -4,14 +4,14 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from engine.child import Child, Link
-from engine.errors import InputError
-from engine.progress import Progress
-from engine.records.writer import check_destination
+from llmtop.engine.common.child import Child, Link
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.records.writer import check_destination
 
 if TYPE_CHECKING:
-    from engine.servers.discovery import Server
-    from engine.watch.producer import Subject
+    from llmtop.engine.servers.discovery import Server
+    from llmtop.engine.watch.producer import Subject
 
 QUIET_SECONDS = 0.5
 IDLE_CORES = 0.05  # A server that uses no more than this for QUIET_SECONDS is at rest.
@@ -43,9 +43,9 @@ def measure_peaks_while_idle(server: "Server", progress: Progress) -> None:
     """Measuring takes all cores for some seconds, so it is refused unless the server is seen to rest."""
     import psutil
 
-    from engine.inference.profiling.peaks import peaks_for
-    from engine.machine import default_threads
-    from engine.servers.meters import FamilyClock
+    from llmtop.engine.machine.facts import default_threads
+    from llmtop.engine.meters.peaks import peaks_for
+    from llmtop.engine.servers.meters import FamilyClock
 
     if server.pid is None:
         raise InputError("--measure-peaks measures this machine, and that server's process is not on it. Leave it out.")
@@ -60,8 +60,8 @@ def measure_peaks_while_idle(server: "Server", progress: Progress) -> None:
 
 def check_rings(pid: int) -> None:
     """Raise an error if the probe in a server, or in one of its runners, cannot be read."""
-    from engine.probe.ring import find_ring
-    from engine.servers.discovery import runners_of
+    from llmtop.engine.probe.ring import find_ring
+    from llmtop.engine.servers.discovery import runners_of
 
     for each in (pid, *(runner.pid for runner in runners_of(pid))):
         if ring := find_ring(each):
@@ -70,9 +70,9 @@ def check_rings(pid: int) -> None:
 
 def subject_for(target: str | None, key: str | None) -> "Subject":
     """Find the server, and learn what can be seen of it."""
-    from engine.servers.contact import blind_spots, choose_server, greet, has_probe
-    from engine.servers.discovery import command_of
-    from engine.watch.producer import Subject
+    from llmtop.engine.servers.contact import blind_spots, choose_server, greet, has_probe
+    from llmtop.engine.servers.discovery import command_of
+    from llmtop.engine.watch.producer import Subject
 
     contact = greet(choose_server(target), key)
     server = contact.server
@@ -90,9 +90,9 @@ def subject_for(target: str | None, key: str | None) -> "Subject":
 
 def work(link: Link, spec: AttachSpec) -> None:
     """Find the server, answer with `Attached`, and then give its records. This runs in the worker."""
-    from engine.servers.polling import Numbering
-    from engine.stream.worker import serve
-    from engine.watch.producer import ServerProducer
+    from llmtop.engine.servers.polling import Numbering
+    from llmtop.engine.stream.worker import serve
+    from llmtop.engine.watch.producer import ServerProducer
 
     subject = subject_for(spec.target, spec.key)._replace(step_every=spec.step_every)
     if spec.measure_peaks:

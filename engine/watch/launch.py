@@ -10,14 +10,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.child import Child, Link
-from engine.probe.build import can_be_preloaded, probe_library
-from engine.progress import Progress
-from engine.records.writer import check_destination
-from engine.servers import interrupts
-from engine.servers.commands import CommandLine, unwrapped
-from engine.servers.discovery import Kind, Server, kind_of
-from engine.servers.program import Program, find_program, why_no_probe
+from llmtop.engine.common.child import Child, Link
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.probe.build import can_be_preloaded, probe_library
+from llmtop.engine.records.writer import check_destination
+from llmtop.engine.servers import interrupts
+from llmtop.engine.servers.commands import CommandLine, unwrapped
+from llmtop.engine.servers.discovery import Kind, Server, kind_of
+from llmtop.engine.servers.program import Program, find_program, why_no_probe
 
 THREAD_FLAGS = ("-t", "--threads", "LLAMA_ARG_THREADS")
 LONGEST_SOCKET_FOLDER = 70  # A socket's path has at most 107 bytes.
@@ -82,8 +82,8 @@ def start_watched(
 
 def measure_peaks_beforehand(command: CommandLine, progress: Progress) -> None:
     """Measure the peaks for the threads that the program will likely use. This is never done once it runs."""
-    from engine.inference.profiling.peaks import peaks_for
-    from engine.machine import default_threads
+    from llmtop.engine.machine.facts import default_threads
+    from llmtop.engine.meters.peaks import peaks_for
 
     asked = (command.value(*THREAD_FLAGS) or "").split(",")
     counts = {int(word) for word in asked if word.isdecimal() and 0 < int(word) <= (os.cpu_count() or 1)}
@@ -101,11 +101,11 @@ def work(
     redact: bool,
 ) -> None:
     """This runs in the worker. It sends the program's variables, and gets its pid back."""
-    from engine.probe.ring import SOCKET_VARIABLE, Doorbell
-    from engine.servers.contact import Contact
-    from engine.servers.polling import Numbering
-    from engine.stream.worker import serve
-    from engine.watch.producer import ServerProducer, Subject
+    from llmtop.engine.probe.ring import SOCKET_VARIABLE, Doorbell
+    from llmtop.engine.servers.contact import Contact
+    from llmtop.engine.servers.polling import Numbering
+    from llmtop.engine.stream.worker import serve
+    from llmtop.engine.watch.producer import ServerProducer, Subject
 
     def start_and_watch(variables: dict[str, str], doorbell: Doorbell | None) -> None:
         """Have the app start the program with these variables, and give its records until the watch ends."""

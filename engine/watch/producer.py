@@ -6,24 +6,24 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.errors import InputError
-from engine.probe.reader import ProbeReader
-from engine.probe.ring import Doorbell, find_ring
-from engine.progress import Progress
-from engine.records.header import Feature, ModelLoaded, Source
-from engine.records.recording import Record
-from engine.records.steps import SETUP_PHASES, Step
-from engine.servers.builds import spellings_of
-from engine.servers.commands import CommandLine
-from engine.servers.contact import Contact
-from engine.servers.headers import server_header
-from engine.servers.llama_server import LlamaPoller
-from engine.servers.models import LONGEST_NAME
-from engine.servers.polling import Numbering
-from engine.servers.runners import Runners
-from engine.servers.sockets import listening_urls
-from engine.stream.messages import Command, Finish, Notice, StepDevices
-from engine.watch.readings import ReadingTaker
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.probe.reader import ProbeReader
+from llmtop.engine.probe.ring import Doorbell, find_ring
+from llmtop.engine.records.header import Feature, ModelLoaded, Source
+from llmtop.engine.records.recording import Record
+from llmtop.engine.records.steps import SETUP_PHASES, Step
+from llmtop.engine.servers.builds import spellings_of
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.contact import Contact
+from llmtop.engine.servers.headers import server_header
+from llmtop.engine.servers.llama_server import LlamaPoller
+from llmtop.engine.servers.models import LONGEST_NAME
+from llmtop.engine.servers.polling import Numbering
+from llmtop.engine.servers.runners import Runners
+from llmtop.engine.servers.sockets import listening_urls
+from llmtop.engine.stream.messages import Command, Finish, Notice, StepDevices
+from llmtop.engine.watch.readings import ReadingTaker
 
 # Each time llmtop wakes, it takes a core from one of the server's threads, for which all the others wait.
 SECONDS_BETWEEN_PROBE_READS = 0.25

@@ -3,20 +3,20 @@
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from engine.analysis.totals import known_sum
-from engine.meters.devices import DeviceMeter
-from engine.probe.memory import total_bytes
-from engine.probe.reader import ProbeReader
-from engine.records.readings import Counted, Counters, DeviceCounters, Reading, ServerCounters
-from engine.servers.commands import CommandLine
-from engine.servers.meters import ServerMeters
-from engine.servers.models import number_flag
-from engine.servers.ollama import Resident
-from engine.servers.polling import Numbering
-from engine.servers.runner import Runner
-from engine.servers.runners import Runners
-from engine.servers.slots import MOST_SLOTS
-from engine.servers.sockets import count_connections
+from llmtop.engine.analysis.totals import known_sum
+from llmtop.engine.meters.devices import DeviceMeter
+from llmtop.engine.probe.memory import total_bytes
+from llmtop.engine.probe.reader import ProbeReader
+from llmtop.engine.records.readings import Counted, Counters, DeviceCounters, Reading, ServerCounters
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.meters import ServerMeters
+from llmtop.engine.servers.models import number_flag
+from llmtop.engine.servers.ollama import Resident
+from llmtop.engine.servers.polling import Numbering
+from llmtop.engine.servers.runner import ModelRunner
+from llmtop.engine.servers.runners import Runners
+from llmtop.engine.servers.slots import MOST_SLOTS
+from llmtop.engine.servers.sockets import count_connections
 
 
 def summed(counters: list[ServerCounters]) -> ServerCounters:
@@ -106,7 +106,7 @@ class ReadingTaker:
             counters.connections = self.count_clients(is_poll_pending=counters.state == "unanswering")
         return counters
 
-    def correct_for_ollama(self, counters: ServerCounters, busiest: Runner | None) -> None:
+    def correct_for_ollama(self, counters: ServerCounters, busiest: ModelRunner | None) -> None:
         """Put in what Ollama's runners cannot tell: its queue, its slots, and that a model is loading."""
         counters.queued = None  # Requests wait in Ollama, so its runners see no queue.
         if counters.slots is None and (slots := self.ollama_slots()):

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from engine.analysis.gates import GATES
-from engine.errors import InputError
+from llmtop.engine.analysis.gates import GATES
+from llmtop.engine.common.errors import InputError
 from llmtop.output.destination import Output, choose_output
 from llmtop.requests import FilePath
 

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
-from engine.bench.axes import AXIS_OPTIONS, LOAD_AXES, Value
-from engine.bench.results import Benchmark
-from engine.errors import InputError
-from engine.progress import silent
-from engine.settings import DEFAULT_BENCH_TIMEOUT
 from llmtop.api.arguments import check_number, listed
 from llmtop.api.traffic import traffic_in
+from llmtop.engine.bench.axes import AXIS_OPTIONS, LOAD_AXES, Value
+from llmtop.engine.bench.benchmark_format import Benchmark
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import silent
+from llmtop.engine.common.settings import DEFAULT_BENCH_TIMEOUT
 from llmtop.operations.benchmarking import Comparison, compare
 from llmtop.operations.load_testing import ServerOptions, are_servers, make_plan, refuse_server_options
 from llmtop.options.traffic import TRAFFIC_OPTIONS
@@ -130,7 +130,9 @@ def bench(
         served_models=served_models, api_key=api_key, timeout=timeout, threshold=threshold, budget=budget
     )
     if are_servers(names, has_model_options=bool(llama_bench or ollama_model or quality or reference)):
-        from engine.bench.servers import run_load_test  # Only a load test needs aiohttp, which is slow to import.
+        from llmtop.engine.bench.servers import (
+            run_load_test,  # Only a load test needs aiohttp, which is slow to import.
+        )
 
         result = run_load_test(make_plan(names, axes, run, traffic, server_options), silent)
     else:

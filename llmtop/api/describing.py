@@ -2,8 +2,8 @@
 
 import os
 
-from engine.analysis.info import Info
-from engine.progress import silent
+from llmtop.engine.analysis.info import Info
+from llmtop.engine.common.progress import silent
 from llmtop.operations.describing import describe_models
 from llmtop.requests import FilePath, parse_run_options
 from llmtop.sizes import memory_bytes

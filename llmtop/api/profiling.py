@@ -4,16 +4,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Unpack
 
-from engine.analysis.diff import Diff, compare
-from engine.analysis.focus import parse_focus
-from engine.analysis.gates import apply_gates
-from engine.analysis.report import build_report
-from engine.errors import InputError
-from engine.progress import silent
-from engine.records.recording import Recording
-from engine.settings import DEFAULT_THRESHOLD
 from llmtop.api.arguments import check_assertions
 from llmtop.api.report import Report
+from llmtop.engine.analysis.diff import Diff, compare
+from llmtop.engine.analysis.focus import parse_focus
+from llmtop.engine.analysis.gates import apply_gates
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import silent
+from llmtop.engine.common.settings import DEFAULT_THRESHOLD
+from llmtop.engine.records.recording import Recording
 from llmtop.operations.recordings import one_model_of, read, recording_of, refuse_served_model, reopen
 from llmtop.requests import FilePath, Options, parse_run_options
 

@@ -2,9 +2,9 @@
 
 from msgspec.structs import asdict
 
-from engine.analysis import results
-from engine.records.recording import Recording
 from llmtop.api.arguments import output_to
+from llmtop.engine.analysis import report_format as results
+from llmtop.engine.records.recording import Recording
 from llmtop.operations.reporting import write_report
 from llmtop.output.destination import ENDINGS
 from llmtop.requests import FilePath

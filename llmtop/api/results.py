@@ -1,8 +1,8 @@
 """What `llmtop.verify` and `llmtop.tune` return: results that print and save themselves, as a report does."""
 
-from engine.bench import verdict
-from engine.bench.tune import results
 from llmtop.api.arguments import output_to
+from llmtop.engine.bench import verdict
+from llmtop.engine.bench.tune import tuning_format as results
 from llmtop.exports import tune, verify
 from llmtop.exports.plain import as_text
 from llmtop.options.groups import COMMON_FORMATS

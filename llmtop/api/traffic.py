@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from engine.errors import InputError
-from engine.settings import MAX_STREAMS
 from llmtop.api.arguments import check_number, listed
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import MAX_STREAMS
 from llmtop.options.traffic import LEAST_LIMIT_MS, LEAST_RATE, MOST_RATE, MOST_REQUESTS, TrafficOptions
 
 

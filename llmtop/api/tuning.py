@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import asdict
 
-from engine.bench.tune.plan import Plan
-from engine.bench.tune.search import tune as search
-from engine.errors import InputError
-from engine.progress import silent
 from llmtop.api.arguments import Command, check_number, words_of
 from llmtop.api.results import Tuning
 from llmtop.api.traffic import traffic_in
+from llmtop.engine.bench.tune.plan import TuningPlan
+from llmtop.engine.bench.tune.search import tune as search
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import silent
 from llmtop.operations.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
 from llmtop.options.values import MOST_SECONDS
 from llmtop.requests import FilePath, parse_run_options
@@ -81,5 +81,7 @@ def tune(
     )
     load = parse_run_options({"prompt_tokens": prompt_tokens, "tokens": tokens, "depth": depth}).load
     axes = {flag: [str(value) for value in values] for flag, values in (tries or {}).items()}
-    result = search(Plan(words, make_goal(objective, traffic, load), budget, axes, tuple(keep), share_cores), silent)
+    result = search(
+        TuningPlan(words, make_goal(objective, traffic, load), budget, axes, tuple(keep), share_cores), silent
+    )
     return Tuning(**asdict(result))

@@ -5,9 +5,9 @@ from typing import Unpack
 
 from msgspec.structs import asdict
 
-from engine.progress import silent
 from llmtop.api.arguments import check_names, check_number
 from llmtop.api.results import Verification
+from llmtop.engine.common.progress import silent
 from llmtop.operations.verifying import compare_outputs
 from llmtop.options.table import ENGINE
 from llmtop.requests import PROMPT_OPTIONS, FilePath, Options, parse_run_options

@@ -5,20 +5,20 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from engine.analysis.focus import parse_focus
-from engine.analysis.gates import apply_gates
-from engine.analysis.report import build_report
-from engine.errors import InputError
-from engine.progress import silent
-from engine.servers.keys import api_key_from
-from engine.watch.attach import AttachSpec, start_attached
-from engine.watch.launch import start_watched
 from llmtop.api.arguments import Command, check_assertions, check_number, words_of
 from llmtop.api.report import Report
+from llmtop.engine.analysis.focus import parse_focus
+from llmtop.engine.analysis.gates import apply_gates
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import silent
+from llmtop.engine.servers.keys import api_key_from
+from llmtop.engine.watch.attach import AttachSpec, start_attached
+from llmtop.engine.watch.launch import start_watched
 from llmtop.operations.recordings import redacted_if_asked
 from llmtop.operations.watching import MOST_TRACE_EVERY, POLL_SECONDS, finish, print_last_lines, recording_from
 from llmtop.requests import FilePath
-from tui.sources.server import ServerSource
+from llmtop.tui.sources.server import ServerSource
 
 __all__ = ["attach", "run"]
 

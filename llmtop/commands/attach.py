@@ -2,15 +2,15 @@
 
 import click
 
-from engine.servers.keys import api_key_from
 from llmtop.commands.watching import Watch, watch, watch_options
+from llmtop.engine.servers.keys import api_key_from
 from llmtop.options.table import api_key_option
 from llmtop.output.terminal import progress_bar
 
 
 def attach_to(target: str | None, options: Watch, key: str | None = None, *, measure_peaks: bool = False) -> int:
     """Watch a running server, and return the exit code."""
-    from engine.watch.attach import AttachSpec, start_attached
+    from llmtop.engine.watch.attach import AttachSpec, start_attached
 
     options.check()
     spec = AttachSpec(
@@ -23,10 +23,10 @@ def attach_to(target: str | None, options: Watch, key: str | None = None, *, mea
     )
     worker = start_attached(spec)
     try:
-        from tui.sources.server import ServerSource
+        from llmtop.tui.sources.server import ServerSource
 
         if options.has_dashboard:
-            import tui.app  # noqa: F401 (Textual is imported while the worker looks for the server)
+            import llmtop.tui.app  # noqa: F401 (Textual is imported while the worker looks for the server)
         with progress_bar() as progress:
             worker.answer(progress)
     except BaseException:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import asdict
 
-from engine.bench.axes import AXIS_OPTIONS, Value
-from engine.errors import EngineError
-from engine.servers.keys import KEY_VARIABLE
-from engine.settings import DEFAULT_BENCH_BUDGET, DEFAULT_BENCH_TIMEOUT
 from llmtop.commands.bench_url import bench_servers
 from llmtop.commands.benchmark_result import print_warnings_and_gate
+from llmtop.engine.bench.axes import AXIS_OPTIONS, Value
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.settings import DEFAULT_BENCH_BUDGET, DEFAULT_BENCH_TIMEOUT
+from llmtop.engine.servers.keys import KEY_VARIABLE
 from llmtop.operations.load_testing import ServerOptions, are_servers, refuse_server_options
 from llmtop.operations.reporting import GATE_FAILED
 from llmtop.options.groups import group, named_models_option, output_options, run_options

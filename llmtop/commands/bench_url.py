@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from engine.bench.axes import Value
-from engine.errors import EngineError
 from llmtop.commands.benchmark_result import print_warnings_and_gate
+from llmtop.engine.bench.axes import Value
+from llmtop.engine.common.errors import EngineError
 from llmtop.operations.load_testing import ServerOptions, make_plan
 from llmtop.operations.reporting import GATE_FAILED
 from llmtop.options.traffic import TrafficOptions
@@ -23,7 +23,7 @@ def bench_servers(
     output: Output,
 ) -> int:
     """Send the loads, print the result, and return the exit code."""
-    from engine.bench.servers import run_load_test
+    from llmtop.engine.bench.servers import run_load_test
     from llmtop.exports.bench_gate import failures_in_words
     from llmtop.exports.load import csv_rows, document
 

@@ -8,7 +8,7 @@ from llmtop.output.destination import Output
 from llmtop.output.terminal import warn
 
 if TYPE_CHECKING:
-    from engine.bench.results import Benchmark
+    from llmtop.engine.bench.benchmark_format import Benchmark
 
 
 def print_warnings_and_gate(result: "Benchmark", output: Output) -> None:

@@ -6,20 +6,20 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from engine.errors import InputError
-from engine.garbage import collecting_rarely
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.garbage import collecting_rarely
 from llmtop.operations.recordings import read
 from llmtop.options.groups import Looks
 from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest
 from llmtop.output.terminal import warn
 from llmtop.shell_words import as_argument
-from tui.text import printable
+from llmtop.tui.text import printable
 
 if TYPE_CHECKING:
-    from engine.servers.discovery import Server
-    from tui.raising import RaisingApp
-    from tui.sources import Source
+    from llmtop.engine.servers.discovery import Server
+    from llmtop.tui.raising import RaisingApp
+    from llmtop.tui.sources import Source
 
 Result = TypeVar("Result")
 DEFAULT_THEME = "dark"
@@ -40,7 +40,7 @@ def refuse_dashboard_options(looks: Looks, speed: float | None = None) -> None:
 
 def run_app(app: "RaisingApp[Result]") -> Result | None:
     """Give the terminal to an app until it exits. Meanwhile the lines of --verbose go to the log file."""
-    from engine.logs import LOG
+    from llmtop.engine.common.logs import LOG
 
     # Textual draws on standard error, so `2> log` would fill the log and leave the screen blank.
     sys.__stderr__ = sys.__stdout__  # type: ignore[misc]
@@ -53,7 +53,7 @@ def run_app(app: "RaisingApp[Result]") -> Result | None:
 
 def pick_model(looks: Looks) -> "str | Server | None":
     """Let the user choose among the servers and models on this machine. Return None if they quit."""
-    from tui.picker import Picker
+    from llmtop.tui.picker import Picker
 
     picker = Picker(looks.theme or DEFAULT_THEME)
     model = run_app(picker)
@@ -70,7 +70,7 @@ def open_dashboard(
     If the terminal is closed, `after_hangup` is called, and then the process ends.
     """
     with collecting_rarely():
-        from tui.app import Dashboard
+        from llmtop.tui.app import Dashboard
 
     baseline = None if looks.baseline is None else read(looks.baseline, warn)
     app = Dashboard(source, focus=focus or "all", theme=looks.theme or DEFAULT_THEME, baseline=baseline)

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from engine.errors import InputError
-from engine.settings import DEFAULT_THRESHOLD
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import DEFAULT_THRESHOLD
 from llmtop.operations.recordings import one_model_of, read
 from llmtop.operations.reporting import GATE_FAILED, GATE_UNDECIDED
 from llmtop.options.groups import output_options
@@ -51,7 +51,7 @@ def diff(
       llmtop diff server-a.json server-b.json --fail-on-regression 5 --drift 2
       llmtop diff ollama.json ollama.json --served-model qwen3,gemma3
     """
-    from engine.analysis.diff import compare
+    from llmtop.engine.analysis.diff import compare
     from llmtop.exports.diff import csv_rows, document, last_line
 
     output.refuse_to_overwrite(a, b)

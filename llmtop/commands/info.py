@@ -3,7 +3,7 @@
 import click
 from msgspec.structs import asdict
 
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
 from llmtop.options.groups import named_models_option, output_options, run_options
 from llmtop.options.values import PATH
 from llmtop.output.destination import Output
@@ -44,7 +44,7 @@ def info(
       llmtop info model.gguf --context 32k
       llmtop info model-Q4_K_M.gguf model-Q8_0.gguf --memory 8G
     """
-    from engine.analysis.info import SideBySide
+    from llmtop.engine.analysis.info import SideBySide
     from llmtop.exports.info import context_rows, one_model, side_by_side
     from llmtop.operations.describing import describe_models
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
-from engine.errors import InputError
-from engine.garbage import collecting_rarely
 from llmtop.commands.dashboard import pick_model, refuse_dashboard_options, show_dashboard, wants_dashboard
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.garbage import collecting_rarely
 from llmtop.operations.recordings import names_a_recording, read, recording_of, reopen
 from llmtop.operations.reporting import print_report, suggest_after_profile, suggest_after_report
 from llmtop.options.groups import (
@@ -29,25 +29,25 @@ from llmtop.requests import RunOptions, parse_run_options
 from llmtop.shell_words import as_argument
 
 if TYPE_CHECKING:
-    from tui.sources import Source
+    from llmtop.tui.sources import Source
 
 
 def open_source(name: str, run: RunOptions, speed: float = 1.0) -> "Source":
     """Return what feeds the dashboard: the replay of a recording, or a worker that runs a model."""
     if names_a_recording(name):
-        from tui.sources import Replay
+        from llmtop.tui.sources import Replay
 
         return Replay(reopen(name, run, warn), speed)
     has_an_end = run.load.tokens is not None or run.load.audio is not None
     if has_an_end and run.load.runs is None:
         run = run.with_load(replace(run.load, runs=1))
-    from engine.inference.profiling.launch import start_worker
+    from llmtop.engine.inference.profiling.launch import start_worker
 
     # The worker starts now, and loads the model while numpy and Textual are imported.
     spec = run.spec(name, interactive=True)
     worker = start_worker(spec)
     with collecting_rarely():
-        from tui.sources import Live
+        from llmtop.tui.sources import Live
 
     return Live.of_own_loop(spec, worker)
 
@@ -128,8 +128,8 @@ def replay(file: str, focus: str | None, speed: float | None, looks: Looks) -> i
     Example:
       llmtop replay run.json --speed 0.25
     """
-    from engine.records.layout import is_recording
-    from engine.records.reader import read_recording
+    from llmtop.engine.records.layout import is_recording
+    from llmtop.engine.records.reader import read_recording
 
     path = Path(file).expanduser()
     if not is_recording(path):

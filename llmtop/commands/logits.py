@@ -3,8 +3,8 @@
 import click
 from msgspec.structs import replace
 
-from engine.errors import InputError
-from engine.records.names import without_folders
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.names import without_folders
 from llmtop.exports.document import Lines
 from llmtop.options.groups import model_argument, output_options, run_options
 from llmtop.options.table import ENGINE, PROMPT, PROMPT_TEXT
@@ -13,7 +13,7 @@ from llmtop.output.next_command import engine_flags, suggest
 from llmtop.output.terminal import progress_bar, warn
 from llmtop.requests import RunOptions
 from llmtop.shell_words import as_argument
-from tui.text import token_text
+from llmtop.tui.text import token_text
 
 MOST_IDS_SUGGESTED = 12  # More would not fit on the line that names the next command.
 
@@ -33,8 +33,8 @@ def logits(model: str, run: RunOptions, output: Output) -> None:
       llmtop logits model.gguf -p "The capital of France is" --top 3
       llmtop logits model.gguf --ids 1,2,3 -o logits.json
     """
-    from engine.child import isolated
-    from engine.inference.profiling.logits import top_logits
+    from llmtop.engine.common.child import isolated
+    from llmtop.engine.inference.profiling.logits import top_logits
     from llmtop.exports.logits import csv_rows, logits_table
 
     output.refuse_to_overwrite(model)
@@ -61,9 +61,9 @@ def tokenize(model: str, run: RunOptions, output: Output) -> None:
     Example:
       llmtop tokenize model.gguf -p "Hello, world" --format json
     """
-    from engine.inference.backends import open_tokenizer
-    from engine.model.file import ModelFile
-    from engine.model.sources import resolve
+    from llmtop.engine.inference.backends import open_tokenizer
+    from llmtop.engine.model.file import ModelFile
+    from llmtop.engine.model.sources import resolve
 
     output.refuse_to_overwrite(model)
     text = run.load.prompt

@@ -5,8 +5,8 @@ from typing import Any
 import click
 from msgspec.structs import asdict
 
-from engine.machine import default_threads
-from engine.settings import MAX_RUNS
+from llmtop.engine.common.settings import MAX_RUNS
+from llmtop.engine.machine.facts import default_threads
 from llmtop.options.groups import model_argument, output_options, run_options
 from llmtop.options.values import Whole
 from llmtop.output.destination import Output
@@ -35,8 +35,8 @@ def matmul(model: str, run: RunOptions, runs: int, output: Output) -> None:
     Example:
       llmtop micro matmul model.gguf -t 4
     """
-    from engine.bench.micro_matmul import time_products
-    from engine.child import isolated
+    from llmtop.engine.bench.micro_matmul import time_products
+    from llmtop.engine.common.child import isolated
     from llmtop.exports.micro import matmul_document
 
     output.refuse_to_overwrite(model)
@@ -58,8 +58,8 @@ def attention(run: RunOptions, runs: int, sweeps: bool, output: Output) -> None:
     Example:
       llmtop micro attention --no-sweeps
     """
-    from engine.bench.micro_attention import time_attention
-    from engine.child import isolated
+    from llmtop.engine.bench.micro_attention import time_attention
+    from llmtop.engine.common.child import isolated
     from llmtop.exports.micro import attention_document
 
     threads = run.settings.threads or default_threads()

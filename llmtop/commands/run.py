@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from engine.errors import InputError
 from llmtop.commands.watching import Watch, watch, watch_options
+from llmtop.engine.common.errors import InputError
 from llmtop.output.terminal import progress_bar
 
 
 def print_variables(folder: Path | None) -> None:
     """Print what puts the probe into a program that something else starts. With a folder, install it there."""
-    from engine.probe.build import can_be_preloaded, install_probe, probe_library
+    from llmtop.engine.probe.build import can_be_preloaded, install_probe, probe_library
 
     if sys.platform != "linux":
         raise InputError("The probe needs Linux. Here `llmtop attach` shows what can be seen from outside.")
@@ -58,8 +58,8 @@ def run(command: tuple[str, ...], print_env: bool, probe_folder: Path | None, op
         raise click.UsageError("Give the program to start after --, as in: llmtop run -- llama-server -m model.gguf.")
     options.check()
 
-    from engine.watch.launch import start_watched
-    from tui.sources.server import ServerSource
+    from llmtop.engine.watch.launch import start_watched
+    from llmtop.tui.sources.server import ServerSource
 
     with progress_bar() as progress:
         program, worker = start_watched(

@@ -2,7 +2,7 @@
 
 import click
 
-from engine.errors import InputError
+from llmtop.engine.common.errors import InputError
 from llmtop.operations.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
 from llmtop.options.groups import output_options, run_options
 from llmtop.options.table import choice
@@ -57,8 +57,8 @@ def tune(
       llmtop tune --for throughput --concurrency 8 --max-tpot 100 -- llama-server -m model.gguf -c 8192
       llmtop tune --for prefill --try=-ctk=q8_0 --keep=-t -- llama-server -m model.gguf -t 6
     """
-    from engine.bench.tune.plan import Plan
-    from engine.bench.tune.search import tune as search
+    from llmtop.engine.bench.tune.plan import TuningPlan
+    from llmtop.engine.bench.tune.search import tune as search
     from llmtop.exports.tune import csv_rows, document
 
     if not command:
@@ -66,7 +66,7 @@ def tune(
     output.refuse_to_overwrite(traffic.prompts)
     goal = make_goal(objective, traffic, run.load)
     with progress_bar() as progress:
-        result = search(Plan(command, goal, budget, parse_axes(tried), kept, share_cores), progress)
+        result = search(TuningPlan(command, goal, budget, parse_axes(tried), kept, share_cores), progress)
     output.emit(result, lambda: document(result), lambda: csv_rows(result))
     if result.interrupted:
         raise KeyboardInterrupt

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from engine.settings import ENGINES
+from llmtop.engine.common.settings import ENGINES
 from llmtop.exports.verify import csv_rows, document
 from llmtop.operations.recordings import names_a_recording
 from llmtop.operations.reporting import GATE_FAILED
@@ -19,7 +19,7 @@ from llmtop.requests import RunOptions
 from llmtop.shell_words import as_argument
 
 if TYPE_CHECKING:
-    from engine.bench.verdict import Verification
+    from llmtop.engine.bench.verdict import Verification
 
 
 def suggest_next(result: "Verification", model: str, against: str, run: RunOptions, output: Output) -> None:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from engine.public_flags import LLAMA_BENCH, OLLAMA
-from engine.servers import interrupts
 from llmtop.commands.dashboard import open_dashboard, refuse_dashboard_options, suggest_report, wants_dashboard
+from llmtop.engine.common.public_flags import LLAMA_BENCH, OLLAMA
+from llmtop.engine.servers import interrupts
 from llmtop.operations.recordings import read, redacted_if_asked
 from llmtop.operations.reporting import (
     GATE_FAILED,
@@ -27,11 +27,11 @@ from llmtop.options.table import Decorator, focus_option, record_option, redact_
 from llmtop.options.values import Number, Whole
 from llmtop.output.destination import Output
 from llmtop.output.terminal import warn
-from tui.text import printable
+from llmtop.tui.text import printable
 
 if TYPE_CHECKING:
-    from engine.records.header import Header
-    from tui.sources.server import ServerSource
+    from llmtop.engine.records.header import Header
+    from llmtop.tui.sources.server import ServerSource
 
 FORMATS_WITH_NOTES = ("text", "json", "markdown")
 WATCH_OPTIONS: tuple[Decorator, ...] = (
@@ -139,8 +139,8 @@ def follow(source: "ServerSource", output: Output) -> None:
 
 def gate_after_dashboard(source: "ServerSource", gates: Gates) -> int:
     """Apply the gates to what the dashboard showed, print their verdicts, and return the exit code."""
-    from engine.analysis.gates import apply_gates
-    from engine.analysis.report import build_report
+    from llmtop.engine.analysis.gates import apply_gates
+    from llmtop.engine.analysis.report import build_report
 
     report = build_report(recording_from(source))
     apply_gates(report, gates.limits)
@@ -174,7 +174,7 @@ def watch(source: "ServerSource", options: Watch) -> int:
 
 def report_words(source: "ServerSource", options: Watch) -> list[str]:
     """Give the command that watches the same server for a report. One that might repeat a secret gives no words."""
-    from engine.servers.commands import public_words
+    from llmtop.engine.servers.commands import public_words
 
     flags = ["--redact"] if options.redact else []
     if source.program:

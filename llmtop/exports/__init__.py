@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from engine.analysis.results import Report
-    from engine.records.recording import Recording
+    from llmtop.engine.analysis.report_format import Report
+    from llmtop.engine.records.recording import Recording
 
 # The formats that `profile` has besides those of every command, with the file endings that choose them.
 # Each is the function `export` in the module of that name, which is imported when it is used.

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from engine.analysis.wording import counted
-from engine.bench.axes import ENGINE, MODEL, SWEPT_AXES, THREADS, Axis, show_gpu_layers, show_switch
-from engine.bench.cells import Cell, axes_of, varying
-from engine.bench.interval_text import interval_text
-from engine.bench.results import Benchmark, Phase, Result, is_speech
-from engine.records.names import short_names
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.bench.axes import ENGINE, MODEL, SWEPT_AXES, THREADS, Axis, show_gpu_layers, show_switch
+from llmtop.engine.bench.benchmark_format import Benchmark, Phase, Result, is_speech
+from llmtop.engine.bench.cells import Cell, axes_of, varying
+from llmtop.engine.bench.interval_text import interval_text
+from llmtop.engine.records.names import short_names
 from llmtop.exports.bench_answer import kl_in_words, kl_scale, leader_line
 from llmtop.exports.bench_gate import gate_facts, gate_line, gate_summary
 from llmtop.exports.bench_names import rival_names, short_labels, short_values
 from llmtop.exports.document import Code, Document, Facts, Lines, Plot, Table
-from tui.text import figure, megabytes, number, percent, size
+from llmtop.tui.text import figure, megabytes, number, percent, size
 
 SAME_WEIGHTS = {True: "", False: "; NOT the same weights", None: "; its weights could not be compared"}
 

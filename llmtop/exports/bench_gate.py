@@ -1,10 +1,10 @@
 """Puts the verdict of a gate into words, for models and for servers alike."""
 
-from engine.analysis.wording import counted
-from engine.bench.interval_text import TOO_WIDE, interval_text
-from engine.bench.results import Benchmark, Gate, is_speech
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.bench.benchmark_format import Benchmark, Gate, is_speech
+from llmtop.engine.bench.interval_text import TOO_WIDE, interval_text
 from llmtop.exports.document import Facts
-from tui.text import percent
+from llmtop.tui.text import percent
 
 
 def gates_by_phase(benchmark: Benchmark, gate: Gate) -> dict[str, Gate]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from engine.bench.axes import LIBRARY, MODEL, OLLAMA, PROGRAM, Axis, label_of
-from engine.bench.cells import Cell, varying
-from engine.records.names import short_names
+from llmtop.engine.bench.axes import LIBRARY, MODEL, OLLAMA, PROGRAM, Axis, label_of
+from llmtop.engine.bench.cells import Cell, varying
+from llmtop.engine.records.names import short_names
 
 
 def short_values(cells: Sequence[Cell], axis: Axis) -> list[str]:

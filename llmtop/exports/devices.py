@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from engine.analysis.results import Device, Report
-from engine.records.stages import DEVICE_GRAPH
+from llmtop.engine.analysis.report_format import Device, Report
+from llmtop.engine.records.stages import DEVICE_GRAPH
 from llmtop.exports.document import Facts, Table
-from tui.device_text import holdings, stepping_cost
-from tui.text import MISSING, figure, megabytes, number, percent
+from llmtop.tui.device_text import holdings, stepping_cost
+from llmtop.tui.text import MISSING, figure, megabytes, number, percent
 
 Columns = dict[str, Callable[[Device], str]]
 WORK: Columns = {

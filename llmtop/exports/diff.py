@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from engine.analysis.diff.phases import is_cleared
-from engine.analysis.diff.results import Diff, Difference, PhaseChange, StageChange
-from engine.analysis.wording import counted
-from engine.records.names import short_names
+from llmtop.engine.analysis.diff.diff_format import Diff, Difference, PhaseChange, StageChange
+from llmtop.engine.analysis.diff.phases import is_cleared
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.records.names import short_names
 from llmtop.exports.document import Document, Facts, Lines, Table
-from tui.text import figure, number, percent
+from llmtop.tui.text import figure, number, percent
 
 MAX_BLAMED = 3  # names in the answer for a phase, and on the last line
 LEAST_LISTED_SHARE = 0.02  # of a step; a smaller stage is in the table only if it changed

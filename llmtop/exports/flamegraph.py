@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from html import escape
 
-from engine.analysis.focus import in_focus
-from engine.analysis.report import Analysis, main_stretch
-from engine.analysis.results import Report
-from engine.analysis.wording import counted
-from engine.records.recording import Recording
-from tui.palette import DARK, blend
-from tui.text import figure, printable
+from llmtop.engine.analysis.focus import in_focus
+from llmtop.engine.analysis.report import Analysis, main_stretch
+from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.records.recording import Recording
+from llmtop.tui.palette import DARK, blend
+from llmtop.tui.text import figure, printable
 
 # These are in pixels.
 WIDTH = 1400

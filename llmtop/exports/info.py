@@ -7,13 +7,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from engine.analysis.context_cost import ContextCost
-from engine.analysis.info import Info
-from engine.analysis.offload import GpuFit
-from engine.analysis.wording import counted
+from llmtop.engine.analysis.context_cost import ContextCost
+from llmtop.engine.analysis.info import Info
+from llmtop.engine.analysis.offload import GpuFit
+from llmtop.engine.analysis.wording import counted
 from llmtop.exports.document import Document, Facts, Lines, Table
 from llmtop.exports.profile import shape_of
-from tui.text import MISSING, figure, percent, size
+from llmtop.tui.text import MISSING, figure, percent, size
 
 SCRATCH_NOTE = "Memory is weights and cache. Leave room for the engine's own buffers too."
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from engine.analysis.results import Latency
-from engine.analysis.wording import counted
-from engine.bench.interval_text import interval_text
-from engine.bench.results import Benchmark, Result
-from engine.records.names import short_names
+from llmtop.engine.analysis.report_format import Latency
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.bench.benchmark_format import Benchmark, Result
+from llmtop.engine.bench.interval_text import interval_text
+from llmtop.engine.records.names import short_names
 from llmtop.exports.bench_answer import leader_line
 from llmtop.exports.bench_gate import gate_facts, gate_line, gate_summary
 from llmtop.exports.document import Document, Facts, Lines, Plot, Table
-from tui.text import figure, number
+from llmtop.tui.text import figure, number
 
 PERCENTILES = ("p50", "p95", "p99")
 SHOWN_PERCENTILES = ("p50", "p99")  # A third would not fit into 80 columns.

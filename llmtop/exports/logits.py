@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from engine.inference.profiling.logits_format import Logits
+from llmtop.engine.inference.profiling.logits_format import Logits
 from llmtop.exports.document import Table
-from tui.text import number, token_text
+from llmtop.tui.text import number, token_text
 
 
 def logits_table(title: str, result: Logits) -> Table:

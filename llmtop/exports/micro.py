@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from engine.analysis.wording import counted
-from engine.records.names import short_names
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.records.names import short_names
 from llmtop.exports.document import Document, Lines, Table
-from tui.text import figure, size
+from llmtop.tui.text import figure, size
 
 if TYPE_CHECKING:
-    from engine.bench.micro_attention import Timings
-    from engine.bench.micro_matmul import Products
+    from llmtop.engine.bench.micro_attention import Timings
+    from llmtop.engine.bench.micro_matmul import Products
 
 
 def matmul_document(result: "Products", model: str, runs: int) -> Document:

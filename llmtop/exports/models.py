@@ -1,8 +1,8 @@
 """The parts of a report that tell a server's models apart."""
 
-from engine.analysis.results import ModelRow, Report
+from llmtop.engine.analysis.report_format import ModelRow, Report
 from llmtop.exports.document import Table
-from tui.text import figure, number
+from llmtop.tui.text import figure, number
 
 LISTED_LOADS = 12  # An Ollama that swaps for each request has hundreds.
 DESCRIBED = "◀"

@@ -14,8 +14,8 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from llmtop.exports.document import Code, Document, Facts, Folded, Lines, Plot, Table
-from tui.palette import DARK
-from tui.text import printable
+from llmtop.tui.palette import DARK
+from llmtop.tui.text import printable
 
 FILE_WIDTH = 160
 WIDEST_PLOT = 90
@@ -31,7 +31,7 @@ def plain(text: str) -> Text:
 
 
 def draw_plot(plot: Plot, width: int) -> str:
-    from tui.plots import line_chart  # plotext is slow to import
+    from llmtop.tui.plots import line_chart  # plotext is slow to import
 
     lines = line_chart(plot.series, plot.x_label, min(width, WIDEST_PLOT), PLOT_HEIGHT)
     return "\n".join(line.plain.rstrip() for line in lines)

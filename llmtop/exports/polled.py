@@ -1,10 +1,10 @@
 """The parts of a report on a server that was polled. What was not measured gets no line."""
 
-from engine.analysis.results import Report
-from engine.analysis.wording import counted
+from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.analysis.wording import counted
 from llmtop.exports.document import Facts
 from llmtop.exports.server import drafts_line, percentiles
-from tui.text import figure, percent
+from llmtop.tui.text import figure, percent
 
 
 def limit_line(report: Report) -> str:

@@ -6,16 +6,16 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from engine import __version__
-from engine.analysis.results import Hotspot, Phase, Report
-from engine.analysis.wording import counted
-from engine.records.descriptions import ModelInfo
-from engine.redaction import shareable
+from llmtop.engine import __version__
+from llmtop.engine.analysis.report_format import Hotspot, Phase, Report
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.common.redaction import shareable
+from llmtop.engine.records.descriptions import ModelInfo
 from llmtop.exports import devices, models, polled, server, symptoms
 from llmtop.exports.document import Document, Facts, Folded, Lines, Table, with_text_changed
 from llmtop.exports.plain import unfolded
 from llmtop.exports.summary import speed_of, summary
-from tui.text import MISSING, figure, megabytes, number, parameters, percent, size, token_text
+from llmtop.tui.text import MISSING, figure, megabytes, number, parameters, percent, size, token_text
 
 COUNTED = (
     "* counted from shapes and types; GB/s and GFLOP/s divide such counts by measured times. All else is measured."

@@ -2,11 +2,11 @@
 
 import shlex
 
-from engine.analysis.results import Latency, Phase, Report, Serving
-from engine.analysis.wording import counted
+from llmtop.engine.analysis.report_format import Latency, Phase, Report, Serving
+from llmtop.engine.analysis.wording import counted
 from llmtop.exports.document import Facts, Lines, Table
 from llmtop.exports.models import described_model
-from tui.text import figure, percent
+from llmtop.tui.text import figure, percent
 
 # The stages that are no node of a graph, and what happens in each.
 OUTSIDE_THE_GRAPH = {

@@ -1,9 +1,9 @@
 """The first screen of a profile: what ran, how fast, whether to trust that, and what to change."""
 
-from engine.analysis.results import Finding, Phase, Report
-from engine.analysis.wording import counted
+from llmtop.engine.analysis.report_format import Finding, Phase, Report
+from llmtop.engine.analysis.wording import counted
 from llmtop.exports.document import Document, Facts
-from tui.text import figure, parameters, percent, printable, size
+from llmtop.tui.text import figure, parameters, percent, printable, size
 
 # These findings say that the figures themselves are in doubt, so they stand beside the figures.
 DOUBTS = ("not_finite", "busy_machine", "paging")

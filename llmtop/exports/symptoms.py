@@ -1,9 +1,9 @@
 """How a server was loaded, and how the system ran its process. What was not measured gets no line."""
 
-from engine.analysis.results import Report, Symptoms
-from engine.analysis.wording import counted
+from llmtop.engine.analysis.report_format import Report, Symptoms
+from llmtop.engine.analysis.wording import counted
 from llmtop.exports.document import Facts
-from tui.text import figure, megabytes, percent
+from llmtop.tui.text import figure, megabytes, percent
 
 
 def queue_line(report: Report, symptoms: Symptoms) -> str:

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import asdict
 
-from engine.analysis.focus import in_focus
-from engine.analysis.results import Report
-from engine.analysis.serving import latest_of_each
-from engine.records.header import Header
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.records.stages import HOST
-from engine.records.steps import Step
+from llmtop.engine.analysis.focus import in_focus
+from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.analysis.serving import latest_of_each
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.stages import HOST
+from llmtop.engine.records.steps import Step
 
 Event = dict[str, object]
 PROCESS = 1

@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from engine.analysis.wording import counted
-from engine.bench.interval_text import interval_text
-from engine.bench.tune.results import Trial, Tuning, described
-from engine.redaction import MASK
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.bench.interval_text import interval_text
+from llmtop.engine.bench.tune.tuning_format import Trial, Tuning, described
+from llmtop.engine.common.redaction import MASK
 from llmtop.exports.document import Code, Document, Facts, Lines, Table
-from tui.text import figure, percent
+from llmtop.tui.text import figure, percent
 
 
 def headline(tuning: Tuning) -> list[str]:

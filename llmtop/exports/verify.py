@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import asdict
 
 from llmtop.exports.document import Document, Facts, Plot, Table
-from tui.text import number, percent
+from llmtop.tui.text import number, percent
 
 if TYPE_CHECKING:
-    from engine.bench.verdict import Verification
+    from llmtop.engine.bench.verdict import Verification
 
 POSITIONS_SHOWN = 12
 HARMLESS_VERDICTS = ("same", "near tie")

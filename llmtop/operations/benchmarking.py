@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.bench.axes import ENGINE, Value
-from engine.bench.benchmark import Method, run_benchmark
-from engine.bench.cells import Cell
-from engine.bench.plan import Plan, make_cells
-from engine.bench.results import Benchmark
-from engine.bench.rounds import FIRST_ROUNDS
-from engine.errors import InputError
-from engine.progress import Progress
-from engine.settings import DEFAULT_BENCH_BUDGET, Load, Settings
+from llmtop.engine.bench.axes import ENGINE, Value
+from llmtop.engine.bench.benchmark import Method, run_benchmark
+from llmtop.engine.bench.benchmark_format import Benchmark
+from llmtop.engine.bench.cells import Cell
+from llmtop.engine.bench.plan import BenchPlan, make_cells
+from llmtop.engine.bench.rounds import FIRST_ROUNDS
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import DEFAULT_BENCH_BUDGET, Load, Settings
 from llmtop.requests import LLAMA_CPP_OPTIONS, RunOptions, chosen_engine
 
 
@@ -51,7 +51,7 @@ def common_settings(comparison: Comparison) -> Settings:
 
 def cells_of(comparison: Comparison) -> list[Cell]:
     """Return the cells of the matrix, in the order of the results."""
-    plan = Plan(
+    plan = BenchPlan(
         models=comparison.models,
         binaries=comparison.binaries,
         ollama_models=comparison.ollama_models,

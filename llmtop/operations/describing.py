@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from engine.analysis.context_cost import lengths_to_show
-from engine.analysis.info import Info, describe
-from engine.inference.backends.fitting import choose_context
-from engine.inference.profiling.peaks import known_peaks
-from engine.machine import default_threads, free_memory
-from engine.meters.devices import list_gpus
-from engine.model.file import ModelFile
-from engine.model.sources import resolve
-from engine.model.summary import describe_model
-from engine.progress import Progress
-from engine.records.names import short_names, without_folders
-from engine.settings import Settings
+from llmtop.engine.analysis.context_cost import lengths_to_show
+from llmtop.engine.analysis.info import Info, describe
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends.fitting import choose_context
+from llmtop.engine.machine.facts import default_threads, free_memory
+from llmtop.engine.meters.devices import list_gpus
+from llmtop.engine.meters.peaks import known_peaks
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.sources import resolve
+from llmtop.engine.model.summary import describe_model
+from llmtop.engine.records.names import short_names, without_folders
 
 
 def describe_models(models: Sequence[str], settings: Settings, budget: int | None, progress: Progress) -> list[Info]:

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from engine.bench.axes import Value
-from engine.errors import InputError
-from engine.servers.keys import api_keys_for
+from llmtop.engine.bench.axes import Value
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.servers.keys import api_keys_for
 from llmtop.options.traffic import TrafficOptions
 from llmtop.options.values import SERVER_URL
 from llmtop.requests import RunOptions, flag_of
 
 if TYPE_CHECKING:
-    from engine.bench.servers import LoadPlan
+    from llmtop.engine.bench.servers import LoadPlan
 
 DEFAULT_PROMPT_TOKENS = 128
 DEFAULT_OUTPUT_TOKENS = 64
@@ -83,11 +83,11 @@ def make_plan(
     options: ServerOptions,
 ) -> "LoadPlan":
     """Check the options, fill in the defaults of the loads, and find each server's endpoint."""
-    from engine.bench.load.endpoint import find_endpoint
-    from engine.bench.load.own_prompts import read_jobs
-    from engine.bench.server_cells import Limits
-    from engine.bench.servers import LoadPlan
-    from engine.servers.http import base_url
+    from llmtop.engine.bench.load.endpoint import find_endpoint
+    from llmtop.engine.bench.load.own_prompts import read_jobs
+    from llmtop.engine.bench.server_cells import Limits
+    from llmtop.engine.bench.servers import LoadPlan
+    from llmtop.engine.servers.http import base_url
 
     refuse_what_cannot_apply(urls, axes, run, options)
     if traffic.prompts and axes:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from engine.errors import InputError
-from engine.progress import Progress
-from engine.settings import DEFAULT_TOKENS
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import DEFAULT_TOKENS
 from llmtop.requests import FilePath, RunOptions
 
 if TYPE_CHECKING:
-    from engine.records.recording import Recording
+    from llmtop.engine.records.recording import Recording
 
 
 def names_a_recording(name: FilePath) -> bool:
@@ -26,14 +26,14 @@ def names_a_recording(name: FilePath) -> bool:
     ending = path.suffix.lower()
     if ending == ".gguf" or (ending != ".json" and not path.exists()):
         return False
-    from engine.records.layout import is_recording
+    from llmtop.engine.records.layout import is_recording
 
     return is_recording(path)
 
 
 def read(path: FilePath, warn: Callable[[str], None]) -> "Recording":
     """Open a recording, and pass what is wrong with it to `warn`."""
-    from engine.records.reader import read_recording
+    from llmtop.engine.records.reader import read_recording
 
     recording = read_recording(Path(path).expanduser())
     for warning in recording.warnings:
@@ -42,14 +42,14 @@ def read(path: FilePath, warn: Callable[[str], None]) -> "Recording":
 
 
 def redacted_if_asked(recording: "Recording", redact: bool | None) -> "Recording":
-    from engine.records.private import redact_recording
+    from llmtop.engine.records.private import redact_recording
 
     return redact_recording(recording) if redact else recording
 
 
 def one_model_of(recording: "Recording", served_model: str | int | None) -> "Recording":
     """Narrow a recording to the model that --served-model names, if it was given."""
-    from engine.analysis.served_model import narrow_to_model
+    from llmtop.engine.analysis.served_model import narrow_to_model
 
     return recording if served_model is None else narrow_to_model(recording, str(served_model))
 
@@ -62,7 +62,7 @@ def refuse_served_model(source: FilePath, served_model: str | int | None) -> Non
 
 def write_copy(recording: "Recording", path: Path, warn: Callable[[str], None]) -> None:
     """Write a recording that is in memory."""
-    from engine.records.writer import Recorder
+    from llmtop.engine.records.writer import Recorder
 
     with closing(Recorder(path, recording.header)) as recorder:
         if recorder.earlier:
@@ -89,7 +89,7 @@ def recording_of(source: FilePath, run: RunOptions, progress: Progress, warn: Ca
     """Read a recording, or make one by running a model."""
     if names_a_recording(source):
         return reopen(source, run, warn)
-    from engine.inference.profiling.launch import measure
+    from llmtop.engine.inference.profiling.launch import measure
 
     # A report needs a load that ends. Speech ends with its audio.
     load = replace(run.load, runs=run.load.runs or 1)

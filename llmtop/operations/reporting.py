@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from engine.analysis.gates import apply_gates
-from engine.errors import InputError
+from llmtop.engine.analysis.gates import apply_gates
+from llmtop.engine.common.errors import InputError
 from llmtop.exports import PROFILE_EXPORTS, exporter
 from llmtop.operations.recordings import names_a_recording
 from llmtop.options.groups import Gates
@@ -16,9 +16,9 @@ from llmtop.requests import FilePath, RunOptions
 from llmtop.shell_words import as_argument
 
 if TYPE_CHECKING:
-    from engine.analysis.results import Report
-    from engine.records.header import Header
-    from engine.records.recording import Recording
+    from llmtop.engine.analysis.report_format import Report
+    from llmtop.engine.records.header import Header
+    from llmtop.engine.records.recording import Recording
 
 FORMATS_THAT_SHOW_GATES = ("text", "json", "markdown")
 GATE_FAILED = 1
@@ -64,7 +64,7 @@ def print_report(
     recording: "Recording", output: Output, gates: Gates | None = None, *, focus: str | None = None, slowest: int = 0
 ) -> int:
     """Write the recording's report to `output` and apply the gates. Return the exit code."""
-    from engine.analysis.report import build_report
+    from llmtop.engine.analysis.report import build_report
 
     refuse_empty_picture(recording.header, output)
     report = build_report(recording, focus or "all", slowest)

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from engine.errors import InputError
-from engine.settings import Load
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import Load
 from llmtop.options.traffic import TrafficOptions
 
 if TYPE_CHECKING:
-    from engine.bench.tune.measuring import Goal
+    from llmtop.engine.bench.tune.measuring import Goal
 
 
 class DefaultLoad(NamedTuple):
@@ -29,9 +29,9 @@ DEFAULT_LOADS = {
 
 def make_goal(objective: str, traffic: TrafficOptions, load: Load) -> "Goal":
     """Check the options against each other, and fill in the objective's defaults."""
-    from engine.bench.load.own_prompts import read_jobs
-    from engine.bench.tune.measuring import Goal
-    from engine.bench.tune.results import Objective
+    from llmtop.engine.bench.load.own_prompts import read_jobs
+    from llmtop.engine.bench.tune.measuring import Goal
+    from llmtop.engine.bench.tune.tuning_format import Objective
 
     default = DEFAULT_LOADS[objective]
     levels = traffic.levels(default.clients)

@@ -4,13 +4,13 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from engine.errors import EngineError
-from tui.text import printable
+from llmtop.engine.common.errors import EngineError
+from llmtop.tui.text import printable
 
 if TYPE_CHECKING:
-    from engine.records.recording import Recording
-    from engine.servers.program import Program
-    from tui.sources.server import ServerSource
+    from llmtop.engine.records.recording import Recording
+    from llmtop.engine.servers.program import Program
+    from llmtop.tui.sources.server import ServerSource
 
 POLL_SECONDS = 0.25
 LAST_RECORDS_POLL_SECONDS = 0.02  # The user is waiting for the report by then.

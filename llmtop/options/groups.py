@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import click
 
-from engine.analysis.gates import GATES
-from engine.errors import InputError
-from engine.redaction import hide
+from llmtop.engine.analysis.gates import GATES
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.redaction import hide
 from llmtop.exports import PROFILE_EXPORTS
 from llmtop.options.table import Decorator, Option, choice, declare, select
 from llmtop.options.values import PATH, Number

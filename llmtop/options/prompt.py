@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from engine.errors import InputError
+from llmtop.engine.common.errors import InputError
 
 SHORT = "-p"
 LONG = "--prompt"

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import click
 
-from engine.analysis.focus import parse_focus
-from engine.servers.keys import KEY_VARIABLE
-from engine.settings import CACHE_TYPES, ENGINES, MAX_BATCH, MAX_CONTEXT, MAX_RUNS, MAX_THREADS, MAX_TOP
+from llmtop.engine.analysis.focus import parse_focus
+from llmtop.engine.common.settings import CACHE_TYPES, ENGINES, MAX_BATCH, MAX_CONTEXT, MAX_RUNS, MAX_THREADS, MAX_TOP
+from llmtop.engine.servers.keys import KEY_VARIABLE
 from llmtop.options import values
 from llmtop.options.prompt import PromptOption
 from llmtop.options.values import Number, TokenCount, Whole

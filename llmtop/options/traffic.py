@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from engine.errors import InputError
-from engine.settings import MAX_STREAMS
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import MAX_STREAMS
 from llmtop.options.groups import group
 from llmtop.options.table import Option
 from llmtop.options.values import ListOf, Number, Whole
 
 if TYPE_CHECKING:
-    from engine.bench.load.traffic import Level
+    from llmtop.engine.bench.load.traffic import Level
 
 MOST_REQUESTS = 1_000_000
 LEAST_RATE = 0.001  # requests a second
@@ -49,7 +49,7 @@ class TrafficOptions(NamedTuple):
 
     def levels(self, default_clients: int = 1) -> "list[Level]":
         """Give each load as a number of clients or as a rate."""
-        from engine.bench.load.traffic import Level
+        from llmtop.engine.bench.load.traffic import Level
 
         if self.concurrency and self.rate:
             raise InputError("--concurrency makes a closed loop, and --rate an open one. Give only one.")

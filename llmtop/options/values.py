@@ -8,10 +8,10 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from engine.errors import InputError
-from engine.machine import default_threads, usable_cores
-from engine.settings import GPU_LAYER_WORDS, MAX_PROMPT_BYTES
-from engine.text_files import read_text_file
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.files import read_text_file
+from llmtop.engine.common.settings import GPU_LAYER_WORDS, MAX_PROMPT_BYTES
+from llmtop.engine.machine.facts import default_threads, usable_cores
 from llmtop.sizes import expand_size
 
 SERVER_URL = re.compile(r"https?://(?!(www\.)?(hf|huggingface)\.co/)", re.IGNORECASE)  # the hub's are models

@@ -11,7 +11,7 @@ def start_log(context: click.Context, _parameter: click.Parameter, is_verbose: b
         return
     import logging
 
-    from engine import logs
+    from llmtop.engine.common import logs
 
     logs.send_lines_to(logs.LOG)
     if is_verbose:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from engine.errors import InputError
+from llmtop.engine.common.errors import InputError
 from llmtop.exports import PROFILE_EXPORTS
 from llmtop.exports.document import Document
 from llmtop.output.step_range import StepRange, parse_step_range
@@ -46,7 +46,7 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
         if self.path is None:
             sys.stdout.writelines(pieces)
             return
-        from engine.files import replacing
+        from llmtop.engine.common.files import replacing
 
         try:
             with (
@@ -102,7 +102,7 @@ def format_of(path: Path) -> str:
 
 def is_precious(path: Path) -> bool:
     """Say whether a model or a recording lies at this path."""
-    from engine.records.layout import holds_recording
+    from llmtop.engine.records.layout import holds_recording
 
     if not path.is_file():
         return False

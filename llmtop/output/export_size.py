@@ -4,19 +4,19 @@ import math
 from typing import TYPE_CHECKING
 
 from llmtop.output.step_range import StepRange
-from tui.text import size
+from llmtop.tui.text import size
 
 if TYPE_CHECKING:
-    from engine.analysis.results import Report
-    from engine.records.recording import Recording
+    from llmtop.engine.analysis.report_format import Report
+    from llmtop.engine.records.recording import Recording
 
 HUGE_TRACE_BYTES = 100_000_000
 
 
 def narrowed(recording: "Recording", steps: StepRange, focus: str) -> tuple["Report", "Recording"]:
     """Give the report and the recording of a range of steps."""
-    from engine.analysis.report import build_report
-    from engine.records.excerpt import excerpt
+    from llmtop.engine.analysis.report import build_report
+    from llmtop.engine.records.excerpt import excerpt
 
     part = excerpt(recording, steps.first, steps.last)
     return build_report(part, focus), part

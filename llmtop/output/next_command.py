@@ -2,9 +2,9 @@
 
 import shlex
 
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
 from llmtop.output.destination import Output
-from tui.text import printable
+from llmtop.tui.text import printable
 
 
 def suggest(output: Output, purpose: str, *words: object) -> None:

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from engine.errors import InputError
+from llmtop.engine.common.errors import InputError
 
 # The other formats hold figures of whole runs and requests, such as TTFT, which a cut through one would falsify.
 FORMATS_WITH_STEPS = ("trace", "flamegraph", "csv")

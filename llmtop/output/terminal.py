@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from engine.progress import Progress, silent
-from tui.pace import Pace
-from tui.palette import DARK
-from tui.text import printable
+from llmtop.engine.common.progress import Progress, silent
+from llmtop.tui.pace import Pace
+from llmtop.tui.palette import DARK
+from llmtop.tui.text import printable
 
 SECONDS_BETWEEN_REDRAWS = 0.25  # drawing competes with the model for a core
 
@@ -27,7 +27,7 @@ def progress_bar() -> Iterator[Progress]:
     from rich.console import Console
     from rich.live import Live
 
-    from tui.progress_line import progress_line
+    from llmtop.tui.progress_line import progress_line
 
     console = Console(stderr=True)
     pace = Pace()

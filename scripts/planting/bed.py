@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import httpx
 import psutil
 
-from engine.bench.tune.server import free_port
+from llmtop.engine.bench.tune.server import free_port
 
 PATIENCE_SECONDS = 120
 PROCESS_MADVISE = 440  # the system call's number, on both x86-64 and Arm

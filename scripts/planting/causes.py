@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from engine.machine import usable_cores
+from llmtop.engine.machine.facts import usable_cores
 from scripts.planting.bed import Bed, Body, evict
 
 CORES = usable_cores()

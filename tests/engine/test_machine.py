@@ -7,10 +7,10 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from engine import machine
-from engine.analysis.findings.machine import too_many_threads
-from engine.analysis.report import build_report
-from engine.bench.tune.axes import thread_counts
+from llmtop.engine.analysis.findings.machine import too_many_threads
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.bench.tune.axes import thread_counts
+from llmtop.engine.machine import facts as machine
 from llmtop.options.values import ListOf
 from tests.synthetic import recording
 

@@ -4,7 +4,7 @@ import sys
 import psutil
 import pytest
 
-from engine.meters.process import ProcessMeter
+from llmtop.engine.meters.process import ProcessMeter
 
 TOUCH_MEMORY = "input(); memory = b'x' * 200_000_000; print(flush=True); input()"
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from engine.meters import scheduling
-from engine.meters.numa import nodes_of_processors, remote_page_share
+from llmtop.engine.meters import scheduling
+from llmtop.engine.meters.scheduling import nodes_of_processors, remote_page_share
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="These files are Linux's.")
 

@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 import llmtop
+from llmtop.tui.sources.server import ServerSource
 from tests.attaching import complete
 from tests.helpers import run
 from tests.llmtop.test_tune import server  # noqa: F401 (a fixture)
 from tests.programs import find_llama_cpp, llama_server
-from tui.sources.server import ServerSource
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
 

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 import llmtop
-from engine.analysis.report import build_report
+from llmtop.engine.analysis.report import build_report
 from tests.helpers import run
 from tests.synthetic import recording, save
 

@@ -134,8 +134,10 @@ def test_a_closed_pipe_is_quiet(arguments):
 def test_a_users_own_engine_py_is_not_imported(tiny, tmp_path):
     (tmp_path / "engine.py").write_text("raise SystemExit('imported')")
     assert run_json("profile", shutil.copy(tiny, tmp_path), "-n", 2, cwd=tmp_path)["decode"]["tokens"] == 2
-    script = subprocess.run([sys.executable, "-c", "import llmtop"], cwd=tmp_path, capture_output=True, text=True)
-    assert "engine.py hides llmtop's own package" in script.stderr
+    (tmp_path / "tui.py").write_text("raise SystemExit('imported')")
+    program = "import llmtop; print(llmtop.profile('tiny.gguf', tokens=3).decode.tokens)"
+    script = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert script.stdout == "3\n"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import llmtop
-from engine.files import replacing
+from llmtop.engine.common.files import replacing
 from llmtop.output.destination import Output
 from tests.helpers import run
 from tests.synthetic import recording, save

@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 import llmtop
-from engine.analysis.context_cost import largest_context, lengths_to_show
-from engine.errors import InputError
-from engine.model.footprint import Footprint, LayerState
-from engine.records.descriptions import Peaks
+from llmtop.engine.analysis.context_cost import largest_context, lengths_to_show
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model.footprint import Footprint, LayerState
+from llmtop.engine.records.descriptions import Peaks
 from llmtop.operations import describing
 from llmtop.sizes import memory_bytes
 from tests.helpers import refusal, run, run_json

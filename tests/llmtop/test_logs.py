@@ -11,11 +11,11 @@ import click
 import pexpect
 import pytest
 
-from engine import logs
-from engine.child import isolated
-from engine.errors import EngineError
-from engine.redaction import redacted
 from llmtop.cli import llmtop
+from llmtop.engine.common import logs
+from llmtop.engine.common.child import isolated
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.redaction import redacted
 from tests.helpers import COMMAND, DATA, run
 
 RECORDING = DATA / "recording-v1.json"
@@ -82,7 +82,7 @@ def test_a_good_run_and_bad_input_leave_no_log(tmp_path):
 
 
 def test_a_failed_command_names_a_log_with_its_traceback_and_no_secret(tiny, tmp_path):
-    command = faulty("engine.model.tokenizer.load_tokenizer", "tokenize", tiny, "-p", "a private prompt")
+    command = faulty("llmtop.engine.model.tokenizer.load_tokenizer", "tokenize", tiny, "-p", "a private prompt")
     result = subprocess.run(command, capture_output=True, text=True, env=environment(tmp_path))
     (line,) = result.stderr.splitlines()
     assert result.returncode == 3 and line.startswith("llmtop: The command failed with KeyError")
@@ -110,7 +110,7 @@ def test_a_failed_input_thread_is_a_failure_of_the_command(tmp_path):
 
 
 @posix_only
-@pytest.mark.parametrize("function", ["tui.app.Dashboard.draw", "tui.sources.Replay.poll"])
+@pytest.mark.parametrize("function", ["llmtop.tui.app.Dashboard.draw", "llmtop.tui.sources.Replay.poll"])
 def test_a_failed_dashboard_restores_the_terminal_and_names_a_log(tmp_path, function):
     program, *arguments = faulty(function, "replay", RECORDING)
     terminal = pexpect.spawn(program, arguments, env=environment(tmp_path), timeout=120, encoding="utf-8")
@@ -135,7 +135,7 @@ def test_a_verbose_dashboard_logs_to_the_file(tiny):
 
 
 def test_a_failed_worker_names_a_log_with_its_traceback():
-    from engine.inference.profiling.launch import work
+    from llmtop.engine.inference.profiling.launch import work
 
     with pytest.raises(EngineError, match="The engine failed with AttributeError") as failure:
         isolated(work, None)

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import click
 import pytest
 
-from engine.errors import InputError
-from engine.settings import Load, Sampling, Settings
 from llmtop import cli
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import Load, Sampling, Settings
 from llmtop.operations.reporting import print_report
 from llmtop.options.groups import Gates, Looks, gate_options, looks_options, report_output_options, run_options
 from llmtop.options.table import MEASUREMENT, OPTIONS, record_option

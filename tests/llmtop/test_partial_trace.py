@@ -1,4 +1,4 @@
-from engine.analysis import whole_run
+from llmtop.engine.analysis import whole_run
 from llmtop.output.export_size import trace_warning
 from tests.synthetic import served
 

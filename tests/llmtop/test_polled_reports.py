@@ -7,15 +7,15 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from engine.analysis.diff import compare
-from engine.analysis.report import build_report
-from engine.records.descriptions import ModelInfo
-from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counted, PolledProgress, Reading, ServerCounters
-from engine.records.recording import Recording
-from engine.redaction import redacted, shareable
-from engine.servers.commands import CommandLine, unwrapped
-from engine.servers.headers import server_header
+from llmtop.engine.analysis.diff import compare
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.common.redaction import redacted, shareable
+from llmtop.engine.records.descriptions import ModelInfo
+from llmtop.engine.records.header import ModelLoaded, Source
+from llmtop.engine.records.readings import Counted, PolledProgress, Reading, ServerCounters
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.servers.commands import CommandLine, unwrapped
+from llmtop.engine.servers.headers import server_header
 from llmtop.exports import profile
 from llmtop.exports.plain import as_text
 from llmtop.exports.server import headline

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from engine.public_flags import LLAMA_CPP
-from engine.records.descriptions import ModelInfo
-from engine.records.header import ModelLoaded, Source
-from engine.records.recording import Recording
-from engine.servers.commands import CommandLine, public_words
-from engine.servers.headers import server_header
+from llmtop.engine.common.public_flags import LLAMA_CPP
+from llmtop.engine.records.descriptions import ModelInfo
+from llmtop.engine.records.header import ModelLoaded, Source
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.servers.commands import CommandLine, public_words
+from llmtop.engine.servers.headers import server_header
 from tests.helpers import run
 from tests.programs import llama_server
 from tests.synthetic import save

@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 import llmtop
-from engine.records.private import Redactor, redact_flag, redact_recording
-from engine.records.steps import Candidate, NotFinite
+from llmtop.engine.records.private import Redactor, redact_flag, redact_recording
+from llmtop.engine.records.steps import Candidate, NotFinite
 from tests import synthetic
 from tests.attaching import complete
 from tests.helpers import refusal, run

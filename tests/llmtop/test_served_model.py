@@ -8,16 +8,16 @@ from msgspec.structs import replace
 from pytest import approx
 
 import llmtop
-from engine.records.descriptions import EngineInfo, ModelInfo
-from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counters, PolledProgress, Reading, ServerCounters
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.records.stages import Stage
-from engine.records.steps import Span
-from engine.servers.headers import server_header
-from engine.servers.llama_server import LlamaPoller, Props
-from engine.watch.producer import ServerProducer
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
+from llmtop.engine.records.header import ModelLoaded, Source
+from llmtop.engine.records.readings import Counters, PolledProgress, Reading, ServerCounters
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.stages import Stage
+from llmtop.engine.records.steps import Span
+from llmtop.engine.servers.headers import server_header
+from llmtop.engine.servers.llama_server import LlamaPoller, Props
+from llmtop.engine.watch.producer import ServerProducer
 from tests.helpers import run
 from tests.synthetic import MS, SERVER_HEADER, recording, save, served, server_step
 

@@ -6,15 +6,15 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from engine.analysis.diff import compare, samples
-from engine.analysis.gates import apply_gates
-from engine.analysis.report import build_report
-from engine.records.descriptions import EngineInfo, ModelInfo, Peaks
-from engine.records.header import ModelLoaded
-from engine.records.readings import Counters, Reading
-from engine.records.recording import Recording
-from engine.records.stages import Amount, Cost, Stage
-from engine.records.steps import Span
+from llmtop.engine.analysis.diff import compare, samples
+from llmtop.engine.analysis.gates import apply_gates
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo, Peaks
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.readings import Counters, Reading
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.stages import Amount, Cost, Stage
+from llmtop.engine.records.steps import Span
 from llmtop.exports import profile, trace
 from llmtop.exports.plain import as_text
 from tests.helpers import run

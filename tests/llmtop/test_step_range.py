@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 import llmtop
-from engine.records.excerpt import excerpt
-from engine.records.steps import SETUP_PHASES, Changes
+from llmtop.engine.records.excerpt import excerpt
+from llmtop.engine.records.steps import SETUP_PHASES, Changes
 from llmtop.exports.trace import estimate_bytes
 from llmtop.output import export_size
 from tests import synthetic

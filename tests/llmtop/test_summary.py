@@ -5,9 +5,9 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from engine.analysis.diff import compare
-from engine.analysis.report import build_report
-from engine.analysis.results import Finding
+from llmtop.engine.analysis.diff import compare
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.analysis.report_format import Finding
 from llmtop.exports import diff, plain, profile
 from llmtop.exports.summary import summary
 from llmtop.operations.reporting import print_report

@@ -6,12 +6,12 @@ import sys
 import pytest
 from rich.text import Text
 
+from llmtop.tui.help import in_columns
+from llmtop.tui.keyboard import INPUT_HAS_ARRIVED
+from llmtop.tui.sources import Replay
 from tests.helpers import DATA
 from tests.synthetic import recording
 from tests.tui.test_dashboard import at_its_end, driving, screen
-from tui.help import in_columns
-from tui.keyboard import INPUT_HAS_ARRIVED
-from tui.sources import Replay
 
 
 async def test_a_new_view_is_laid_out_and_drawn_when_its_action_returns():

@@ -6,23 +6,23 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from engine.records.descriptions import ModelInfo
-from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counted, Counters, PolledProgress, Reading, Scheduling, ServerCounters
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.servers.discovery import Server
-from engine.servers.headers import server_header
+from llmtop.engine.records.descriptions import ModelInfo
+from llmtop.engine.records.header import ModelLoaded, Source
+from llmtop.engine.records.readings import Counted, Counters, PolledProgress, Reading, Scheduling, ServerCounters
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.servers.discovery import Server
+from llmtop.engine.servers.headers import server_header
+from llmtop.tui.keys import KEYS
+from llmtop.tui.moment import Window
+from llmtop.tui.panes.rates import decode_rate, prefill_rates
+from llmtop.tui.picker import Picker
+from llmtop.tui.recent import cut
 from tests.programs import llama_server
 from tests.synthetic import MS, served
 from tests.tui.test_dashboard import HOSTILE, at_its_end, driving, screen
 from tests.tui.test_server_views import Watched, words
 from tests.tui.test_terminal import start, wait_for
-from tui.keys import KEYS
-from tui.moment import Window
-from tui.panes.rates import decode_rate, prefill_rates
-from tui.picker import Picker
-from tui.recent import cut
 
 SECOND = 10**9
 NOTE = "Its memory cannot be seen."
@@ -167,7 +167,7 @@ async def test_the_first_reading_and_a_new_state_are_drawn_without_a_rest():
 
 async def test_the_picker_lists_servers_first(monkeypatch):
     server = Server("llama-server", 4321, "http://127.0.0.1:9")
-    monkeypatch.setattr("tui.picker.find_servers", lambda: [server])
+    monkeypatch.setattr("llmtop.tui.picker.find_servers", lambda: [server])
     app = Picker()
     async with app.run_test() as pilot:
         await app.workers.wait_for_complete()

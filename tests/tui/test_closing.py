@@ -4,12 +4,12 @@ import pytest
 from rich.style import Style
 from textual import events
 
+from llmtop.tui.app import Dashboard
+from llmtop.tui.panes.heatmap import CellChosen
+from llmtop.tui.panes.output import TokenPicked
+from llmtop.tui.panes.requests import PassPicked
 from tests.synthetic import recording
 from tests.tui.test_dashboard import at_its_end
-from tui.app import Dashboard
-from tui.panes.heatmap import CellChosen
-from tui.panes.output import TokenPicked
-from tui.panes.requests import PassPicked
 
 MADE = recording()
 STEP = MADE.steps[-1]

@@ -14,16 +14,16 @@ from rich.style import Style
 from rich.text import Text
 
 import llmtop
-from engine.records.recording import Recording
+from llmtop.engine.records.recording import Recording
 from llmtop.requests import make_run_spec
+from llmtop.tui.app import Dashboard
+from llmtop.tui.history import KEPT_STEPS, History
+from llmtop.tui.keys import KEYS
+from llmtop.tui.panes.base import segments
+from llmtop.tui.picker import Picker
+from llmtop.tui.sources import Live, Replay
 from tests.helpers import DATA
 from tests.synthetic import HEADER, recording, served
-from tui.app import Dashboard
-from tui.history import KEPT_STEPS, History
-from tui.keys import KEYS
-from tui.panes.base import segments
-from tui.picker import Picker
-from tui.sources import Live, Replay
 
 HOSTILE = "[red]x[/b]\x1b[2J\n漢🙂\ufffd\u202e"
 
@@ -180,7 +180,7 @@ def test_a_live_history_is_bounded():
 async def test_the_picker_offers_what_is_here(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(tiny, "[b]Tiny.GGUF")
-    monkeypatch.setattr("tui.picker.find_servers", list)
+    monkeypatch.setattr("llmtop.tui.picker.find_servers", list)
     app = Picker()
     async with app.run_test() as pilot:
         await app.workers.wait_for_complete()

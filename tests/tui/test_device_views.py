@@ -6,14 +6,14 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
-from engine.analysis.report import build_report
-from engine.stream import messages
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.stream import messages
 from llmtop.exports import devices, trace
+from llmtop.tui.sources import Live
 from tests.offloaded import offloaded, placements
 from tests.synthetic import HEADER, recording, served
 from tests.tui.test_dashboard import at_its_end, driving
 from tests.tui.test_server_views import words
-from tui.sources import Live
 
 
 def split(**options):

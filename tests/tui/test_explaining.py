@@ -3,17 +3,17 @@
 import pytest
 
 import llmtop
-from engine.child import Status
+from llmtop.engine.common.child import Status
 from llmtop.requests import make_run_spec
+from llmtop.tui.glossary import MEANINGS
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.panes.roofline import Roofline
+from llmtop.tui.scatter import Cell, Range, Scatter
+from llmtop.tui.sources import Live, Replay
 from scripts import glossary
 from tests.helpers import DATA
 from tests.synthetic import HEADER, recording, served
 from tests.tui.test_dashboard import at_its_end, driving
-from tui.glossary import MEANINGS
-from tui.panes.base import Pane
-from tui.panes.roofline import Roofline
-from tui.scatter import Cell, Range, Scatter
-from tui.sources import Live, Replay
 
 FFN_UP = [number for number, stage in enumerate(HEADER.stages) if stage.name == "ffn_up"]  # by layer
 

@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from engine.records.steps import Span
+from llmtop.engine.records.steps import Span
+from llmtop.tui.moment import Window
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.window_cache import WindowCache
 from tests.synthetic import MS, served, server_step
 from tests.tui.test_dashboard import driving
 from tests.tui.test_server_views import Watched, words
-from tui.moment import Window
-from tui.panes.base import Pane
-from tui.window_cache import WindowCache
 
 
 def live_server():
@@ -31,8 +31,8 @@ async def test_the_speed_moves_on_while_the_stages_wait_for_a_full_redraw(monkey
         app = pilot.app
         app.has_rested = lambda: False
         with monkeypatch.context() as patch:
-            patch.setattr("tui.moment.Analysis", None)  # An analysis would now raise.
-            patch.setattr("tui.recent.Analysis", None)
+            patch.setattr("llmtop.tui.moment.Analysis", None)  # An analysis would now raise.
+            patch.setattr("llmtop.tui.recent.Analysis", None)
             source.history.add(slow_token())
             text = words(await press(until="last 20 tokens · graph"))
             assert "66.7 tok/s" in text and "max 160 ms" in text and "decode · last 19 tokens" in text

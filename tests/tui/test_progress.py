@@ -3,12 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.child import Status
-from engine.progress import ByteCount
-from tui import bars
-from tui.pace import Pace, duration_text
-from tui.palette import DARK
-from tui.progress_line import progress_line
+from llmtop.engine.common.child import Status
+from llmtop.engine.common.progress import ByteCount
+from llmtop.tui import bars
+from llmtop.tui.pace import Pace, duration_text
+from llmtop.tui.palette import DARK
+from llmtop.tui.progress_line import progress_line
 
 GB = 10**9
 TOTAL = ByteCount(4 * GB)

@@ -7,21 +7,21 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from engine.child import Status
-from engine.records.readings import Reading, ServerCounters
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.records.stages import Stage
-from engine.records.steps import Span
+from llmtop.engine.common.child import Status
+from llmtop.engine.records.readings import Reading, ServerCounters
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.stages import Stage
+from llmtop.engine.records.steps import Span
+from llmtop.tui.history import KEPT_REQUESTS, History
+from llmtop.tui.keys import KEYS
+from llmtop.tui.moment import ANALYSIS_LIFETIME_NS, Window
+from llmtop.tui.panes.lanes import cells_of, lanes_of
+from llmtop.tui.sources import Source
 from tests.programs import LOOPBACK, Server, find_llama_cpp, free_port
 from tests.synthetic import MS, served, server_step
 from tests.tui.test_dashboard import HOSTILE, at_its_end, driving
 from tests.tui.test_terminal import LEAVES_THE_SCREEN, is_gone, start, wait_for
-from tui.history import KEPT_REQUESTS, History
-from tui.keys import KEYS
-from tui.moment import ANALYSIS_LIFETIME_NS, Window
-from tui.panes.lanes import cells_of, lanes_of
-from tui.sources import Source
 
 
 def words(text):

@@ -2,9 +2,9 @@ import numpy as np
 import soundfile
 
 from llmtop.requests import make_run_spec
+from llmtop.tui.sources import Live
 from tests import whisper
 from tests.tui.test_dashboard import driving
-from tui.sources import Live
 
 
 async def test_the_encoders_phases_count_frames(tmp_path, tmp_path_factory):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tui.panes.stacks import whole_levels
+from llmtop.tui.panes.stacks import whole_levels
 
 
 def test_a_tiny_group_gets_no_level_of_a_stacked_bar():

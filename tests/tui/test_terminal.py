@@ -13,8 +13,8 @@ import pyte
 import pytest
 
 import llmtop
+from llmtop.tui.raising import RaisingApp
 from tests.helpers import COMMAND, DATA
-from tui.raising import RaisingApp
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 ENTERS_THE_SCREEN = b"\x1b[?1049h"
@@ -130,7 +130,7 @@ def test_the_signals_of_job_control_are_handed_back(monkeypatch):
             signal.signal(number, lambda *_: None)
 
     for name in ("tolerate_any_input", "read_keys_promptly", "gc.set_threshold"):
-        monkeypatch.setattr(f"tui.raising.{name}", lambda *_: None)
+        monkeypatch.setattr(f"llmtop.tui.raising.{name}", lambda *_: None)
     monkeypatch.setattr(RaisingApp, "run", run_as_textual_does)
     before = [signal.getsignal(signal.SIGTSTP), signal.getsignal(signal.SIGCONT)]
     RaisingApp().run_or_raise()

@@ -14,10 +14,10 @@ from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-from engine.records.header import Feature
-from tui.keys import Ability
-from tui.moment import Moment
-from tui.text import printable
+from llmtop.engine.records.header import Feature
+from llmtop.tui.keys import Ability
+from llmtop.tui.moment import Moment
+from llmtop.tui.text import printable
 
 
 @lru_cache(maxsize=4096)
@@ -74,13 +74,13 @@ class Lines(Widget):
 class Pane(Lines, can_focus=True):
     """A box that draws one aspect of a moment. It is on screen only if the source provides all that it `NEEDS`.
 
-    A new pane sets `TITLE`, `NEEDS` and `TERMS`, defines `draw`, and gets a place in `tui.views.make_views`.
+    A new pane sets `TITLE`, `NEEDS` and `TERMS`, defines `draw`, and gets a place in `llmtop.tui.views.make_views`.
     """
 
     TITLE: ClassVar[str]
     NEEDS: ClassVar[tuple[Feature | Ability, ...]]
     UNLESS: ClassVar[Feature | Ability | None] = None  # With this on offer, another pane takes its place.
-    TERMS: ClassVar[tuple[str, ...]] = ()  # These are keys of `tui.glossary.MEANINGS`, the least obvious first.
+    TERMS: ClassVar[tuple[str, ...]] = ()  # These are keys of `llmtop.tui.glossary.MEANINGS`, the least obvious first.
     IS_QUICK: ClassVar[bool] = False  # It is cheap to draw, and can show a `Glance` between two full redraws.
 
     def __init__(self, classes: str = "") -> None:

@@ -4,11 +4,11 @@ import math
 
 from rich.text import Text
 
-from engine.records.steps import Candidate, Step
-from tui.glyphs import bar, fit
-from tui.moment import Moment
-from tui.panes.base import Pane, clamp
-from tui.text import number, percent, token_text
+from llmtop.engine.records.steps import Candidate, Step
+from llmtop.tui.glyphs import bar, fit
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane, clamp
+from llmtop.tui.text import number, percent, token_text
 
 LEAST_NAME_WIDTH = 3
 MOST_NAME_WIDTH = 18

@@ -5,12 +5,12 @@ import math
 import numpy as np
 from rich.text import Text
 
-from engine.analysis.hotspots import hotspot
-from tui.glyphs import buckets, fit, graph, labelled, those_that_fit
-from tui.moment import Moment
-from tui.palette import Palette
-from tui.panes.base import Pane
-from tui.text import figure, percent, printable, scaled, size
+from llmtop.engine.analysis.hotspots import hotspot
+from llmtop.tui.glyphs import buckets, fit, graph, labelled, those_that_fit
+from llmtop.tui.moment import Moment
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.text import figure, percent, printable, scaled, size
 
 AXIS_WIDTH = 7
 LEAST_WIDTH_FOR_PLOTS = 40

@@ -2,12 +2,12 @@
 
 from rich.text import Text
 
-from engine.analysis.results import Device
-from tui.glyphs import bar, fit, packed, spread
-from tui.moment import Moment
-from tui.panes.base import Pane
-from tui.panes.devices import NAME_WIDTH, device_label
-from tui.text import megabytes, printable
+from llmtop.engine.analysis.report_format import Device
+from llmtop.tui.glyphs import bar, fit, packed, spread
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.panes.devices import NAME_WIDTH, device_label
+from llmtop.tui.text import megabytes, printable
 
 PART_GROUPS = {"weights": "mlp", "KV": "attn", "scratch": "norm", "model": "head", "rest": "head", "others": "other"}
 LEAST_ROWS_FOR_A_LIST = 7  # for each device; with fewer, the parts share lines

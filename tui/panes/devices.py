@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from engine.analysis.devices import ggml_name
-from engine.analysis.results import Device
-from engine.analysis.totals import stage_matrix
-from engine.records.stages import Stage
-from tui.device_text import holdings, stepping_cost
-from tui.glyphs import bar, buckets, fit, graph, those_that_fit
-from tui.moment import Moment
-from tui.panes.base import Pane
-from tui.panes.stage_columns import SHARE_WIDTH, TIME_WIDTH, time_and_share
-from tui.panes.stage_rows import is_outside_the_graph
-from tui.text import figure, percent, printable
+from llmtop.engine.analysis.devices import ggml_name
+from llmtop.engine.analysis.report_format import Device
+from llmtop.engine.analysis.totals import stage_matrix
+from llmtop.engine.records.stages import Stage
+from llmtop.tui.device_text import holdings, stepping_cost
+from llmtop.tui.glyphs import bar, buckets, fit, graph, those_that_fit
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.panes.stage_columns import SHARE_WIDTH, TIME_WIDTH, time_and_share
+from llmtop.tui.panes.stage_rows import is_outside_the_graph
+from llmtop.tui.text import figure, percent, printable
 
 DEVICE_GROUPS = ("attn", "norm", "head", "outside", "embedding", "sample")  # lend their colours to devices, in turn
 NAME_WIDTH = 9

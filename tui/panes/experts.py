@@ -5,10 +5,10 @@ import math
 import numpy as np
 from rich.text import Text
 
-from engine.records.steps import Step
-from tui.glyphs import LEVELS, buckets
-from tui.moment import Moment
-from tui.panes.base import Pane
+from llmtop.engine.records.steps import Step
+from llmtop.tui.glyphs import LEVELS, buckets
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane
 
 MAX_DRAWN = 4096  # a recording's header can claim any number
 LABELS_WIDTH = 14  # the layer's number on the left, and the count of used experts on the right

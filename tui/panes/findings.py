@@ -2,12 +2,12 @@
 
 from rich.text import Text
 
-from engine.analysis.results import Symptoms
-from engine.analysis.wording import counted
-from tui.banner import lead
-from tui.moment import Moment
-from tui.panes.base import Pane
-from tui.text import percent, printable
+from llmtop.engine.analysis.report_format import Symptoms
+from llmtop.engine.analysis.wording import counted
+from llmtop.tui.banner import lead
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.text import percent, printable
 
 Paragraph = tuple[str, str]  # a text and its style
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.analysis.hotspots import typical_ns
-from engine.analysis.totals import Totals
-from tui.palette import Palette
-from tui.text import figure, percent
+from llmtop.engine.analysis.hotspots import typical_ns
+from llmtop.engine.analysis.totals import Totals
+from llmtop.tui.palette import Palette
+from llmtop.tui.text import figure, percent
 
 MEASURES = ("time", "GB/s", "deviation")
 FULL_DEVIATION = 0.3  # A stage that is this far from the same stage in other layers gets the strongest colour.

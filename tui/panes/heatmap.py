@@ -6,15 +6,15 @@ import numpy as np
 from rich.text import Text
 from textual.message import Message
 
-from engine.analysis.focus import in_focus
-from engine.analysis.hotspots import gather
-from engine.analysis.totals import Totals
-from engine.records.stages import DEVICE_GRAPH, Stage
-from tui.glyphs import fit, spread
-from tui.moment import Moment
-from tui.panes.base import Pane, clamp, next_after, scrolled_to
-from tui.panes.heat_scale import MEASURES, HeatScale, measure_stages
-from tui.text import printable
+from llmtop.engine.analysis.focus import in_focus
+from llmtop.engine.analysis.hotspots import gather
+from llmtop.engine.analysis.totals import Totals
+from llmtop.engine.records.stages import DEVICE_GRAPH, Stage
+from llmtop.tui.glyphs import fit, spread
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane, clamp, next_after, scrolled_to
+from llmtop.tui.panes.heat_scale import MEASURES, HeatScale, measure_stages
+from llmtop.tui.text import printable
 
 NO_LAYER = -1  # the column of the stages that run once a step, such as the head
 WIDE_PANE = 100

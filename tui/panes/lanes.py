@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from engine.records.requests import Request
-from tui.glyphs import fit, spread
-from tui.moment import Moment
-from tui.panes.base import Pane
+from llmtop.engine.records.requests import Request
+from llmtop.tui.glyphs import fit, spread
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane
 
 LABEL_WIDTH = 8
 SPANS_SECONDS = (1, 2, 5, 10, 20, 30, 60, 120, 300, 600)

@@ -6,12 +6,12 @@ from functools import lru_cache
 from rich.cells import chop_cells
 from rich.text import Text
 
-from engine.analysis.wording import counted
-from engine.redaction import redacted
-from tui.keys import PLACES_A_PAGE
-from tui.moment import Moment
-from tui.panes.base import Pane, clamp
-from tui.text import printable
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.common.redaction import redacted
+from llmtop.tui.keys import PLACES_A_PAGE
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane, clamp
+from llmtop.tui.text import printable
 
 
 @lru_cache(maxsize=256)

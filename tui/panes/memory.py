@@ -2,13 +2,13 @@
 
 from rich.text import Text
 
-from engine.analysis.memory import split
-from engine.analysis.results import MemoryUse
-from tui.glyphs import buckets, gauge, graph, labelled, those_that_fit
-from tui.moment import Moment
-from tui.palette import Palette
-from tui.panes.base import Pane
-from tui.text import megabytes, number
+from llmtop.engine.analysis.memory import split
+from llmtop.engine.analysis.report_format import MemoryUse
+from llmtop.tui.glyphs import buckets, gauge, graph, labelled, those_that_fit
+from llmtop.tui.moment import Moment
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.text import megabytes, number
 
 PART_GROUPS = {"weights": "mlp", "KV": "attn", "scratch": "norm", "other": "other"}  # lend their colours
 LEAST_HEIGHT_FOR_GAUGES = 6

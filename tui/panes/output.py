@@ -9,12 +9,12 @@ from rich.cells import cell_len
 from rich.text import Text
 from textual.message import Message
 
-from engine.records.steps import Step
-from tui.glyphs import fit
-from tui.moment import Moment
-from tui.panes.base import Pane, clamp
-from tui.panes.candidates import probability
-from tui.text import printable
+from llmtop.engine.records.steps import Step
+from llmtop.tui.glyphs import fit
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane, clamp
+from llmtop.tui.panes.candidates import probability
+from llmtop.tui.text import printable
 
 Row = list[tuple[str, Step]]  # pieces of text, each with the step that generated it
 

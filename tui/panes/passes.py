@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from engine.records.requests import Request
-from engine.records.steps import Span, Step
-from tui.glyphs import bar, fit
-from tui.moment import Moment
-from tui.palette import Palette
-from tui.text import figure, printable
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Span, Step
+from llmtop.tui.glyphs import bar, fit
+from llmtop.tui.moment import Moment
+from llmtop.tui.palette import Palette
+from llmtop.tui.text import figure, printable
 
 FIGURES_WIDTH = 30
 LEAST_WIDTH_FOR_BARS = 70

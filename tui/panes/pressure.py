@@ -4,11 +4,11 @@ import math
 
 from rich.text import Text
 
-from engine.analysis.memory import projected_cache_bytes
-from tui.glyphs import buckets, gauge, graph, labelled
-from tui.moment import WINDOW_STEPS, Moment
-from tui.panes.base import Pane, clamp
-from tui.text import figure, megabytes, percent, size
+from llmtop.engine.analysis.memory import projected_cache_bytes
+from llmtop.tui.glyphs import buckets, gauge, graph, labelled
+from llmtop.tui.moment import WINDOW_STEPS, Moment
+from llmtop.tui.panes.base import Pane, clamp
+from llmtop.tui.text import figure, megabytes, percent, size
 
 CONTEXT_NAME_WIDTH = 24
 FREE_SHARE_WIDTH = 14

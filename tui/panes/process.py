@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from engine.analysis.wording import counted
-from engine.records.readings import Reading
-from tui.glyphs import labelled
-from tui.moment import Moment
-from tui.palette import Palette
-from tui.panes.base import Pane
-from tui.panes.rates import labelled_graph, readings_that_fit
-from tui.panes.traffic import meter
-from tui.text import figure, percent, size
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.records.readings import Reading
+from llmtop.tui.glyphs import labelled
+from llmtop.tui.moment import Moment
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.panes.rates import labelled_graph, readings_that_fit
+from llmtop.tui.panes.traffic import meter
+from llmtop.tui.text import figure, percent, size
 
 READINGS_AVERAGED = 3
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from engine.records.readings import Counted, PolledProgress, Reading, ServerCounters
-from tui.glyphs import gauge, graph, labelled
-from tui.moment import Moment
-from tui.palette import Palette
-from tui.panes.base import Pane
-from tui.text import figure, percent
+from llmtop.engine.records.readings import Counted, PolledProgress, Reading, ServerCounters
+from llmtop.tui.glyphs import gauge, graph, labelled
+from llmtop.tui.moment import Moment
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.text import figure, percent
 
 LABEL_WIDTH = 15
 SHARE_WIDTH = 5

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from rich.text import Text
 from textual.message import Message
 
-from engine.records.requests import Request
-from engine.records.steps import Step
-from tui.moment import Moment
-from tui.palette import Palette
-from tui.panes.base import Pane, clamp, scrolled_to
-from tui.panes.passes import pass_table, passes_of
-from tui.text import figure, number
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Step
+from llmtop.tui.moment import Moment
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane, clamp, scrolled_to
+from llmtop.tui.panes.passes import pass_table, passes_of
+from llmtop.tui.text import figure, number
 
 LEAST_BAR_WIDTH = 10
 TOTAL_WIDTH = 9

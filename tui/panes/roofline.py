@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from engine.analysis.focus import in_focus
-from engine.analysis.results import Hotspot
-from engine.records.descriptions import Peaks
-from tui.glyphs import spread
-from tui.moment import Moment
-from tui.palette import Palette
-from tui.panes.base import Pane
-from tui.scatter import Cell, Range, Scatter
-from tui.text import figure, percent, printable
+from llmtop.engine.analysis.focus import in_focus
+from llmtop.engine.analysis.report_format import Hotspot
+from llmtop.engine.records.descriptions import Peaks
+from llmtop.tui.glyphs import spread
+from llmtop.tui.moment import Moment
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.scatter import Cell, Range, Scatter
+from llmtop.tui.text import figure, percent, printable
 
 LEAST_SHARE = 0.005  # Smaller stages would crowd the plot, and are shown only in a focus.
 MARKERS = {"decode": "●", "prefill": "▲"}

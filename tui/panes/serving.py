@@ -2,13 +2,13 @@
 
 from rich.text import Text
 
-from engine.analysis.results import Latency
-from engine.analysis.wording import counted
-from tui.glyphs import gauge, graph, labelled, those_that_fit
-from tui.moment import Moment
-from tui.palette import Palette
-from tui.panes.base import Pane
-from tui.text import figure, number, percent
+from llmtop.engine.analysis.report_format import Latency
+from llmtop.engine.analysis.wording import counted
+from llmtop.tui.glyphs import gauge, graph, labelled, those_that_fit
+from llmtop.tui.moment import Moment
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.text import figure, number, percent
 
 LABEL_WIDTH = 7
 

@@ -2,10 +2,10 @@
 
 from rich.text import Text
 
-from tui.glyphs import fit, packed
-from tui.moment import Moment
-from tui.panes.base import Pane
-from tui.text import printable
+from llmtop.tui.glyphs import fit, packed
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.text import printable
 
 
 class Flags(Pane):

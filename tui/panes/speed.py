@@ -2,15 +2,15 @@
 
 from rich.text import Text
 
-from engine.analysis.phases import tokens_per_second
-from engine.analysis.report import real_time_factor
-from engine.analysis.results import Phase, Report
-from engine.records.steps import Step
-from tui.glyphs import gauge, graph, labelled, those_that_fit
-from tui.moment import Moment, Window
-from tui.palette import Palette
-from tui.panes.base import Pane
-from tui.text import figure, number, percent
+from llmtop.engine.analysis.phases import tokens_per_second
+from llmtop.engine.analysis.report import real_time_factor
+from llmtop.engine.analysis.report_format import Phase, Report
+from llmtop.engine.records.steps import Step
+from llmtop.tui.glyphs import gauge, graph, labelled, those_that_fit
+from llmtop.tui.moment import Moment, Window
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.text import figure, number, percent
 
 LABEL_WIDTH = 14
 SHARE_WIDTH = 5

@@ -5,17 +5,17 @@ from itertools import islice
 
 from rich.text import Text
 
-from engine.analysis.focus import in_focus
-from engine.analysis.spikes import MedianToken
-from engine.analysis.wording import counted
-from engine.records.readings import Counters
-from engine.records.steps import Step
-from tui.glyphs import bar, fit, labelled, those_that_fit
-from tui.moment import Moment
-from tui.panes.base import Pane
-from tui.panes.passes import request_name, span_phase
-from tui.panes.stage_rows import colour_group
-from tui.text import figure, number, printable, token_text
+from llmtop.engine.analysis.focus import in_focus
+from llmtop.engine.analysis.spikes import MedianToken
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.records.readings import Counters
+from llmtop.engine.records.steps import Step
+from llmtop.tui.glyphs import bar, fit, labelled, those_that_fit
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.panes.passes import request_name, span_phase
+from llmtop.tui.panes.stage_rows import colour_group
+from llmtop.tui.text import figure, number, printable, token_text
 
 MOST_SPANS = 6
 LEAST_FOR_A_MEDIAN = 32

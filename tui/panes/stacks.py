@@ -5,16 +5,16 @@ from itertools import groupby
 import numpy as np
 from rich.text import Text
 
-from engine.analysis.focus import in_focus
-from engine.analysis.hotspots import gather
-from engine.analysis.totals import stage_matrix
-from engine.records.stages import GROUPS, Stage
-from engine.records.steps import Step
-from tui.glyphs import buckets, spread, those_that_fit
-from tui.moment import Moment, Window
-from tui.palette import Palette
-from tui.panes.base import Pane, clamp
-from tui.text import figure
+from llmtop.engine.analysis.focus import in_focus
+from llmtop.engine.analysis.hotspots import gather
+from llmtop.engine.analysis.totals import stage_matrix
+from llmtop.engine.records.stages import GROUPS, Stage
+from llmtop.engine.records.steps import Step
+from llmtop.tui.glyphs import buckets, spread, those_that_fit
+from llmtop.tui.moment import Moment, Window
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane, clamp
+from llmtop.tui.text import figure
 
 AXIS_WIDTH = 6
 WIDEST_BAR = 6

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from rich.text import Text
 
-from engine.analysis.devices import ggml_name
-from engine.analysis.totals import Totals, stage_matrix
-from engine.records.stages import HOST
-from tui.glyphs import bar, buckets, fit, graph
-from tui.moment import Moment
-from tui.panes.stage_rows import GROUP_DEPTH, Row, colour_group
-from tui.text import figure, percent, printable, size
+from llmtop.engine.analysis.devices import ggml_name
+from llmtop.engine.analysis.totals import Totals, stage_matrix
+from llmtop.engine.records.stages import HOST
+from llmtop.tui.glyphs import bar, buckets, fit, graph
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.stage_rows import GROUP_DEPTH, Row, colour_group
+from llmtop.tui.text import figure, percent, printable, size
 
 WIDE_PANE = 60
 NAME_WIDTH = 13  # with the cursor's mark

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.analysis.focus import in_focus
-from engine.analysis.hotspots import gather, hotspot, labels_on_host, row_name
-from engine.analysis.results import Hotspot
-from engine.analysis.totals import Totals, ratio
-from engine.records.stages import DEVICE_GRAPH, Stage
-from tui.moment import Moment
+from llmtop.engine.analysis.focus import in_focus
+from llmtop.engine.analysis.hotspots import gather, hotspot, labels_on_host, row_name
+from llmtop.engine.analysis.report_format import Hotspot
+from llmtop.engine.analysis.totals import Totals, ratio
+from llmtop.engine.records.stages import DEVICE_GRAPH, Stage
+from llmtop.tui.moment import Moment
 
 Path = tuple[str, ...]  # a group, then a stage's label, then a layer
 # A row's depth is the length of its path.

@@ -2,12 +2,12 @@
 
 from rich.text import Text
 
-from tui.glyphs import fit
-from tui.moment import Moment
-from tui.panes.base import Pane, clamp, next_after, scrolled_to
-from tui.panes.stage_columns import BYTES, TableLayout
-from tui.panes.stage_rows import LAYER_DEPTH, ORDERS, STAGE_DEPTH, Path, Row, table_rows
-from tui.text import printable
+from llmtop.tui.glyphs import fit
+from llmtop.tui.moment import Moment
+from llmtop.tui.panes.base import Pane, clamp, next_after, scrolled_to
+from llmtop.tui.panes.stage_columns import BYTES, TableLayout
+from llmtop.tui.panes.stage_rows import LAYER_DEPTH, ORDERS, STAGE_DEPTH, Path, Row, table_rows
+from llmtop.tui.text import printable
 
 HEADING_ROWS = 1
 

@@ -2,15 +2,15 @@
 
 from rich.text import Text
 
-from engine.analysis.polled import correct_by_counters
-from engine.analysis.serving import serving
-from engine.records.readings import ServerCounters
-from engine.records.recording import Recording
-from tui.glyphs import gauge, graph, labelled
-from tui.moment import Moment
-from tui.palette import Palette
-from tui.panes.base import Pane
-from tui.text import figure, percent
+from llmtop.engine.analysis.polled import correct_by_counters
+from llmtop.engine.analysis.serving import serving
+from llmtop.engine.records.readings import ServerCounters
+from llmtop.engine.records.recording import Recording
+from llmtop.tui.glyphs import gauge, graph, labelled
+from llmtop.tui.moment import Moment
+from llmtop.tui.palette import Palette
+from llmtop.tui.panes.base import Pane
+from llmtop.tui.text import figure, percent
 
 
 def meter(name: str, value: str, share: float | None, width: int, colour: str, palette: Palette) -> Text:

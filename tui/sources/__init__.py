@@ -3,8 +3,8 @@
 `server.py` is the source of `attach` and `run`. It is not imported here, so that other commands start without it.
 """
 
-from tui.sources.base import Source
-from tui.sources.live import Live
-from tui.sources.replay import Replay
+from llmtop.tui.sources.base import Source
+from llmtop.tui.sources.live import Live
+from llmtop.tui.sources.replay import Replay
 
 __all__ = ["Live", "Replay", "Source"]

@@ -3,14 +3,14 @@
 from collections import deque
 from pathlib import Path
 
-from engine.analysis.wording import counted
-from engine.child import Status
-from engine.errors import LlmtopError
-from engine.records.header import Header
-from engine.records.stages import HOST
-from tui.history import History
-from tui.pace import Pace
-from tui.text import figure
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.common.child import Status
+from llmtop.engine.common.errors import LlmtopError
+from llmtop.engine.records.header import Header
+from llmtop.engine.records.stages import HOST
+from llmtop.tui.history import History
+from llmtop.tui.pace import Pace
+from llmtop.tui.text import figure
 
 NOTICES_KEPT = 5
 
@@ -72,7 +72,7 @@ class Source:
 
     @property
     def abilities(self) -> set[str]:
-        """What this source can be told to do, as `tui.keys` names it."""
+        """What this source can be told to do, as `llmtop.tui.keys` names it."""
         return {"switch models"} if len(self.history.models) > 1 else set()
 
     @property

@@ -7,18 +7,18 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self
 
-from engine.child import Child, Status
-from engine.errors import LlmtopError
-from engine.inference.profiling.launch import start_worker
-from engine.inference.profiling.spec import RunSpec
-from engine.records.header import OWN_FEATURES, Header, ModelLoaded
-from engine.records.readings import Reading
-from engine.records.requests import Request
-from engine.records.steps import SETUP_PHASES, Step
-from engine.settings import MAX_THREADS
-from engine.stream import messages
-from tui.history import History
-from tui.sources.base import Source
+from llmtop.engine.common.child import Child, Status
+from llmtop.engine.common.errors import LlmtopError
+from llmtop.engine.common.settings import MAX_THREADS
+from llmtop.engine.inference.profiling.launch import start_worker
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.records.header import OWN_FEATURES, Header, ModelLoaded
+from llmtop.engine.records.readings import Reading
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import SETUP_PHASES, Step
+from llmtop.engine.stream import messages
+from llmtop.tui.history import History
+from llmtop.tui.sources.base import Source
 
 STEP_EVERY = 32  # passes, unless --trace-every gave a number
 ABILITY_BY_COMMAND: dict[type[messages.Command], str] = {

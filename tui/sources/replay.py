@@ -2,10 +2,10 @@
 
 import time
 
-from engine.errors import InputError
-from engine.records.recording import Recording
-from tui.history import History
-from tui.sources.base import Source
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.recording import Recording
+from llmtop.tui.history import History
+from llmtop.tui.sources.base import Source
 
 SLOWEST = 1 / 16
 FASTEST = 256

@@ -4,17 +4,17 @@ import time
 from contextlib import suppress
 from typing import BinaryIO
 
-from engine.analysis.whole_run import WholeRun
-from engine.child import Child
-from engine.errors import LlmtopError
-from engine.records.header import Header, ModelLoaded
-from engine.records.readings import Reading
-from engine.records.requests import Request
-from engine.records.steps import Step
-from engine.redaction import without_known_secrets
-from engine.servers.program import Program
-from engine.stream import messages
-from tui.sources.live import Live
+from llmtop.engine.analysis.whole_run import WholeRun
+from llmtop.engine.common.child import Child
+from llmtop.engine.common.errors import LlmtopError
+from llmtop.engine.common.redaction import without_known_secrets
+from llmtop.engine.records.header import Header, ModelLoaded
+from llmtop.engine.records.readings import Reading
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Step
+from llmtop.engine.servers.program import Program
+from llmtop.engine.stream import messages
+from llmtop.tui.sources.live import Live
 
 # A server's threads wait for each other at every node, so all of them lose the time that llmtop takes from one.
 SHARE_OF_A_CORE = 0.02

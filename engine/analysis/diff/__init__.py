@@ -24,10 +24,10 @@ The runs scatter enough for a margin of 2%, and the threshold is 5%.
 
 from typing import NamedTuple
 
-from engine.analysis.diff.drift import Drift, measure_drift
-from engine.analysis.diff.phases import is_cleared, judge_phase, main_phase, prompt_mismatch
-from engine.analysis.diff.results import Diff, Difference, Outcome, PhaseChange, StageChange
-from engine.analysis.diff.sampling import (
+from llmtop.engine.analysis.diff.diff_format import Diff, Difference, Outcome, PhaseChange, StageChange
+from llmtop.engine.analysis.diff.drift import Drift, measure_drift
+from llmtop.engine.analysis.diff.phases import is_cleared, judge_phase, main_phase, prompt_mismatch
+from llmtop.engine.analysis.diff.sampling import (
     Times,
     real_time_factors,
     samples,
@@ -35,19 +35,19 @@ from engine.analysis.diff.sampling import (
     times_of_requests,
     times_of_steps,
 )
-from engine.analysis.diff.setup import differences, figures, models_left_out, unequal_work
-from engine.analysis.diff.stages import (
+from llmtop.engine.analysis.diff.setup import differences, figures, models_left_out, unequal_work
+from llmtop.engine.analysis.diff.stages import (
     has_stage_times,
     is_watched,
     judge_stages,
     judges_prefill_stages,
     shared_partition,
 )
-from engine.analysis.report import Analysis, main_stretch
-from engine.analysis.totals import ratio
-from engine.records.recording import Recording
-from engine.records.steps import not_finite_places
-from engine.settings import ENOUGH_RUNS
+from llmtop.engine.analysis.report import Analysis, main_stretch
+from llmtop.engine.analysis.totals import ratio
+from llmtop.engine.common.settings import ENOUGH_RUNS
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.steps import not_finite_places
 
 __all__ = ["Diff", "Difference", "StageChange", "compare", "samples", "shared_partition"]
 

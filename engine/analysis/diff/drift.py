@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from engine.analysis.phases import by_run
-from engine.analysis.report import Analysis
-from engine.settings import ENOUGH_RUNS
+from llmtop.engine.analysis.phases import by_run
+from llmtop.engine.analysis.report import Analysis
+from llmtop.engine.common.settings import ENOUGH_RUNS
 
 ASSUMED_DRIFT = 0.20  # where none is known; it lets a large change show, and never lets the gate pass
 TRUSTED_DRIFT = 0.10  # A model does not feel a drift just as the fixed work does, so any more is also a doubt.

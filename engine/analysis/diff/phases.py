@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from engine.analysis.diff.results import PhaseChange
-from engine.analysis.diff.sampling import Times
-from engine.analysis.intervals import TimeRatio, unpaired_ratio
-from engine.analysis.phases import count_runs
-from engine.analysis.report import Analysis
-from engine.analysis.totals import ratio
-from engine.errors import InputError
-from engine.records.steps import GENERATING_PHASES
+from llmtop.engine.analysis.diff.diff_format import PhaseChange
+from llmtop.engine.analysis.diff.sampling import Times
+from llmtop.engine.analysis.intervals import TimeRatio, unpaired_ratio
+from llmtop.engine.analysis.phases import count_runs
+from llmtop.engine.analysis.report import Analysis
+from llmtop.engine.analysis.totals import ratio
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.steps import GENERATING_PHASES
 
 GROSS_RATIO = 3  # of times; drift and a cold cache stay well below it
 BOUND_CONFIDENCE = 0.90  # The upper end of such an interval is a bound at 95%, as in a test of equivalence.

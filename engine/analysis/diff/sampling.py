@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TypeVar
 
-from engine.analysis.diff.drift import Pace
-from engine.analysis.phases import by_run, shares_passes, undisturbed
-from engine.analysis.polled import polled_decode
-from engine.analysis.report import Analysis, real_time_factor
-from engine.records.recording import Recording
-from engine.records.steps import GENERATING_PHASES, Step
-from engine.settings import ENOUGH_RUNS
+from llmtop.engine.analysis.diff.drift import Pace
+from llmtop.engine.analysis.phases import by_run, shares_passes, undisturbed
+from llmtop.engine.analysis.polled import polled_decode
+from llmtop.engine.analysis.report import Analysis, real_time_factor
+from llmtop.engine.common.settings import ENOUGH_RUNS
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.steps import GENERATING_PHASES, Step
 
 T = TypeVar("T")
 Times = dict[str, list[float]]  # by phase: the time for a token in each sample

@@ -2,10 +2,10 @@
 
 from operator import attrgetter
 
-from engine.analysis.diff.results import Difference, Figure
-from engine.analysis.diff.stages import have_similar_passes
-from engine.analysis.report import Analysis
-from engine.analysis.results import Report
+from llmtop.engine.analysis.diff.diff_format import Difference, Figure
+from llmtop.engine.analysis.diff.stages import have_similar_passes
+from llmtop.engine.analysis.report import Analysis
+from llmtop.engine.analysis.report_format import Report
 
 # These are paths in a `Report`.
 COMPARED = (

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.analysis.diff.phases import prompt_mismatch
-from engine.analysis.diff.results import StageChange
-from engine.analysis.diff.sampling import samples
-from engine.analysis.intervals import Verdict, margin_of_difference, unpaired_ratio
-from engine.analysis.report import Analysis
-from engine.analysis.results import Phase
-from engine.analysis.spikes import UNATTRIBUTED, summed_by
-from engine.analysis.totals import ratio
-from engine.records.stages import Stage
-from engine.settings import ENOUGH_RUNS
+from llmtop.engine.analysis.diff.diff_format import StageChange
+from llmtop.engine.analysis.diff.phases import prompt_mismatch
+from llmtop.engine.analysis.diff.sampling import samples
+from llmtop.engine.analysis.intervals import Verdict, margin_of_difference, unpaired_ratio
+from llmtop.engine.analysis.report import Analysis
+from llmtop.engine.analysis.report_format import Phase
+from llmtop.engine.analysis.spikes import UNATTRIBUTED, summed_by
+from llmtop.engine.analysis.totals import ratio
+from llmtop.engine.common.settings import ENOUGH_RUNS
+from llmtop.engine.records.stages import Stage
 
 SHARE_ALLOWANCE = 0.02  # by which the shares of identical recordings may differ
 SIZEABLE_SHARE = 0.01  # smaller stages are too noisy to say what is typical

@@ -10,9 +10,9 @@ To add a finding, write its rule and list it in one of these:
 A finding's `gain` is a rough share of the time that its remedy could save. It orders the findings.
 """
 
-from engine.analysis.findings import engine, machine, model, offload, server_machine, server_traffic
-from engine.analysis.findings.gpus import find_gpu_faults
-from engine.analysis.results import Finding, Report
+from llmtop.engine.analysis.findings import engine, machine, model, offload, server_machine, server_traffic
+from llmtop.engine.analysis.findings.gpus import find_gpu_faults
+from llmtop.engine.analysis.report_format import Finding, Report
 
 RULES = (
     model.not_finite,

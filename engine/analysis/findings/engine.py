@@ -1,7 +1,7 @@
 """Findings about the engine's own code."""
 
-from engine.analysis.findings.offload import processor_matters
-from engine.analysis.results import Finding, Report
+from llmtop.engine.analysis.findings.offload import processor_matters
+from llmtop.engine.analysis.report_format import Finding, Report
 
 ADVICE_BY_KERNEL = {
     "general": "Its weight type has no vector kernel: try another quantization.",

@@ -2,9 +2,9 @@
 
 import re
 
-from engine.analysis.devices import NOT_LOCAL_GPUS
-from engine.analysis.findings.remedies import for_program
-from engine.analysis.results import Device, Finding, Report
+from llmtop.engine.analysis.devices import NOT_LOCAL_GPUS
+from llmtop.engine.analysis.findings.remedies import for_program
+from llmtop.engine.analysis.report_format import Device, Finding, Report
 
 ENGINES = ("llama.cpp", "Ollama")  # The numpy engine has no GPU code, and other servers work in unseen processes.
 # These draw in software or share the processor's memory, so moving a model to them often gains nothing.

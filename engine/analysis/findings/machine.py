@@ -1,7 +1,7 @@
 """Findings about the machine that the model ran on."""
 
-from engine.analysis.results import Finding, Report
-from engine.analysis.wording import counted
+from llmtop.engine.analysis.report_format import Finding, Report
+from llmtop.engine.analysis.wording import counted
 
 LEAST_MAJOR_FAULTS = 10  # A few come from libraries that are read for the first time.
 BUSY_NEIGHBOUR_CORES = 0.4  # from which the load of other processes is more than a desktop's background

@@ -1,7 +1,7 @@
 """Findings that another model file or a shorter context would remedy."""
 
-from engine.analysis.results import Finding, Report
-from engine.records.steps import NOT_FINITE_ADVICE
+from llmtop.engine.analysis.report_format import Finding, Report
+from llmtop.engine.records.steps import NOT_FINITE_ADVICE
 
 SMALL_TYPES = ("Q2", "Q3", "Q4", "IQ", "TQ", "MXFP4", "NVFP4", "Q1")
 # These are shares of a token's time.

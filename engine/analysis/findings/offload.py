@@ -1,9 +1,9 @@
 """Findings about work that is split between the processor and other devices."""
 
-from engine.analysis.findings.remedies import for_program, spelled
-from engine.analysis.results import Device, Finding, Hotspot, Phase, Report
-from engine.analysis.wording import counted
-from engine.records.stages import HOST
+from llmtop.engine.analysis.findings.remedies import for_program, spelled
+from llmtop.engine.analysis.report_format import Device, Finding, Hotspot, Phase, Report
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.records.stages import HOST
 
 PROCESSOR = "CPU"
 # These stages run on the processor however much is offloaded.

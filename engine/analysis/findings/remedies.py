@@ -1,6 +1,6 @@
 """Words a change as the watched server spells it."""
 
-from engine.analysis.results import Report
+from llmtop.engine.analysis.report_format import Report
 
 
 def for_server(report: Report, *, llama: str, ollama: str, other: str) -> str:

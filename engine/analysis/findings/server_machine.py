@@ -2,11 +2,11 @@
 
 import math
 
-from engine.analysis.findings.machine import BUSY_NEIGHBOUR_CORES
-from engine.analysis.findings.offload import processor_matters
-from engine.analysis.findings.remedies import for_server
-from engine.analysis.results import Finding, Report, Symptoms
-from engine.analysis.wording import counted
+from llmtop.engine.analysis.findings.machine import BUSY_NEIGHBOUR_CORES
+from llmtop.engine.analysis.findings.offload import processor_matters
+from llmtop.engine.analysis.findings.remedies import for_server
+from llmtop.engine.analysis.report_format import Finding, Report, Symptoms
+from llmtop.engine.analysis.wording import counted
 
 LEAST_BUSY_READINGS = 2  # A single one may be a passing disturbance.
 LEAST_PAGING_READINGS = 3

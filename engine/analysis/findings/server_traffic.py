@@ -2,11 +2,11 @@
 
 import math
 
-from engine.analysis.findings.remedies import flag_value, for_server, spelled
-from engine.analysis.findings.server_machine import LEAST_BUSY_READINGS
-from engine.analysis.results import Finding, Report, Symptoms
-from engine.analysis.symptoms import LEAST_CACHED_SHARE
-from engine.analysis.wording import counted
+from llmtop.engine.analysis.findings.remedies import flag_value, for_server, spelled
+from llmtop.engine.analysis.findings.server_machine import LEAST_BUSY_READINGS
+from llmtop.engine.analysis.report_format import Finding, Report, Symptoms
+from llmtop.engine.analysis.symptoms import LEAST_CACHED_SHARE
+from llmtop.engine.analysis.wording import counted
 
 LEAST_QUEUED_SHARE = 0.3  # of the readings in which it worked
 LEAST_CROWDED_SHARE = 0.6  # the same, where only connections show, since a client may keep an idle one open

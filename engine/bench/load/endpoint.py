@@ -5,16 +5,16 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from engine.bench.load.jobs import Job
-from engine.bench.ollama_api import OllamaApi
-from engine.bench.ollama_loan import Loan
-from engine.bench.time_limit import within
-from engine.errors import InputError
-from engine.servers.discovery import Kind
-from engine.servers.http import Client, Unanswered, base_url
-from engine.servers.llama_server import Props
-from engine.servers.ollama import Residents, Version
-from engine.settings import DEFAULT_BENCH_TIMEOUT
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.bench.ollama_api import OllamaApi
+from llmtop.engine.bench.ollama_loan import Loan
+from llmtop.engine.bench.time_limit import within
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import DEFAULT_BENCH_TIMEOUT
+from llmtop.engine.servers.discovery import Kind
+from llmtop.engine.servers.http import Client, Unanswered, base_url
+from llmtop.engine.servers.llama_server import Props
+from llmtop.engine.servers.ollama import Residents, Version
 
 T = TypeVar("T")
 SECONDS_TO_ANSWER = 5.0

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from engine.bench.load.jobs import Job
-from engine.errors import InputError
-from engine.settings import MAX_CONTEXT
-from engine.text_files import read_text_file
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.files import read_text_file
+from llmtop.engine.common.settings import MAX_CONTEXT
 
 MOST_CHARACTERS = 256 << 20
 EXPECTED_FORMAT = 'Each line is {"prompt": "..."} or {"messages": [...]}, with any other fields of a request'

@@ -6,7 +6,7 @@ Random tokens would defeat a draft model, and route a model's experts as no real
 import random
 from dataclasses import dataclass, field
 
-from engine.bench.load.jobs import Job
+from llmtop.engine.bench.load.jobs import Job
 
 PEOPLE = (
     "the ferry's captain", "a retired teacher", "the baker on the hill", "two visiting engineers", "the harbour master",

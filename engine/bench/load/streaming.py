@@ -13,10 +13,10 @@ from typing import Any
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
-from engine.bench.load.chunks import GOOD_ENDINGS, Chunk, Timings, read_chunk, refusal_text
-from engine.bench.load.endpoint import Endpoint
-from engine.bench.load.jobs import Job
-from engine.redaction import redacted
+from llmtop.engine.bench.load.chunks import GOOD_ENDINGS, Chunk, Timings, read_chunk, refusal_text
+from llmtop.engine.bench.load.endpoint import Endpoint
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.common.redaction import redacted
 
 LONGEST_LINE_BYTES = 1 << 20
 SPARE_CHUNKS = 1000  # beyond twice the tokens that were asked for, after which an answer counts as endless

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import aiohttp
 
-from engine.bench.load.endpoint import Endpoint
-from engine.bench.load.event_loop import Polls, run_timed
-from engine.bench.load.jobs import Job
-from engine.bench.load.prompts import Prompts, chronicle
-from engine.bench.load.streaming import Exchange, open_session, send
-from engine.errors import EngineError
-from engine.settings import MAX_STREAMS
+from llmtop.engine.bench.load.endpoint import Endpoint
+from llmtop.engine.bench.load.event_loop import Polls, run_timed
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.bench.load.prompts import Prompts, chronicle
+from llmtop.engine.bench.load.streaming import Exchange, open_session, send
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.settings import MAX_STREAMS
 
 DEFAULT_TIMEOUT_SECONDS = 900.0
 HEARTBEAT_SECONDS = 0.05

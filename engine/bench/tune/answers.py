@@ -6,8 +6,8 @@ import httpx
 import msgspec
 from msgspec import Struct
 
-from engine.bench.text import SAMPLE_TEXT
-from engine.bench.tune.server import Started, TrialFailed
+from llmtop.engine.bench.text import SAMPLE_TEXT
+from llmtop.engine.bench.tune.server import Started, TrialFailed
 
 PREFIX_LENGTHS = (60, 140, 220, 300, 380)  # in characters; each continues the one before in the cache
 CANDIDATES = 10

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from engine.analysis.results import Report
-from engine.bench.tune.measuring import Goal
-from engine.bench.tune.usage import Command, Usage
-from engine.machine import default_threads, usable_cores
-from engine.servers.llama_server import Props
+from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.bench.tune.measuring import Goal
+from llmtop.engine.bench.tune.usage import Command, Usage
+from llmtop.engine.machine.facts import default_threads, usable_cores
+from llmtop.engine.servers.llama_server import Props
 
 Changes = dict[str, str]  # a value for each flag that is to change
 DEFAULT_BATCH = 2048  # This and the next are llama-server's own defaults.

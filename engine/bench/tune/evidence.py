@@ -8,8 +8,8 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
-from engine.bench.tune.measuring import Score
-from engine.bench.tune.usage import Command
+from llmtop.engine.bench.tune.measuring import Score
+from llmtop.engine.bench.tune.usage import Command
 
 LEAST_GAIN = 0.03  # for which a change is kept, and a winner is called faster
 OUTLIER_FACTOR = 1.45  # A run this far from its command's median was disturbed, and is left out.

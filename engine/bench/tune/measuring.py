@@ -6,17 +6,17 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine.analysis.phases import latency
-from engine.bench.cells import known
-from engine.bench.load.endpoint import Endpoint
-from engine.bench.load.jobs import Job
-from engine.bench.load.prompts import Prompts
-from engine.bench.load.streaming import Exchange
-from engine.bench.load.traffic import Calibration, Level, Traffic, calibrate, send_traffic
-from engine.bench.server_cells import is_within
-from engine.bench.tune.results import Objective
-from engine.bench.tune.server import Started, TooSlow, TrialFailed, cause_of_death
-from engine.errors import EngineError
+from llmtop.engine.analysis.phases import latency
+from llmtop.engine.bench.cells import known
+from llmtop.engine.bench.load.endpoint import Endpoint
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.bench.load.prompts import Prompts
+from llmtop.engine.bench.load.streaming import Exchange
+from llmtop.engine.bench.load.traffic import Calibration, Level, Traffic, calibrate, send_traffic
+from llmtop.engine.bench.server_cells import is_within
+from llmtop.engine.bench.tune.server import Started, TooSlow, TrialFailed, cause_of_death
+from llmtop.engine.bench.tune.tuning_format import Objective
+from llmtop.engine.common.errors import EngineError
 
 WARM_UP_TOKENS = 4
 SECONDS_FOR_MORE_ROUNDS = 0.5  # A round that is quicker than this is repeated, since it would be mostly noise.

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import psutil
 
-from engine.bench.tune.usage import Command
-from engine.errors import InputError, LlmtopError
-from engine.machine import free_memory, parse_cpu_list, quota_cores
-from engine.meters.devices import list_gpus
-from engine.model.file import ModelFile
-from engine.model.footprint import footprint
-from engine.model.summary import describe_model
-from engine.servers.commands import CommandLine, unwrapped
-from engine.servers.discovery import Server, has_library, mapped_files, runners_of, word_after
+from llmtop.engine.bench.tune.usage import Command
+from llmtop.engine.common.errors import InputError, LlmtopError
+from llmtop.engine.machine.facts import free_memory, parse_cpu_list, quota_cores
+from llmtop.engine.meters.devices import list_gpus
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.footprint import footprint
+from llmtop.engine.model.summary import describe_model
+from llmtop.engine.servers.commands import CommandLine, unwrapped
+from llmtop.engine.servers.discovery import Server, has_library, mapped_files, runners_of, word_after
 
 THREAD_FLAGS = ("-t", "--threads", "LLAMA_ARG_THREADS")
 BATCH_THREAD_FLAGS = ("-tb", "--threads-batch")

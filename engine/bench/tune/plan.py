@@ -4,16 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from engine.bench.tune.measuring import Goal
-from engine.bench.tune.neighbours import check_room
-from engine.bench.tune.server import OWN_TO_THE_REAL_SERVER
-from engine.bench.tune.usage import Command, Usage, program_words
-from engine.errors import InputError
-from engine.servers.commands import hide_keys, unwrapped
-from engine.servers.discovery import find_servers
+from llmtop.engine.bench.tune.measuring import Goal
+from llmtop.engine.bench.tune.neighbours import check_room
+from llmtop.engine.bench.tune.server import OWN_TO_THE_REAL_SERVER
+from llmtop.engine.bench.tune.usage import Command, Usage, program_words
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.servers.commands import hide_keys, unwrapped
+from llmtop.engine.servers.discovery import find_servers
 
 
-class Plan(NamedTuple):
+class TuningPlan(NamedTuple):
     """What `llmtop tune` was asked for."""
 
     command: Command
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     may_share_cores: bool = False  # with a server that is running
 
 
-def check_flags(plan: Plan, usage: Usage) -> None:
+def check_flags(plan: TuningPlan, usage: Usage) -> None:
     """Refuse a --try or a --keep that could have no effect."""
     for flag in (*plan.tried, *plan.kept):
         if flag not in usage.flags:
@@ -39,7 +39,7 @@ def check_flags(plan: Plan, usage: Usage) -> None:
             raise InputError(f"{flag} is a switch in this llama-server. Give --try={flag}=on,off.")
 
 
-def keeps_threads(plan: Plan, usage: Usage) -> bool:
+def keeps_threads(plan: TuningPlan, usage: Usage) -> bool:
     """Tell whether every trial has the threads of the user's command. Any other search may take every core."""
     kept = {name for flag in plan.kept for name in usage.flags[flag].names}
     tried = {name for flag in plan.tried for name in usage.flags[flag].names}
@@ -47,7 +47,7 @@ def keeps_threads(plan: Plan, usage: Usage) -> bool:
     return "-t" in kept and "-tb" not in tried and ("-tb" in kept or not has_batches)
 
 
-def checked_usage(plan: Plan) -> Usage:
+def checked_usage(plan: TuningPlan) -> Usage:
     """Read the flags of the plan's binary, and refuse a plan that does not fit them or the machine."""
     hide_keys(*unwrapped(plan.command, os.environ))  # With env before it, a key may be among the words.
     program = program_words(plan.command)

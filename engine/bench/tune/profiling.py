@@ -4,20 +4,20 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from engine.analysis.report import build_report
-from engine.analysis.results import Report
-from engine.analysis.whole_run import WholeRun
-from engine.errors import LlmtopError
-from engine.probe.build import can_be_preloaded, probe_library
-from engine.progress import Progress
-from engine.records.header import Header, ModelLoaded
-from engine.records.readings import Reading
-from engine.records.requests import Request
-from engine.records.steps import Step
-from engine.servers.program import find_program, why_no_probe
-from engine.stream.messages import Finish, Finished
-from engine.watch.attach import AttachSpec, start_attached
-from engine.watch.launch import preload_list
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.analysis.whole_run import WholeRun
+from llmtop.engine.common.errors import LlmtopError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.probe.build import can_be_preloaded, probe_library
+from llmtop.engine.records.header import Header, ModelLoaded
+from llmtop.engine.records.readings import Reading
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Step
+from llmtop.engine.servers.program import find_program, why_no_probe
+from llmtop.engine.stream.messages import Finish, Finished
+from llmtop.engine.watch.attach import AttachSpec, start_attached
+from llmtop.engine.watch.launch import preload_list
 
 SECONDS_FOR_FIRST_RECORD = 10.0
 SECONDS_FOR_LAST_RECORDS = 5.0

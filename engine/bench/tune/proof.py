@@ -5,14 +5,14 @@ import random
 import statistics
 from typing import NamedTuple
 
-from engine.analysis.intervals import student_t
-from engine.bench.paired import from_logarithms, log_ratios
-from engine.bench.tune.answers import are_the_same
-from engine.bench.tune.axes import Changes
-from engine.bench.tune.evidence import LEAST_GAIN
-from engine.bench.tune.results import Gain
-from engine.bench.tune.runner import Runner
-from engine.bench.tune.server import TrialFailed
+from llmtop.engine.analysis.intervals import student_t
+from llmtop.engine.bench.paired import from_logarithms, log_ratios
+from llmtop.engine.bench.tune.answers import are_the_same
+from llmtop.engine.bench.tune.axes import Changes
+from llmtop.engine.bench.tune.evidence import LEAST_GAIN
+from llmtop.engine.bench.tune.runner import TrialRunner
+from llmtop.engine.bench.tune.server import TrialFailed
+from llmtop.engine.bench.tune.tuning_format import Gain
 
 FEWEST_PAIRS = 3
 MOST_PAIRS = 30
@@ -30,7 +30,7 @@ class Pair(NamedTuple):
 class Proof:
     """The comparison of one winner of the search with the user's command."""
 
-    def __init__(self, runner: Runner, changes: Changes) -> None:
+    def __init__(self, runner: TrialRunner, changes: Changes) -> None:
         self.runner = runner
         self.changes = changes
         self.original = runner.plan.command

@@ -4,26 +4,26 @@ import math
 import os
 import time
 
-from engine.analysis.results import Report
-from engine.bench.tune.answers import Answers, ask_for_answers
-from engine.bench.tune.evidence import Evidence
-from engine.bench.tune.measuring import Meter, Score
-from engine.bench.tune.plan import Plan, checked_usage
-from engine.bench.tune.profiling import probe_variables, profiled
-from engine.bench.tune.server import TooSlow, TrialFailed, trial_server
-from engine.bench.tune.usage import Command
-from engine.errors import EngineError
-from engine.progress import Progress
-from engine.servers.commands import unwrapped
-from engine.servers.llama_server import Props
+from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.bench.tune.answers import Answers, ask_for_answers
+from llmtop.engine.bench.tune.evidence import Evidence
+from llmtop.engine.bench.tune.measuring import Meter, Score
+from llmtop.engine.bench.tune.plan import TuningPlan, checked_usage
+from llmtop.engine.bench.tune.profiling import probe_variables, profiled
+from llmtop.engine.bench.tune.server import TooSlow, TrialFailed, trial_server
+from llmtop.engine.bench.tune.usage import Command
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.servers.commands import unwrapped
+from llmtop.engine.servers.llama_server import Props
 
 DECODE_SHARE = 0.04  # of the budget, that the user's command may spend on the answers of one round
 
 
-class Runner:
+class TrialRunner:
     """Starts every server of one search."""
 
-    def __init__(self, plan: Plan, progress: Progress) -> None:
+    def __init__(self, plan: TuningPlan, progress: Progress) -> None:
         self.plan = plan
         self.progress = progress
         self.began_at = time.monotonic()

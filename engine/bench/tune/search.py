@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from engine.bench.tune.plan import Plan
-from engine.bench.tune.proof import Proof
-from engine.bench.tune.results import Tuning
-from engine.bench.tune.runner import Runner
-from engine.bench.tune.second_look import CLEAR_LEAD, Candidate, look_again
-from engine.bench.tune.sweep import Sweep
-from engine.bench.tune.trials import Trials
-from engine.bench.tune.verdict import result_of
-from engine.progress import Progress
+from llmtop.engine.bench.tune.plan import TuningPlan
+from llmtop.engine.bench.tune.proof import Proof
+from llmtop.engine.bench.tune.runner import TrialRunner
+from llmtop.engine.bench.tune.second_look import CLEAR_LEAD, Candidate, look_again
+from llmtop.engine.bench.tune.sweep import Sweep
+from llmtop.engine.bench.tune.trials import Trials
+from llmtop.engine.bench.tune.tuning_format import Tuning
+from llmtop.engine.bench.tune.verdict import result_of
+from llmtop.engine.common.progress import Progress
 
 MOST_PROOFS = 2  # Each is one more chance of a false claim.
 
@@ -37,9 +37,9 @@ def proofs_to_run(trials: Trials, candidates: Sequence[Candidate]) -> Iterator[P
             return
 
 
-def tune(plan: Plan, progress: Progress) -> Tuning:
+def tune(plan: TuningPlan, progress: Progress) -> Tuning:
     """Search within the budget. Ctrl-C keeps the trials so far."""
-    trials = Trials(Runner(plan, progress))
+    trials = Trials(TrialRunner(plan, progress))
     sweep = Sweep(trials)
     proofs = []
     try:

@@ -7,10 +7,10 @@ Rounds remedy all three, because both sides gain runs at about the same times.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine.bench.tune.axes import Changes
-from engine.bench.tune.evidence import LEAST_GAIN
-from engine.bench.tune.trials import Trials
-from engine.bench.tune.usage import Command
+from llmtop.engine.bench.tune.axes import Changes
+from llmtop.engine.bench.tune.evidence import LEAST_GAIN
+from llmtop.engine.bench.tune.trials import Trials
+from llmtop.engine.bench.tune.usage import Command
 
 MOST_ROUNDS = 4
 STALL_FACTOR = 2  # Another program may have slowed a single run by this much.

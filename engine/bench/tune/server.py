@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, NamedTuple
 
-from engine.bench.tune.usage import Command, Usage, without_own_variables
-from engine.errors import InputError, LlmtopError
-from engine.redaction import redacted
-from engine.servers import interrupts
-from engine.servers.http import Client
-from engine.servers.llama_server import Props
+from llmtop.engine.bench.tune.usage import Command, Usage, without_own_variables
+from llmtop.engine.common.errors import InputError, LlmtopError
+from llmtop.engine.common.redaction import redacted
+from llmtop.engine.servers import interrupts
+from llmtop.engine.servers.http import Client
+from llmtop.engine.servers.llama_server import Props
 
 LOOPBACK = "127.0.0.1"
 PR_SET_PDEATHSIG = 1  # from Linux's prctl.h

@@ -1,9 +1,9 @@
 """The first pass of the search, which tries one flag at a time on the best command so far."""
 
-from engine.bench.tune.axes import Axis, Changes, Facts, Skipped, asked_for, in_order, suspected_flags
-from engine.bench.tune.results import Trial
-from engine.bench.tune.second_look import Candidate, look_again
-from engine.bench.tune.trials import Trials
+from llmtop.engine.bench.tune.axes import Axis, Changes, Facts, Skipped, asked_for, in_order, suspected_flags
+from llmtop.engine.bench.tune.second_look import Candidate, look_again
+from llmtop.engine.bench.tune.trials import Trials
+from llmtop.engine.bench.tune.tuning_format import Trial
 
 SURE_GAIN = 0.2  # Below it, both commands are run again before a gain is believed.
 CLEAR_LOSS = 0.85  # A trial with less than this share of the best speed ends a slope.

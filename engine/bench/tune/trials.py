@@ -1,12 +1,12 @@
 """Keeps the best command so far, and tries changes to it in the time that the proof does not need."""
 
-from engine.bench.tune.axes import Changes
-from engine.bench.tune.measuring import Score
-from engine.bench.tune.results import Trial, described, masked
-from engine.bench.tune.runner import Runner
-from engine.bench.tune.server import NotLoaded, TooSlow, TrialFailed
-from engine.bench.tune.usage import Command
-from engine.servers.llama_server import Props
+from llmtop.engine.bench.tune.axes import Changes
+from llmtop.engine.bench.tune.measuring import Score
+from llmtop.engine.bench.tune.runner import TrialRunner
+from llmtop.engine.bench.tune.server import NotLoaded, TooSlow, TrialFailed
+from llmtop.engine.bench.tune.tuning_format import Trial, described, masked
+from llmtop.engine.bench.tune.usage import Command
+from llmtop.engine.servers.llama_server import Props
 
 PLANNED_PAIRS = 4  # of the proof, that time is kept back for
 PATIENCE = 3  # A trial may take this many times as long as that of the best command.
@@ -16,7 +16,7 @@ SPARE_SECONDS = 2  # It gets these besides, so that a very quick trial does not 
 class Trials:
     """The trials of one search, and the changes that they have led to."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: TrialRunner) -> None:
         self.runner = runner
         self.evidence = runner.evidence
         self.original = runner.plan.command

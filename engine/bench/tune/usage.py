@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from engine.errors import InputError
-from engine.servers.commands import unwrapped
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.servers.commands import unwrapped
 
 HELP_SECONDS = 60.0
 # A line of the help begins with a flag's spellings. One space then leads to its value, and several to its meaning.

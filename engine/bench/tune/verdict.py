@@ -3,11 +3,11 @@
 import statistics
 from collections.abc import Sequence
 
-from engine.analysis.wording import counted
-from engine.bench.tune.proof import FEWEST_PAIRS, Proof
-from engine.bench.tune.results import Gain, Measured, Tuning, described, masked
-from engine.bench.tune.trials import Trials
-from engine.machine import this_machine
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.bench.tune.proof import FEWEST_PAIRS, Proof
+from llmtop.engine.bench.tune.trials import Trials
+from llmtop.engine.bench.tune.tuning_format import Gain, Measured, Tuning, described, masked
+from llmtop.engine.machine.facts import this_machine
 
 
 def why_not_recommended(proof: Proof) -> str:

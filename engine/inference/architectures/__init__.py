@@ -3,12 +3,12 @@
 import pkgutil
 from collections.abc import Callable
 
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.refusals import check_nothing_left_out, unsupported
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.matmul import UnsupportedWeightTypeError
-from engine.inference.kernels.tape import Tape
-from engine.model.file import ModelFile
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.refusals import check_nothing_left_out, unsupported
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.matmul import UnsupportedWeightTypeError
+from llmtop.engine.kernels.tape import Tape
+from llmtop.engine.model.file import ModelFile
 
 # The name in a file's `general.architecture`, and the module here that runs it.
 ARCHITECTURES = {

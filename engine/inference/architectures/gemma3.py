@@ -3,11 +3,17 @@
 The converter has already added the 1 to each norm's weights.
 """
 
-from engine.inference.architectures.layers import gated_mlp, head_counts, self_attention
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import DEFAULT_ROPE_BASE, plain_rope, read_rope, rotary_size, windows
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.elementwise import geglu
+from llmtop.engine.inference.architectures.layers import gated_mlp, head_counts, self_attention
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import (
+    DEFAULT_ROPE_BASE,
+    plain_rope,
+    read_rope,
+    rotary_size,
+    windows,
+)
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.elementwise import geglu
 
 LAYERS_OF_27B = 62  # the one size that scales attention by width ÷ heads; no key says so
 

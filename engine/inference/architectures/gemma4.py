@@ -2,9 +2,9 @@
 for each layer, and perhaps experts beside the MLP.
 """
 
-from engine.inference.architectures.layers import expert_mlp, gated_mlp, head_counts
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import (
+from llmtop.engine.inference.architectures.layers import expert_mlp, gated_mlp, head_counts
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import (
     DEFAULT_ROPE_BASE,
     MAX_HEAD_SIZE,
     head_size,
@@ -12,13 +12,13 @@ from engine.inference.architectures.positions import (
     read_rope,
     windows,
 )
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.attention import attention
-from engine.inference.kernels.elementwise import add, add_scaled, apply, geglu, times
-from engine.inference.kernels.kv_cache import KVCache, kv_store
-from engine.inference.kernels.matmul import embed
-from engine.inference.kernels.norm import rms_norm
-from engine.inference.kernels.rope import Rope, rotate
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.attention import attention
+from llmtop.engine.kernels.elementwise import add, add_scaled, apply, geglu, times
+from llmtop.engine.kernels.kv_cache import KVCache, kv_store
+from llmtop.engine.kernels.matmul import embed
+from llmtop.engine.kernels.norm import rms_norm
+from llmtop.engine.kernels.rope import Rope, rotate
 
 
 def layer_embeddings(net: Network, x: Floats, size: int) -> Floats:

@@ -1,11 +1,11 @@
 """gpt-oss: experts with biases and a clamped activation, attention sinks, and a window in every other layer."""
 
-from engine.inference.architectures.layers import expert_mlp, self_attention
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import read_rope, windows
-from engine.inference.architectures.refusals import unsupported
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.elementwise import clamped_swiglu
+from llmtop.engine.inference.architectures.layers import expert_mlp, self_attention
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import read_rope, windows
+from llmtop.engine.inference.architectures.refusals import unsupported
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.elementwise import clamped_swiglu
 
 
 def forward(net: Network) -> Floats:

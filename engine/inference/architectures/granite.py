@@ -1,10 +1,10 @@
 """Granite: Llama with constant factors on the embedding, attention, each residual and the logits."""
 
-from engine.inference.architectures.layers import feed_forward, self_attention
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import read_rope
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.elementwise import apply, times
+from llmtop.engine.inference.architectures.layers import feed_forward, self_attention
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import read_rope
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.elementwise import apply, times
 
 
 def forward(net: Network) -> Floats:

@@ -1,14 +1,14 @@
 """The blocks that most families share."""
 
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import MAX_HEAD_SIZE, head_size
-from engine.inference.kernels import elementwise, experts
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.attention import attention
-from engine.inference.kernels.elementwise import Formula, swiglu
-from engine.inference.kernels.kv_cache import kv_store
-from engine.inference.kernels.rope import Rope, rotate
-from engine.inference.kernels.tape import Route
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import MAX_HEAD_SIZE, head_size
+from llmtop.engine.kernels import elementwise, experts
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.attention import attention
+from llmtop.engine.kernels.elementwise import Formula, swiglu
+from llmtop.engine.kernels.kv_cache import kv_store
+from llmtop.engine.kernels.rope import Rope, rotate
+from llmtop.engine.kernels.tape import Route
 
 MAX_EXPERTS = 4096
 

@@ -1,11 +1,11 @@
 """LFM2: a gated short convolution takes attention's place in the layers that have no KV head."""
 
-from engine.inference.architectures.layers import gated_mlp, self_attention
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import read_rope, window_size
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.elementwise import apply, times
-from engine.inference.kernels.recurrent import short_convolution
+from llmtop.engine.inference.architectures.layers import gated_mlp, self_attention
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import read_rope, window_size
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.elementwise import apply, times
+from llmtop.engine.kernels.recurrent import short_convolution
 
 
 def convolution_mixer(net: Network, x: Floats) -> Floats:

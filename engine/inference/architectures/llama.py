@@ -1,9 +1,9 @@
 """Llama, and the families that share its tensors: Mistral, Mixtral, SmolLM, TinyLlama."""
 
-from engine.inference.architectures.layers import feed_forward, self_attention
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import read_rope
-from engine.inference.kernels.arrays import Floats
+from llmtop.engine.inference.architectures.layers import feed_forward, self_attention
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import read_rope
+from llmtop.engine.kernels.arrays import Floats
 
 
 def forward(net: Network) -> Floats:

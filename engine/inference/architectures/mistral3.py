@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from engine.inference.architectures.layers import feed_forward, self_attention
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import head_size, original_context, read_rope, rotary_size
-from engine.inference.kernels.arrays import Floats
+from llmtop.engine.inference.architectures.layers import feed_forward, self_attention
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import head_size, original_context, read_rope, rotary_size
+from llmtop.engine.kernels.arrays import Floats
 
 
 def forward(net: Network) -> Floats:

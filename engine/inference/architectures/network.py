@@ -5,14 +5,14 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from engine.errors import InputError
-from engine.inference.kernels import elementwise
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.matmul import dequantize, embed, matmul
-from engine.inference.kernels.norm import layer_norm, rms_norm
-from engine.inference.kernels.tape import Tape
-from engine.model.file import MAX_LAYERS, ModelFile
-from engine.model.header import Tensor
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.kernels import elementwise
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.matmul import dequantize, embed, matmul
+from llmtop.engine.kernels.norm import layer_norm, rms_norm
+from llmtop.engine.kernels.tape import Tape
+from llmtop.engine.model.file import MAX_LAYERS, ModelFile
+from llmtop.engine.model.header import Tensor
 
 
 class Network:

@@ -1,10 +1,10 @@
 """Phi-3 and Phi-4: fused matrices, and longrope. Like llama.cpp, it leaves the file's sliding window unused."""
 
-from engine.inference.architectures.layers import self_attention
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import read_rope
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.elementwise import apply, swiglu
+from llmtop.engine.inference.architectures.layers import self_attention
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import read_rope
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.elementwise import apply, swiglu
 
 
 def fused_mlp(net: Network, x: Floats) -> Floats:

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.refusals import unsupported
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.rope import Rope
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.refusals import unsupported
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.rope import Rope
 
 MAX_HEAD_SIZE = 4096
 DEFAULT_ROPE_BASE = 10000.0

@@ -1,9 +1,9 @@
 """Qwen 2 and 2.5: Llama with rope on the halves of a head, and biases on queries, keys and values."""
 
-from engine.inference.architectures.layers import gated_mlp, self_attention
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import read_rope
-from engine.inference.kernels.arrays import Floats
+from llmtop.engine.inference.architectures.layers import gated_mlp, self_attention
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import read_rope
+from llmtop.engine.kernels.arrays import Floats
 
 
 def forward(net: Network) -> Floats:

@@ -1,9 +1,9 @@
 """Qwen 3, dense or with experts: Qwen 2 with a norm on each query and key head."""
 
-from engine.inference.architectures.layers import feed_forward, self_attention
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import read_rope
-from engine.inference.kernels.arrays import Floats
+from llmtop.engine.inference.architectures.layers import feed_forward, self_attention
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import read_rope
+from llmtop.engine.kernels.arrays import Floats
 
 
 def forward(net: Network) -> Floats:

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.inference.architectures.layers import attend, feed_forward, gated_mlp, project_qkv
-from engine.inference.architectures.network import Network
-from engine.inference.architectures.positions import head_size, read_rope
-from engine.inference.architectures.refusals import unsupported
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.elementwise import add, apply, sigmoid_gate, swiglu, unzip
-from engine.inference.kernels.recurrent import delta_rule, short_convolution
-from engine.inference.kernels.rope import Rope
+from llmtop.engine.inference.architectures.layers import attend, feed_forward, gated_mlp, project_qkv
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.architectures.positions import head_size, read_rope
+from llmtop.engine.inference.architectures.refusals import unsupported
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.elementwise import add, apply, sigmoid_gate, swiglu, unzip
+from llmtop.engine.kernels.recurrent import delta_rule, short_convolution
+from llmtop.engine.kernels.rope import Rope
 
 
 def gated_attention(net: Network, x: Floats, rope: Rope) -> Floats:

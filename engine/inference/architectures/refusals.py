@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from engine.errors import InputError
-from engine.model.file import ModelFile
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model.file import ModelFile
 
 # Keys that change the arithmetic, with the values at which they do not. A family that implements one has read it.
 NEUTRAL: dict[str, tuple[object, ...]] = {

@@ -2,12 +2,12 @@
 
 from numpy.lib.stride_tricks import sliding_window_view
 
-from engine.inference.architectures.network import Network
-from engine.inference.kernels.arrays import Floats, aligned
-from engine.inference.kernels.attention import attention
-from engine.inference.kernels.elementwise import add_positions, apply, exact_gelu
-from engine.inference.kernels.kv_cache import KVCache, fixed_cache, kv_store, store
-from engine.inference.kernels.mel import FRAMES, log_mel
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.kernels.arrays import Floats, aligned
+from llmtop.engine.kernels.attention import attention
+from llmtop.engine.kernels.elementwise import add_positions, apply, exact_gelu
+from llmtop.engine.kernels.kv_cache import KVCache, fixed_cache, kv_store, store
+from llmtop.engine.kernels.mel import FRAMES, log_mel
 
 POSITIONS = FRAMES // 2  # of the encoder
 

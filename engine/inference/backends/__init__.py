@@ -5,30 +5,30 @@ import pkgutil
 
 from msgspec.structs import replace
 
-from engine.errors import InputError
-from engine.inference.backends.fitting import check_fit, choose_context, choose_gpu_layers
-from engine.inference.backends.interface import Backend
-from engine.machine import default_threads
-from engine.model.file import ModelFile
-from engine.model.tokenizer import Tokenizer, load_tokenizer
-from engine.progress import Progress, silent
-from engine.settings import Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress, silent
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends.fitting import check_fit, choose_context, choose_gpu_layers
+from llmtop.engine.inference.backends.interface import Backend
+from llmtop.engine.machine.facts import default_threads
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
 # These are given by name, so that only the chosen engine is imported.
 BACKENDS = {
-    "numpy": "engine.inference.backends.numpy_backend:NumpyBackend",
-    "llama.cpp": "engine.inference.backends.llamacpp.backend:LlamaCppBackend",
+    "numpy": "llmtop.engine.inference.backends.numpy_backend:NumpyBackend",
+    "llama.cpp": "llmtop.engine.inference.backends.llamacpp.backend:LlamaCppBackend",
 }
-AUDIO_BACKENDS = {"numpy": "engine.inference.backends.speech_backend:SpeechBackend"}
+AUDIO_BACKENDS = {"numpy": "llmtop.engine.inference.backends.speech_backend:SpeechBackend"}
 
 
 def open_tokenizer(file: ModelFile, settings: Settings) -> Tokenizer:
     """Give the tokenizer that belongs to the chosen engine."""
     if settings.engine != "llama.cpp" or file.is_speech_model:
         return load_tokenizer(file)
-    from engine.inference.backends.llamacpp import tokenizer
+    from llmtop.engine.inference.backends.llamacpp import tokenizer
 
     return tokenizer.load_tokenizer(file, settings.library)
 

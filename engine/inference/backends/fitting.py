@@ -3,14 +3,14 @@
 import platform
 from typing import TYPE_CHECKING, NamedTuple
 
-from engine.errors import InputError
-from engine.machine import free_memory
-from engine.model.file import ModelFile
-from engine.model.footprint import LOOKED_UP, footprint, layer_of, token_reads
-from engine.settings import ALL_LAYERS, AUTO_LAYERS, DEFAULT_CONTEXT, MAX_CONTEXT, Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import ALL_LAYERS, AUTO_LAYERS, DEFAULT_CONTEXT, MAX_CONTEXT, Settings
+from llmtop.engine.machine.facts import free_memory
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.footprint import LOOKED_UP, footprint, layer_of, token_reads
 
 if TYPE_CHECKING:
-    from engine.inference.backends.llamacpp.library import Device
+    from llmtop.engine.inference.backends.llamacpp.library import Device
 
 GPU_MARGIN_BYTES = 1 << 30  # left free on each GPU for scratch memory and the driver, as llama.cpp's --fit does
 
@@ -42,7 +42,7 @@ def gpu_for(settings: Settings) -> "Device | None":
     """Find the GPU that is to hold layers. Without one, llama.cpp ignores --gpu-layers."""
     if settings.engine != "llama.cpp" or not settings.gpu_layers:
         return None
-    from engine.inference.backends.llamacpp.library import load_library
+    from llmtop.engine.inference.backends.llamacpp.library import load_library
 
     library = load_library(settings.library)
     library.connect(settings.rpc)

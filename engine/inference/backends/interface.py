@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.program import Tap
-from engine.records.descriptions import EngineInfo, Placement
-from engine.records.stages import Stage
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.program import Tap
+from llmtop.engine.records.descriptions import EngineInfo, Placement
+from llmtop.engine.records.stages import Stage
 
 
 class Trace(NamedTuple):

@@ -7,20 +7,20 @@ import numpy as np
 from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
-from engine import __version__
-from engine.errors import InputError
-from engine.inference.architectures import record_forward
-from engine.inference.backends.interface import Memory, Trace
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.codegen.compiler import compiler_for
-from engine.inference.kernels.codegen.target import host_target, portable_kernel_notes
-from engine.inference.kernels.pool import Pool
-from engine.inference.kernels.program import Program, Tap, clock_cost_ns, plant_delay
-from engine.inference.kernels.tape import Plan, State, Tape
-from engine.model.file import ModelFile
-from engine.progress import Progress, silent
-from engine.records.descriptions import EngineInfo, Placement
-from engine.settings import Settings
+from llmtop.engine import __version__
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress, silent
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.architectures import record_forward
+from llmtop.engine.inference.backends.interface import Memory, Trace
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.codegen.compiler import compiler_for
+from llmtop.engine.kernels.codegen.target import host_target, portable_kernel_notes
+from llmtop.engine.kernels.pool import Pool
+from llmtop.engine.kernels.program import Program, Tap, clock_cost_ns, plant_delay
+from llmtop.engine.kernels.tape import State, Tape, TapeSetup
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.records.descriptions import EngineInfo, Placement
 
 DEFAULT_BATCH = 128
 DEFAULT_EXPERT_BATCH = 512  # Each expert sees only a few of a batch's tokens, and needs enough to repay its unpacking.
@@ -90,7 +90,7 @@ class NumpyBackend:
         vector = settings.kernels == "vector"
         flash = bool(settings.flash_attention)
         cache = CACHE_TYPES[settings.cache_type]
-        plan = Plan(self.compiler.target, settings.threads, settings.context, vector, flash, cache)
+        plan = TapeSetup(self.compiler.target, settings.threads, settings.context, vector, flash, cache)
         return Tape(plan, rows, self.state)
 
     def record_encoder(self) -> list[Tape]:

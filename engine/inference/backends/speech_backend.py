@@ -2,12 +2,12 @@
 
 from functools import cached_property
 
-from engine.inference.architectures import whisper
-from engine.inference.architectures.network import Network
-from engine.inference.backends.numpy_backend import NumpyBackend
-from engine.inference.kernels.arrays import Floats, aligned
-from engine.inference.kernels.mel import FRAMES, WINDOW_SAMPLES
-from engine.inference.kernels.tape import Tape
+from llmtop.engine.inference.architectures import whisper
+from llmtop.engine.inference.architectures.network import Network
+from llmtop.engine.inference.backends.numpy_backend import NumpyBackend
+from llmtop.engine.kernels.arrays import Floats, aligned
+from llmtop.engine.kernels.mel import FRAMES, WINDOW_SAMPLES
+from llmtop.engine.kernels.tape import Tape
 
 
 class SpeechBackend(NumpyBackend):

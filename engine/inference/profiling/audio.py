@@ -7,9 +7,9 @@ import numpy as np
 import soundfile
 import soxr
 
-from engine.errors import InputError
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.mel import SAMPLE_RATE, WINDOW_SAMPLES
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.mel import SAMPLE_RATE, WINDOW_SAMPLES
 
 BLOCK_SAMPLES = 1 << 17  # over all channels
 LOWEST_RATE = 1000

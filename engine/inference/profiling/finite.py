@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from engine.inference.backends.interface import Backend
-from engine.inference.kernels.arrays import Floats
-from engine.records.stages import Stage
-from engine.records.steps import NotFinite
+from llmtop.engine.inference.backends.interface import Backend
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.records.stages import Stage
+from llmtop.engine.records.steps import NotFinite
 
 MASKED_STAGES = ("attn_core", "ffn_route")  # these hide positions or experts behind minus infinity
 

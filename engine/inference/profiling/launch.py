@@ -6,20 +6,20 @@ The worker should start as early as it can, so nothing that needs numpy is impor
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from engine.child import Child, Link, Status
-from engine.garbage import collecting_rarely
-from engine.inference.profiling.spec import RunSpec
-from engine.progress import Progress
-from engine.stream.messages import Notice
+from llmtop.engine.common.child import Child, Link, Status
+from llmtop.engine.common.garbage import collecting_rarely
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.stream.messages import Notice
 
 if TYPE_CHECKING:
-    from engine.records.recording import Recording
+    from llmtop.engine.records.recording import Recording
 
 
 def start_worker(spec: RunSpec) -> Child:
     """Start the worker. It loads the model while the caller goes on."""
     if spec.record:
-        from engine.records.writer import check_destination
+        from llmtop.engine.records.writer import check_destination
 
         check_destination(spec.record)
     return Child(work, spec)
@@ -28,8 +28,8 @@ def start_worker(spec: RunSpec) -> Child:
 def work(link: Link, spec: RunSpec) -> None:
     """Load the model and produce its records. This runs in the worker, which alone imports the engine."""
     with collecting_rarely():
-        from engine.inference.profiling.producer import LoopProducer
-        from engine.stream.worker import Worker
+        from llmtop.engine.inference.profiling.producer import LoopProducer
+        from llmtop.engine.stream.worker import Worker
 
         producer = LoopProducer(spec, link.progress)
     Worker(link, producer, interactive=spec.interactive, redact=spec.redact).work(spec.record)
@@ -40,9 +40,9 @@ def measure(spec: RunSpec, progress: Progress, warn: Callable[[str], None]) -> "
     decoded = 0
     total = (spec.load.tokens or 0) * (spec.load.runs or 0)
     with start_worker(spec) as worker:
-        from engine.records.header import Header
-        from engine.records.recording import Recording
-        from engine.records.steps import Step
+        from llmtop.engine.records.header import Header
+        from llmtop.engine.records.recording import Recording
+        from llmtop.engine.records.steps import Step
 
         steps: list[Step] = []
         for message in worker.messages():

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
-from engine.child import Link
-from engine.inference.backends import open_backend, open_tokenizer
-from engine.inference.backends.interface import Backend
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.codegen.compiler import compiler_for
-from engine.inference.kernels.codegen.target import host_target
-from engine.inference.kernels.ranking import Ranker
-from engine.inference.profiling.finite import are_usable, locate
-from engine.inference.profiling.logits_format import Entry, Logits, Position
-from engine.inference.profiling.prompts import check_audio, prompt_ids
-from engine.inference.profiling.spec import RunSpec
-from engine.model.file import ModelFile
-from engine.model.sources import resolve
+from llmtop.engine.common.child import Link
+from llmtop.engine.inference.backends import open_backend, open_tokenizer
+from llmtop.engine.inference.backends.interface import Backend
+from llmtop.engine.inference.profiling.finite import are_usable, locate
+from llmtop.engine.inference.profiling.logits_format import Entry, Logits, Position
+from llmtop.engine.inference.profiling.prompts import check_audio, prompt_ids
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.codegen.compiler import compiler_for
+from llmtop.engine.kernels.codegen.target import host_target
+from llmtop.engine.kernels.ranking import Ranker
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.sources import resolve
 
 
 def logits_of(backend: Backend, ids: list[int]) -> Iterator[Floats]:
@@ -31,7 +31,9 @@ def top_logits(link: Link, spec: RunSpec) -> Logits:
     ids = prompt_ids(tokenizer, spec.load)
     backend = open_backend(file, spec.settings, len(ids), link.progress)
     if spec.load.audio:
-        from engine.inference.profiling.speech import hear_first_window  # text models need not load the sound libraries
+        from llmtop.engine.inference.profiling.speech import (
+            hear_first_window,  # text models need not load the sound libraries
+        )
 
         hear_first_window(backend, spec.load.audio)
     rank = Ranker(compiler_for(host_target()), file.vocabulary_size, spec.load.top)

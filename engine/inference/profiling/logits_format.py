@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from engine.records.steps import NotFinite
+from llmtop.engine.records.steps import NotFinite
 
 
 class Entry(Struct, kw_only=True):

@@ -8,23 +8,23 @@ from time import perf_counter_ns
 
 from msgspec.structs import replace
 
-from engine import __version__
-from engine.errors import InputError
-from engine.inference.backends import open_backend, open_tokenizer
-from engine.inference.profiling.prompts import check_audio, describe_prompt, filler, prompt_ids
-from engine.inference.profiling.sampling import Sampler, suppressed_tokens
-from engine.inference.profiling.stepper import Stepper
-from engine.machine import this_machine
-from engine.meters.devices import DeviceMeter
-from engine.meters.process import ProcessMeter
-from engine.meters.system import SystemMeter
-from engine.model.file import ModelFile
-from engine.model.summary import describe_model
-from engine.progress import Progress
-from engine.records.descriptions import Peaks
-from engine.records.header import OWN_FEATURES, Header
-from engine.records.steps import Step
-from engine.settings import Load, Settings
+from llmtop.engine import __version__
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import Load, Settings
+from llmtop.engine.inference.backends import open_backend, open_tokenizer
+from llmtop.engine.inference.profiling.prompts import check_audio, describe_prompt, filler, prompt_ids
+from llmtop.engine.inference.profiling.sampling import Sampler, suppressed_tokens
+from llmtop.engine.inference.profiling.stepper import Stepper
+from llmtop.engine.machine.facts import this_machine
+from llmtop.engine.meters.devices import DeviceMeter
+from llmtop.engine.meters.process import ProcessMeter
+from llmtop.engine.meters.system import SystemMeter
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.summary import describe_model
+from llmtop.engine.records.descriptions import Peaks
+from llmtop.engine.records.header import OWN_FEATURES, Header
+from llmtop.engine.records.steps import Step
 
 WARMUP_TOKENS = 3
 BRIEF_WARMUP_PROMPT = 4  # tokens, which read every weight of a dense model

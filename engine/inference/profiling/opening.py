@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from engine.inference.profiling.loop import Loop
-from engine.inference.profiling.spec import RunSpec
-from engine.model.sources import resolve
-from engine.progress import Progress
-from engine.records.names import without_folders
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.inference.profiling.loop import Loop
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.model.sources import resolve
+from llmtop.engine.records.names import without_folders
 
 
 def open_loop(spec: RunSpec, progress: Progress) -> Loop:
     """Find the model's file, which may mean a download, and load it."""
     kind = Loop
     if spec.load.audio is not None:
-        from engine.inference.profiling import audio, speech  # text models need not load the sound libraries
+        from llmtop.engine.inference.profiling import audio, speech  # text models need not load the sound libraries
 
         next(audio.windows(spec.load.audio))  # a bad file is refused before a model is downloaded
         kind = speech.SpeechLoop

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import count
 
-from engine.inference.profiling.opening import open_loop
-from engine.inference.profiling.peaks import known_peaks, peaks_for
-from engine.inference.profiling.spec import RunSpec
-from engine.inference.profiling.yardstick import YardstickProcess, has_room_beside
-from engine.meters.system import SystemMeter
-from engine.progress import Progress
-from engine.records.descriptions import Peaks
-from engine.records.steps import Changes, Step
-from engine.settings import ENOUGH_RUNS
-from engine.stream.messages import Command, NewPrompt, Notice, OneStep, Pause, SetThreads
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import ENOUGH_RUNS
+from llmtop.engine.inference.profiling.opening import open_loop
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.inference.profiling.yardstick import YardstickProcess, has_room_beside
+from llmtop.engine.meters.peaks import known_peaks, peaks_for
+from llmtop.engine.meters.system import SystemMeter
+from llmtop.engine.records.descriptions import Peaks
+from llmtop.engine.records.steps import Changes, Step
+from llmtop.engine.stream.messages import Command, NewPrompt, Notice, OneStep, Pause, SetThreads
 
 LONGEST_DECODE_WITHOUT_PEAKS_NS = 3_000_000_000
 SHORT_ANSWER_TOKENS = 256

@@ -1,9 +1,9 @@
 """From the load that the user asked for to token ids."""
 
-from engine.errors import InputError
-from engine.model.file import ModelFile
-from engine.model.tokenizer import Tokenizer
-from engine.settings import Load
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import Load
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.tokenizer import Tokenizer
 
 DEFAULT_PROMPT = "Explain, step by step, how a computer turns a line of text into numbers and back again."
 FILLER_START = 300  # past the control and byte tokens that begin many vocabularies
@@ -43,7 +43,7 @@ def prompt_ids(tokenizer: Tokenizer, load: Load) -> list[int]:
 def encode(tokenizer: Tokenizer, text: str, *, raw: bool) -> list[int]:
     if raw or not tokenizer.file.has("tokenizer.chat_template"):
         return tokenizer.encode(text)
-    from engine.model.chat import encode_chat  # jinja2 is slow to import
+    from llmtop.engine.model.chat import encode_chat  # jinja2 is slow to import
 
     return encode_chat(tokenizer, text)
 

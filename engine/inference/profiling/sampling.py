@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.inference.kernels.arrays import Floats
-from engine.model.file import ModelFile
-from engine.settings import Sampling
+from llmtop.engine.common.settings import Sampling
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.model.file import ModelFile
 
 
 def suppressed_tokens(file: ModelFile) -> list[int]:

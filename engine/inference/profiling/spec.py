@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.settings import Load, Settings
+from llmtop.engine.common.settings import Load, Settings
 
 
 class RunSpec(NamedTuple):

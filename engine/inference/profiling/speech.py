@@ -10,16 +10,16 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import InputError
-from engine.inference.backends.interface import AudioBackend, Backend
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.mel import SAMPLE_RATE
-from engine.inference.profiling.audio import windows
-from engine.inference.profiling.loop import WARMUP_TOKENS, Loop
-from engine.inference.profiling.sampling import Sampler
-from engine.model.file import ModelFile
-from engine.model.tokenizer import Tokenizer
-from engine.records.steps import Step
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.inference.backends.interface import AudioBackend, Backend
+from llmtop.engine.inference.profiling.audio import windows
+from llmtop.engine.inference.profiling.loop import WARMUP_TOKENS, Loop
+from llmtop.engine.inference.profiling.sampling import Sampler
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.mel import SAMPLE_RATE
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.tokenizer import Tokenizer
+from llmtop.engine.records.steps import Step
 
 STEPS_BEFORE_DECODE = 3  # mel, encode and prefill
 SPARE_POSITIONS = 2  # for a language that is detected, and one token of text

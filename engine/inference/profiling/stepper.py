@@ -6,16 +6,16 @@ from time import perf_counter_ns
 
 import numpy as np
 
-from engine.errors import EngineError
-from engine.inference.backends.interface import Backend
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.codegen.compiler import compiler_for
-from engine.inference.kernels.codegen.target import host_target
-from engine.inference.kernels.ranking import Ranker
-from engine.inference.profiling.finite import are_usable, locate
-from engine.model.tokenizer import Tokenizer
-from engine.records.stages import SAMPLE, Stage
-from engine.records.steps import Candidate, Changes, NotFinite, Step, compact
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.inference.backends.interface import Backend
+from llmtop.engine.inference.profiling.finite import are_usable, locate
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.codegen.compiler import compiler_for
+from llmtop.engine.kernels.codegen.target import host_target
+from llmtop.engine.kernels.ranking import Ranker
+from llmtop.engine.model.tokenizer import Tokenizer
+from llmtop.engine.records.stages import SAMPLE, Stage
+from llmtop.engine.records.steps import Candidate, Changes, NotFinite, Step, compact
 
 # CUDA's backend records a graph anew after a pass that was stepped through. ROCm and MUSA share its code.
 RECORDING_BACKENDS = ("CUDA", "ROCm", "MUSA")

@@ -12,9 +12,9 @@ from functools import partial
 
 import numpy as np
 
-from engine.child import Child, Link
-from engine.machine import default_threads, free_memory, this_machine
-from engine.records.steps import Yardstick
+from llmtop.engine.common.child import Child, Link
+from llmtop.engine.machine.facts import default_threads, free_memory, this_machine
+from llmtop.engine.records.steps import Yardstick
 
 logger = logging.getLogger(__name__)
 

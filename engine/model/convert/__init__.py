@@ -8,14 +8,14 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from engine.errors import InputError
-from engine.files import cache_folder, replacing
-from engine.model.convert import gemma3, granite, lfm2, llama, phi3, qwen, whisper
-from engine.model.convert.checkpoint import Checkpoint, read_json
-from engine.model.convert.refusals import check_config
-from engine.model.convert.writing import Conversion, write
-from engine.model.file import ModelFile
-from engine.progress import Progress
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.files import cache_folder, replacing
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.model.convert import gemma3, granite, lfm2, llama, phi3, qwen, whisper
+from llmtop.engine.model.convert.checkpoint import Checkpoint, read_json
+from llmtop.engine.model.convert.refusals import check_config
+from llmtop.engine.model.convert.writing import Conversion, write
+from llmtop.engine.model.file import ModelFile
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.errors import InputError
-from engine.model.header import Tensor
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model.header import Tensor
 
 MAX_JSON_BYTES = 256 << 20
 LENGTH_BYTES = 8

@@ -6,12 +6,12 @@ from typing import Any
 import gguf
 import numpy as np
 
-from engine.model.convert.checkpoint import Checkpoint
-from engine.model.convert.refusals import refuse
-from engine.model.convert.vocabulary import vocabulary_keys
-from engine.model.convert.writing import Conversion
-from engine.model.file import MAX_LAYERS
-from engine.model.header import Tensor
+from llmtop.engine.model.convert.checkpoint import Checkpoint
+from llmtop.engine.model.convert.refusals import refuse
+from llmtop.engine.model.convert.vocabulary import vocabulary_keys
+from llmtop.engine.model.convert.writing import Conversion
+from llmtop.engine.model.file import MAX_LAYERS
+from llmtop.engine.model.header import Tensor
 
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 

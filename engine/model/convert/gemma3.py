@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from engine.model.convert.checkpoint import Checkpoint
-from engine.model.convert.decoder import head_size, plan_decoder
-from engine.model.convert.refusals import refuse
-from engine.model.convert.rope import add_rope, rope_settings
-from engine.model.convert.writing import Conversion, float_tensor, float_values
-from engine.model.header import Tensor
+from llmtop.engine.model.convert.checkpoint import Checkpoint
+from llmtop.engine.model.convert.decoder import head_size, plan_decoder
+from llmtop.engine.model.convert.refusals import refuse
+from llmtop.engine.model.convert.rope import add_rope, rope_settings
+from llmtop.engine.model.convert.writing import Conversion, float_tensor, float_values
+from llmtop.engine.model.header import Tensor
 
 # The configs of the larger models list only what differs from these defaults of `transformers`.
 DEFAULTS = {

@@ -1,10 +1,10 @@
 """Granite, and the models of Granite 4's hybrid architecture that have neither Mamba layers nor experts."""
 
-from engine.model.convert.checkpoint import Checkpoint
-from engine.model.convert.decoder import interleave_heads, plan_decoder
-from engine.model.convert.rope import add_rope, rope_settings
-from engine.model.convert.writing import Conversion
-from engine.model.header import Tensor
+from llmtop.engine.model.convert.checkpoint import Checkpoint
+from llmtop.engine.model.convert.decoder import interleave_heads, plan_decoder
+from llmtop.engine.model.convert.rope import add_rope, rope_settings
+from llmtop.engine.model.convert.writing import Conversion
+from llmtop.engine.model.header import Tensor
 
 SCALES = {
     ".embedding_scale": "embedding_multiplier",

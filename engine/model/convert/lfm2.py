@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from engine.model.convert.checkpoint import Checkpoint
-from engine.model.convert.decoder import kv_heads, plan_decoder
-from engine.model.convert.rope import add_rope, rope_settings
-from engine.model.convert.writing import Conversion, float_tensor, float_values
+from llmtop.engine.model.convert.checkpoint import Checkpoint
+from llmtop.engine.model.convert.decoder import kv_heads, plan_decoder
+from llmtop.engine.model.convert.rope import add_rope, rope_settings
+from llmtop.engine.model.convert.writing import Conversion, float_tensor, float_values
 
 DEFAULTS: dict[str, Any] = {"norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3, "max_position_embeddings": 128_000}
 

@@ -1,9 +1,9 @@
 """The Llama family: Llama, Mistral, SmolLM, TinyLlama."""
 
-from engine.model.convert.checkpoint import Checkpoint
-from engine.model.convert.decoder import interleave_heads, plan_decoder
-from engine.model.convert.rope import add_rope, rope_settings
-from engine.model.convert.writing import Conversion
+from llmtop.engine.model.convert.checkpoint import Checkpoint
+from llmtop.engine.model.convert.decoder import interleave_heads, plan_decoder
+from llmtop.engine.model.convert.rope import add_rope, rope_settings
+from llmtop.engine.model.convert.writing import Conversion
 
 
 def plan(checkpoint: Checkpoint) -> Conversion:

@@ -1,9 +1,9 @@
 """Phi-3, and the Phi-4 models that share its architecture. Its fused matrices stay fused."""
 
-from engine.model.convert.checkpoint import Checkpoint
-from engine.model.convert.decoder import plan_decoder
-from engine.model.convert.rope import add_rope, rope_settings
-from engine.model.convert.writing import Conversion
+from llmtop.engine.model.convert.checkpoint import Checkpoint
+from llmtop.engine.model.convert.decoder import plan_decoder
+from llmtop.engine.model.convert.rope import add_rope, rope_settings
+from llmtop.engine.model.convert.writing import Conversion
 
 DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
 OLD_NAMES_OF_LONGROPE = ("su", "yarn")

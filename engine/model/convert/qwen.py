@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from engine.model.convert.checkpoint import Checkpoint
-from engine.model.convert.decoder import plan_decoder
-from engine.model.convert.rope import add_rope, rope_settings
-from engine.model.convert.writing import Conversion
+from llmtop.engine.model.convert.checkpoint import Checkpoint
+from llmtop.engine.model.convert.decoder import plan_decoder
+from llmtop.engine.model.convert.rope import add_rope, rope_settings
+from llmtop.engine.model.convert.writing import Conversion
 
 DEFAULTS: dict[str, dict[str, Any]] = {"qwen2": {}, "qwen3": {"head_dim": 128}}
 

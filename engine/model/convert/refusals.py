@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from engine.errors import InputError
+from llmtop.engine.common.errors import InputError
 
 ATTENTION_LAYERS = {"attention", "full_attention"}
 # What `transformers` assumes where a config is silent.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from engine.model.convert.decoder import head_size
-from engine.model.convert.refusals import refuse
-from engine.model.convert.writing import Conversion, float_tensor
+from llmtop.engine.model.convert.decoder import head_size
+from llmtop.engine.model.convert.refusals import refuse
+from llmtop.engine.model.convert.writing import Conversion, float_tensor
 
 # The scalings that both engines apply to each architecture as `transformers` does.
 SCALINGS = {

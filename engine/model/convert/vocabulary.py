@@ -5,8 +5,8 @@ from typing import Any
 
 from gguf import TokenType
 
-from engine.model.convert.checkpoint import Checkpoint
-from engine.model.tokenizer import BYTE_TOKENS, SPACE
+from llmtop.engine.model.convert.checkpoint import Checkpoint
+from llmtop.engine.model.tokenizer import BYTE_TOKENS, SPACE
 
 # A pre-tokenizer's name, by what its description in tokenizer.json holds. The first match counts.
 MARKS = {

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from engine.model.convert.checkpoint import Checkpoint
-from engine.model.convert.vocabulary import vocabulary_keys
-from engine.model.convert.writing import Conversion, float_tensor, float_values
-from engine.model.header import Tensor
+from llmtop.engine.model.convert.checkpoint import Checkpoint
+from llmtop.engine.model.convert.vocabulary import vocabulary_keys
+from llmtop.engine.model.convert.writing import Conversion, float_tensor, float_values
+from llmtop.engine.model.header import Tensor
 
 PROJECTIONS = {"q_proj": "q", "k_proj": "k", "v_proj": "v", "out_proj": "output"}
 NAMES = {

@@ -9,8 +9,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 
-from engine.model.header import Tensor
-from engine.progress import ByteCount, Progress
+from llmtop.engine.common.progress import ByteCount, Progress
+from llmtop.engine.model.header import Tensor
 
 WEIGHTS_AT_A_TIME = 1 << 22  # bounds the float32 copy that quantizing needs
 QUANT_BLOCK_WEIGHTS = 32  # A row must be made of whole blocks.

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from engine.analysis.diff import compare, shared_partition
-from engine.analysis.intervals import margin_of_difference
-from engine.errors import InputError
-from engine.records.recording import Recording
-from engine.records.stages import Stage
+from llmtop.engine.analysis.diff import compare, shared_partition
+from llmtop.engine.analysis.intervals import margin_of_difference
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.stages import Stage
 from llmtop.exports.diff import last_line
 from tests.helpers import run
 from tests.synthetic import HEADER, recording, save, served, with_slower_phase

@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 import llmtop
-from engine.analysis.diff import compare
-from engine.records.recording import Recording
-from engine.records.steps import Yardstick
+from llmtop.engine.analysis.diff import compare
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.steps import Yardstick
 from tests.helpers import run, run_json
 from tests.synthetic import HEADER, recording, save, served, with_slower_phase
 

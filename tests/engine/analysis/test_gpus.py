@@ -4,15 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.analysis.devices import Sample, device_rows
-from engine.analysis.findings.gpus import find_gpu_faults
-from engine.analysis.offload import RESERVE_BYTES, fit_on
-from engine.analysis.totals import Totals
-from engine.records.descriptions import EngineInfo, Placement
-from engine.records.header import Source
-from engine.records.readings import DeviceCounters
-from engine.servers.ollama import Resident
-from engine.watch.readings import add_ollama_sizes
+from llmtop.engine.analysis.devices import Sample, device_rows
+from llmtop.engine.analysis.findings.gpus import find_gpu_faults
+from llmtop.engine.analysis.offload import RESERVE_BYTES, fit_on
+from llmtop.engine.analysis.totals import Totals
+from llmtop.engine.records.descriptions import EngineInfo, Placement
+from llmtop.engine.records.header import Source
+from llmtop.engine.records.readings import DeviceCounters
+from llmtop.engine.servers.ollama import Resident
+from llmtop.engine.watch.readings import add_ollama_sizes
 
 GB = 10**9
 SLOW = {"process_bytes": GB, "clock_mhz": 600, "max_clock_mhz": 2000}

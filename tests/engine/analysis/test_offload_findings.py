@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from engine.analysis.report import build_report
-from engine.records.descriptions import EngineInfo, ModelInfo
-from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counters, Reading, Scheduling
-from engine.records.recording import Recording
-from engine.servers.headers import server_header
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
+from llmtop.engine.records.header import ModelLoaded, Source
+from llmtop.engine.records.readings import Counters, Reading, Scheduling
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.servers.headers import server_header
 from tests.offloaded import offloaded, placements
 
 

@@ -3,13 +3,13 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from engine.analysis.gates import GATES, apply_gates
-from engine.analysis.intervals import student_t
-from engine.analysis.report import build_report
-from engine.analysis.totals import Totals
-from engine.records.readings import Counters, SystemLoad
-from engine.records.stages import Amount, Cost, Stage
-from engine.records.steps import Changes
+from llmtop.engine.analysis.gates import GATES, apply_gates
+from llmtop.engine.analysis.intervals import student_t
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.analysis.totals import Totals
+from llmtop.engine.records.readings import Counters, SystemLoad
+from llmtop.engine.records.stages import Amount, Cost, Stage
+from llmtop.engine.records.steps import Changes
 from tests.synthetic import HEADER, recording
 
 

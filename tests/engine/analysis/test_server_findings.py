@@ -3,15 +3,23 @@
 import pytest
 from msgspec.structs import replace
 
-from engine.analysis.report import build_report
-from engine.records.descriptions import EngineInfo, ModelInfo
-from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counted, Counters, PolledProgress, Reading, Scheduling, ServerCounters, SystemLoad
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.records.stages import SAMPLE, Stage
-from engine.records.steps import Span
-from engine.settings import Settings
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
+from llmtop.engine.records.header import ModelLoaded, Source
+from llmtop.engine.records.readings import (
+    Counted,
+    Counters,
+    PolledProgress,
+    Reading,
+    Scheduling,
+    ServerCounters,
+    SystemLoad,
+)
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.stages import SAMPLE, Stage
+from llmtop.engine.records.steps import Span
 from tests.synthetic import SERVER_HEADER, server_step
 
 SECOND = 10**9

@@ -7,16 +7,16 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from engine.analysis.report import build_report
-from engine.errors import InputError
-from engine.records.descriptions import ModelInfo
-from engine.records.header import ModelLoaded
-from engine.records.reader import read_recording
-from engine.records.readings import Counters, DeviceCounters, Reading, ServerCounters
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.records.stages import Amount, Cost, Stage
-from engine.records.steps import Span
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.descriptions import ModelInfo
+from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.reader import read_recording
+from llmtop.engine.records.readings import Counters, DeviceCounters, Reading, ServerCounters
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.stages import Amount, Cost, Stage
+from llmtop.engine.records.steps import Span
 from tests.helpers import DATA, run
 from tests.synthetic import MS, SERVER_HEADER, recording, save, served, server_step
 

@@ -8,15 +8,15 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from engine.analysis import whole_run
-from engine.analysis.gates import apply_gates
-from engine.analysis.report import build_report
-from engine.analysis.whole_run import WholeRun
-from engine.records.header import ModelLoaded, Source
-from engine.records.readings import Counted, Counters, PolledProgress, Reading, ServerCounters
-from engine.records.recording import Recording
-from engine.records.requests import Request
-from engine.records.steps import Changes, Span
+from llmtop.engine.analysis import whole_run
+from llmtop.engine.analysis.gates import apply_gates
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.analysis.whole_run import WholeRun
+from llmtop.engine.records.header import ModelLoaded, Source
+from llmtop.engine.records.readings import Counted, Counters, PolledProgress, Reading, ServerCounters
+from llmtop.engine.records.recording import Recording
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Changes, Span
 from tests.synthetic import HEADER, MILLISECONDS, MS, SERVER_HEADER, recording, served, server_step
 
 SHARES = np.array([MILLISECONDS[stage.name] for stage in HEADER.stages]) / 10

@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from engine.analysis.findings.machine import busy_machine, too_many_threads
-from engine.analysis.report import build_report
-from engine.analysis.wording import counted
-from engine.records.recording import Recording
+from llmtop.engine.analysis.findings.machine import busy_machine, too_many_threads
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.analysis.wording import counted
+from llmtop.engine.records.recording import Recording
 from tests.synthetic import SERVER_HEADER
 
 

@@ -7,16 +7,16 @@ import msgspec
 import pytest
 from msgspec.structs import asdict
 
-from engine.bench.axes import AXES
-from engine.bench.benchmark import Method, collect_results, run_benchmark
-from engine.bench.cells import Sample
-from engine.bench.llama_bench import LlamaBench
-from engine.bench.plan import Plan, make_cells
-from engine.bench.recommendation import recommend
-from engine.bench.sweeps import sweeps
-from engine.errors import EngineError, InputError
-from engine.progress import silent
-from engine.settings import Load
+from llmtop.engine.bench.axes import AXES
+from llmtop.engine.bench.benchmark import Method, collect_results, run_benchmark
+from llmtop.engine.bench.cells import Sample
+from llmtop.engine.bench.llama_bench import LlamaBench
+from llmtop.engine.bench.plan import BenchPlan, make_cells
+from llmtop.engine.bench.recommendation import recommend
+from llmtop.engine.bench.sweeps import sweeps
+from llmtop.engine.common.errors import EngineError, InputError
+from llmtop.engine.common.progress import silent
+from llmtop.engine.common.settings import Load
 from llmtop.exports.bench import results_table
 from llmtop.exports.plain import as_csv
 from llmtop.options.table import OPTIONS
@@ -31,7 +31,7 @@ def test_each_axis_has_the_flag_of_its_option():
 
 def test_the_matrix_nests_threads_then_the_load_then_the_rest():
     values = {"batch": [4, 8], "depth": [0, 50], "threads": [1, 2]}
-    requests = [cell.request for cell in make_cells(Plan(models=["a"], values=values))]
+    requests = [cell.request for cell in make_cells(BenchPlan(models=["a"], values=values))]
     assert [(each.settings.threads, each.load.depth, each.settings.batch) for each in requests] == [
         (threads, depth, batch) for threads in (1, 2) for depth in (0, 50) for batch in (4, 8)
     ]
@@ -39,7 +39,7 @@ def test_the_matrix_nests_threads_then_the_load_then_the_rest():
 
 def test_an_axis_multiplies_only_the_engines_that_take_it():
     values = {"engine": ["numpy", "llama.cpp"], "library": ["old", "new"]}
-    plan = Plan(models=["a"], binaries=["bin"], ollama_models=["b"], values=values, flags={"--poll": ["0", "50"]})
+    plan = BenchPlan(models=["a"], binaries=["bin"], ollama_models=["b"], values=values, flags={"--poll": ["0", "50"]})
     assert [(cell.engine, cell.request.settings.library, cell.flags) for cell in make_cells(plan)] == [
         ("numpy", None, {}),
         ("llama.cpp", "old", {}),
@@ -62,12 +62,12 @@ def test_an_axis_multiplies_only_the_engines_that_take_it():
 )
 def test_a_flag_that_cannot_be_an_axis_is_refused(binaries, flags, cause):
     with pytest.raises(InputError, match=cause):
-        make_cells(Plan(models=["a"], binaries=binaries, flags=flags))
+        make_cells(BenchPlan(models=["a"], binaries=binaries, flags=flags))
 
 
 def test_a_flag_shows_in_labels_tables_and_the_recommendation():
     values = {"engine": [], "threads": [1, 2]}
-    cells = make_cells(Plan(models=["a"], binaries=["bin"], values=values, flags={"--poll": ["0", "50"]}))
+    cells = make_cells(BenchPlan(models=["a"], binaries=["bin"], values=values, flags={"--poll": ["0", "50"]}))
     for cell, speed in zip(cells, (10, 20, 15, 40), strict=True):
         cell.samples = [Sample(speed, None)] * 3
     speedups = {sweep.label: sweep.points[1].speedup for sweep in sweeps(cells)}
@@ -83,7 +83,7 @@ def test_a_flag_shows_in_labels_tables_and_the_recommendation():
 
 def peer_plan(model, binary, flags, **values):
     values = {"engine": [], "threads": [1], "prompt_tokens": [8], **values}
-    return Plan(models=[str(model)], binaries=[str(binary)], load=Load(tokens=4), values=values, flags=flags)
+    return BenchPlan(models=[str(model)], binaries=[str(binary)], load=Load(tokens=4), values=values, flags=flags)
 
 
 @pytest.mark.parametrize("flag", ["-t", "-r", "-p"])

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.bench import paired, recommendation, resident, sweeps
-from engine.bench.cells import Cell, Sample
-from engine.bench.micro_attention import SCENARIOS, time_scenario
-from engine.bench.ollama_api import address
-from engine.inference.kernels.codegen.compiler import compiler_for
-from engine.inference.kernels.codegen.target import host_target
-from engine.inference.kernels.pool import Pool
-from engine.progress import silent
+from llmtop.engine.bench import paired, recommendation, resident, sweeps
+from llmtop.engine.bench.cells import Cell, Sample
+from llmtop.engine.bench.micro_attention import SCENARIOS, time_scenario
+from llmtop.engine.bench.ollama_api import address
+from llmtop.engine.common.progress import silent
+from llmtop.engine.kernels.codegen.compiler import compiler_for
+from llmtop.engine.kernels.codegen.target import host_target
+from llmtop.engine.kernels.pool import Pool
 from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, write_model
 from tests.helpers import refusal, run, run_json, serving

@@ -5,19 +5,19 @@ import random
 
 import pytest
 
-from engine.analysis.intervals import student_t
-from engine.bench.benchmark import collect_results
-from engine.bench.cells import Sample
-from engine.bench.leaders import find_leader, leaders
-from engine.bench.matrix import Bench
-from engine.bench.plan import Plan, make_cells
-from engine.bench.results import Benchmark
-from engine.bench.rounds import add_rounds
-from engine.bench.sweeps import sweeps
-from engine.errors import InputError
-from engine.machine import this_machine
-from engine.progress import silent
 from llmtop.api.benchmarking import bench
+from llmtop.engine.analysis.intervals import student_t
+from llmtop.engine.bench.benchmark import collect_results
+from llmtop.engine.bench.benchmark_format import Benchmark
+from llmtop.engine.bench.cells import Sample
+from llmtop.engine.bench.leaders import find_leader, leaders
+from llmtop.engine.bench.matrix import Bench
+from llmtop.engine.bench.plan import BenchPlan, make_cells
+from llmtop.engine.bench.rounds import add_rounds
+from llmtop.engine.bench.sweeps import sweeps
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import silent
+from llmtop.engine.machine.facts import this_machine
 from llmtop.exports.bench import document
 from llmtop.exports.bench_answer import kl_in_words, profile_arguments
 from llmtop.exports.plain import as_text
@@ -31,7 +31,7 @@ class Simulated(Bench):
     """Two cells whose rounds take one second each, and whose speeds have a known gap and noise."""
 
     def __init__(self, gap, noise, seed=0):
-        super().__init__(make_cells(Plan(models=FILES, values={"threads": [1]})), silent, 1)
+        super().__init__(make_cells(BenchPlan(models=FILES, values={"threads": [1]})), silent, 1)
         self.means = (1, gap)
         self.noise = noise
         self.random = random.Random(seed)
@@ -82,7 +82,7 @@ def test_the_rounds_that_are_asked_for_would_decide():
 
 
 def test_the_report_begins_with_a_leader_for_each_phase_and_load():
-    cells = make_cells(Plan(models=FILES, values={"depth": [0, 2048]}))
+    cells = make_cells(BenchPlan(models=FILES, values={"depth": [0, 2048]}))
     for cell, speeds in zip(cells, [(50, 400), (100, 200), (40, 300), (40, 100)], strict=True):
         cell.samples = [Sample(*speeds)] * 3
     cells[2].depth_s = 8

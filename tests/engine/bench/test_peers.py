@@ -7,11 +7,11 @@ import threading
 
 import pytest
 
-from engine.bench.benchmark import Method, run_benchmark
-from engine.bench.llama_bench import LlamaBench
-from engine.bench.plan import Plan, make_cells
-from engine.progress import silent
-from engine.settings import Load, Settings
+from llmtop.engine.bench.benchmark import Method, run_benchmark
+from llmtop.engine.bench.llama_bench import LlamaBench
+from llmtop.engine.bench.plan import BenchPlan, make_cells
+from llmtop.engine.common.progress import silent
+from llmtop.engine.common.settings import Load, Settings
 from llmtop.exports.bench import settings_table
 from tests.helpers import serving
 from tests.programs import find_llama_cpp, free_port, ollama_server
@@ -29,7 +29,7 @@ def cells_of(context=0, models=(), binaries=(), ollama_models=(), **values):
     values = {"engine": [], "prompt_tokens": [8], **values}
     peers = {"binaries": binaries, "ollama_models": ollama_models}
     return make_cells(
-        Plan(models=models, settings=Settings(context=context), load=Load(tokens=4), values=values, **peers)
+        BenchPlan(models=models, settings=Settings(context=context), load=Load(tokens=4), values=values, **peers)
     )
 
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from engine.bench.load.chunks import Timings
-from engine.bench.load.endpoint import Endpoint
-from engine.bench.load.streaming import Exchange
-from engine.bench.load.traffic import Level, Traffic
-from engine.bench.results import Benchmark
-from engine.bench.server_capacity import capacity
-from engine.bench.server_cells import Limits, ServerCell
-from engine.bench.server_comparison import judge, server_leaders
+from llmtop.engine.bench.benchmark_format import Benchmark
+from llmtop.engine.bench.load.chunks import Timings
+from llmtop.engine.bench.load.endpoint import Endpoint
+from llmtop.engine.bench.load.streaming import Exchange
+from llmtop.engine.bench.load.traffic import Level, Traffic
+from llmtop.engine.bench.server_capacity import capacity
+from llmtop.engine.bench.server_cells import Limits, ServerCell
+from llmtop.engine.bench.server_comparison import judge, server_leaders
 from llmtop.exports.load import document
 from llmtop.exports.plain import as_text
 

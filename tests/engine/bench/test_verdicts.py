@@ -5,25 +5,25 @@ import sys
 
 import pytest
 
-from engine.analysis.intervals import TimeRatio
-from engine.bench import benchmark, paired
-from engine.bench.benchmark import Method, collect_results, run_benchmark
-from engine.bench.cells import Sample
-from engine.bench.interval_text import interval_text
-from engine.bench.plan import Plan, make_cells
-from engine.bench.recommendation import recommend
-from engine.bench.results import Benchmark, Gate
-from engine.bench.sweeps import sweeps
-from engine.machine import this_machine
-from engine.progress import silent
-from engine.settings import Load
+from llmtop.engine.analysis.intervals import TimeRatio
+from llmtop.engine.bench import benchmark, paired
+from llmtop.engine.bench.benchmark import Method, collect_results, run_benchmark
+from llmtop.engine.bench.benchmark_format import Benchmark, Gate
+from llmtop.engine.bench.cells import Sample
+from llmtop.engine.bench.interval_text import interval_text
+from llmtop.engine.bench.plan import BenchPlan, make_cells
+from llmtop.engine.bench.recommendation import recommend
+from llmtop.engine.bench.sweeps import sweeps
+from llmtop.engine.common.progress import silent
+from llmtop.engine.common.settings import Load
+from llmtop.engine.machine.facts import this_machine
 from llmtop.exports.bench import document
 from llmtop.exports.bench_gate import gate_line
 from llmtop.exports.plain import as_text
 
 
 def measured(speeds_by_cell, binaries=(), **values):
-    cells = make_cells(Plan(models=["a"], binaries=binaries, values=values))
+    cells = make_cells(BenchPlan(models=["a"], binaries=binaries, values=values))
     for cell, speeds in zip(cells, speeds_by_cell, strict=True):
         cell.samples = [Sample(speed, None, stage_ms={"ffn_up": 1000 / speed}) for speed in speeds]
     return cells
@@ -93,7 +93,7 @@ def test_a_slower_prefill_fails_the_gate(tiny, monkeypatch):
         return Gate("no change", 1, (1, 1), threshold, threshold, "alternating tokens", 240)
 
     monkeypatch.setattr(benchmark, "run_gate", run_gate)
-    result = run_benchmark(make_cells(Plan(models=[str(tiny)] * 2)), Method(5, 60, 0.05, 1, None, None), silent)
+    result = run_benchmark(make_cells(BenchPlan(models=[str(tiny)] * 2)), Method(5, 60, 0.05, 1, None, None), silent)
     assert (result.verdict, result.prefill_gate.ratio) == ("slower", pytest.approx(10))
     line = "Gate failed: B is slower in prefill. Smallest detectable slowdown: decode 5%, prefill 5%."
     assert gate_line(result, result.gate) == line
@@ -109,7 +109,7 @@ def test_a_turn_that_hangs_meets_the_timeout_and_the_runs_are_kept(tiny, monkeyp
         return take_turns(bench, sides, *rest)
 
     monkeypatch.setattr(paired, "take_turns", with_a_stopped_side)
-    plan = Plan(models=[str(tiny)] * 2, load=Load(tokens=2), values={"threads": [1]}, is_gate=True)
+    plan = BenchPlan(models=[str(tiny)] * 2, load=Load(tokens=2), values={"threads": [1]}, is_gate=True)
     result = run_benchmark(make_cells(plan), Method(1, 120, 0.05, 1, None, None), silent)
     assert result.gate is None
     timed_out = "It took more than 0.1 s. Raise --timeout."

@@ -2,8 +2,8 @@
 
 import pytest
 
-from engine.ggml.stages import stages_of
-from engine.records.stages import Amount, Cost
+from llmtop.engine.ggml.stages import stages_of
+from llmtop.engine.records.stages import Amount, Cost
 from tests.graphs import stages_by_name, stored
 
 DENSE = ["dense-decode", "dense-batch", "dense-no-logits", "dense-streams", "dense-streams-no-flash"]

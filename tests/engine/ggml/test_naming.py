@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from engine.ggml.graph import VIEW_OPS, Graph, Tensor
-from engine.ggml.stages import NO_STAGE, stages_of
-from engine.records.stages import TensorInfo
+from llmtop.engine.ggml.graph import VIEW_OPS, Graph, Tensor
+from llmtop.engine.ggml.stages import NO_STAGE, stages_of
+from llmtop.engine.records.stages import TensorInfo
 from tests.graphs import TOKENS, stages_by_name, stored, without_names
 
 ATTENTION = {"attn_norm", "attn_q", "attn_k", "attn_v", "rope", "kv_store", "attn_core", "attn_output", "residual"}

@@ -1,11 +1,11 @@
 import pytest
 from msgspec.structs import replace
 
-from engine.ggml.graph import Graph
-from engine.ggml.summary import PassInfo, describe_model, describe_pass
-from engine.model import summary
-from engine.model.file import ModelFile
-from engine.records.descriptions import ModelInfo
+from llmtop.engine.ggml.graph import Graph
+from llmtop.engine.ggml.summary import PassInfo, describe_model, describe_pass
+from llmtop.engine.model import summary
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.records.descriptions import ModelInfo
 from scripts.random_models import write_model
 from scripts.store_graphs import MODELS, PASSES
 from tests.graphs import stored, with_product_on_device, without_names

@@ -1,9 +1,9 @@
 import pytest
 
-from engine.ggml.graph import Graph
-from engine.ggml.stages import NO_STAGE
-from engine.ggml.table import StageTable
-from engine.records.stages import SAMPLE
+from llmtop.engine.ggml.graph import Graph
+from llmtop.engine.ggml.stages import NO_STAGE
+from llmtop.engine.ggml.table import StageTable
+from llmtop.engine.records.stages import SAMPLE
 from tests.graphs import stored, with_product_on_device
 
 

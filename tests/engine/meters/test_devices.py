@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from engine.meters.devices import DeviceMeter
-from engine.meters.nvidia import HOST_PID_NAMESPACE, THROTTLE_REASONS, Card, cuda_order
+from llmtop.engine.meters.devices import DeviceMeter
+from llmtop.engine.meters.nvidia import HOST_PID_NAMESPACE, THROTTLE_REASONS, Card, cuda_order
 
 AMD = "sys/bus/pci/drivers/amdgpu/0000:03:00.0"
 NVIDIA = "sys/bus/pci/drivers/nvidia/0000:01:00.0"

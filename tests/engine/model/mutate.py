@@ -7,12 +7,12 @@ from pathlib import Path
 
 import psutil
 
-from engine.analysis.info import describe
-from engine.errors import InputError
-from engine.inference.backends import open_backend
-from engine.model.file import ModelFile
-from engine.model.tokenizer import load_tokenizer
-from engine.settings import Settings
+from llmtop.engine.analysis.info import describe
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.tokenizer import load_tokenizer
 from scripts.random_models import write_model
 from tests.families import FAMILIES
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from engine.errors import InputError
-from engine.model.chat import encode_chat, render
-from engine.model.file import ModelFile
-from engine.model.tokenizer import load_tokenizer
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model.chat import encode_chat, render
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.tokenizer import load_tokenizer
 from scripts.random_models import Spec, write_model
 
 RENDERED = {

@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from engine.errors import InputError
-from engine.model.chat import encode_chat
-from engine.model.convert import converter_for
-from engine.model.file import ModelFile
-from engine.model.sources import resolve
-from engine.model.tokenizer import CHARACTER_OF_BYTE, load_tokenizer
-from engine.progress import silent
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import silent
+from llmtop.engine.model.chat import encode_chat
+from llmtop.engine.model.convert import converter_for
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.sources import resolve
+from llmtop.engine.model.tokenizer import CHARACTER_OF_BYTE, load_tokenizer
 from scripts.random_checkpoints import IDS, VARIANTS, write_checkpoint
 from tests.helpers import DATA, our_logits
 from tests.oracles import llama_cpp_ids, llama_cpp_logits, needs_llama_cpp
@@ -22,7 +22,7 @@ WORDS = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n
 
 @pytest.fixture(autouse=True)
 def conversions_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.model.convert.cache_folder", lambda name: tmp_path / name)
+    monkeypatch.setattr("llmtop.engine.model.convert.cache_folder", lambda name: tmp_path / name)
 
 
 def converted(tmp_path, name, changes=None, files=None, quant=""):

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pytest
 
-from engine.errors import InputError
-from engine.inference.backends import open_tokenizer
-from engine.model.chat import encode_chat
-from engine.model.file import ModelFile
-from engine.model.tokenizer import load_tokenizer
-from engine.settings import Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import open_tokenizer
+from llmtop.engine.model.chat import encode_chat
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.tokenizer import load_tokenizer
 from scripts.random_models import Spec, weights, write_model
 from tests.engine.model.test_tokenizers import byte_pair_keys
 from tests.families import FAMILIES, WINDOW

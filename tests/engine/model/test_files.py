@@ -7,10 +7,10 @@ import gguf
 import numpy as np
 import pytest
 
-from engine.errors import InputError
-from engine.inference.backends import fitting, open_backend
-from engine.model.file import ModelFile
-from engine.settings import Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import fitting, open_backend
+from llmtop.engine.model.file import ModelFile
 from scripts.random_models import Spec, write_model
 from tests.helpers import our_logits
 

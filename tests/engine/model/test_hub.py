@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants, hf_api
 
-from engine.errors import InputError
-from engine.model.file_names import choose
-from engine.model.hub import fetch, progress_bar_class
-from engine.model.sources import resolve
-from engine.progress import ByteCount, silent
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import ByteCount, silent
+from llmtop.engine.model.file_names import choose
+from llmtop.engine.model.hub import fetch, progress_bar_class
+from llmtop.engine.model.sources import resolve
 from tests.helpers import refusal, run_json, serving
 
 COMMIT = "a" * 40

@@ -1,9 +1,9 @@
 import pytest
 from gguf import LlamaFileType
 
-from engine.model.file import ModelFile
-from engine.model.summary import describe_model
-from engine.records.descriptions import ModelInfo
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.summary import describe_model
+from llmtop.engine.records.descriptions import ModelInfo
 from scripts.random_models import Spec, quantize, write_model
 from tests.helpers import run
 

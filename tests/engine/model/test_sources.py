@@ -5,12 +5,12 @@ import gguf
 import numpy as np
 import pytest
 
-from engine.errors import InputError
-from engine.model import stores
-from engine.model.file import ModelFile
-from engine.model.sources import resolve
-from engine.model.tokenizer import Tokenizer
-from engine.progress import silent
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import silent
+from llmtop.engine.model import stores
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.sources import resolve
+from llmtop.engine.model.tokenizer import Tokenizer
 from scripts.random_checkpoints import write_safetensors
 from scripts.random_models import Spec, weights, write_model
 from tests.helpers import our_logits

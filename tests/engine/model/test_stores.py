@@ -5,11 +5,11 @@ from contextlib import closing
 import pytest
 from huggingface_hub import constants
 
-from engine.errors import InputError
-from engine.model.app_settings import ollama_database
-from engine.model.sources import resolve
-from engine.model.stores import find_models
-from engine.progress import silent
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import silent
+from llmtop.engine.model.app_settings import ollama_database
+from llmtop.engine.model.sources import resolve
+from llmtop.engine.model.stores import find_models
 
 
 @pytest.fixture(autouse=True)

@@ -3,10 +3,10 @@ from itertools import pairwise
 
 import pytest
 
-from engine.errors import InputError
-from engine.model.chat import encode_chat, render
-from engine.model.file import ModelFile
-from engine.model.tokenizer import CHARACTER_OF_BYTE, load_tokenizer
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.model.chat import encode_chat, render
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.tokenizer import CHARACTER_OF_BYTE, load_tokenizer
 from scripts.random_models import Spec, write_model
 from tests.helpers import TEXTS
 from tests.oracles import llama_cpp_ids, needs_llama_cpp

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from engine.ggml.graph import Graph
-from engine.probe.batches import Batch, Draw, divide_among_passes
-from engine.probe.graphs import KnownGraph
-from engine.probe.records import GraphDescribed, Pass, RawSpan, Split
-from engine.probe.requests import Requests
-from engine.probe.steps import StepMaker, parts_of
-from engine.probe.timing import Timing
-from engine.records.steps import Span
+from llmtop.engine.ggml.graph import Graph
+from llmtop.engine.probe.batches import Batch, Draw, divide_among_passes
+from llmtop.engine.probe.graphs import KnownGraph
+from llmtop.engine.probe.records import GraphDescribed, Pass, RawSpan, Split
+from llmtop.engine.probe.requests import Requests
+from llmtop.engine.probe.steps import StepMaker, parts_of
+from llmtop.engine.probe.timing import Timing
+from llmtop.engine.records.steps import Span
 
 
 def pass_of(start, end, tokens):

@@ -7,11 +7,11 @@ from contextlib import closing
 
 import pytest
 
-from engine.probe.build import probe_library
-from engine.probe.decoding import read_records
-from engine.probe.records import Pass
-from engine.probe.ring import STEP_UNTIL, find_ring
-from engine.probe.timing import stepped_devices
+from llmtop.engine.probe.build import probe_library
+from llmtop.engine.probe.decoding import read_records
+from llmtop.engine.probe.records import Pass
+from llmtop.engine.probe.ring import STEP_UNTIL, find_ring
+from llmtop.engine.probe.timing import stepped_devices
 from scripts.random_models import Spec, write_model
 from tests.probing import Probed, probed_llama_server
 from tests.programs import PATIENCE_SECONDS, POLL_SECONDS, llama_server, vulkan_environment
@@ -125,7 +125,7 @@ def test_tensors_that_are_split_among_devices_are_timed_but_never_stepped_throug
 
 
 def test_stepping_ends_when_its_reader_falls_silent(tiny, monkeypatch):
-    monkeypatch.setattr("engine.probe.ring.STEPPING_LEASE_NS", PATIENCE_SECONDS * 10**9)
+    monkeypatch.setattr("llmtop.engine.probe.ring.STEPPING_LEASE_NS", PATIENCE_SECONDS * 10**9)
     environment = vulkan_environment() | {"LD_PRELOAD": probe_library(lambda *_: None)}
     with llama_server(tiny, *FLAGS, "-ngl", 99, env=environment) as server:
 

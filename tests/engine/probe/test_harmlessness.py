@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from engine.servers.program import Program, is_alive
+from llmtop.engine.servers.program import Program, is_alive
 from tests.probing import Probed, llmtop_run
 from tests.programs import PATIENCE_SECONDS, find_llama_cpp, llama_server
 

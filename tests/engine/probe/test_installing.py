@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from engine.probe.build import FLAGS, compile_probe, find_compiler, probe_library
-from engine.records.steps import Step
+from llmtop.engine.probe.build import FLAGS, compile_probe, find_compiler, probe_library
+from llmtop.engine.records.steps import Step
 from tests.attaching import Watching, complete
 from tests.helpers import run
 from tests.probing import Probed, llmtop_run, until_interrupted

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from engine.errors import InputError
-from engine.probe import decoding, ring
-from engine.probe.build import SOURCES, compile_probe, find_compiler, probe_library
-from engine.probe.records import Pass, Remark
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.probe import decoding, ring
+from llmtop.engine.probe.build import SOURCES, compile_probe, find_compiler, probe_library
+from llmtop.engine.probe.records import Pass, Remark
 from tests.probing import Probed, llmtop_run
 from tests.programs import find_llama_cpp, llama_server
 

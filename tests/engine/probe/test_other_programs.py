@@ -9,9 +9,9 @@ from itertools import product
 import pytest
 
 import llmtop
-from engine.analysis.serving import latest_of_each
-from engine.probe.build import probe_library
-from engine.probe.lanes import LONGEST_UNSEEN_PASS_NS, QUIET_NS
+from llmtop.engine.analysis.serving import latest_of_each
+from llmtop.engine.probe.build import probe_library
+from llmtop.engine.probe.lanes import LONGEST_UNSEEN_PASS_NS, QUIET_NS
 from scripts.random_models import Spec, write_model
 from tests.attaching import Watching
 from tests.helpers import run, run_json

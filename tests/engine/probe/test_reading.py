@@ -13,14 +13,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from engine.analysis.serving import latest_of_each
-from engine.probe.reader import ProbeReader
-from engine.probe.ring import CAPACITY, READ, SPARE_BYTES, WRITTEN, find_ring
-from engine.records.requests import Request
-from engine.records.steps import Step
-from engine.servers.commands import CommandLine
-from engine.servers.polling import Numbering
-from engine.servers.program import is_alive
+from llmtop.engine.analysis.serving import latest_of_each
+from llmtop.engine.probe.reader import ProbeReader
+from llmtop.engine.probe.ring import CAPACITY, READ, SPARE_BYTES, WRITTEN, find_ring
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.steps import Step
+from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.polling import Numbering
+from llmtop.engine.servers.program import is_alive
 from tests.probing import NO_BYTES, Probed, llmtop_run, probed_llama_server, until_interrupted
 from tests.programs import LOOPBACK, Server, find_llama_cpp, free_port, llama_server, running
 
@@ -83,7 +83,7 @@ def test_a_full_ring_drops_and_counts(is_last, probed):
     generate(probed, 100)
     ring.words[READ] = start
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("engine.probe.ring.SPARE_BYTES", SPARE_BYTES + filled)
+        patch.setattr("llmtop.engine.probe.ring.SPARE_BYTES", SPARE_BYTES + filled)
         messages += reader.read(for_the_last_time=is_last)
     if not is_last:
         generate(probed, 7)

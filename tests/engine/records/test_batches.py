@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from engine.errors import InputError
-from engine.records import batches
-from engine.records.numbers import parse_lists
-from engine.records.reader import read_recording
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records import batches
+from llmtop.engine.records.numbers import parse_lists
+from llmtop.engine.records.reader import read_recording
 from tests.synthetic import recording, save
 
 LINE = 150  # It holds the step of that number, in a later batch than the first.

@@ -1,7 +1,7 @@
 import pytest
 
-from engine.records.descriptions import ModelInfo
-from engine.records.names import short_names, without_folders
+from llmtop.engine.records.descriptions import ModelInfo
+from llmtop.engine.records.names import short_names, without_folders
 
 
 @pytest.mark.parametrize(

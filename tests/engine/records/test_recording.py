@@ -3,11 +3,11 @@ import resource
 
 import pytest
 
-from engine.analysis.report import build_report
-from engine.errors import InputError
-from engine.records.layout import recent_recordings
-from engine.records.reader import read_recording
-from engine.records.writer import Recorder
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.layout import recent_recordings
+from llmtop.engine.records.reader import read_recording
+from llmtop.engine.records.writer import Recorder
 from tests.helpers import DATA, refusal
 from tests.synthetic import HEADER, recording, save, served
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from engine.errors import InputError
-from engine.servers.contact import choose_server
-from engine.servers.discovery import Server, command_of, kind_of
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.servers.contact import choose_server
+from llmtop.engine.servers.discovery import Server, command_of, kind_of
 from tests import programs
 from tests.programs import find_llama_cpp, llama_server
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import llmtop
-from engine.servers.program import is_alive
+from llmtop.engine.servers.program import is_alive
 from tests.attaching import complete
 from tests.programs import PATIENCE_SECONDS, Server, find_llama_cpp, free_port
 

@@ -6,10 +6,10 @@ from itertools import chain, repeat
 
 import pytest
 
-from engine.errors import InputError
-from engine.servers import contact, http, polling
-from engine.stream.messages import Notice
-from engine.watch.attach import subject_for
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.servers import contact, http, polling
+from llmtop.engine.stream.messages import Notice
+from llmtop.engine.watch.attach import subject_for
 from tests.attaching import Watching, listener, reply
 from tests.helpers import refusal, run
 from tests.programs import free_port
@@ -79,7 +79,7 @@ def test_a_malformed_address_is_refused(target):
 
 
 def test_faults_in_the_middle_of_a_watch_end_nothing_and_count_nothing_twice(impatient, monkeypatch):
-    monkeypatch.setattr("engine.servers.llama_server.SECONDS_BETWEEN_REFUSALS", 0)
+    monkeypatch.setattr("llmtop.engine.servers.llama_server.SECONDS_BETWEEN_REFUSALS", 0)
     monkeypatch.setattr("tests.attaching.ROUND_SECONDS", 0.02)
     now = {"fault": None, "tokens": 1000}
     asked = []

@@ -10,9 +10,9 @@ import httpx
 import pytest
 
 import llmtop
-from engine.servers import contact
-from engine.servers import llama_server as poller
-from engine.servers.http import Client, KeyNeeded, Unreachable
+from llmtop.engine.servers import contact
+from llmtop.engine.servers import llama_server as poller
+from llmtop.engine.servers.http import Client, KeyNeeded, Unreachable
 from tests.attaching import PATIENCE_SECONDS, Watching, complete
 from tests.probing import NO_BYTES, Probed, llmtop_run, until_interrupted
 from tests.programs import llama_server

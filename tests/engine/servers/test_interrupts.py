@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 import llmtop
-from engine.bench.tune.server import trial_server
+from llmtop.engine.bench.tune.server import trial_server
 
 SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
 

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from engine.errors import InputError
-from engine.records.steps import Step
-from engine.servers import contact
-from engine.servers.http import Client
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.steps import Step
+from llmtop.engine.servers import contact
+from llmtop.engine.servers.http import Client
 from tests import programs
 from tests.attaching import Watching, complete
 from tests.helpers import run

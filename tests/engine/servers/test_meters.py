@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from engine.servers.meters import cpu_seconds
+from llmtop.engine.servers.meters import cpu_seconds
 
 TELLS_ITS_CPU_TIME = "import sys, time\nfor _ in sys.stdin: print(time.process_time(), flush=True)"
 

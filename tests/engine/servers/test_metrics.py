@@ -3,7 +3,7 @@
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from engine.servers.metrics import CounterGrowth, parse_metrics
+from llmtop.engine.servers.metrics import CounterGrowth, parse_metrics
 from tests.attaching import Watching, listener, reply
 
 

@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 
-from engine.records.steps import Step
-from engine.servers import contact
+from llmtop.engine.records.steps import Step
+from llmtop.engine.servers import contact
 from tests.attaching import Watching, complete
 from tests.helpers import run
 from tests.programs import Server, find_llama_cpp, free_port, ollama_server, running

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.instructions import unused_instructions
+from llmtop.engine.machine.instructions import unused_instructions
 from scripts.plant_causes import trial
 from scripts.planting.bed import Bed, Materials
 from scripts.planting.causes import ollama_reloads, story

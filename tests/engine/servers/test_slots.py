@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from engine.analysis.serving import latest_of_each
-from engine.servers.slots import NextToken, Sampling, Slot, Slots
+from llmtop.engine.analysis.serving import latest_of_each
+from llmtop.engine.servers.slots import NextToken, Sampling, Slot, Slots
 
 POLL_NS = 500_000_000
 

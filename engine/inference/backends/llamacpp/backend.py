@@ -11,24 +11,23 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
-from engine.errors import InputError
-from engine.ggml.stages import NO_STAGE
-from engine.ggml.table import StageTable
-from engine.inference.backends.interface import Memory, Trace
-from engine.inference.backends.llamacpp.context import Context
-from engine.inference.backends.llamacpp.description import describe_engine
-from engine.inference.backends.llamacpp.graphs import Graphs, NamedGraph
-from engine.inference.backends.llamacpp.library import load_library
-from engine.inference.backends.llamacpp.nodes import read_values, wait_for_result
-from engine.inference.backends.llamacpp.placements import read_placements
-from engine.inference.backends.llamacpp.tracer import NO_ERRANDS, Integers, Tracer
-from engine.inference.kernels.arrays import Floats
-from engine.inference.kernels.program import Tap
-from engine.model.file import ModelFile
-from engine.model.footprint import footprint
-from engine.progress import Progress, silent
-from engine.records.descriptions import Placement
-from engine.settings import Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress, silent
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.ggml.stages import NO_STAGE
+from llmtop.engine.ggml.table import StageTable
+from llmtop.engine.inference.backends.interface import Memory, Trace
+from llmtop.engine.inference.backends.llamacpp.context import Context
+from llmtop.engine.inference.backends.llamacpp.description import describe_engine, read_placements
+from llmtop.engine.inference.backends.llamacpp.graphs import Graphs, NamedGraph
+from llmtop.engine.inference.backends.llamacpp.library import load_library
+from llmtop.engine.inference.backends.llamacpp.nodes import read_values, wait_for_result
+from llmtop.engine.inference.backends.llamacpp.tracer import NO_ERRANDS, Integers, Tracer
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.kernels.program import Tap
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.footprint import footprint
+from llmtop.engine.records.descriptions import Placement
 
 DEFAULT_BATCH = 512
 STEPPED_TRACE_EVERY = 8  # the default where tracing stops the scheduler

@@ -12,12 +12,12 @@ from enum import IntEnum, auto
 
 from llvmlite import ir
 
-from engine.inference.backends.llamacpp.nodes import Layout
-from engine.inference.kernels.codegen.flow import Variable, loop, repeat, when
-from engine.inference.kernels.codegen.kernel import Specialization, begin_function
-from engine.inference.kernels.codegen.target import Target
-from engine.inference.kernels.codegen.values import ADDRESS, I8, I32, I64, VOID, Pointer, Value, call, constant, emit
-from engine.inference.kernels.pool import read_clock
+from llmtop.engine.inference.backends.llamacpp.nodes import Layout
+from llmtop.engine.kernels.codegen.flow import Variable, loop, repeat, when
+from llmtop.engine.kernels.codegen.kernel import Specialization, begin_function
+from llmtop.engine.kernels.codegen.target import Target
+from llmtop.engine.kernels.codegen.values import ADDRESS, I8, I32, I64, VOID, Pointer, Value, call, constant, emit
+from llmtop.engine.kernels.pool import read_clock
 
 MAX_NODES = 1 << 17
 MAX_OPS = 256

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from engine.errors import EngineError, InputError
-from engine.inference.backends.llamacpp.library import Library
-from engine.inference.backends.llamacpp.threadpools import ThreadPools
-from engine.inference.backends.llamacpp.tracer import Tracer
-from engine.inference.kernels.arrays import Floats
-from engine.model.file import ModelFile
-from engine.progress import Progress
-from engine.settings import Settings
+from llmtop.engine.common.errors import EngineError, InputError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends.llamacpp.library import Library
+from llmtop.engine.inference.backends.llamacpp.threadpools import ThreadPools
+from llmtop.engine.inference.backends.llamacpp.tracer import Tracer
+from llmtop.engine.kernels.arrays import Floats
+from llmtop.engine.model.file import ModelFile
 
 FLASH_ATTENTION = {None: -1, False: 0, True: 1}  # in llama_flash_attn_type, where -1 lets llama.cpp choose
 

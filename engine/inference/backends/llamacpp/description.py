@@ -1,8 +1,14 @@
 """Describes a build of llama.cpp for a recording's header."""
 
-from engine.inference.backends.llamacpp.library import Device, Library
-from engine.records.descriptions import EngineInfo
-from engine.settings import Settings
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.ggml.placement import placements_of
+from llmtop.engine.inference.backends.llamacpp.library import Device, Library
+from llmtop.engine.inference.backends.llamacpp.nodes import read_buffer, read_graph_and_addresses
+from llmtop.engine.records.descriptions import EngineInfo, Placement
 
 
 def describe_engine(library: Library, asked: Settings, gpu: Device | None) -> EngineInfo:
@@ -30,3 +36,17 @@ def describe_engine(library: Library, asked: Settings, gpu: Device | None) -> En
         device_bytes=gpu.memory_bytes if gpu else None,
         notes=tuple(notes),
     )
+
+
+def read_placements(library: Library, node_addresses: Iterable[int]) -> list[Placement]:
+    """Read the buffers of a single token's graph, and add each GPU's name and capacity."""
+    graph, addresses = read_graph_and_addresses(library, node_addresses)
+    buffers = [read_buffer(library, address) for address in addresses]
+    gpus = {library.name_of(device): library.describe(device) for device in library.gpus()}
+    placements = []
+    for placement in placements_of(graph, buffers):
+        if gpu := gpus.get(placement.device):
+            placements.append(replace(placement, description=gpu.name, total_bytes=gpu.memory_bytes or None))
+        else:
+            placements.append(placement)
+    return placements

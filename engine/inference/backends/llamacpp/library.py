@@ -11,12 +11,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.errors import EngineError, InputError
-from engine.inference.backends.llamacpp.overrides import key_overrides
-from engine.inference.backends.llamacpp.params import CONTEXT_DEFAULTS, MODEL_DEFAULTS, find_mismatch, with_spare_room
-from engine.inference.backends.llamacpp.rpc import RemoteDevices, is_remote
-from engine.instructions import best_instructions, unused_instructions
-from engine.model.file import ModelFile
+from llmtop.engine.common.errors import EngineError, InputError
+from llmtop.engine.inference.backends.llamacpp.overrides import key_overrides
+from llmtop.engine.inference.backends.llamacpp.params import (
+    CONTEXT_DEFAULTS,
+    MODEL_DEFAULTS,
+    find_mismatch,
+    with_spare_room,
+)
+from llmtop.engine.inference.backends.llamacpp.rpc import RemoteDevices, is_remote
+from llmtop.engine.machine.instructions import best_instructions, unused_instructions
+from llmtop.engine.model.file import ModelFile
 
 FOLDER_VARIABLE = "LLAMA_CPP_LIB_PATH"  # llama-cpp-python loads libllama from there, and not its own.
 BOUND_COMMITS = {"0.3.38": "f5e6915c2"}  # The llama.cpp of each llama-cpp-python, which only its changelog tells.

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 from gguf import GGMLQuantizationType
 
-from engine.errors import EngineError
-from engine.ggml.graph import COMPUTE_FLAG, Graph, Tensor
-from engine.ggml.placement import Buffer
-from engine.inference.backends.llamacpp.library import Library
-from engine.inference.backends.llamacpp.rpc import is_remote
-from engine.inference.kernels.arrays import Floats
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.ggml.graph import COMPUTE_FLAG, Graph, Tensor
+from llmtop.engine.ggml.placement import Buffer
+from llmtop.engine.inference.backends.llamacpp.library import Library
+from llmtop.engine.inference.backends.llamacpp.rpc import is_remote
+from llmtop.engine.kernels.arrays import Floats
 
 WEIGHTS_USAGE = 1  # in ggml_backend_buffer_usage
 

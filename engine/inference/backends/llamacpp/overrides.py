@@ -5,7 +5,7 @@ Without them, llama.cpp would load some of these files and then run them with th
 
 from typing import Any
 
-from engine.model.file import ModelFile
+from llmtop.engine.model.file import ModelFile
 
 MAX_TEXT_BYTES = 127  # of a key or a value in `llama_model_kv_override`
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from engine.errors import InputError
+from llmtop.engine.common.errors import InputError
 
 MAX_SERVERS = 16  # GGML_RPC_MAX_SERVERS
 MAX_PORT = 65535

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.ggml.flow import Flow
-from engine.ggml.graph import VIEW_OPS, Graph
-from engine.ggml.stages import NO_STAGE
-from engine.ggml.stamps import NodeOrder
-from engine.ggml.table import StageMap, StageTable
-from engine.ggml.times import StageTimes, copy_between, cost_of_all, whole_graph_on
-from engine.inference.backends.llamacpp.tracer import Integers, PassClock
-from engine.records.stages import HOST, Stage
+from llmtop.engine.ggml.flow import Flow
+from llmtop.engine.ggml.graph import VIEW_OPS, Graph
+from llmtop.engine.ggml.stages import NO_STAGE
+from llmtop.engine.ggml.stamps import NodeOrder
+from llmtop.engine.ggml.table import StageMap, StageTable
+from llmtop.engine.ggml.times import StageTimes, copy_between, cost_of_all, whole_graph_on
+from llmtop.engine.inference.backends.llamacpp.tracer import Integers, PassClock
+from llmtop.engine.records.stages import HOST, Stage
 
 
 class Split(NamedTuple):

@@ -6,8 +6,8 @@ then starts and joins its threads every time.
 
 import ctypes
 
-from engine.errors import EngineError
-from engine.inference.backends.llamacpp.library import Library
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.inference.backends.llamacpp.library import Library
 
 CPU_KIND = 0  # in ggml_backend_dev_type
 PARAMS_WORDS = 512  # `ggml_threadpool_params` takes 66 words. Only ggml reads and writes it, so its layout may change.

@@ -3,9 +3,9 @@
 import ctypes
 import weakref
 
-from engine.inference.backends.llamacpp.library import Library, load_library
-from engine.model.file import ModelFile
-from engine.model.tokenizer import NO_VOCABULARY, Tokenizer
+from llmtop.engine.inference.backends.llamacpp.library import Library, load_library
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.tokenizer import NO_VOCABULARY, Tokenizer
 
 NO_TOKEN = -1
 

@@ -9,14 +9,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.ggml.graph import VIEW_OPS
-from engine.inference.backends.llamacpp import callback
-from engine.inference.backends.llamacpp.callback import MAX_EXPERTS, MAX_NODES, MAX_OPS, MAX_ROUTED, Errand, Word
-from engine.inference.backends.llamacpp.library import Library
-from engine.inference.backends.llamacpp.nodes import check_layout
-from engine.inference.kernels.codegen.compiler import compiler_for
-from engine.inference.kernels.codegen.target import host_target
-from engine.inference.kernels.pool import address_of, clock_address
+from llmtop.engine.ggml.graph import VIEW_OPS
+from llmtop.engine.inference.backends.llamacpp import callback
+from llmtop.engine.inference.backends.llamacpp.callback import MAX_EXPERTS, MAX_NODES, MAX_OPS, MAX_ROUTED, Errand, Word
+from llmtop.engine.inference.backends.llamacpp.library import Library
+from llmtop.engine.inference.backends.llamacpp.nodes import check_layout
+from llmtop.engine.kernels.codegen.compiler import compiler_for
+from llmtop.engine.kernels.codegen.target import host_target
+from llmtop.engine.kernels.pool import address_of, clock_address
 
 Integers: TypeAlias = NDArray[np.int64]
 

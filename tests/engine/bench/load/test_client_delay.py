@@ -8,11 +8,11 @@ from itertools import repeat
 import aiohttp
 import pytest
 
-from engine.bench.load.endpoint import find_endpoint
-from engine.bench.load.event_loop import Polls
-from engine.bench.load.jobs import Job
-from engine.bench.load.streaming import Exchange
-from engine.bench.load.traffic import Level, Traffic, mean_client_delay_ms, send_traffic
+from llmtop.engine.bench.load.endpoint import find_endpoint
+from llmtop.engine.bench.load.event_loop import Polls
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.bench.load.streaming import Exchange
+from llmtop.engine.bench.load.traffic import Level, Traffic, mean_client_delay_ms, send_traffic
 from tests.streaming import mock_server
 
 HELLO = repeat(Job([{"role": "user", "content": "hello"}], 2))

@@ -8,12 +8,12 @@ from itertools import cycle, islice, pairwise
 
 import pytest
 
-from engine.bench.load.chunks import read_chunk
-from engine.bench.load.endpoint import Endpoint, find_endpoint
-from engine.bench.load.jobs import Job
-from engine.bench.load.own_prompts import read_jobs
-from engine.bench.load.traffic import Level, Traffic, arrival_times, calibrate, send_traffic
-from engine.errors import InputError
+from llmtop.engine.bench.load.chunks import read_chunk
+from llmtop.engine.bench.load.endpoint import Endpoint, find_endpoint
+from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.bench.load.own_prompts import read_jobs
+from llmtop.engine.bench.load.traffic import Level, Traffic, arrival_times, calibrate, send_traffic
+from llmtop.engine.common.errors import InputError
 from tests.streaming import mock_server
 
 

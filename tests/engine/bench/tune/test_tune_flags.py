@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.bench.load.traffic import Level
-from engine.bench.tune import axes
-from engine.bench.tune.axes import Facts, Skipped
-from engine.bench.tune.measuring import Goal
-from engine.bench.tune.usage import Usage, parse_help, program_words
-from engine.servers.llama_server import Defaults, Props
+from llmtop.engine.bench.load.traffic import Level
+from llmtop.engine.bench.tune import axes
+from llmtop.engine.bench.tune.axes import Facts, Skipped
+from llmtop.engine.bench.tune.measuring import Goal
+from llmtop.engine.bench.tune.usage import Usage, parse_help, program_words
+from llmtop.engine.servers.llama_server import Defaults, Props
 from tests.programs import find_llama_cpp
 
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from engine.bench.tune import neighbours
-from engine.bench.tune.neighbours import Claim, check_room, cpus_under
-from engine.errors import InputError
-from engine.servers.discovery import Server
+from llmtop.engine.bench.tune import neighbours
+from llmtop.engine.bench.tune.neighbours import Claim, check_room, cpus_under
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.servers.discovery import Server
 from tests.programs import llama_server, ollama_server
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from engine.bench.tune import trials
-from engine.bench.tune.server import TooSlow
+from llmtop.engine.bench.tune import trials
+from llmtop.engine.bench.tune.server import TooSlow
 from llmtop.exports.plain import as_text
 from llmtop.exports.tune import document
 from tests.simulated_tuning import COMMAND, Noise, tune

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from engine.bench.tune.answers import are_the_same
-from engine.bench.tune.server import TooSlow, TrialFailed
-from engine.errors import InputError
+from llmtop.engine.bench.tune.answers import are_the_same
+from llmtop.engine.bench.tune.server import TooSlow, TrialFailed
+from llmtop.engine.common.errors import InputError
 from llmtop.exports.plain import as_markdown, as_text
 from llmtop.exports.tune import document
 from tests.simulated_tuning import ANSWER, COMMAND, tune

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from engine.errors import InputError
-from engine.inference.architectures import gemma3, llama, network, positions
-from engine.inference.backends import open_backend
-from engine.model.file import ModelFile
-from engine.settings import Settings
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.architectures import gemma3, llama, network, positions
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.model.file import ModelFile
 from scripts.random_models import Spec, write_model
 from tests.families import FAMILIES
 from tests.helpers import IDS, our_logits

@@ -8,18 +8,18 @@ import pytest
 from msgspec.structs import replace
 
 import llmtop
-from engine import machine
-from engine.analysis.info import describe
-from engine.analysis.memory import projected_cache_bytes
-from engine.errors import InputError
-from engine.inference.backends import fitting, open_backend
-from engine.inference.backends.llamacpp.library import Device, Library, load_library
-from engine.inference.backends.llamacpp.twins import numpy_stages
-from engine.model.file import ModelFile
-from engine.model.footprint import footprint
-from engine.model.windows import sliding_windows
-from engine.records.descriptions import Peaks
-from engine.settings import Settings
+from llmtop.engine.analysis.info import describe
+from llmtop.engine.analysis.memory import projected_cache_bytes
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import fitting, open_backend
+from llmtop.engine.inference.backends.llamacpp.graphs import numpy_stages
+from llmtop.engine.inference.backends.llamacpp.library import Device, Library, load_library
+from llmtop.engine.machine import facts as machine
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.footprint import footprint
+from llmtop.engine.model.windows import sliding_windows
+from llmtop.engine.records.descriptions import Peaks
 from llmtop.exports.info import one_model
 from llmtop.requests import make_run_spec
 from scripts.random_models import Spec, write_model

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import llmtop
-from engine.inference.backends.llamacpp.library import load_library
+from llmtop.engine.inference.backends.llamacpp.library import load_library
 from scripts.random_models import Spec, weights, write_model
 from tests.helpers import IDS, our_logits, refusal
 from tests.oracles import llama_cpp_logits, needs_llama_cpp

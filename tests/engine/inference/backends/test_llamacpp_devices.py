@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pytest
 
 import llmtop
-from engine.inference.backends.llamacpp.library import load_library
-from engine.inference.backends.llamacpp.rpc import parse_servers
-from engine.inference.profiling.stepper import Stepper
+from llmtop.engine.inference.backends.llamacpp.library import load_library
+from llmtop.engine.inference.backends.llamacpp.rpc import parse_servers
+from llmtop.engine.inference.profiling.stepper import Stepper
 from tests.helpers import refusal
 from tests.oracles import needs_llama_cpp
 from tests.programs import LOOPBACK, free_port
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Each node of a remote device")
 RUN = {"engine": "llama.cpp", "library": BUILD, "tokens": 10, "prompt_tokens": 6, "threads": 1, "context": 256}
 SERVER = """
 import ctypes, socket, sys, threading, time
-from engine.inference.backends.llamacpp.library import load_library
+from llmtop.engine.inference.backends.llamacpp.library import load_library
 
 ggml = load_library(sys.argv[2] or None).ggml
 backend = ggml["ggml_backend_reg_by_name"](b"RPC")
@@ -42,10 +42,10 @@ print("ready", flush=True)
 LOGGED_LOAD = """
 import sys
 from pathlib import Path
-from engine.inference.backends import open_backend
-from engine.inference.backends.llamacpp.library import Library
-from engine.model.file import ModelFile
-from engine.settings import Settings
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.inference.backends.llamacpp.library import Library
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.common.settings import Settings
 
 Library.log = lambda self, level, text, user: print(text.decode(errors="replace"), end="")
 rpc, library, model, layers = sys.argv[1:]

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import llmtop
-from engine.inference.backends import open_backend, open_tokenizer
-from engine.model import header
-from engine.model.chat import encode_chat
-from engine.model.file import ModelFile
-from engine.model.tokenizer import load_tokenizer
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import open_backend, open_tokenizer
+from llmtop.engine.model import header
+from llmtop.engine.model.chat import encode_chat
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.tokenizer import load_tokenizer
 from scripts.random_models import Spec, quantize, write_model
 from tests.engine.model.test_tokenizers import byte_pair_keys
 from tests.helpers import IDS, TEXTS, our_logits, refusal, run_json

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from engine.errors import EngineError
-from engine.inference.backends import open_backend
-from engine.inference.backends.llamacpp.library import FOLDER_VARIABLE, Library, load_library
-from engine.model.file import ModelFile
-from engine.settings import Settings
+from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.inference.backends.llamacpp.library import FOLDER_VARIABLE, Library, load_library
+from llmtop.engine.model.file import ModelFile
 from tests.helpers import refusal, run_json
 from tests.oracles import needs_llama_cpp
 from tests.programs import find_llama_cpp

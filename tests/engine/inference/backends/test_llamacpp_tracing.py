@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import llmtop
-from engine.ggml.stamps import NodeOrder
-from engine.inference.backends import open_backend
-from engine.inference.backends.llamacpp.callback import Word
-from engine.inference.backends.llamacpp.library import Library
-from engine.model.file import ModelFile
-from engine.settings import Settings
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.ggml.stamps import NodeOrder
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.inference.backends.llamacpp.callback import Word
+from llmtop.engine.inference.backends.llamacpp.library import Library
+from llmtop.engine.model.file import ModelFile
 from tests.families import FAMILIES
 from tests.helpers import IDS, refusal
 from tests.oracles import needs_llama_cpp

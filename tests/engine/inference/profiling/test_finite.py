@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import llmtop
-from engine.inference.profiling.finite import are_usable
+from llmtop.engine.inference.profiling.finite import are_usable
 from scripts.random_models import Spec, weights, write_model
 from tests.helpers import run, run_json
 from tests.oracles import needs_llama_cpp

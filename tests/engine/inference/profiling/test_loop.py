@@ -4,11 +4,11 @@ import gguf
 import numpy as np
 import pytest
 
-from engine.analysis.totals import Totals
-from engine.inference.profiling.loop import Loop
-from engine.inference.profiling.sampling import Sampler
-from engine.progress import silent
-from engine.settings import Load, Sampling, Settings
+from llmtop.engine.analysis.totals import Totals
+from llmtop.engine.common.progress import silent
+from llmtop.engine.common.settings import Load, Sampling, Settings
+from llmtop.engine.inference.profiling.loop import Loop
+from llmtop.engine.inference.profiling.sampling import Sampler
 from tests.oracles import plain_llama_logits
 
 

@@ -3,13 +3,14 @@ from itertools import islice
 
 import pytest
 
-from engine.inference.profiling import peaks, producer
-from engine.inference.profiling.producer import LoopProducer
-from engine.inference.profiling.spec import RunSpec
-from engine.progress import silent
-from engine.records.descriptions import Peaks
-from engine.records.recording import Recording
-from engine.settings import Load, Settings
+from llmtop.engine.common.progress import silent
+from llmtop.engine.common.settings import Load, Settings
+from llmtop.engine.inference.profiling import producer
+from llmtop.engine.inference.profiling.producer import LoopProducer
+from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.meters import peaks
+from llmtop.engine.records.descriptions import Peaks
+from llmtop.engine.records.recording import Recording
 
 PEAKS = Peaks(threads=1, gb_s=10, gflop_s=20, integer_gop_s=30)
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from engine.inference.profiling.sampling import Sampler
-from engine.settings import Load, Sampling
+from llmtop.engine.common.settings import Load, Sampling
+from llmtop.engine.inference.profiling.sampling import Sampler
 from scripts.random_models import Spec, write_model
 from tests.engine.inference.profiling.test_loop import one_run
 from tests.oracles import needs_llama_cpp, plain_llama_logits

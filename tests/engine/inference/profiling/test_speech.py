@@ -5,12 +5,12 @@ import pytest
 import soundfile
 
 import llmtop
-from engine.inference.backends import open_backend
-from engine.inference.profiling.audio import windows
-from engine.model.file import ModelFile
-from engine.model.sources import resolve
-from engine.progress import silent
-from engine.settings import Settings
+from llmtop.engine.common.progress import silent
+from llmtop.engine.common.settings import Settings
+from llmtop.engine.inference.backends import open_backend
+from llmtop.engine.inference.profiling.audio import windows
+from llmtop.engine.model.file import ModelFile
+from llmtop.engine.model.sources import resolve
 from tests import whisper
 from tests.helpers import refusal, run, run_json
 from tests.synthetic import with_slower_phase

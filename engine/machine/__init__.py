@@ -1,0 +1,1 @@
+"""What this computer is: its cores, its memory and its instructions."""
