@@ -17,6 +17,7 @@ from llmtop.engine.common.child import Link
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.settings import ENGINES, Load, Settings
 from llmtop.engine.inference.backends import open_backend, open_tokenizer
+from llmtop.engine.inference.backends.interface import Backend
 from llmtop.engine.inference.profiling.logits import logits_of
 from llmtop.engine.inference.profiling.logits_format import Logits, Position
 from llmtop.engine.inference.profiling.prompts import filler, prompt_ids
@@ -121,6 +122,12 @@ def listed_agreement(place: int, ours: np.ndarray, theirs: Position, tolerance: 
     return agreement(place, ours, logits, tolerance, ids, logprobs if np.isfinite(logprobs).all() else None)
 
 
+def refuse_missing_gpu(asked: Settings, backend: Backend) -> None:
+    """Without a GPU the layers run on the processor, and a pass would vouch for a device that never ran."""
+    if asked.gpu_layers and not backend.settings.gpu_layers:
+        raise InputError("--gpu-layers finds no GPU to verify. Name a GPU build with --library, or leave it out.")
+
+
 def against_logits(
     link: Link, file: ModelFile, request: RunSpec, path: Path, overrides: Mapping[str, float]
 ) -> Verification:
@@ -130,6 +137,7 @@ def against_logits(
     theirs = read_logits(path, file.vocabulary_size)
     ids = prompt_ids(load_tokenizer(file), Load(ids=tuple(theirs.ids)))
     backend = open_backend(file, request.settings, len(ids), link.progress)
+    refuse_missing_gpu(request.settings, backend)
     tolerance = replace(tolerance_for(paired_types(file, file), same_arithmetic=False), **overrides)
     listed = {row.position: row for row in theirs.positions}
     rows = enumerate(logits_of(backend, ids))
@@ -179,6 +187,7 @@ def verify(
         other_settings = replace(other_settings, library=None)
     ours = open_backend(file, settings, len(ids), link.progress)
     theirs = open_backend(other, other_settings, len(ids), link.progress)
+    refuse_missing_gpu(settings, ours)
     same_arithmetic = settings == other_settings
     our_empty_state = ours.snapshot()
     their_empty_state = theirs.snapshot()

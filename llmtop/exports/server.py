@@ -109,8 +109,6 @@ def requests(report: Report) -> Facts:
     title = f"{counted(served.requests, 'request')} ended"
     if report.has_several_models:
         title += ", of all models in the table"
-        if gaps:
-            gaps += f", only of {described_model(report)}"
     pairs += [
         ("first token (TTFT)", percentiles(served.ttft_ms)),
         ("per token (TPOT)", percentiles(served.tpot_ms)),

@@ -60,3 +60,8 @@ def test_another_engines_logits(good, tmp_path):
     assert run_json("verify", good, "--against", written(logits), code=1)["first_divergence"]["position"] == 2
     (tmp_path / "theirs.json").write_text("{}")
     assert "no file of logits" in refusal("verify", good, "--against", tmp_path / "theirs.json")
+
+
+@needs_llama_cpp
+def test_a_gpu_that_is_not_there_is_not_vouched_for(tiny):
+    assert "finds no GPU" in refusal("verify", tiny, "--engine", "llama.cpp", "--gpu-layers", "all")
