@@ -13,6 +13,7 @@ import click
 
 from llmtop.engine.bench.benchmark import Method, run_benchmark
 from llmtop.engine.bench.cells import Cell
+from llmtop.engine.bench.experiment import Experiment
 from llmtop.engine.common.progress import silent
 from llmtop.engine.meters.peaks import peaks_for
 from llmtop.engine.model.file import ModelFile
@@ -72,7 +73,7 @@ def compared(model: Path, runs: int, figure: str, **load: int) -> Speeds:
     peers = [{"engine": "llama.cpp", "trace_every": 0, "flash_attention": flash} for flash in (True, False)]
     sides: list[dict[str, Any]] = [{"engine": "numpy"}, *peers]
     cells = [Cell(make_run_spec(model, side | load | {"threads": THREADS}), side["engine"]) for side in sides]
-    method = Method(runs=runs, timeout=TIMEOUT_SECONDS, threshold=None, seconds=0, quality=None, reference=None)
+    method = Method(Experiment(runs), timeout=TIMEOUT_SECONDS, threshold=None, seconds=0, quality=None, reference=None)
     results = run_benchmark(cells, method, silent).results
     ours, *theirs = (getattr(result, figure) for result in results)
     return Speeds(numpy=ours, llama_cpp=max(theirs))

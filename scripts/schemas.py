@@ -10,7 +10,7 @@ from llmtop.engine.analysis.diff import Diff
 from llmtop.engine.analysis.report_format import Report
 from llmtop.engine.bench.benchmark_format import Benchmark
 from llmtop.engine.bench.tune.tuning_format import Tuning
-from llmtop.engine.bench.verdict import Verification
+from llmtop.engine.bench.verify_format import Verification
 from llmtop.engine.inference.profiling.logits_format import Logits
 from llmtop.engine.records.layout import Document, Stream
 

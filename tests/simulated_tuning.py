@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from llmtop.engine.bench import experiment
 from llmtop.engine.bench.load.traffic import Level
-from llmtop.engine.bench.tune import axes, proof, runner, search, usage
+from llmtop.engine.bench.tune import axes, runner, search, usage
 from llmtop.engine.bench.tune.measuring import Goal, Meter, Score
 from llmtop.engine.bench.tune.plan import TuningPlan
 from llmtop.engine.bench.tune.server import TooSlow
@@ -85,7 +86,7 @@ def tune(
         patch.setattr(usage, "output_of", lambda _: HELP)
         patch.setattr("llmtop.engine.bench.tune.plan.find_servers", list)
         patch.setattr(axes, "thread_counts", lambda: [4, 2])
-        patch.setattr(proof, "random", random.Random(0))
+        patch.setattr(experiment, "random", random.Random(0))
         patch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: clock.now))
         patch.setattr(runner, "trial_server", trial_server)
         patch.setattr(runner, "ask_for_answers", lambda server, _: [answer_of(server.line)])

@@ -17,22 +17,22 @@ Verdict = Literal["faster", "slower", "no change", "inconclusive"]
 
 
 @cache
-def student_t(freedom: int, looks: int = 1, confidence: float = CONFIDENCE) -> float:
-    """Give the two-sided critical value. With t = √ν tan θ, the density is proportional to cos^(ν-1) θ.
-
-    If growing data is judged several times, those `looks` share the chance of an error equally.
-    """
-    confidence = 1 - (1 - confidence) / looks
+def student_t(freedom: int, confidence: float = CONFIDENCE) -> float:
+    """Give the two-sided critical value. With t = √ν tan θ, the density is proportional to cos^(ν-1) θ."""
     edges = np.linspace(0, math.pi / 2, INTEGRATION_STEPS + 1)
     mass = (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
     return math.sqrt(freedom) * math.tan(np.interp(confidence * mass[-1], mass, edges[1:]))
 
 
-def margin_of_mean(samples: Sequence[float], looks: int = 1) -> float:
-    """Give half the width of the interval of a mean. It is infinite for a single sample."""
+def margin_of_mean(samples: Sequence[float], share_of_risk: float = 1) -> float:
+    """Give half the width of the interval of a mean, which may use a share of the chance of an error.
+
+    It is infinite for a single sample.
+    """
     if len(samples) < 2:
         return math.inf
-    return student_t(min(len(samples) - 1, MOST_FREEDOM), looks) * statistics.stdev(samples) / math.sqrt(len(samples))
+    critical = student_t(min(len(samples) - 1, MOST_FREEDOM), 1 - (1 - CONFIDENCE) * share_of_risk)
+    return critical * statistics.stdev(samples) / math.sqrt(len(samples))
 
 
 def margin_of_difference(first: Sequence[float], second: Sequence[float], confidence: float = CONFIDENCE) -> float:
@@ -46,7 +46,7 @@ def margin_of_difference(first: Sequence[float], second: Sequence[float], confid
     freedom = (a + b) ** 2 / (a * a / (len(first) - 1) + b * b / (len(second) - 1))
     # When one side does not vary this is a whole number, which a rounding error must not push down to the next.
     whole_freedom = int(round(freedom, 9))
-    return student_t(max(1, min(whole_freedom, MOST_FREEDOM)), confidence=confidence) * math.sqrt(a + b)
+    return student_t(max(1, min(whole_freedom, MOST_FREEDOM)), confidence) * math.sqrt(a + b)
 
 
 class TimeRatio(NamedTuple):

@@ -1,21 +1,20 @@
 """One whole benchmark: the matrix, the gate and the quality figures. An interruption keeps what is finished."""
 
 import statistics
-import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from llmtop.engine.bench import paired
-from llmtop.engine.bench.benchmark_format import Benchmark, Gate, Result
+from llmtop.engine.bench.benchmark_format import Benchmark, Result
 from llmtop.engine.bench.cells import Cell
+from llmtop.engine.bench.experiment import Experiment
+from llmtop.engine.bench.gate import run_gate
 from llmtop.engine.bench.leaders import leaders
 from llmtop.engine.bench.matrix import Bench, describe
 from llmtop.engine.bench.ollama import borrowed_models
 from llmtop.engine.bench.recommendation import recommend
-from llmtop.engine.bench.rounds import add_rounds
 from llmtop.engine.bench.summary import result_of
 from llmtop.engine.bench.sweeps import sweeps
-from llmtop.engine.bench.verdict import Verification
+from llmtop.engine.bench.verify_format import Verification
 from llmtop.engine.common.child import isolated
 from llmtop.engine.common.errors import InputError, LlmtopError
 from llmtop.engine.common.progress import Progress
@@ -28,34 +27,12 @@ BUSY_CORES = 0.4  # when other processes use more than this, the figures get a w
 class Method(NamedTuple):
     """How the cells of a benchmark are to be measured."""
 
-    runs: int  # of each cell
+    experiment: Experiment
     timeout: float  # seconds for loading, for one run, or for one turn
     threshold: float | None  # the slowdown that fails the gate, as a fraction; None for no gate
-    seconds: float  # for the whole gate, or else for the rounds that are added
+    seconds: float  # after which no round is added
     quality: Load | None  # the text on which the models' answers are compared; None for no comparison
     reference: str | None  # the model that they are compared with; None for the most precise one
-    may_add_rounds: bool = False  # while noise hides a leader
-
-
-def run_gate(bench: Bench, method: Method, threshold: float) -> Gate | None:
-    """Compares two cells by turns if they can take turns, or else by whole runs. Returns None if one fails."""
-    deadline = time.monotonic() + method.seconds
-    sides = paired.pin(bench)
-    bench.run(method.runs)
-    if any(cell.error for cell in bench.cells):
-        return None
-    if sides:
-        unit = "transcriptions" if bench.cells[0].request.load.audio else "tokens"
-        seconds = max(deadline - time.monotonic(), method.seconds / 2)  # a slow load must not use up the turns' time
-        try:
-            ratio, pairs = paired.take_turns(bench, sides, threshold, seconds)
-        except LlmtopError:
-            return None  # the side that failed has noted why, and the finished runs stay in the table
-        return paired.gate(ratio, threshold, f"alternating {unit}", pairs)
-    ratio_of_runs = paired.by_rounds(*bench.cells)
-    if ratio_of_runs is None:
-        return None
-    return paired.gate(ratio_of_runs, threshold, "alternating runs", method.runs)
 
 
 def bytes_per_weight(cell: Cell) -> float:
@@ -102,7 +79,7 @@ def collect_results(cells: list[Cell], quality: Mapping[str, Verification]) -> l
 
 def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benchmark:
     """Measures the cells, and returns their figures with the conclusions that follow from them."""
-    bench = Bench(cells, progress, method.timeout)
+    bench = Bench(cells, method.experiment, progress, method.timeout)
     outcome = Benchmark(results=[], machine=this_machine())
     quality: dict[str, Verification] = {}
     try:
@@ -111,15 +88,9 @@ def run_benchmark(cells: list[Cell], method: Method, progress: Progress) -> Benc
             raise InputError(cells[0].error or "")
         with borrowed_models(cells, method.timeout, outcome.warnings):
             if method.threshold is None:
-                bench.run(method.runs)
-                if method.may_add_rounds:
-                    add_rounds(bench, method.seconds)
+                bench.run(lambda: not any(leader.undecided for leader in leaders(cells)), method.seconds)
             else:
-                outcome.gate = run_gate(bench, method, method.threshold)
-        if outcome.gate:
-            prefill = paired.prefill_gate(cells[0], cells[1], outcome.gate.threshold)
-            outcome.prefill_gate = prefill
-            outcome.verdict = "slower" if prefill and prefill.verdict == "slower" else outcome.gate.verdict
+                outcome.judge(*run_gate(bench, method.threshold, method.seconds))
         bench.close()  # the comparison of quality needs the memory
         if method.quality:
             outcome.quality_reference, quality = measure_quality(

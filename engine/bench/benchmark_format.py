@@ -89,6 +89,11 @@ class Gate(Struct):
     method: str
     pairs: int
 
+    @property
+    def rules_out_a_slowdown(self) -> bool:
+        """Whether the whole interval lies within the threshold. To have found no slowdown is not enough."""
+        return self.interval is not None and self.interval[1] <= 1 + self.threshold
+
 
 class Leader(Struct, kw_only=True):
     """The fastest cell in one phase under one load. Cells are given by their index in `results`.
@@ -142,3 +147,16 @@ class Benchmark(Struct, kw_only=True):
     prefill_gate: Gate | None = None  # from the runs in the table
     leaders: list[Leader] = []
     failed_requests: bool = False  # whether server B failed the gate by failing more requests than A
+    outcome: Literal["passed", "failed", "undecided"] | None = None  # of the gate
+
+    def judge(self, gate: Gate | None, prefill_gate: Gate | None) -> None:
+        """Takes the verdicts on the phases, and concludes from them and from `failed_requests`."""
+        gates = [each for each in (gate, prefill_gate) if gate and each]
+        self.gate = gate
+        self.prefill_gate = prefill_gate if gate else None
+        if self.failed_requests or any(each.verdict == "slower" for each in gates):
+            self.verdict = "slower"
+            self.outcome = "failed"
+        elif gate:
+            self.verdict = gate.verdict
+            self.outcome = "passed" if all(each.rules_out_a_slowdown for each in gates) else "undecided"

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from llmtop.engine.analysis.intervals import TimeRatio
 from llmtop.engine.bench.axes import AXES, MODEL, PEERS, Axis, Value, flag_axis, label_of
+from llmtop.engine.bench.experiment import FIXED_ROUNDS, Experiment
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.inference.profiling.spec import RunSpec
 from llmtop.engine.records.descriptions import ModelInfo
@@ -74,7 +76,7 @@ class Cell:
     same_weights: bool | None = True  # as the model file's; None if they could not be compared
     memory_bytes: int = 0  # while it is loaded
     samples: list[Sample] = field(default_factory=list)
-    looks: int = 1  # how often the samples could have ended the benchmark, which widens their intervals
+    experiment: Experiment = FIXED_ROUNDS  # in which the samples were taken, which sets the width of their intervals
     depth_s: float | None = None  # that reading the tokens of the depth took
     error: str | None = None
 
@@ -121,6 +123,11 @@ class Cell:
             if axis.place == "settings" and self.was_given(axis):
                 options |= axis.options(self.engine, self.value(axis))
         return options
+
+
+def by_rounds(a: Cell, b: Cell) -> TimeRatio | None:
+    """Returns B's time ÷ A's with each round as one pair, or None if no round has both."""
+    return a.experiment.ratio((sample.speed for sample in a.samples), (sample.speed for sample in b.samples))
 
 
 def axes_of(cells: Sequence[Cell]) -> list[Axis]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from llmtop.engine.analysis.agreement import Identity, StageError, first_jump, relative_error
-from llmtop.engine.bench.verdict import Divergence
+from llmtop.engine.bench.verify_format import Divergence
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.inference.backends.interface import Backend
 from llmtop.engine.inference.profiling.finite import is_finite

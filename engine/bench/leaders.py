@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from llmtop.engine.analysis.intervals import TimeRatio, student_t
 from llmtop.engine.bench.benchmark_format import Leader, Phase
 from llmtop.engine.bench.cells import Cell
-from llmtop.engine.bench.paired import from_logarithms, log_ratios
-from llmtop.engine.bench.recommendation import LEAST_GAIN, load_of
+from llmtop.engine.bench.experiment import LEAST_GAIN, Experiment, log_ratios
+from llmtop.engine.bench.recommendation import load_of
 
 Speeds = Sequence[float | None]  # of one cell, by round
 
@@ -29,7 +29,7 @@ def rounds_to_decide(logarithms: list[float]) -> int | None:
     return None
 
 
-def find_leader(phase: Phase, speeds: Mapping[int, Speeds], looks: int = 1) -> Leader | None:
+def find_leader(phase: Phase, speeds: Mapping[int, Speeds], experiment: Experiment) -> Leader | None:
     """Compares the fastest of some cells with each other one. The keys are the cells' places in the results."""
     measured = {place: [speed for speed in rounds if speed] for place, rounds in speeds.items()}
     means = {place: statistics.geometric_mean(rounds) for place, rounds in measured.items() if rounds}
@@ -39,7 +39,7 @@ def find_leader(phase: Phase, speeds: Mapping[int, Speeds], looks: int = 1) -> L
     gaps = {place: log_ratios(speeds[fastest], speeds[place]) for place in others}
     if not all(gaps.values()):  # Two cells have no round in common.
         return None
-    leads = {place: from_logarithms(gaps[place], looks) for place in others}
+    leads = {place: experiment.mean_ratio(gaps[place]) for place in others}
     verdicts = {place: lead.verdict(LEAST_GAIN) for place, lead in leads.items()}
     undecided = [place for place in others if verdicts[place] not in ("slower", "no change")]
     estimates = [rounds_to_decide(gaps[place]) for place in undecided]
@@ -66,11 +66,11 @@ def leaders(cells: Sequence[Cell]) -> list[Leader]:
     """Returns the leaders of decode and of prefill under each load. Speech has one, for the whole transcription."""
     found = []
     for rivals in rivals_by_load(cells):
-        looks = cells[0].looks
+        experiment = cells[0].experiment
         speeds = {place: [sample.speed for sample in cell.samples] for place, cell in rivals.items()}
         if cells[0].request.load.audio:
-            found.append(find_leader("transcription", speeds, looks))
+            found.append(find_leader("transcription", speeds, experiment))
             continue
         prefill = {place: [sample.prefill_tok_s for sample in cell.samples] for place, cell in rivals.items()}
-        found += [find_leader("decode", speeds, looks), find_leader("prefill", prefill, looks)]
+        found += [find_leader("decode", speeds, experiment), find_leader("prefill", prefill, experiment)]
     return [leader for leader in found if leader]

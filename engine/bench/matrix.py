@@ -1,13 +1,14 @@
 """Runs cells in interleaved rounds, so that drift hits all alike, with no more of them loaded than fit."""
 
-import random
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
 from llmtop.engine.bench.axes import LLAMA_BENCH, OLLAMA
 from llmtop.engine.bench.cells import Cell, CellRunner
+from llmtop.engine.bench.experiment import Experiment, in_random_order
 from llmtop.engine.bench.llama_bench import LlamaBench
 from llmtop.engine.bench.ollama import Ollama
 from llmtop.engine.bench.resident import Resident
@@ -59,15 +60,16 @@ def describe(cells: list[Cell], progress: Progress) -> None:
 class Bench:
     """Loads, runs and unloads the cells of one benchmark. A cell that fails does not stop the others."""
 
-    def __init__(self, cells: list[Cell], progress: Progress, timeout: float) -> None:
+    def __init__(self, cells: list[Cell], experiment: Experiment, progress: Progress, timeout: float) -> None:
         self.cells = cells
+        self.experiment = experiment
+        for cell in cells:
+            cell.experiment = experiment
         self.progress = progress
         self.timeout = timeout
         self.loaded: dict[Cell, CellRunner] = {}
         self.budget = SHARE_OF_MEMORY * free_memory()  # bytes
         self.idle_loads: list[float] = []  # cores kept busy by others, while no cell ran
-        self.finished_rounds = 0
-        self.last_round_s = 0.0
 
     def has_room_for(self, cell: Cell) -> bool:
         """Says whether a cell can be loaded beside those that are loaded now."""
@@ -105,21 +107,16 @@ class Bench:
             if cell in self.loaded:
                 self.loaded.pop(cell).close()
 
-    def run_round(self, label: str, planned_rounds: int) -> None:
-        """Runs every cell once, in a new random order. The arguments are for the progress bar."""
-        start = time.monotonic()
+    def run(self, is_over: Callable[[], bool], seconds: float) -> None:
+        """Runs the rounds of the experiment, each with every cell once. The progress bar counts the least rounds."""
         count = len(self.cells)
-        self.sample_system_load()
-        for place, cell in enumerate(random.sample(self.cells, count)):
-            if cell.error is None:
-                self.run_cell(cell, label, done=self.finished_rounds * count + place, total=planned_rounds * count)
-        self.finished_rounds += 1
-        self.last_round_s = time.monotonic() - start
-
-    def run(self, rounds: int) -> None:
-        """Runs the first rounds of the benchmark."""
-        for _ in range(rounds):
-            self.run_round("Benchmarking", rounds)
+        least = self.experiment.least_rounds
+        for number in self.experiment.rounds(is_over, seconds):
+            label = "Benchmarking" if number < least else "Adding rounds to beat the noise"
+            self.sample_system_load()
+            for place, cell in enumerate(in_random_order(self.cells)):
+                if cell.error is None:
+                    self.run_cell(cell, label, done=number * count + place, total=max(least, number + 1) * count)
 
     def close(self) -> None:
         """Unloads every cell, even if Ctrl-C is pressed again meanwhile."""

@@ -3,10 +3,8 @@
 import shlex
 
 from llmtop.engine.bench.axes import ENGINE, LOAD_AXES, MODEL, Axis
-from llmtop.engine.bench.cells import Cell, varying
-from llmtop.engine.bench.paired import by_rounds
-
-LEAST_GAIN = 0.03  # a smaller gain is not worth a change of settings
+from llmtop.engine.bench.cells import Cell, by_rounds, varying
+from llmtop.engine.bench.experiment import LEAST_GAIN
 
 
 def load_of(cell: Cell) -> list[int]:

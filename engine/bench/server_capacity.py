@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from llmtop.engine.bench.load.traffic import Level
-from llmtop.engine.bench.server_cells import Limits, ServerCell
+from llmtop.engine.bench.server_cells import GOOD_SHARE, Limits, ServerCell
 
 COMFORTABLE = Limits(ttft_ms=2000, tpot_ms=100, are_assumed=True)  # for the count of users, where no limit is stated
-GOOD_SHARE = 0.95  # of the requests, at a load that a server holds
 
 
 def load_in_words(level: Level) -> str:
@@ -37,12 +36,8 @@ def capacity(cells: Sequence[ServerCell], stated: Limits, name: str) -> str | No
     measured.sort(key=lambda cell: cell.level.concurrency or cell.level.rate or 0)
     if not measured:
         return None
-
-    def is_held(cell: ServerCell) -> bool:
-        return (cell.good_share(limits) or 0) >= GOOD_SHARE
-
     loads = [load_in_words(cell.level) for cell in measured]
-    held = len(list(takewhile(is_held, measured)))
+    held = len(list(takewhile(lambda cell: limits.are_held(cell.exchanges), measured)))
     rule = rule_in_words(limits)
     if held == 0:
         return f"{name} does not hold {loads[0]} ({rule})."

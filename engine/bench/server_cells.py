@@ -17,6 +17,7 @@ from llmtop.engine.bench.load.streaming import WHOLE_PROMPT_SHARE, Exchange
 from llmtop.engine.bench.load.traffic import Level, Traffic
 
 MOST_CAUSES = 10  # of failure, that a result lists
+GOOD_SHARE = 0.95  # of the requests, that must meet the limits at a load that a server holds
 
 Speed = Callable[[Sequence[Traffic]], float | None]  # one of the measures below, in which more is better
 
@@ -42,6 +43,14 @@ class Limits(NamedTuple):
         if self.are_assumed and exchange.arrived_at_once and exchange.output_tokens:
             return is_within(exchange.request_ms / (exchange.output_tokens - 1), self.tpot_ms)
         return is_within(exchange.tpot_ms, self.tpot_ms)
+
+    def count_good(self, exchanges: Sequence[Exchange]) -> int:
+        """Count the requests that ended well and in time."""
+        return sum(map(self.are_met_by, exchanges))
+
+    def are_held(self, exchanges: Sequence[Exchange]) -> bool:
+        """Tell whether nearly all requests ended well and in time."""
+        return bool(exchanges) and self.count_good(exchanges) / len(exchanges) >= GOOD_SHARE
 
 
 def answered(rounds: Sequence[Traffic]) -> list[Exchange]:
@@ -125,15 +134,6 @@ class ServerCell:
             for each in answered(self.rounds)
         )
 
-    def count_within(self, limits: Limits) -> int:
-        """Count the requests that ended well and within the limits."""
-        return len([exchange for exchange in self.exchanges if limits.are_met_by(exchange)])
-
-    def good_share(self, limits: Limits) -> float | None:
-        """Give the share of the requests that ended well and within the limits."""
-        exchanges = self.exchanges
-        return self.count_within(limits) / len(exchanges) if exchanges else None
-
     def result(self, limits: Limits) -> Result:
         """Sum up all rounds. A request that failed counts in `failed`, and in no speed or latency."""
         exchanges = self.exchanges
@@ -178,7 +178,7 @@ class ServerCell:
             seconds=seconds,
             output_tokens=sum(each.output_tokens or 0 for each in good),
             output_tok_s=output_speed(self.rounds),
-            goodput=self.count_within(limits) / seconds if seconds else None,
+            goodput=limits.count_good(exchanges) / seconds if seconds else None,
             latency=latencies,
             server=self.server,
         )

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from llmtop.engine.analysis.intervals import TimeRatio
 from llmtop.engine.bench.benchmark_format import Benchmark, Gate, Leader, Phase
+from llmtop.engine.bench.experiment import Experiment, is_decided
+from llmtop.engine.bench.gate import gate
 from llmtop.engine.bench.leaders import find_leader
-from llmtop.engine.bench.paired import gate, paired_ratio
 from llmtop.engine.bench.server_cells import ServerCell, Speed, decode_speed, first_token_speed, speeds_by_round
 
 SPEED_OF_PHASE: dict[Phase, Speed] = {"decode": decode_speed, "prefill": first_token_speed}
@@ -19,34 +20,44 @@ def grouped_by_load(cells: Sequence[ServerCell]) -> list[list[ServerCell]]:
     return [[cell for cell in cells if cell.load == load] for load in loads]
 
 
-def speed_ratio(above: ServerCell, below: ServerCell, speed: Speed) -> TimeRatio | None:
+def speed_ratio(above: ServerCell, below: ServerCell, speed: Speed, experiment: Experiment) -> TimeRatio | None:
     """Give one cell's speed ÷ another's, with each round as a pair."""
-    return paired_ratio(speeds_by_round(speed, above.whole_rounds), speeds_by_round(speed, below.whole_rounds))
+    return experiment.ratio(speeds_by_round(speed, above.whole_rounds), speeds_by_round(speed, below.whole_rounds))
 
 
-def server_leaders(cells: Sequence[ServerCell]) -> list[Leader]:
+def is_gate_decided(cells: Sequence[ServerCell], experiment: Experiment, threshold: float) -> bool:
+    """Tell whether more rounds would change no verdict of the gate."""
+    return all(
+        is_decided(speed_ratio(a, b, speed, experiment), threshold)
+        for a, b in grouped_by_load(cells)
+        for speed in SPEED_OF_PHASE.values()
+    )
+
+
+def server_leaders(cells: Sequence[ServerCell], experiment: Experiment) -> list[Leader]:
     """Find the server with the best TPOT, and the one with the best TTFT, under each load."""
     found = []
     for load in dict.fromkeys(cell.load for cell in cells):
         rivals = {place: cell for place, cell in enumerate(cells) if cell.load == load}
         for phase, speed in SPEED_OF_PHASE.items():
             speeds = {place: speeds_by_round(speed, cell.whole_rounds) for place, cell in rivals.items()}
-            if leader := find_leader(phase, speeds):
+            if leader := find_leader(phase, speeds, experiment):
                 found.append(leader)
     return found
 
 
-def worst_gate(pairs: list[list[ServerCell]], speed: Speed, threshold: float) -> Gate | None:
+def worst_gate(pairs: list[list[ServerCell]], speed: Speed, experiment: Experiment, threshold: float) -> Gate | None:
     """Judge B against A at each load, and give the verdict that is worst for B, or None if a load lacks the figure."""
     gates = []
     for a, b in pairs:
-        time_ratio = speed_ratio(a, b, speed)
+        time_ratio = speed_ratio(a, b, speed, experiment)
         if time_ratio is None:
             return None
         rounds = min(len(a.whole_rounds), len(b.whole_rounds))
         gates.append(gate(time_ratio, threshold, "rounds of requests", rounds))
     failed = [each for each in gates if each.verdict == "slower"]
-    return max(failed or gates, key=lambda each: each.ratio, default=None)
+    undecided = [each for each in gates if not each.rules_out_a_slowdown]
+    return max(failed or undecided or gates, key=lambda each: each.ratio, default=None)
 
 
 def failures_of(cell: ServerCell) -> int:
@@ -67,17 +78,13 @@ def fails_more(b: ServerCell, a: ServerCell) -> bool:
     return as_bad_for_b / math.comb(sent_to_a + sent_to_b, failures) < RISK
 
 
-def judge(benchmark: Benchmark, pairs: list[list[ServerCell]], threshold: float) -> None:
+def judge(benchmark: Benchmark, pairs: list[list[ServerCell]], experiment: Experiment, threshold: float) -> None:
     """Fill in the gate. B fails if it decodes slower or answers later at any load, or fails more requests.
 
     Speeds are not judged if one is missing, or if only B cut its prompts, and so did less work.
     """
-    decode = worst_gate(pairs, decode_speed, threshold)
-    prefill = worst_gate(pairs, first_token_speed, threshold)
-    if decode and prefill and not any(b.has_cut_prompts and not a.has_cut_prompts for a, b in pairs):
-        benchmark.gate = decode
-        benchmark.prefill_gate = prefill
-        benchmark.verdict = "slower" if prefill.verdict == "slower" else decode.verdict
     benchmark.failed_requests = any(fails_more(b, a) for a, b in pairs)
-    if benchmark.failed_requests:
-        benchmark.verdict = "slower"
+    decode = worst_gate(pairs, decode_speed, experiment, threshold)
+    prefill = worst_gate(pairs, first_token_speed, experiment, threshold)
+    did_less_work = any(b.has_cut_prompts and not a.has_cut_prompts for a, b in pairs)
+    benchmark.judge(decode if prefill and not did_less_work else None, prefill)

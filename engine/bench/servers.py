@@ -1,8 +1,6 @@
 """`bench URL`: sends loads to servers, in interleaved rounds."""
 
 import math
-import random
-import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from itertools import cycle, product
@@ -10,13 +8,14 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from llmtop.engine.bench.benchmark_format import Benchmark
+from llmtop.engine.bench.experiment import Experiment, in_random_order
 from llmtop.engine.bench.load.endpoint import Endpoint
 from llmtop.engine.bench.load.jobs import Job
 from llmtop.engine.bench.load.prompts import Prompts
 from llmtop.engine.bench.load.traffic import Level, calibrate, send_traffic
 from llmtop.engine.bench.server_capacity import capacities
 from llmtop.engine.bench.server_cells import Limits, ServerCell, output_speed
-from llmtop.engine.bench.server_comparison import grouped_by_load, judge, server_leaders, speed_ratio
+from llmtop.engine.bench.server_comparison import grouped_by_load, is_gate_decided, judge, server_leaders, speed_ratio
 from llmtop.engine.bench.server_warnings import warnings_about
 from llmtop.engine.common.errors import EngineError
 from llmtop.engine.common.progress import Progress
@@ -26,7 +25,6 @@ LEAST_REQUESTS = 8
 REQUESTS_PER_CLIENT = 4
 SECONDS_OF_ARRIVALS = 10
 WARM_UP_TOKENS = 2
-LEAST_GATE_ROUNDS = 3
 
 
 class LoadPlan(NamedTuple):
@@ -38,13 +36,18 @@ class LoadPlan(NamedTuple):
     depths: Sequence[int]
     output_tokens: int
     requests: int | None  # in a round of one cell
-    rounds: int
+    experiment: Experiment
     warmup: int
     jobs: Sequence[Job]  # the user's own prompts, in place of made-up ones
     limits: Limits
     timeout: float
     threshold: float | None = None  # of the gate
-    budget_s: float | None = None  # likewise
+    budget_s: float = 0  # after which no round is added
+
+    @property
+    def rounds(self) -> int:
+        """The rounds among which the load is shared out."""
+        return max(self.experiment)
 
 
 def requests_for(level: Level, plan: LoadPlan) -> int:
@@ -115,19 +118,17 @@ def run_rounds(cells: list[ServerCell], plan: LoadPlan, progress: Progress) -> N
     """Each round sends every load to the servers one after the other, in random order."""
     total = plan.rounds * sum(cell.requests for cell in cells)
     done = 0
-    began_at = time.monotonic()
 
     def count(_exchange: object) -> None:
         nonlocal done
         done += 1
         progress("Sending requests", done, total)
 
-    for number in range(plan.rounds):
-        is_over_budget = plan.budget_s is not None and time.monotonic() - began_at > plan.budget_s
-        if is_over_budget and number >= LEAST_GATE_ROUNDS:
-            return
+    for _ in plan.experiment.rounds(
+        lambda: is_gate_decided(cells, plan.experiment, plan.threshold or 0), plan.budget_s
+    ):
         for alike in grouped_by_load(cells):
-            for cell in random.sample(alike, len(alike)):
+            for cell in in_random_order(alike):
                 warm_up(cell, plan)
                 traffic = send_traffic(cell.endpoint, cell.jobs, cell.level, cell.requests, plan.timeout, count)
                 cell.rounds.append(traffic)
@@ -161,7 +162,7 @@ def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
     for cell in cells:
         result = cell.result(plan.limits)
         first = next(other for other in cells if other.load == cell.load)
-        if cell is not first and (compared := speed_ratio(cell, first, output_speed)):
+        if cell is not first and (compared := speed_ratio(cell, first, output_speed, plan.experiment)):
             result.ratio = compared.ratio
             result.ratio_interval = compared.interval
         benchmark.results.append(result)
@@ -170,7 +171,7 @@ def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
     warnings += warnings_about(cells, plan.jobs, plan.output_tokens)
     benchmark.warnings = list(dict.fromkeys(warnings))
     if plan.threshold is not None:
-        judge(benchmark, grouped_by_load(cells), plan.threshold)
+        judge(benchmark, grouped_by_load(cells), plan.experiment, plan.threshold)
     else:
-        benchmark.leaders = server_leaders(cells)
+        benchmark.leaders = server_leaders(cells, plan.experiment)
     return benchmark

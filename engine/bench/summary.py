@@ -2,8 +2,7 @@
 
 from llmtop.engine.bench.axes import DELAY, OLLAMA
 from llmtop.engine.bench.benchmark_format import Result
-from llmtop.engine.bench.cells import Cell, Effective, deviation, known, mean
-from llmtop.engine.bench.paired import by_rounds
+from llmtop.engine.bench.cells import Cell, Effective, by_rounds, deviation, known, mean
 from llmtop.engine.bench.resident import effective_settings
 
 

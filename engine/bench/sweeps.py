@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from llmtop.engine.analysis.intervals import TimeRatio
 from llmtop.engine.bench.axes import SWEPT_AXES, Axis
 from llmtop.engine.bench.benchmark_format import Point, Sweep
-from llmtop.engine.bench.cells import Cell, mean, varying
+from llmtop.engine.bench.cells import Cell, by_rounds, mean, varying
 from llmtop.engine.bench.interval_text import interval_text
-from llmtop.engine.bench.paired import by_rounds, paired_ratio
 
 LEAST_EFFICIENCY = 0.6  # the least parallel efficiency of a stage that still scales
 LARGE_SHARE = 0.02  # of a token's time; smaller stages are not worth naming
@@ -57,7 +56,7 @@ def explain_scaling(cells: list[Cell], points: list[Point]) -> str:
     stuck = []
     is_unclear = False
     for stage, ms in sorted(many_threads_ms.items(), key=lambda item: item[1], reverse=True):
-        speedup = paired_ratio(stage_ms_by_run(cells[0], stage), stage_ms_by_run(cells[-1], stage), cells[0].looks)
+        speedup = cells[0].experiment.ratio(stage_ms_by_run(cells[0], stage), stage_ms_by_run(cells[-1], stage))
         if ms < large_ms or speedup is None:
             continue
         stage_low, stage_high = bounds(speedup)
@@ -76,7 +75,8 @@ def explain_attention(cells: list[Cell], points: list[Point]) -> str:
     """Says between which depths attention begins to take longer than the multiplications by the weights."""
     last_depth_below = None
     for cell, point in zip(cells, points, strict=True):
-        share = paired_ratio(stage_ms_by_run(cell, "attn_core"), (sample.matmul_ms for sample in cell.samples))
+        matmul_ms = [sample.matmul_ms for sample in cell.samples]
+        share = cell.experiment.ratio(stage_ms_by_run(cell, "attn_core"), matmul_ms)
         if share is None:
             return "This program does not tell its stages."
         low, high = bounds(share)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from llmtop.engine.analysis.agreement import Agreement, Tolerance, agreement, tolerance_for
 from llmtop.engine.bench.divergence import find_divergence
 from llmtop.engine.bench.text import SAMPLE_TEXT
-from llmtop.engine.bench.verdict import Divergence, Verification
+from llmtop.engine.bench.verify_format import Divergence, Verification
 from llmtop.engine.common.child import Link
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.settings import ENGINES, Load, Settings

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import asdict
 
 from llmtop.api.arguments import Command, check_number, words_of
-from llmtop.api.results import Tuning
+from llmtop.api.outcomes import Tuning
 from llmtop.api.traffic import traffic_in
 from llmtop.engine.bench.tune.plan import TuningPlan
 from llmtop.engine.bench.tune.search import tune as search

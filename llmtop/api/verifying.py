@@ -6,7 +6,7 @@ from typing import Unpack
 from msgspec.structs import asdict
 
 from llmtop.api.arguments import check_names, check_number
-from llmtop.api.results import Verification
+from llmtop.api.outcomes import Verification
 from llmtop.engine.common.progress import silent
 from llmtop.operations.verifying import compare_outputs
 from llmtop.options.table import ENGINE

@@ -13,7 +13,7 @@ from llmtop.engine.common.errors import EngineError
 from llmtop.engine.common.settings import DEFAULT_BENCH_BUDGET, DEFAULT_BENCH_TIMEOUT
 from llmtop.engine.servers.keys import KEY_VARIABLE
 from llmtop.operations.load_testing import ServerOptions, are_servers, refuse_server_options
-from llmtop.operations.reporting import GATE_FAILED
+from llmtop.operations.reporting import EXIT_CODES
 from llmtop.options.groups import group, named_models_option, output_options, run_options
 from llmtop.options.table import PROMPT_TEXT, Option, select
 from llmtop.options.traffic import TrafficOptions, traffic_options
@@ -57,7 +57,7 @@ def bench_models(comparison: "Comparison", output: Output) -> int:
         return EngineError.exit_code
     if not is_gate and (arguments := profile_arguments(cells)):
         suggest(output, "see where the time goes", "profile", *arguments)
-    return GATE_FAILED if result.verdict == "slower" else 0
+    return EXIT_CODES[result.outcome or "passed"]
 
 
 @click.command()
@@ -90,7 +90,7 @@ def bench_models(comparison: "Comparison", output: Output) -> int:
     "--budget",
     type=Number(0, MOST_SECONDS),
     metavar="SECONDS",
-    help=f"For added rounds, or for that gate. Default: {DEFAULT_BENCH_BUDGET}.",
+    help=f"Until which rounds are added. Default: {DEFAULT_BENCH_BUDGET}.",
 )
 @click.option("--quality", is_flag=True, help="Add KL divergence and top-token agreement.")
 @click.option("--reference", type=PATH, metavar="MODEL", help="For --quality. Default: the most precise file.")

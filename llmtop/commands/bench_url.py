@@ -6,7 +6,7 @@ from llmtop.commands.benchmark_result import print_warnings_and_gate
 from llmtop.engine.bench.axes import Value
 from llmtop.engine.common.errors import EngineError
 from llmtop.operations.load_testing import ServerOptions, make_plan
-from llmtop.operations.reporting import GATE_FAILED
+from llmtop.operations.reporting import EXIT_CODES, GATE_FAILED
 from llmtop.options.traffic import TrafficOptions
 from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest
@@ -49,4 +49,4 @@ def bench_servers(
         return EngineError.exit_code
     if options.threshold is None:
         suggest(output, "watch the server while it works", "attach", plan.endpoints[0].url)
-    return GATE_FAILED if result.verdict == "slower" else 0
+    return EXIT_CODES[result.outcome or "passed"]

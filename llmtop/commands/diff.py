@@ -7,7 +7,7 @@ import click
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.settings import DEFAULT_THRESHOLD
 from llmtop.operations.recordings import one_model_of, read
-from llmtop.operations.reporting import GATE_FAILED, GATE_UNDECIDED
+from llmtop.operations.reporting import EXIT_CODES
 from llmtop.options.groups import output_options
 from llmtop.options.values import PATH, ListOf, Number
 from llmtop.output.destination import Output
@@ -16,7 +16,6 @@ from llmtop.output.terminal import warn
 from llmtop.shell_words import as_argument
 
 PERCENT: dict[str, Any] = {"type": Number(0, 1000), "metavar": "PERCENT"}
-EXIT_CODES = {"passed": 0, "failed": GATE_FAILED, "undecided": GATE_UNDECIDED}
 
 
 @click.command()

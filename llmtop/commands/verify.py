@@ -19,7 +19,7 @@ from llmtop.requests import RunOptions
 from llmtop.shell_words import as_argument
 
 if TYPE_CHECKING:
-    from llmtop.engine.bench.verdict import Verification
+    from llmtop.engine.bench.verify_format import Verification
 
 
 def suggest_next(result: "Verification", model: str, against: str, run: RunOptions, output: Output) -> None:

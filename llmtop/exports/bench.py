@@ -127,7 +127,7 @@ def sweep_parts(benchmark: Benchmark, cells: list[Cell], axis: Axis) -> Document
     return [Plot(f"{measure} by {axis.title}", axis.title, series), Table("", columns, rows), Lines("", explanations)]
 
 
-def method_lines(benchmark: Benchmark, looks: int) -> Lines:
+def method_lines(benchmark: Benchmark, may_stop_early: bool) -> Lines:
     """Returns how the figures were taken, with one line for each engine or program."""
     machine = benchmark.machine
     runs = counted(max(result.runs for result in benchmark.results), "interleaved run")
@@ -137,8 +137,8 @@ def method_lines(benchmark: Benchmark, looks: int) -> Lines:
         line = f"{source}: {result.includes}{SAME_WEIGHTS[result.same_weights]}."
         if result.runs and line not in lines:
             lines.append(line)
-    if looks > 1:
-        lines.append(f"The intervals are widened, because any of {looks} looks at the figures could end the rounds.")
+    if may_stop_early:
+        lines.append("The intervals are widened, because the figures could end the rounds.")
     return Lines("What the figures include", lines)
 
 
@@ -228,7 +228,7 @@ def document(benchmark: Benchmark, cells: list[Cell]) -> Document:
     parts += [depth_lines(results), *quality_parts(benchmark)]
     for axis in SWEPT_AXES:
         parts += sweep_parts(benchmark, cells, axis)
-    parts += [settings_table(results, cells), method_lines(benchmark, cells[0].looks)]
+    parts += [settings_table(results, cells), method_lines(benchmark, cells[0].experiment.may_stop_early)]
     if gate:
         parts.append(gate_facts("Gate", gate))
         if benchmark.prefill_gate:

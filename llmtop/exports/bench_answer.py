@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from llmtop.engine.bench.axes import AXES, ENGINE
 from llmtop.engine.bench.benchmark_format import Leader
 from llmtop.engine.bench.cells import Cell
+from llmtop.engine.bench.experiment import LEAST_GAIN
 from llmtop.engine.bench.interval_text import interval_text
 from llmtop.engine.bench.leaders import ROUND_COUNTS
-from llmtop.engine.bench.recommendation import LEAST_GAIN, arguments, load_of
+from llmtop.engine.bench.recommendation import arguments, load_of
 from llmtop.shell_words import as_argument
 
 # The largest mean KL divergence, in nats, that each word stands for. These are the tolerances of `verify` for

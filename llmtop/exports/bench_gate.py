@@ -16,17 +16,12 @@ def gates_by_phase(benchmark: Benchmark, gate: Gate) -> dict[str, Gate]:
     return gates
 
 
-def is_too_noisy(gate: Gate) -> bool:
-    """Says whether a slowdown of the size that was asked for could have passed unseen."""
-    return gate.smallest_detectable_change is None or gate.smallest_detectable_change > gate.threshold
-
-
 def detectable_slowdown(gate: Gate) -> str:
     """Says how large a slowdown had to be to fail the gate."""
     change = gate.smallest_detectable_change
     if change is None or interval_text(gate.interval) == TOO_WIDE:
         return "none, with so few runs"
-    is_rounded_to_threshold = is_too_noisy(gate) and percent(change) == percent(gate.threshold)
+    is_rounded_to_threshold = change > gate.threshold and percent(change) == percent(gate.threshold)
     return f"just over {gate.threshold * 100:g}%" if is_rounded_to_threshold else percent(change)
 
 
@@ -38,10 +33,10 @@ def failures_in_words(benchmark: Benchmark) -> str:
 
 
 def gate_line(benchmark: Benchmark, gate: Gate) -> str:
-    """Says whether B passed, whether the gate was fine enough, and how large a slowdown had to be to show."""
+    """Says whether B passed, or whether the gate could not tell, and how large a slowdown had to be to show."""
     gates = gates_by_phase(benchmark, gate)
     slower = [phase for phase, its_gate in gates.items() if its_gate.verdict == "slower"]
-    too_noisy = [phase for phase, its_gate in gates.items() if is_too_noisy(its_gate)]
+    too_noisy = [phase for phase, its_gate in gates.items() if not its_gate.rules_out_a_slowdown]
     causes = []
     if benchmark.failed_requests:
         causes.append(failures_in_words(benchmark))
@@ -55,7 +50,7 @@ def gate_line(benchmark: Benchmark, gate: Gate) -> str:
     if not too_noisy:
         return f"Gate passed. {sensitivity}"
     unseen = f"a {gate.threshold * 100:g}% slowdown in {' or '.join(too_noisy)}"
-    return f"Gate passed, but could not see {unseen}. {sensitivity}"
+    return f"Gate undecided: the noise could hide {unseen}. Raise --runs or --budget. {sensitivity}"
 
 
 def gate_facts(title: str, gate: Gate) -> Facts:

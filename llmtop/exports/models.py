@@ -39,7 +39,7 @@ def models_table(report: Report) -> Table:
     loads = listed_loads(report.models) if len(report.models) > 1 else []
     has_roles = any(row.role != "main" for row in loads)
     has_passes = report.source.kind != "server"
-    swept = swept_flags(loads) if "llama-bench" in report.source.program else []
+    swept = swept_flags(loads) if "llama-bench" in (report.source.program or "") else []
     rows = [
         [
             row.short_name,

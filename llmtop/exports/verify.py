@@ -8,7 +8,7 @@ from llmtop.exports.document import Document, Facts, Plot, Table
 from llmtop.tui.text import number, percent
 
 if TYPE_CHECKING:
-    from llmtop.engine.bench.verdict import Verification
+    from llmtop.engine.bench.verify_format import Verification
 
 POSITIONS_SHOWN = 12
 HARMLESS_VERDICTS = ("same", "near tie")

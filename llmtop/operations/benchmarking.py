@@ -9,12 +9,15 @@ from llmtop.engine.bench.axes import ENGINE, Value
 from llmtop.engine.bench.benchmark import Method, run_benchmark
 from llmtop.engine.bench.benchmark_format import Benchmark
 from llmtop.engine.bench.cells import Cell
+from llmtop.engine.bench.experiment import Experiment
 from llmtop.engine.bench.plan import BenchPlan, make_cells
-from llmtop.engine.bench.rounds import FIRST_ROUNDS
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.common.settings import DEFAULT_BENCH_BUDGET, Load, Settings
 from llmtop.requests import LLAMA_CPP_OPTIONS, RunOptions, chosen_engine
+
+LEAST_ROUNDS = 5
+MOST_ROUNDS = 100
 
 
 class Comparison(NamedTuple):
@@ -76,14 +79,15 @@ def method_of(comparison: Comparison) -> Method:
         raise InputError("-f, -p and --reference are for --quality. Add it, or set the load with --prompt-tokens.")
     if load.runs and comparison.budget is not None and not is_gate:
         raise InputError("--runs fixes the number of rounds, so --budget cannot add any. Give only one.")
+    seconds = DEFAULT_BENCH_BUDGET if comparison.budget is None else comparison.budget
+    may_add_rounds = seconds > 0 and (is_gate or not load.runs)
     return Method(
-        runs=load.runs or FIRST_ROUNDS,
+        experiment=Experiment(load.runs or LEAST_ROUNDS, MOST_ROUNDS if may_add_rounds else 0),
         timeout=comparison.timeout,
         threshold=comparison.threshold,
-        seconds=DEFAULT_BENCH_BUDGET if comparison.budget is None else comparison.budget,
+        seconds=seconds,
         quality=Load(prompt=load.prompt) if comparison.quality else None,
         reference=comparison.reference,
-        may_add_rounds=not load.runs,
     )
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 DEFAULT_PROMPT_TOKENS = 128
 DEFAULT_OUTPUT_TOKENS = 64
 ROUNDS_OF_A_COMPARISON = 5
+LEAST_GATE_ROUNDS = 3  # with --budget
 MOST_SERVERS = 26  # Each is named by a letter.
 MOST_CELLS = 1024
 LOAD_AXES = ("prompt_tokens", "depth")
@@ -83,6 +84,7 @@ def make_plan(
     options: ServerOptions,
 ) -> "LoadPlan":
     """Check the options, fill in the defaults of the loads, and find each server's endpoint."""
+    from llmtop.engine.bench.experiment import Experiment
     from llmtop.engine.bench.load.endpoint import find_endpoint
     from llmtop.engine.bench.load.own_prompts import read_jobs
     from llmtop.engine.bench.server_cells import Limits
@@ -101,6 +103,7 @@ def make_plan(
     jobs = read_jobs(traffic.prompts, tokens) if traffic.prompts else []
     keys = api_keys_for([base_url(url) for url in urls], options.api_key)
     models: list[str | None] = [*options.served_models] if options.served_models else [None]
+    rounds = run.load.runs or (ROUNDS_OF_A_COMPARISON if len(urls) > 1 else 1)
     return LoadPlan(
         endpoints=[
             find_endpoint(url, models[place % len(models)], keys[place], options.timeout)
@@ -111,11 +114,11 @@ def make_plan(
         depths=depths,
         output_tokens=tokens,
         requests=traffic.requests,
-        rounds=run.load.runs or (ROUNDS_OF_A_COMPARISON if len(urls) > 1 else 1),
+        experiment=Experiment(rounds) if options.budget is None else Experiment(min(rounds, LEAST_GATE_ROUNDS), rounds),
         warmup=run.load.warmup,
         jobs=jobs,
         limits=Limits(traffic.max_ttft, traffic.max_tpot),
         timeout=options.timeout,
         threshold=options.threshold,
-        budget_s=options.budget,
+        budget_s=options.budget or 0,
     )

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 FORMATS_THAT_SHOW_GATES = ("text", "json", "markdown")
 GATE_FAILED = 1
-GATE_UNDECIDED = 4
+EXIT_CODES = {"passed": 0, "failed": GATE_FAILED, "undecided": 4}  # by the outcome of a gate
 NO_STAGES = "A server that is seen from outside shows no stages. Use --format json, or start it with llmtop run."
 
 

@@ -30,6 +30,7 @@ DEFAULT_LOADS = {
 def make_goal(objective: str, traffic: TrafficOptions, load: Load) -> "Goal":
     """Check the options against each other, and fill in the objective's defaults."""
     from llmtop.engine.bench.load.own_prompts import read_jobs
+    from llmtop.engine.bench.server_cells import Limits
     from llmtop.engine.bench.tune.measuring import Goal
     from llmtop.engine.bench.tune.tuning_format import Objective
 
@@ -53,6 +54,5 @@ def make_goal(objective: str, traffic: TrafficOptions, load: Load) -> "Goal":
         output_tokens=tokens,
         depth=load.depth,
         jobs=read_jobs(traffic.prompts, tokens) if traffic.prompts else (),
-        max_ttft_ms=traffic.max_ttft,
-        max_tpot_ms=traffic.max_tpot,
+        limits=Limits(traffic.max_ttft, traffic.max_tpot),
     )

@@ -9,7 +9,7 @@ from llmtop.engine.common.progress import Progress
 from llmtop.requests import FilePath, RunOptions
 
 if TYPE_CHECKING:
-    from llmtop.engine.bench.verdict import Verification
+    from llmtop.engine.bench.verify_format import Verification
 
 
 def compare_outputs(

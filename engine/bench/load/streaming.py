@@ -49,6 +49,7 @@ class Exchange:
     failure: str | None = None  # its cause, in words that equal failures share
     connect_s: float = 0.0  # that llmtop took to open a connection, before it could write the request
     late_s: float = 0.0  # by which llmtop missed the planned time
+    is_direct: bool = False  # No proxy lies between, so the server itself held back any tokens, such as a tool call's.
 
     @property
     def asked(self) -> float:
@@ -101,7 +102,7 @@ class Exchange:
         """The time per output token: (last token − first token) ÷ (tokens − 1)."""
         tokens = self.output_tokens or 0
         if len(self.chunk_times) < 2 or tokens < 2 or self.arrived_at_once:
-            return None
+            return self.server_tpot_ms if self.is_direct and self.has_decode else None
         return 1000 * (self.chunk_times[-1] - self.chunk_times[0]) / (tokens - 1)
 
     @property

@@ -152,7 +152,7 @@ def micro_batch(facts: Facts) -> Axis | Skipped:
 
 def batch(facts: Facts) -> Axis | Skipped:
     """Try smaller batches (-b), which let other requests' tokens come between the parts of a prompt."""
-    has_limit = facts.goal.max_tpot_ms is not None or facts.goal.objective == "decode"
+    has_limit = facts.goal.limits.tpot_ms is not None or facts.goal.objective == "decode"
     if facts.clients == 1 or not has_limit:
         return Skipped("-b", "it only decides how long other requests wait for a prompt")
     sizes = [size for size in SMALL_BATCHES if size < facts.goal.prompt_tokens * facts.clients]

@@ -8,10 +8,10 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
+from llmtop.engine.bench.experiment import LEAST_GAIN
 from llmtop.engine.bench.tune.measuring import Score
 from llmtop.engine.bench.tune.usage import Command
 
-LEAST_GAIN = 0.03  # for which a change is kept, and a winner is called faster
 OUTLIER_FACTOR = 1.45  # A run this far from its command's median was disturbed, and is left out.
 ASSUMED_SCATTER = 0.06  # It counts as one repeat, so that two runs that agree by chance do not rule out all noise.
 QUIET_SCATTER = 0.02  # It is assumed in its place once the repeats of several commands agree.

@@ -1,25 +1,22 @@
 """Measures one command of a search."""
 
 import math
-import statistics
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmtop.engine.analysis.phases import latency
-from llmtop.engine.bench.cells import known
 from llmtop.engine.bench.load.endpoint import Endpoint
 from llmtop.engine.bench.load.jobs import Job
 from llmtop.engine.bench.load.prompts import Prompts
-from llmtop.engine.bench.load.streaming import Exchange
 from llmtop.engine.bench.load.traffic import Calibration, Level, Traffic, calibrate, send_traffic
-from llmtop.engine.bench.server_cells import is_within
+from llmtop.engine.bench.server_cells import Limits, answered, decode_speed, latencies_of, output_speed, prefill_speed
 from llmtop.engine.bench.tune.server import Started, TooSlow, TrialFailed, cause_of_death
 from llmtop.engine.bench.tune.tuning_format import Objective
 from llmtop.engine.common.errors import EngineError
 
 WARM_UP_TOKENS = 4
 SECONDS_FOR_MORE_ROUNDS = 0.5  # A round that is quicker than this is repeated, since it would be mostly noise.
+SPEED_OF_OBJECTIVE = {"decode": decode_speed, "prefill": prefill_speed, "throughput": output_speed}
 
 
 class Goal(NamedTuple):
@@ -32,8 +29,7 @@ class Goal(NamedTuple):
     output_tokens: int
     depth: int = 0
     jobs: Sequence[Job] = ()  # the user's own prompts, in place of made-up ones
-    max_ttft_ms: float | None = None
-    max_tpot_ms: float | None = None
+    limits: Limits = Limits()
 
 
 class Score(NamedTuple):
@@ -45,35 +41,14 @@ class Score(NamedTuple):
     is_within_limits: bool
 
 
-def tpot_of(exchange: Exchange) -> float | None:
-    """Give a request's TPOT in ms. If its tokens were held back, as those of a tool call are, the server timed them."""
-    return exchange.tpot_ms or (exchange.server_tpot_ms if exchange.has_decode else None)
-
-
-def value_of(objective: Objective, exchanges: Sequence[Exchange], seconds: float) -> float | None:
-    """Give the tok/s of an objective.
-
-    Decode and prefill are the median speeds that one request sees, and throughput is that of all together.
-    """
-    if objective == "throughput":
-        return sum(exchange.output_tokens or 0 for exchange in exchanges) / seconds
-    if objective == "decode":
-        speeds = [1000 / tpot_ms for tpot_ms in map(tpot_of, exchanges) if tpot_ms]
-    else:
-        speeds = [1000 * each.uncached_tokens / each.ttft_ms for each in exchanges if each.ttft_ms]
-    return statistics.median(speeds) if speeds else None
-
-
 def score_of(goal: Goal, rounds: Sequence[Traffic]) -> Score:
-    """Sum up the rounds of one trial."""
-    exchanges = [exchange for traffic in rounds for exchange in traffic.exchanges]
-    value = value_of(goal.objective, exchanges, sum(traffic.seconds for traffic in rounds))
+    """Sum up the rounds of one trial, by the measures of `bench URL`."""
+    value = SPEED_OF_OBJECTIVE[goal.objective](rounds)
     if not value:
         raise TrialFailed("its answers held too few tokens to time")
-    ttft_ms = latency(known(each.ttft_ms for each in exchanges)).p95
-    tpot_ms = latency(known(map(tpot_of, exchanges))).p95
-    is_within_limits = is_within(ttft_ms, goal.max_ttft_ms) and is_within(tpot_ms, goal.max_tpot_ms)
-    return Score(value, ttft_ms, tpot_ms, is_within_limits)
+    exchanges = answered(rounds)
+    latencies = latencies_of(exchanges)
+    return Score(value, latencies.ttft_ms.p95, latencies.tpot_ms.p95, goal.limits.are_held(exchanges))
 
 
 def endpoint_of(server: Started) -> Endpoint:
@@ -101,6 +76,8 @@ class Meter:
             raise TooSlow
         if failure := next((exchange.failure for exchange in traffic.exchanges if exchange.failure), None):
             raise TrialFailed(f"a request failed: {failure}")
+        for exchange in traffic.exchanges:
+            exchange.is_direct = True
         return traffic
 
     def calibrated(self, server: Started, deadline: float) -> Calibration:
@@ -124,7 +101,7 @@ class Meter:
         if goal.jobs or goal.output_tokens <= WARM_UP_TOKENS:
             return
         (exchange,) = self.send(server, Prompts(WARM_UP_TOKENS, words=0), Level(concurrency=1), 1, deadline).exchanges
-        if tpot_ms := tpot_of(exchange):
+        if tpot_ms := exchange.tpot_ms:
             at_once = min(goal.level.concurrency or 1, server.props.total_slots or 1)
             in_turn = math.ceil(goal.requests / at_once)
             affordable = int(1000 * seconds / (tpot_ms * in_turn))

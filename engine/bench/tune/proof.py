@@ -1,21 +1,20 @@
 """Measures a winner against the user's command in fresh pairs of runs. Only these give the gain that is reported."""
 
 import math
-import random
 import statistics
 from typing import NamedTuple
 
 from llmtop.engine.analysis.intervals import student_t
-from llmtop.engine.bench.paired import from_logarithms, log_ratios
+from llmtop.engine.bench.experiment import LEAST_GAIN, Experiment, in_random_order, is_decided, log_ratios
 from llmtop.engine.bench.tune.answers import are_the_same
 from llmtop.engine.bench.tune.axes import Changes
-from llmtop.engine.bench.tune.evidence import LEAST_GAIN
 from llmtop.engine.bench.tune.runner import TrialRunner
 from llmtop.engine.bench.tune.server import TrialFailed
 from llmtop.engine.bench.tune.tuning_format import Gain
 
 FEWEST_PAIRS = 3
 MOST_PAIRS = 30
+PAIRS = Experiment(FEWEST_PAIRS, MOST_PAIRS)
 HOPE = 1.5  # The pairs go on while a gain that is so many standard errors higher could be proven.
 MOST_LEFT_OUT = 0.25  # of the pairs. If more are disturbed, that may be how the commands behave, so all of them count.
 
@@ -83,13 +82,13 @@ class Proof:
         runner = self.runner
         runner.show_progress(f"Comparing the winner with your command, pair {len(self.all_pairs) + 1}")
         speeds = {}
-        for command in random.sample([self.original, self.winner], 2):
+        for command in in_random_order([self.original, self.winner]):
             speeds[command] = runner.measure(command, runner.left_s, with_answers=command not in runner.answers).value
         self.all_pairs.append(Pair(original=speeds[self.original], winner=speeds[self.winner]))
         counted = self.pairs_that_count()
         self.gain.baseline_samples = [pair.original for pair in counted]
         self.gain.winner_samples = [pair.winner for pair in counted]
-        gain = from_logarithms(self.logarithms)
+        gain = PAIRS.mean_ratio(self.logarithms)
         self.gain.ratio = gain.ratio
         self.gain.interval = gain.interval
         self.same_answers = are_the_same(runner.answers[self.original], runner.answers[self.winner])
@@ -99,13 +98,17 @@ class Proof:
         evidence = self.runner.evidence
         return evidence.seconds(self.original) + evidence.seconds(self.winner) < self.runner.left_s
 
+    def is_over(self) -> bool:
+        """Tell whether the pairs have decided, or are unlikely to."""
+        is_clear = self.pairs >= FEWEST_PAIRS and is_decided(PAIRS.mean_ratio(self.logarithms), LEAST_GAIN)
+        return is_clear or self.is_hopeless()
+
     def run(self) -> None:
         """Add pairs until the outcome is decided, or the time is up."""
-        while len(self.all_pairs) < MOST_PAIRS and self.has_time_for_a_pair():
-            try:
+        try:
+            for _ in PAIRS.rounds(self.is_over):
+                if self.same_answers is False or not self.has_time_for_a_pair():
+                    return
                 self.run_pair()
-            except TrialFailed as error:
-                self.error = str(error)
-                return
-            if not self.same_answers or self.shows_a_gain() or self.is_hopeless():
-                return
+        except TrialFailed as error:
+            self.error = str(error)

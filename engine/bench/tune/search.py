@@ -12,7 +12,7 @@ from llmtop.engine.bench.tune.tuning_format import Tuning
 from llmtop.engine.bench.tune.verdict import result_of
 from llmtop.engine.common.progress import Progress
 
-MOST_PROOFS = 2  # Each is one more chance of a false claim.
+MOST_PROOFS = 2  # Each claims a false gain with a chance of at most 0.5%, which is one side of its interval.
 
 
 def proofs_to_run(trials: Trials, candidates: Sequence[Candidate]) -> Iterator[Proof]:

@@ -7,8 +7,8 @@ Rounds remedy all three, because both sides gain runs at about the same times.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from llmtop.engine.bench.experiment import LEAST_GAIN
 from llmtop.engine.bench.tune.axes import Changes
-from llmtop.engine.bench.tune.evidence import LEAST_GAIN
 from llmtop.engine.bench.tune.trials import Trials
 from llmtop.engine.bench.tune.usage import Command
 

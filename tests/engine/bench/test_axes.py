@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from llmtop.engine.bench.axes import AXES
 from llmtop.engine.bench.benchmark import Method, collect_results, run_benchmark
 from llmtop.engine.bench.cells import Sample
+from llmtop.engine.bench.experiment import Experiment
 from llmtop.engine.bench.llama_bench import LlamaBench
 from llmtop.engine.bench.plan import BenchPlan, make_cells
 from llmtop.engine.bench.recommendation import recommend
@@ -109,7 +110,7 @@ def test_the_real_llama_bench_reports_the_values_that_it_was_given(tiny, llama_b
 
 def test_each_value_of_a_flag_is_one_test_of_the_real_llama_bench(tiny, llama_bench):
     cells = make_cells(peer_plan(tiny, llama_bench, {"--poll": ["7", "0,50"]}))
-    benchmark = run_benchmark(cells, Method(1, 60, None, 0, None, None), silent)
+    benchmark = run_benchmark(cells, Method(Experiment(1), 60, None, 0, None, None), silent)
     single, listed = msgspec.to_builtins(benchmark)["results"]
     assert single["flags"] == {"--poll": "7"} and single["decode_tok_s"] > 0
     assert "2 tests in place of one" in listed["error"]

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from llmtop.engine.bench import paired, recommendation, resident, sweeps
+from llmtop.engine.bench import recommendation, resident, sweeps
 from llmtop.engine.bench.cells import Cell, Sample
+from llmtop.engine.bench.gate import take_turns
 from llmtop.engine.bench.micro_attention import SCENARIOS, time_scenario
 from llmtop.engine.bench.ollama_api import address
 from llmtop.engine.common.progress import silent
@@ -78,8 +79,8 @@ class Side:
 
 @pytest.mark.parametrize(("ns", "verdict"), [(100, "no change"), (110, "slower"), (90, "faster")])
 def test_turns_see_through_stolen_time(monkeypatch, ns, verdict):
-    monkeypatch.setattr(paired, "LEAST_SECONDS", 0)
-    ratio, _ = paired.take_turns(SimpleNamespace(progress=silent), [Side(100, 0), Side(ns, 1)], 0.05, 600)
+    monkeypatch.setattr("llmtop.engine.bench.gate.LEAST_SECONDS", 0)
+    ratio, _ = take_turns(SimpleNamespace(progress=silent), [Side(100, 0), Side(ns, 1)], 0.05, 600)
     assert ratio.verdict(0.05) == verdict
 
 

@@ -2,18 +2,19 @@
 
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from llmtop.api.benchmarking import bench
-from llmtop.engine.analysis.intervals import student_t
+from llmtop.engine.bench import experiment
 from llmtop.engine.bench.benchmark import collect_results
 from llmtop.engine.bench.benchmark_format import Benchmark
 from llmtop.engine.bench.cells import Sample
+from llmtop.engine.bench.experiment import Experiment
 from llmtop.engine.bench.leaders import find_leader, leaders
 from llmtop.engine.bench.matrix import Bench
 from llmtop.engine.bench.plan import BenchPlan, make_cells
-from llmtop.engine.bench.rounds import add_rounds
 from llmtop.engine.bench.sweeps import sweeps
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import silent
@@ -27,57 +28,51 @@ from llmtop.requests import parse_run_options
 FILES = ["/long/path/q8.gguf", "/long/path/q4.gguf"]
 
 
-class Simulated(Bench):
-    """Two cells whose rounds take one second each, and whose speeds have a known gap and noise."""
-
-    def __init__(self, gap, noise, seed=0):
-        super().__init__(make_cells(BenchPlan(models=FILES, values={"threads": [1]})), silent, 1)
-        self.means = (1, gap)
-        self.noise = noise
-        self.random = random.Random(seed)
-        self.run(5)
-
-    def run_round(self, label, planned_rounds):
-        for cell, mean in zip(self.cells, self.means, strict=True):
-            cell.samples.append(Sample(mean * math.exp(self.random.gauss(0, self.noise)), None))
-        self.finished_rounds += 1
-        self.last_round_s = 1
+def simulate(gap, noise, seconds, monkeypatch, seed=0):
+    """Gives two cells after a benchmark whose rounds take one second each, with a known gap and noise."""
+    cells = make_cells(BenchPlan(models=FILES, values={"threads": [1]}))
+    means = dict(zip(cells, (1, gap), strict=True))
+    scatter = random.Random(seed)
+    bench = Bench(cells, Experiment(5, 40), silent, 1)
+    bench.sample_system_load = lambda: None
+    bench.run_cell = lambda cell, *_, **__: cell.samples.append(
+        Sample(means[cell] * math.exp(scatter.gauss(0, noise)), None)
+    )
+    monkeypatch.setattr(experiment, "time", SimpleNamespace(monotonic=lambda: len(cells[0].samples)))
+    monkeypatch.setattr(experiment, "random", scatter)
+    bench.run(lambda: not any(leader.undecided for leader in leaders(cells)), seconds)
+    return cells
 
 
 def comparison(axes, binaries=(), budget=None, **options):
     return Comparison(["a"], axes, parse_run_options(options), binaries, (), 60, None, budget, False, None)
 
 
-def test_several_looks_share_the_chance_of_an_error():
-    assert student_t(4, 2) == pytest.approx(5.598, abs=0.002)  # the tables' value for 99.5%
-    assert student_t(9, 10) == pytest.approx(4.781, abs=0.002)  # and for 99.9%
+def test_all_looks_together_take_one_chance_in_a_hundred():
+    assert sum(Experiment(3, 10**6).share_of_risk(rounds) for rounds in range(3, 10**5)) == pytest.approx(1, abs=1e-4)
+    samples = [-1, -1, 0, 1, 1]
+    assert Experiment(5).mean_ratio(samples).margin * math.sqrt(5) == pytest.approx(4.604, abs=0.002)  # t for 99%
+    assert Experiment(4, 9).mean_ratio(samples[:2] + samples[3:]).margin == pytest.approx(10.215 / 3**0.5, abs=0.002)
 
 
 @pytest.mark.parametrize(
-    ("gap", "noise", "seconds", "rounds", "looks"),
-    [(2, 0.01, 99, 5, 4), (1, 0.001, 99, 5, 4), (1, 0.3, 99, 40, 4), (1, 0.3, 7.5, 12, 4), (1, 0.3, 0, 5, 1)],
+    ("gap", "noise", "seconds", "rounds"),
+    [(2, 0.01, 99, 5), (1, 0.001, 99, 5), (1, 0.3, 99, 40), (1, 0.3, 12.5, 12), (1, 0.3, 0, 5)],
 )
-def test_rounds_are_added_only_against_noise_and_within_the_budget(gap, noise, seconds, rounds, looks):
-    simulated = Simulated(gap, noise)
-    add_rounds(simulated, seconds)
-    assert (simulated.finished_rounds, simulated.cells[0].looks) == (rounds, looks)
+def test_rounds_are_added_only_against_noise_and_within_the_budget(gap, noise, seconds, rounds, monkeypatch):
+    assert len(simulate(gap, noise, seconds, monkeypatch)[0].samples) == rounds
 
 
-def test_added_rounds_do_not_find_more_false_leaders_than_one_in_a_hundred():
-    false_leaders = 0
-    for seed in range(1000):
-        simulated = Simulated(1, 0.2, seed)
-        add_rounds(simulated, 99)
-        (leader,) = leaders(simulated.cells)
-        false_leaders += not (leader.undecided or leader.tied)
-    assert false_leaders <= 15  # Ten are allowed on average.
+def test_added_rounds_do_not_find_more_false_leaders_than_one_in_a_hundred(monkeypatch):
+    found = [leaders(simulate(1, 0.2, 99, monkeypatch, seed))[0] for seed in range(300)]
+    assert sum(not (leader.undecided or leader.tied) for leader in found) <= 3
 
 
 def test_the_rounds_that_are_asked_for_would_decide():
     speeds = {0: [100] * 4, 1: [100, 121, 100, 121]}
-    leader = find_leader("decode", speeds)
+    leader = find_leader("decode", speeds, Experiment(4))
     assert (leader.fastest, leader.undecided, leader.rounds_needed) == (1, [0], 20)
-    longer = find_leader("decode", {place: own * 5 for place, own in speeds.items()})
+    longer = find_leader("decode", {place: own * 5 for place, own in speeds.items()}, Experiment(20))
     assert (longer.undecided, longer.lead) == ([], pytest.approx(1.1))
 
 
@@ -120,8 +115,8 @@ def test_the_options_of_llama_cpp_choose_it(axes, binaries, engines):
 
 
 def test_a_given_number_of_runs_is_obeyed():
-    assert method_of(comparison({})).may_add_rounds
-    assert not method_of(comparison({}, runs=5)).may_add_rounds
+    assert method_of(comparison({})).experiment.may_stop_early
+    assert not method_of(comparison({}, runs=5)).experiment.may_stop_early
     with pytest.raises(InputError, match="--runs fixes"):
         method_of(comparison({}, budget=9, runs=5))
 

@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from llmtop.engine.bench.benchmark import Method, run_benchmark
+from llmtop.engine.bench.experiment import Experiment
 from llmtop.engine.bench.llama_bench import LlamaBench
 from llmtop.engine.bench.plan import BenchPlan, make_cells
 from llmtop.engine.common.progress import silent
@@ -34,7 +35,7 @@ def cells_of(context=0, models=(), binaries=(), ollama_models=(), **values):
 
 
 def measure(cells, timeout=120):
-    (result,) = run_benchmark(cells, Method(1, timeout, None, 0, None, None), silent).results
+    (result,) = run_benchmark(cells, Method(Experiment(1), timeout, None, 0, None, None), silent).results
     return result
 
 

@@ -6,10 +6,12 @@ import sys
 import pytest
 
 from llmtop.engine.analysis.intervals import TimeRatio
-from llmtop.engine.bench import benchmark, paired
+from llmtop.engine.bench import benchmark
 from llmtop.engine.bench.benchmark import Method, collect_results, run_benchmark
 from llmtop.engine.bench.benchmark_format import Benchmark, Gate
 from llmtop.engine.bench.cells import Sample
+from llmtop.engine.bench.experiment import Experiment
+from llmtop.engine.bench.gate import gate, prefill_ratio, take_turns
 from llmtop.engine.bench.interval_text import interval_text
 from llmtop.engine.bench.plan import BenchPlan, make_cells
 from llmtop.engine.bench.recommendation import recommend
@@ -67,14 +69,17 @@ def test_a_program_that_ties_with_another_is_not_called_the_fastest():
     ("prefill_margin", "limit"), [(0.2, "22%"), (0.05, "just over 5%"), (14, "none, with so few runs"), (0.01, None)]
 )
 def test_a_gate_says_when_it_could_not_have_seen_the_slowdown_that_was_asked_for(prefill_margin, limit):
-    decode = paired.gate(TimeRatio(1, 0.01), 0.05, "alternating tokens", 240)
-    prefill = paired.gate(TimeRatio(1, prefill_margin), 0.05, "alternating runs", 5)
-    line = gate_line(Benchmark(results=[], machine=this_machine(), prefill_gate=prefill), decode)
+    decode = gate(TimeRatio(1, 0.01), 0.05, "alternating tokens", 240)
+    prefill = gate(TimeRatio(1, prefill_margin), 0.05, "alternating runs", 5)
+    result = Benchmark(results=[], machine=this_machine())
+    result.judge(decode, prefill)
+    assert result.outcome == ("undecided" if limit else "passed")
+    line = gate_line(result, decode)
     if limit is None:
         assert line == "Gate passed. Smallest detectable slowdown: decode 5%, prefill 5%."
     else:
         assert line == (
-            "Gate passed, but could not see a 5% slowdown in prefill. "
+            "Gate undecided: the noise could hide a 5% slowdown in prefill. Raise --runs or --budget. "
             f"Smallest detectable slowdown: decode 5%, prefill {limit}."
         )
 
@@ -87,13 +92,16 @@ def test_an_interval_whose_ends_say_nothing_is_put_in_words():
 
 
 def test_a_slower_prefill_fails_the_gate(tiny, monkeypatch):
-    def run_gate(bench, method, threshold):
+    def run_gate(bench, threshold, seconds):
         for cell, prefill in zip(bench.cells, (1000, 100), strict=True):
             cell.samples = [Sample(50, prefill)] * 5
-        return Gate("no change", 1, (1, 1), threshold, threshold, "alternating tokens", 240)
+        prefill_gate = gate(prefill_ratio(*bench.cells), threshold, "alternating runs", 5)
+        return Gate("no change", 1, (1, 1), threshold, threshold, "alternating tokens", 240), prefill_gate
 
     monkeypatch.setattr(benchmark, "run_gate", run_gate)
-    result = run_benchmark(make_cells(BenchPlan(models=[str(tiny)] * 2)), Method(5, 60, 0.05, 1, None, None), silent)
+    result = run_benchmark(
+        make_cells(BenchPlan(models=[str(tiny)] * 2)), Method(Experiment(5), 60, 0.05, 1, None, None), silent
+    )
     assert (result.verdict, result.prefill_gate.ratio) == ("slower", pytest.approx(10))
     line = "Gate failed: B is slower in prefill. Smallest detectable slowdown: decode 5%, prefill 5%."
     assert gate_line(result, result.gate) == line
@@ -101,16 +109,15 @@ def test_a_slower_prefill_fails_the_gate(tiny, monkeypatch):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGSTOP")
 def test_a_turn_that_hangs_meets_the_timeout_and_the_runs_are_kept(tiny, monkeypatch):
-    take_turns = paired.take_turns
 
     def with_a_stopped_side(bench, sides, *rest):
         sides[1].timeout = 0.1
         sides[1].child.process.send_signal(signal.SIGSTOP)
         return take_turns(bench, sides, *rest)
 
-    monkeypatch.setattr(paired, "take_turns", with_a_stopped_side)
+    monkeypatch.setattr("llmtop.engine.bench.gate.take_turns", with_a_stopped_side)
     plan = BenchPlan(models=[str(tiny)] * 2, load=Load(tokens=2), values={"threads": [1]}, is_gate=True)
-    result = run_benchmark(make_cells(plan), Method(1, 120, 0.05, 1, None, None), silent)
+    result = run_benchmark(make_cells(plan), Method(Experiment(1), 120, 0.05, 1, None, None), silent)
     assert result.gate is None
     timed_out = "It took more than 0.1 s. Raise --timeout."
     assert [(row.runs, row.error) for row in result.results] == [(1, None), (1, timed_out)]

@@ -123,13 +123,17 @@ def test_clear_losses_on_a_quiet_machine_cost_one_repeat():
     assert [trial.changes for trial in result.trials] == [{}, {"-t": "4"}, {"-t": "2"}, {"-fa": "on"}, {}]
 
 
-def test_a_noisy_machine_gives_the_real_gain_and_few_false_ones():
-    def gains(factors):
-        results = [tune(server(factors), noise=Noise(seed, scatter=0.1), **QUEUE) for seed in range(20)]
-        return [result.changes for result in results if result.verdict == "faster"]
+def gains_on_a_noisy_machine(factors, searches):
+    results = [tune(server(factors), noise=Noise(seed, scatter=0.1), **QUEUE) for seed in range(searches)]
+    return [result.changes for result in results if result.verdict == "faster"]
 
-    assert sum(changes.get("-np") == "4" for changes in gains({"-np 4": 1.4})) >= 19
-    assert len(gains(dict.fromkeys(LOSSES, 1))) <= 2
+
+def test_a_noisy_machine_gives_the_real_gain():
+    assert sum(changes.get("-np") == "4" for changes in gains_on_a_noisy_machine({"-np 4": 1.3}, 20)) >= 18
+
+
+def test_at_most_one_search_in_a_hundred_claims_a_gain_among_equal_commands():
+    assert len(gains_on_a_noisy_machine(dict.fromkeys(LOSSES, 1), 100)) <= 1
 
 
 @pytest.mark.parametrize("budget", [10, 25, 45, 70])

@@ -1,7 +1,7 @@
 """What `llmtop.verify` and `llmtop.tune` return: results that print and save themselves, as a report does."""
 
 from llmtop.api.arguments import output_to
-from llmtop.engine.bench import verdict
+from llmtop.engine.bench import verify_format
 from llmtop.engine.bench.tune import tuning_format as results
 from llmtop.exports import tune, verify
 from llmtop.exports.plain import as_text
@@ -9,7 +9,7 @@ from llmtop.options.groups import COMMON_FORMATS
 from llmtop.requests import FilePath
 
 
-class Verification(verdict.Verification, kw_only=True):
+class Verification(verify_format.Verification, kw_only=True):
     """How far two engines or files agree, under the keys of the JSON of `llmtop verify`."""
 
     def __str__(self) -> str:
