@@ -80,7 +80,7 @@ def tune(
         speed = speed_of(server.line) * factor
         return Score(speed, None, None, is_within_limits=speed >= slowest)
 
-    profile = SimpleNamespace(report=lambda: report_with(findings))
+    session = SimpleNamespace(header=True, recording=lambda: findings)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Meter, "measure", measure)
         patch.setattr(usage, "output_of", lambda _: HELP)
@@ -91,6 +91,7 @@ def tune(
         patch.setattr(runner, "trial_server", trial_server)
         patch.setattr(runner, "ask_for_answers", lambda server, _: [answer_of(server.line)])
         patch.setattr(runner, "probe_variables", lambda *_: {})
-        patch.setattr(runner, "profiled", lambda _: nullcontext(profile))
+        patch.setattr(runner, "profiled", lambda _: nullcontext(session))
+        patch.setattr(runner, "build_report", report_with)
         goal = Goal(objective, Level(concurrency=clients), requests=clients, prompt_tokens=8, output_tokens=4)
         return search.tune(TuningPlan(command, goal, budget, tried or {}, kept), silent)

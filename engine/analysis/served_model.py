@@ -70,4 +70,5 @@ def narrow_to_model(recording: Recording, wanted: str) -> Recording:
         steps=[step for step in recording.steps if step.model in ids],
         requests=[request for request in recording.requests if request.model in ids],
         readings=readings,
+        earlier=recording.earlier.of_models(ids),
     )

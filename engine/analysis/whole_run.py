@@ -46,7 +46,10 @@ def add_request(sums: RequestSums, request: Request, disturbance: Disturbance) -
 
 
 class WholeRun:
-    """Keeps a server's latest passes and requests as they are, and sums of all earlier ones."""
+    """Keeps a server's latest passes and requests as they are, and sums of all earlier ones.
+
+    llmtop's own loop runs a load that ends, so all its steps are kept.
+    """
 
     def __init__(self, header: Header) -> None:
         self.header = header
@@ -61,7 +64,7 @@ class WholeRun:
         match record:
             case Step():
                 self.steps.append(record)
-                if len(self.steps) >= KEPT_STEPS + SUMMED_AT_A_TIME:
+                if self.header.source.kind != "own" and len(self.steps) >= KEPT_STEPS + SUMMED_AT_A_TIME:
                     self.sum_up_until(self.steps[SUMMED_AT_A_TIME - 1].at_ns)
             case ModelLoaded():
                 self.models[record.id] = record
@@ -144,7 +147,7 @@ class WholeRun:
         """Give all that was collected so far."""
         return Recording(
             self.header,
-            sorted(self.steps, key=lambda step: step.at_ns),
+            list(self.steps) if self.header.source.kind == "own" else sorted(self.steps, key=lambda step: step.at_ns),
             models=list(self.models.values()),
             requests=list(self.requests.values()),
             readings=list(self.readings),

@@ -94,3 +94,11 @@ class Earlier:
     symptoms: Counter[str] = field(default_factory=Counter)  # by the name of a symptom that is a count
     # Summed already, and still needed to time the requests that went on: their latest passes, and disturbed ones.
     context: list[Step] = field(default_factory=list)
+
+    def of_models(self, models: set[int]) -> "Earlier":
+        """Keep the sums of some models. Those that are not told apart by model go, if another model is in them."""
+        passes = [sums for sums in self.passes if sums.model in models]
+        requests = {model: sums for model, sums in self.requests.items() if model in models}
+        return (
+            self if len(passes) + len(requests) == len(self.passes) + len(self.requests) else Earlier(passes, requests)
+        )

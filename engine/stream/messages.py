@@ -57,6 +57,12 @@ class Notice(NamedTuple):
     text: str
 
 
+class AwaitingRequests(NamedTuple):
+    """A server that llmtop started now listens, and has had no request."""
+
+    url: str
+
+
 class RecordingTo(NamedTuple):
     """The file that records now go to, if any."""
 

@@ -22,7 +22,7 @@ from llmtop.engine.servers.models import LONGEST_NAME
 from llmtop.engine.servers.polling import Numbering
 from llmtop.engine.servers.runners import Runners
 from llmtop.engine.servers.sockets import listening_urls
-from llmtop.engine.stream.messages import Command, Finish, Notice, StepDevices
+from llmtop.engine.stream.messages import AwaitingRequests, Command, Finish, Notice, StepDevices
 from llmtop.engine.watch.readings import ReadingTaker
 
 # Each time llmtop wakes, it takes a core from one of the server's threads, for which all the others wait.
@@ -90,6 +90,7 @@ class ServerProducer:
         self.read_at: float | None = None
         self.probed_pids: set[int] = set()
         self.has_had_a_step = False
+        self.has_told_its_url = False
         self.was_locked = False
         self.said: set[str] = set()
 
@@ -103,7 +104,7 @@ class ServerProducer:
         else:
             self.is_finishing = True
 
-    def produce(self) -> Iterator[Record | Notice]:
+    def produce(self) -> Iterator[Record | Notice | AwaitingRequests]:
         """Do one round: poll the server, read the probes, and take a reading if one is due."""
         is_first = self.read_at is None
         if is_first and self.subject.step_every and not self.subject.is_probed:
@@ -123,7 +124,7 @@ class ServerProducer:
         if is_reading_due:
             self.read_at = time.monotonic()
             yield self.readings.take()
-            self.say_what_is_awaited()
+            yield from self.say_what_is_awaited()
         else:
             self.readings.meters.note_size()
         yield from self.explain_missing_records()
@@ -187,7 +188,7 @@ class ServerProducer:
             loaded = replace(loaded, spellings=spellings_of(loaded.pid))
         return self.runners.complete(loaded)
 
-    def say_what_is_awaited(self) -> None:
+    def say_what_is_awaited(self) -> Iterator[AwaitingRequests]:
         """Until the first real step, tell the user why there is nothing to show yet."""
         if self.has_had_a_step or self.is_finishing:
             return
@@ -198,5 +199,8 @@ class ServerProducer:
             self.progress("Reading the first prompt", 0, 0)
         elif url := server.url or next(iter(listening_urls(server.pid or 0)), None):
             self.progress(f"Waiting for the first request at {url}", 0, 0)
+            if not self.has_told_its_url:
+                self.has_told_its_url = True
+                yield AwaitingRequests(url)
         else:
             self.progress(f"Waiting for {self.subject.command.program} to run a model", 0, 0)

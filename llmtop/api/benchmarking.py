@@ -5,16 +5,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
-from llmtop.api.arguments import check_number, listed
-from llmtop.api.traffic import traffic_in
+from llmtop.commands.bench_models import compare
+from llmtop.commands.bench_request import BENCH_OPTIONS, Comparison
 from llmtop.engine.bench.axes import AXIS_OPTIONS, LOAD_AXES, Value
 from llmtop.engine.bench.benchmark_format import Benchmark
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import silent
 from llmtop.engine.common.settings import DEFAULT_BENCH_TIMEOUT
-from llmtop.operations.benchmarking import Comparison, compare
-from llmtop.operations.load_testing import ServerOptions, are_servers, make_plan, refuse_server_options
-from llmtop.options.traffic import TRAFFIC_OPTIONS
+from llmtop.options.keywords import check_names, checked, checked_number, listed
+from llmtop.options.traffic import TRAFFIC_OPTIONS, TrafficOptions
+from llmtop.options.values import Number
 from llmtop.requests import FilePath, parse_run_options
 
 __all__ = ["Benchmark", "bench"]
@@ -97,7 +97,7 @@ def bench(
         models: GGUF files, other names that the command line takes, or servers' URLs. A list of them works too.
         quality: Whether to add each model's KL divergence from `reference`, on the text of `prompt`.
         reference: The model that `quality` compares with. The default is the most precise file.
-        threshold: Makes a gate of two cells, in which 0.05 fails a slowdown of 5%. See `Benchmark.verdict`.
+        threshold: Makes a gate of two cells, in which 0.05 fails a slowdown of 5%. See `Benchmark.outcome`.
         budget: The seconds for further rounds while noise hides a leader, or the seconds for a gate.
         timeout: The seconds that loading a model, one run or one request may take.
         llama_bench: Paths of llama-bench binaries, which run the models too.
@@ -113,44 +113,36 @@ def bench(
     Returns:
         The fields of `llmtop bench --format json`. A cell that failed has its cause in `error`.
     """
-    known = (*AXIS_OPTIONS, *COMMON_OPTIONS, *TRAFFIC_OPTIONS)
-    if unknown := options.keys() - known:
-        raise InputError(f"There is no option {min(unknown)}. Choose from {', '.join(known)}.")
-    check_number("threshold", threshold)
-    check_number("budget", budget)
-    check_number("timeout", timeout)
-    names = [os.fspath(model) for given in models for model in listed("models", given)]
-    axes = axes_in(options)
-    run = parse_run_options({name: options.get(name) for name in COMMON_OPTIONS})
-    traffic = traffic_in(options)
+    check_names(options, (*AXIS_OPTIONS, *COMMON_OPTIONS, *TRAFFIC_OPTIONS))
+    if threshold is not None:
+        checked_number("threshold", threshold, Number(0))
     if not all(isinstance(key, str | None) for key in listed("api_key", api_key)):
         raise InputError("api_key takes a string, or a list with a string or None for each URL.")
-    served_models = listed("served_model", served_model)
-    server_options = ServerOptions(
-        served_models=served_models, api_key=api_key, timeout=timeout, threshold=threshold, budget=budget
-    )
-    if are_servers(names, has_model_options=bool(llama_bench or ollama_model or quality or reference)):
-        from llmtop.engine.bench.servers import (
-            run_load_test,  # Only a load test needs aiohttp, which is slow to import.
-        )
-
-        result = run_load_test(make_plan(names, axes, run, traffic, server_options), silent)
-    else:
-        refuse_server_options(traffic, server_options)
-        comparison = Comparison(
-            models=names,
-            axes=axes,
-            run=run,
-            binaries=[os.fspath(path) for path in listed("llama_bench", llama_bench)],
-            ollama_models=listed("ollama_model", ollama_model),
+    comparison = Comparison(
+        models=[os.fspath(model) for given in models for model in listed("models", given)],
+        axes=axes_in(options),
+        run=parse_run_options({name: options.get(name) for name in COMMON_OPTIONS}),
+        traffic=TrafficOptions(**checked(TRAFFIC_OPTIONS, **options)),
+        threshold=threshold,
+        api_key=api_key,
+        **checked(
+            BENCH_OPTIONS,
+            binaries=llama_bench or None,
+            ollama_models=ollama_model or None,
+            served_models=served_model or None,
             timeout=timeout,
-            threshold=threshold,
             budget=budget,
             quality=quality,
-            reference=os.fspath(reference) if reference else None,
-        )
-        if comparison.lacks_a_model:
-            raise InputError('Give at least one model: a GGUF file, or "demo".')
+            reference=reference or None,
+        ),
+    )
+    if comparison.is_of_servers():
+        # Only a load test needs aiohttp, which is slow to import.
+        from llmtop.commands.bench_url import make_plan
+        from llmtop.engine.bench.servers import run_load_test
+
+        result = run_load_test(make_plan(comparison), silent)
+    else:
         result, _ = compare(comparison, silent)
     if result.interrupted:
         raise KeyboardInterrupt

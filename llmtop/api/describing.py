@@ -2,9 +2,9 @@
 
 import os
 
+from llmtop.commands.info import describe_models
 from llmtop.engine.analysis.info import Info
 from llmtop.engine.common.progress import silent
-from llmtop.operations.describing import describe_models
 from llmtop.requests import FilePath, parse_run_options
 from llmtop.sizes import memory_bytes
 

@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Unpack
 
-from llmtop.api.arguments import check_assertions
-from llmtop.api.report import Report
+from llmtop.api.outcomes import Report
 from llmtop.engine.analysis.diff import Diff, compare
 from llmtop.engine.analysis.focus import parse_focus
 from llmtop.engine.analysis.gates import apply_gates
@@ -14,7 +13,8 @@ from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import silent
 from llmtop.engine.common.settings import DEFAULT_THRESHOLD
 from llmtop.engine.records.recording import Recording
-from llmtop.operations.recordings import one_model_of, read, recording_of, refuse_served_model, reopen
+from llmtop.options.keywords import checked_gates
+from llmtop.recordings import one_model_of, read, recording_of, refuse_served_model, reopen
 from llmtop.requests import FilePath, Options, parse_run_options
 
 __all__ = ["Diff", "Recording", "Report", "diff", "load", "profile"]
@@ -46,7 +46,7 @@ def profile(
             only `redact`, and with it `record`, which writes a redacted copy.
     """
     focus = parse_focus(focus)
-    check_assertions(assertions)
+    checked_gates(assertions)
     run = parse_run_options(options)
     if isinstance(source, Recording):
         recording = reopen(source, run, warnings.warn)

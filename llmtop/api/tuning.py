@@ -4,15 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import asdict
 
-from llmtop.api.arguments import Command, check_number, words_of
 from llmtop.api.outcomes import Tuning
-from llmtop.api.traffic import traffic_in
-from llmtop.engine.bench.tune.plan import TuningPlan
-from llmtop.engine.bench.tune.search import tune as search
+from llmtop.commands.tune import DEFAULT_BUDGET, SEARCH_OPTIONS, Search
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import silent
-from llmtop.operations.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
-from llmtop.options.values import MOST_SECONDS
+from llmtop.options.keywords import Command, checked, words_of
+from llmtop.options.traffic import TRAFFIC_OPTIONS, TrafficOptions
 from llmtop.requests import FilePath, parse_run_options
 
 __all__ = ["Tuning", "tune"]
@@ -63,25 +60,11 @@ def tune(
         InputError: The command is no llama-server's, an argument cannot be used, or a running server needs the
             same memory or cores.
     """
-    words = words_of(command)
-    if objective not in DEFAULT_LOADS:
-        raise InputError(f"There is no objective {objective!r}. Choose from {', '.join(DEFAULT_LOADS)}.")
+    keywords = dict(locals())
     if isinstance(keep, str) or any(isinstance(values, str | int) or not values for values in (tries or {}).values()):
         raise InputError("keep and each value of tries are lists, as in keep=['-t'] and tries={'-ctk': ['q8_0']}.")
-    check_number("budget", budget, 1, MOST_SECONDS)
-    traffic = traffic_in(
-        {
-            "concurrency": concurrency,
-            "rate": rate,
-            "requests": requests,
-            "prompts": prompts,
-            "max_ttft": max_ttft,
-            "max_tpot": max_tpot,
-        }
-    )
+    search = Search(**checked(SEARCH_OPTIONS, **keywords))
+    traffic = TrafficOptions(**checked(TRAFFIC_OPTIONS, **keywords))
     load = parse_run_options({"prompt_tokens": prompt_tokens, "tokens": tokens, "depth": depth}).load
-    axes = {flag: [str(value) for value in values] for flag, values in (tries or {}).items()}
-    result = search(
-        TuningPlan(words, make_goal(objective, traffic, load), budget, axes, tuple(keep), share_cores), silent
-    )
-    return Tuning(**asdict(result))
+    tried = {flag: [str(value) for value in values] for flag, values in (tries or {}).items()}
+    return Tuning(**asdict(search.run(words_of(command), tried, tuple(keep), traffic, load, silent)))

@@ -5,10 +5,10 @@ from typing import Unpack
 
 from msgspec.structs import asdict
 
-from llmtop.api.arguments import check_names, check_number
 from llmtop.api.outcomes import Verification
+from llmtop.commands.verify import TOLERANCE_OPTIONS, Tolerances, compare_outputs
 from llmtop.engine.common.progress import silent
-from llmtop.operations.verifying import compare_outputs
+from llmtop.options.keywords import check_names, checked
 from llmtop.options.table import ENGINE
 from llmtop.requests import PROMPT_OPTIONS, FilePath, Options, parse_run_options
 
@@ -42,9 +42,6 @@ def verify(
         EngineError: An engine failed.
     """
     check_names(options, (*ENGINE, *PROMPT_OPTIONS, "raw"))
-    check_number("max_kl", max_kl)
-    check_number("tie", tie)
-    check_number("max_error", max_error)
-    tolerances = {"kl": max_kl, "tie": tie, "activation": max_error}
-    result = compare_outputs(model, os.fspath(against), parse_run_options(options), tolerances, silent)
+    tolerances = Tolerances(**checked(TOLERANCE_OPTIONS, max_kl=max_kl, tie=tie, max_error=max_error))
+    result = compare_outputs(os.fspath(model), os.fspath(against), parse_run_options(options), tolerances, silent)
     return Verification(**asdict(result))

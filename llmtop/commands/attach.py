@@ -3,36 +3,38 @@
 import click
 
 from llmtop.commands.watching import Watch, watch, watch_options
+from llmtop.engine.common.progress import Progress
 from llmtop.engine.servers.keys import api_key_from
+from llmtop.engine.session import Session
 from llmtop.options.table import api_key_option
 from llmtop.output.terminal import progress_bar
 
 
-def attach_to(target: str | None, options: Watch, key: str | None = None, *, measure_peaks: bool = False) -> int:
-    """Watch a running server, and return the exit code."""
+def find_server(
+    target: str | None, options: Watch, progress: Progress, key: str | None = None, *, measure_peaks: bool = False
+) -> Session:
+    """Start to watch a running server."""
     from llmtop.engine.watch.attach import AttachSpec, start_attached
 
-    options.check()
-    spec = AttachSpec(
-        target=target,
-        key=api_key_from(key),
-        record=options.record,
-        measure_peaks=measure_peaks,
-        step_every=options.trace_every,
-        redact=bool(options.redact),
+    worker = start_attached(
+        AttachSpec(target, api_key_from(key), options.record, measure_peaks, options.trace_every, options.redact)
     )
-    worker = start_attached(spec)
     try:
-        from llmtop.tui.sources.server import ServerSource
-
         if options.has_dashboard:
             import llmtop.tui.app  # noqa: F401 (Textual is imported while the worker looks for the server)
-        with progress_bar() as progress:
-            worker.answer(progress)
+        worker.answer(progress)
     except BaseException:
         worker.close()
         raise
-    return watch(ServerSource(worker, None, options.duration, for_report=options.needs_report), options)
+    return Session(worker, None, options.duration, for_report=options.needs_report)
+
+
+def attach_to(target: str | None, options: Watch, key: str | None = None, *, measure_peaks: bool = False) -> int:
+    """Watch a running server, and return the exit code."""
+    options.check()
+    with progress_bar() as progress:
+        session = find_server(target, options, progress, key, measure_peaks=measure_peaks)
+    return watch(session, options)
 
 
 @click.command()

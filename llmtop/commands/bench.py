@@ -1,30 +1,27 @@
 """llmtop bench"""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import asdict
 
-from llmtop.commands.bench_url import bench_servers
-from llmtop.commands.benchmark_result import print_warnings_and_gate
+from llmtop.commands.bench_request import BENCH_OPTIONS, Comparison
+from llmtop.commands.reporting import EXIT_CODES
 from llmtop.engine.bench.axes import AXIS_OPTIONS, Value
 from llmtop.engine.common.errors import EngineError
-from llmtop.engine.common.settings import DEFAULT_BENCH_BUDGET, DEFAULT_BENCH_TIMEOUT
 from llmtop.engine.servers.keys import KEY_VARIABLE
-from llmtop.operations.load_testing import ServerOptions, are_servers, refuse_server_options
-from llmtop.operations.reporting import EXIT_CODES
 from llmtop.options.groups import group, named_models_option, output_options, run_options
 from llmtop.options.table import PROMPT_TEXT, Option, select
 from llmtop.options.traffic import TrafficOptions, traffic_options
-from llmtop.options.values import MOST_SECONDS, PATH, ListOf, Number
+from llmtop.options.values import PATH, ListOf, Number
 from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest
 from llmtop.output.terminal import progress_bar, warn
 from llmtop.requests import RunOptions
 
 if TYPE_CHECKING:
-    from llmtop.operations.benchmarking import Comparison
+    from llmtop.engine.bench.benchmark_format import Benchmark
 
 
 def axis_table() -> dict[str, Option]:
@@ -36,15 +33,54 @@ def axis_table() -> dict[str, Option]:
     return table
 
 
-def bench_models(comparison: "Comparison", output: Output) -> int:
+def print_warnings_and_gate(result: "Benchmark", output: Output) -> None:
+    """Put on standard error what the reader of a log must not miss. An interrupted benchmark ends here."""
+    from llmtop.exports.bench_gate import gate_line
+
+    for warning in result.warnings:
+        warn(warning)
+    if result.gate and not output.is_shown:
+        click.echo(gate_line(result, result.gate), err=True)
+    if result.interrupted:
+        raise KeyboardInterrupt
+
+
+def bench_servers(comparison: Comparison, output: Output) -> int:
+    """Send the loads, print the result, and return the exit code."""
+    from llmtop.commands.bench_url import make_plan
+    from llmtop.engine.bench.servers import run_load_test
+    from llmtop.exports.bench_gate import failures_in_words
+    from llmtop.exports.load import csv_rows, document
+
+    output.refuse_to_overwrite(comparison.traffic.prompts)
+    plan = make_plan(comparison)
+    with progress_bar() as progress:
+        result = run_load_test(plan, progress)
+    output.emit(result, lambda: document(result), lambda: csv_rows(result))
+    print_warnings_and_gate(result, output)
+
+    cause = next((row.error for row in result.results if row.error), "no answer").rstrip(".")
+    if not any(row.runs for row in result.results):
+        raise EngineError(f"Every request failed: {cause}.")
+    if comparison.threshold is None:
+        suggest(output, "watch the server while it works", "attach", plan.endpoints[0].url)
+    elif result.gate is None:
+        if not all(row.runs for row in result.results):
+            raise EngineError(f"The gate has nothing to compare, because one server failed every request: {cause}.")
+        if not result.failed_requests:
+            remedy = "See the warnings, or raise -n"
+            raise EngineError(f"The gate needs TTFT and TPOT from both servers, on the same prompts. {remedy}.")
+        warn(f"Gate failed: B {failures_in_words(result)}.")
+    return EXIT_CODES[result.outcome or "passed"]
+
+
+def bench_models(comparison: Comparison, output: Output) -> int:
     """Run the comparison, print the result, and return the exit code."""
+    from llmtop.commands.bench_models import compare
     from llmtop.exports.bench import document
     from llmtop.exports.bench_answer import profile_arguments
-    from llmtop.operations.benchmarking import compare
 
     output.refuse_to_overwrite(*comparison.models, comparison.reference)
-    if comparison.lacks_a_model:
-        raise click.UsageError("Give at least one model: a GGUF file, or `demo`.", click.get_current_context())
     with progress_bar() as progress:
         result, cells = compare(comparison, progress)
     output.emit(result, lambda: document(result, cells), lambda: [asdict(row) for row in result.results])
@@ -76,42 +112,19 @@ def bench_models(comparison: "Comparison", output: Output) -> int:
     *PROMPT_TEXT,
     "skip_memory_check",
 )
-@click.option("--llama-bench", "binaries", type=ListOf(str, unique=False), metavar="PATH,...", help="Binaries to run.")
-@click.option("--ollama-model", "ollama_models", type=ListOf(str), metavar="NAME,...", help="Of a running Ollama.")
-@click.option(
-    "--timeout",
-    type=Number(0.01, MOST_SECONDS),
-    default=DEFAULT_BENCH_TIMEOUT,
-    metavar="SECONDS",
-    help=f"For a run or turn. Default: {DEFAULT_BENCH_TIMEOUT}.",
-)
+@group("options", dict, BENCH_OPTIONS)
 @click.option("--fail-on-regression", "gate", type=Number(0, 1000), metavar="PERCENT", help="Exit 1 if B is slower.")
-@click.option(
-    "--budget",
-    type=Number(0, MOST_SECONDS),
-    metavar="SECONDS",
-    help=f"Until which rounds are added. Default: {DEFAULT_BENCH_BUDGET}.",
-)
-@click.option("--quality", is_flag=True, help="Add KL divergence and top-token agreement.")
-@click.option("--reference", type=PATH, metavar="MODEL", help="For --quality. Default: the most precise file.")
 @traffic_options
-@click.option("--served-model", "served_models", type=ListOf(str, unique=False), metavar="NAME,...", help="Of a URL.")
 @click.option("--api-key", metavar="KEY,...", help=f"Of each URL. {KEY_VARIABLE} hides them from ps.")
 @output_options()
 def bench(
     models: tuple[str, ...],
     named_models: tuple[str, ...],
-    binaries: list[str] | None,
-    ollama_models: list[str] | None,
-    timeout: float,
+    options: Mapping[str, Any],
     gate: float | None,
-    budget: float | None,
-    quality: bool,
-    reference: str | None,
     axes: Mapping[str, Sequence[Value]],
     run: RunOptions,
     traffic: TrafficOptions,
-    served_models: list[str] | None,
     api_key: str | None,
     output: Output,
 ) -> int:
@@ -130,27 +143,6 @@ def bench(
       llmtop bench model.gguf --library old/bin,new/bin --fail-on-regression 5
       llmtop bench http://127.0.0.1:8080 --concurrency 1,2,4,8 --max-ttft 1000
     """
-    names = [*models, *named_models]
     threshold = None if gate is None else gate / 100
-    options = ServerOptions(
-        served_models=served_models, api_key=api_key, timeout=timeout, threshold=threshold, budget=budget
-    )
-    if are_servers(names, has_model_options=bool(binaries or ollama_models or quality or reference)):
-        return bench_servers(names, axes, run, traffic, options, output)
-    refuse_server_options(traffic, options)
-
-    from llmtop.operations.benchmarking import Comparison
-
-    comparison = Comparison(
-        models=names,
-        axes=axes,
-        run=run,
-        binaries=binaries or [],
-        ollama_models=ollama_models or [],
-        timeout=timeout,
-        threshold=threshold,
-        budget=budget,
-        quality=quality,
-        reference=reference,
-    )
-    return bench_models(comparison, output)
+    comparison = Comparison([*models, *named_models], axes, run, traffic, threshold, api_key, **options)
+    return bench_servers(comparison, output) if comparison.is_of_servers() else bench_models(comparison, output)

@@ -4,15 +4,16 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.garbage import collecting_rarely
-from llmtop.operations.recordings import read
 from llmtop.options.groups import Looks
 from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest
 from llmtop.output.terminal import warn
+from llmtop.recordings import one_model_of, read
 from llmtop.shell_words import as_argument
 from llmtop.tui.text import printable
 
@@ -63,7 +64,11 @@ def pick_model(looks: Looks) -> "str | Server | None":
 
 
 def open_dashboard(
-    source: "Source", looks: Looks, focus: str | None, after_hangup: Callable[[], None] | None = None
+    source: "Source",
+    looks: Looks,
+    focus: str | None,
+    served_model: str | None,
+    after_hangup: Callable[[], None] | None = None,
 ) -> int:
     """Show the dashboard until the user quits. Return the exit code.
 
@@ -73,6 +78,8 @@ def open_dashboard(
         from llmtop.tui.app import Dashboard
 
     baseline = None if looks.baseline is None else read(looks.baseline, warn)
+    with suppress(InputError):  # The baseline may be of another model.
+        baseline = baseline and one_model_of(baseline, served_model)
     app = Dashboard(source, focus=focus or "all", theme=looks.theme or DEFAULT_THEME, baseline=baseline)
     app.after_hangup = after_hangup
     gc.freeze()  # or each full collection walks every module and a whole recording, while a key waits
@@ -88,10 +95,17 @@ def suggest_report(source: "Source", otherwise: Sequence[str]) -> None:
         suggest(Output(), "get a report", *otherwise)
 
 
-def show_dashboard(source: "Source", looks: Looks, *, focus: str | None = None, next_words: Sequence[str] = ()) -> int:
+def show_dashboard(
+    source: "Source",
+    looks: Looks,
+    *,
+    focus: str | None = None,
+    next_words: Sequence[str] = (),
+    served_model: str | None = None,
+) -> int:
     """Show the dashboard, close the source, and print its summary and the next command. Return the exit code."""
     try:
-        code = open_dashboard(source, looks, focus)
+        code = open_dashboard(source, looks, focus, served_model)
     finally:
         source.close()
     for line in source.summary():

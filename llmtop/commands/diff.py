@@ -4,15 +4,15 @@ from typing import Any
 
 import click
 
+from llmtop.commands.reporting import EXIT_CODES
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.settings import DEFAULT_THRESHOLD
-from llmtop.operations.recordings import one_model_of, read
-from llmtop.operations.reporting import EXIT_CODES
 from llmtop.options.groups import output_options
 from llmtop.options.values import PATH, ListOf, Number
 from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest
 from llmtop.output.terminal import warn
+from llmtop.recordings import one_model_of, read
 from llmtop.shell_words import as_argument
 
 PERCENT: dict[str, Any] = {"type": Number(0, 1000), "metavar": "PERCENT"}

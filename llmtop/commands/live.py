@@ -1,18 +1,15 @@
 """llmtop MODEL and llmtop replay"""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import replace
 
 from llmtop.commands.dashboard import pick_model, refuse_dashboard_options, show_dashboard, wants_dashboard
+from llmtop.commands.reporting import print_report, suggest_after_profile, suggest_after_report
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.garbage import collecting_rarely
-from llmtop.operations.recordings import names_a_recording, read, recording_of, reopen
-from llmtop.operations.reporting import print_report, suggest_after_profile, suggest_after_report
 from llmtop.options.groups import (
-    Gates,
     Looks,
     looks_options,
     optional_model_argument,
@@ -20,24 +17,25 @@ from llmtop.options.groups import (
     require_model,
     run_options,
 )
-from llmtop.options.table import MEASUREMENT, focus_option
+from llmtop.options.table import MEASUREMENT, focus_option, served_model_option
 from llmtop.options.values import PATH, Number
 from llmtop.output.destination import Output
 from llmtop.output.next_command import engine_flags
 from llmtop.output.terminal import progress_bar, warn
-from llmtop.requests import RunOptions, parse_run_options
+from llmtop.recordings import names_a_recording, one_model_of, read, recording_of, reopen
+from llmtop.requests import RunOptions
 from llmtop.shell_words import as_argument
 
 if TYPE_CHECKING:
     from llmtop.tui.sources import Source
 
 
-def open_source(name: str, run: RunOptions, speed: float = 1.0) -> "Source":
+def open_source(name: str, run: RunOptions) -> "Source":
     """Return what feeds the dashboard: the replay of a recording, or a worker that runs a model."""
     if names_a_recording(name):
         from llmtop.tui.sources import Replay
 
-        return Replay(reopen(name, run, warn), speed)
+        return Replay(reopen(name, run, warn))
     has_an_end = run.load.tokens is not None or run.load.audio is not None
     if has_an_end and run.load.runs is None:
         run = run.with_load(replace(run.load, runs=1))
@@ -67,16 +65,7 @@ def attach_to_chosen(pid: str, run: RunOptions, focus: str | None, looks: Looks,
 
     if flags := [flag for flag in run.flags if flag not in ("--record", "--redact")]:
         raise InputError(f"{flags[0]} cannot change a running server. Leave it out, or choose a model.")
-    options = Watch(
-        record=run.record,
-        duration=None,
-        no_dashboard=False,
-        focus=focus,
-        gates=Gates({}),
-        looks=looks,
-        output=output,
-        redact=run.redact,
-    )
+    options = Watch(run.record, run.redact, focus=focus or "all", looks=looks, output=output)
     return attach_to(pid, options)
 
 
@@ -120,27 +109,25 @@ def live(model: str | None, run: RunOptions, focus: str | None, looks: Looks, ou
 @click.argument("file", type=PATH)
 @focus_option
 @click.option("--speed", type=Number(1 / 16, 256), metavar="TIMES", help="Default: 1, as it was recorded.")
+@served_model_option
 @looks_options
-def replay(file: str, focus: str | None, speed: float | None, looks: Looks) -> int:
+def replay(file: str, focus: str | None, speed: float | None, served_model: str | None, looks: Looks) -> int:
     """The dashboard on a recording.
 
     \b
     Example:
       llmtop replay run.json --speed 0.25
     """
-    from llmtop.engine.records.layout import is_recording
-    from llmtop.engine.records.reader import read_recording
-
-    path = Path(file).expanduser()
-    if not is_recording(path):
-        read_recording(path)  # says what it is instead
     output = Output()
+    if not wants_dashboard(output):
+        refuse_dashboard_options(looks, speed)
+    recording = one_model_of(read(file, warn), served_model)
     if wants_dashboard(output):
-        source = open_source(file, parse_run_options({}), speed or 1.0)
-        return show_dashboard(source, looks, focus=focus, next_words=["profile", as_argument(file)])
+        from llmtop.tui.sources import Replay
 
-    refuse_dashboard_options(looks, speed)
-    recording = read(file, warn)
+        source = Replay(recording, speed or 1.0)
+        words = ["profile", as_argument(file)]
+        return show_dashboard(source, looks, focus=focus, next_words=words, served_model=served_model)
     code = print_report(recording, output, focus=focus)
-    suggest_after_report(recording, output, saved=file)
+    suggest_after_report(recording, output, saved=file, served_model=served_model)
     return code

@@ -2,13 +2,13 @@
 
 import click
 
-from llmtop.operations.recordings import one_model_of, recording_of, refuse_served_model
-from llmtop.operations.reporting import print_report, suggest_after_profile
+from llmtop.commands.reporting import print_report, suggest_after_profile
 from llmtop.options.groups import Gates, gate_options, model_argument, report_output_options, run_options
-from llmtop.options.table import MEASUREMENT, focus_option
+from llmtop.options.table import MEASUREMENT, focus_option, served_model_option
 from llmtop.options.values import Whole
 from llmtop.output.destination import Output
 from llmtop.output.terminal import progress_bar, warn
+from llmtop.recordings import one_model_of, recording_of, refuse_served_model
 from llmtop.requests import RunOptions
 
 
@@ -20,7 +20,7 @@ from llmtop.requests import RunOptions
     "--slowest", type=Whole(0, 10_000), default=0, metavar="N", help="List the N slowest tokens, and why they were."
 )
 @click.option("--steps", metavar="A-B", help="Export only these steps, counted from 1, to a trace, flame graph or CSV.")
-@click.option("--served-model", metavar="NAME", help="Of a recording with several models: the name or id of one.")
+@served_model_option
 @gate_options
 @report_output_options
 def profile(

@@ -1,12 +1,15 @@
 """llmtop run"""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from llmtop.commands.watching import Watch, watch, watch_options
 from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.session import Session
 from llmtop.output.terminal import progress_bar
 
 
@@ -21,6 +24,24 @@ def print_variables(folder: Path | None) -> None:
     if not can_be_preloaded(library):
         raise InputError(f"LD_PRELOAD cannot hold the space or colon in {library}. Set LLMTOP_CACHE to another folder.")
     print(f"LD_PRELOAD={library}")
+
+
+def start_program(
+    command: Sequence[str], options: Watch, progress: Progress, *, has_input: bool, holds_signals: bool = True
+) -> Session:
+    """Start a program with the probe inside."""
+    from llmtop.engine.watch.launch import start_watched
+
+    program, worker = start_watched(
+        command,
+        options.record,
+        progress,
+        has_input=has_input,
+        step_every=options.trace_every,
+        redact=options.redact,
+        holds_signals=holds_signals,
+    )
+    return Session(worker, program, options.duration, for_report=options.needs_report)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -58,16 +79,6 @@ def run(command: tuple[str, ...], print_env: bool, probe_folder: Path | None, op
         raise click.UsageError("Give the program to start after --, as in: llmtop run -- llama-server -m model.gguf.")
     options.check()
 
-    from llmtop.engine.watch.launch import start_watched
-    from llmtop.tui.sources.server import ServerSource
-
     with progress_bar() as progress:
-        program, worker = start_watched(
-            command,
-            options.record,
-            progress,
-            has_input=not options.has_dashboard,
-            step_every=options.trace_every,
-            redact=bool(options.redact),
-        )
-    return watch(ServerSource(worker, program, options.duration, for_report=options.needs_report), options)
+        session = start_program(command, options, progress, has_input=not options.has_dashboard)
+    return watch(session, options)

@@ -1,17 +1,101 @@
 """llmtop tune"""
 
+from typing import TYPE_CHECKING, NamedTuple
+
 import click
 
 from llmtop.engine.common.errors import InputError
-from llmtop.operations.tuning import DEFAULT_BUDGET, DEFAULT_LOADS, make_goal
-from llmtop.options.groups import output_options, run_options
-from llmtop.options.table import choice
+from llmtop.engine.common.progress import Progress
+from llmtop.engine.common.settings import Load
+from llmtop.options.groups import group, output_options, run_options
+from llmtop.options.table import Option, choice
 from llmtop.options.traffic import TrafficOptions, traffic_options
 from llmtop.options.values import MOST_SECONDS, Number
 from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest
 from llmtop.output.terminal import progress_bar
 from llmtop.requests import RunOptions
+
+if TYPE_CHECKING:
+    from llmtop.engine.bench.tune.measuring import Goal
+    from llmtop.engine.bench.tune.tuning_format import Tuning
+
+
+class DefaultLoad(NamedTuple):
+    """The load with which an objective is measured, unless the options say otherwise."""
+
+    clients: int
+    prompt_tokens: int
+    output_tokens: int
+
+
+DEFAULT_BUDGET = 300  # seconds
+DEFAULT_REQUESTS_AT_A_RATE = 8
+DEFAULT_LOADS = {
+    "decode": DefaultLoad(clients=1, prompt_tokens=64, output_tokens=64),
+    "prefill": DefaultLoad(clients=1, prompt_tokens=512, output_tokens=2),
+    "throughput": DefaultLoad(clients=4, prompt_tokens=64, output_tokens=32),
+}
+SEARCH_OPTIONS = {
+    "objective": Option("--for", choice(*DEFAULT_LOADS), f"[{'|'.join(DEFAULT_LOADS)}]", "Default: decode."),
+    "budget": Option("--budget", Number(1, MOST_SECONDS), "SECONDS", f"Default: {DEFAULT_BUDGET}."),
+    "share_cores": Option("--share-cores", None, "", "Start beside a running server that will stay idle."),
+}
+
+
+class Search(NamedTuple):
+    """What `tune` was asked for, on the command line or from Python."""
+
+    objective: str = "decode"
+    budget: float = DEFAULT_BUDGET
+    share_cores: bool = False
+
+    def run(
+        self,
+        command: tuple[str, ...],
+        tried: dict[str, list[str]],
+        kept: tuple[str, ...],
+        traffic: TrafficOptions,
+        load: Load,
+        progress: Progress,
+    ) -> "Tuning":
+        """Search for a faster command under a load."""
+        from llmtop.engine.bench.tune.plan import TuningPlan
+        from llmtop.engine.bench.tune.search import tune
+
+        goal = make_goal(self.objective, traffic, load)
+        return tune(TuningPlan(command, goal, self.budget, tried, kept, self.share_cores), progress)
+
+
+def make_goal(objective: str, traffic: TrafficOptions, load: Load) -> "Goal":
+    """Check the options against each other, and fill in the objective's defaults."""
+    from llmtop.engine.bench.load.own_prompts import read_jobs
+    from llmtop.engine.bench.server_cells import Limits
+    from llmtop.engine.bench.tune.measuring import Goal
+    from llmtop.engine.bench.tune.tuning_format import Objective
+
+    default = DEFAULT_LOADS[objective]
+    levels = traffic.levels(default.clients)
+    if len(levels) > 1:
+        raise InputError("tune searches for one load. Give one --concurrency or --rate.")
+    if traffic.prompts and (load.prompt_tokens or load.depth or traffic.requests):
+        raise InputError("--prompts gives the requests, so --prompt-tokens, --depth and --requests cannot.")
+    least_tokens = 2 if objective == "decode" else 1  # Decode is timed between tokens.
+    if load.tokens is not None and load.tokens < least_tokens:
+        raise InputError("That is too few tokens to time. Give -n 2 or more.")
+    level = levels[0]
+    tokens = load.tokens or default.output_tokens
+    objectives: dict[str, Objective] = {"decode": "decode", "prefill": "prefill", "throughput": "throughput"}
+    return Goal(
+        objective=objectives[objective],
+        level=level,
+        requests=traffic.requests or level.concurrency or DEFAULT_REQUESTS_AT_A_RATE,
+        prompt_tokens=load.prompt_tokens or default.prompt_tokens,
+        output_tokens=tokens,
+        depth=load.depth,
+        jobs=read_jobs(traffic.prompts, tokens) if traffic.prompts else (),
+        limits=Limits(traffic.max_ttft, traffic.max_tpot),
+    )
 
 
 def parse_axes(tried: tuple[str, ...]) -> dict[str, list[str]]:
@@ -27,21 +111,17 @@ def parse_axes(tried: tuple[str, ...]) -> dict[str, list[str]]:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- llama-server ...")
-@click.option("--for", "objective", type=choice(*DEFAULT_LOADS), default="decode", help="Default: decode.")
-@click.option("--budget", type=Number(1, MOST_SECONDS), default=DEFAULT_BUDGET, metavar="SECONDS", help="Default: 300.")
+@group("search", Search, SEARCH_OPTIONS)
 @click.option("--try", "tried", multiple=True, metavar="FLAG=A,B", help="Search these values too; on,off for a switch.")
 @click.option("--keep", "kept", multiple=True, metavar="FLAG", help="Leave this flag as it is.")
-@click.option("--share-cores", is_flag=True, help="Start beside a running server that will stay idle.")
 @traffic_options
 @run_options("prompt_tokens", "tokens", "depth")
 @output_options()
 def tune(
     command: tuple[str, ...],
-    objective: str,
-    budget: float,
+    search: Search,
     tried: tuple[str, ...],
     kept: tuple[str, ...],
-    share_cores: bool,
     traffic: TrafficOptions,
     run: RunOptions,
     output: Output,
@@ -57,16 +137,13 @@ def tune(
       llmtop tune --for throughput --concurrency 8 --max-tpot 100 -- llama-server -m model.gguf -c 8192
       llmtop tune --for prefill --try=-ctk=q8_0 --keep=-t -- llama-server -m model.gguf -t 6
     """
-    from llmtop.engine.bench.tune.plan import TuningPlan
-    from llmtop.engine.bench.tune.search import tune as search
     from llmtop.exports.tune import csv_rows, document
 
     if not command:
         raise click.UsageError("Give your server's command after --, as in: llmtop tune -- llama-server -m model.gguf.")
     output.refuse_to_overwrite(traffic.prompts)
-    goal = make_goal(objective, traffic, run.load)
     with progress_bar() as progress:
-        result = search(TuningPlan(command, goal, budget, parse_axes(tried), kept, share_cores), progress)
+        result = search.run(command, parse_axes(tried), kept, traffic, run.load, progress)
     output.emit(result, lambda: document(result), lambda: csv_rows(result))
     if result.interrupted:
         raise KeyboardInterrupt

@@ -85,6 +85,7 @@ OPTIONS = {
     "record": Option("--record", values.recording_path, "FILE", "Write every step to a JSON recording."),
     "redact": Option("--redact", None, "", "Leave prompts, generated text and folders out of recordings and reports."),
     "measure_peaks": Option("--measure-peaks", None, "", "Measure this machine's roofs again."),
+    "served_model": Option("--served-model", str, "NAME", "Of a server with several models: the name or id of one."),
     "focus": Option("--focus", parse_focus, "WHAT", "all, attn, mlp, matmul or embedding."),
 }
 ENGINE = (
@@ -135,6 +136,5 @@ def declare(table: Mapping[str, Option]) -> Decorator:
 
 
 focus_option = declare(select("focus"))  # gives `focus: str | None`
-record_option = declare(select("record"))  # gives `record: Path | None`, for a command without `run_options`
-redact_option = declare(select("redact"))  # gives `redact: bool | None`, likewise
+served_model_option = declare(select("served_model"))  # gives `served_model: str | None`
 api_key_option = click.option("--api-key", metavar="KEY", help=f"The server's key. {KEY_VARIABLE} hides it from ps.")

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import llmtop
-from llmtop.tui.sources.server import ServerSource
+from llmtop.engine.session import Session
 from tests.attaching import complete
 from tests.helpers import run
 from tests.llmtop.test_tune import server  # noqa: F401 (a fixture)
@@ -72,7 +72,7 @@ def test_an_interrupted_run_stops_the_program(monkeypatch):
     def interrupt(_source):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(ServerSource, "is_over", property(interrupt))
+    monkeypatch.setattr(Session, "is_time_up", property(interrupt))
     with pytest.raises(KeyboardInterrupt):
         llmtop.run(SLEEPER)
 

@@ -9,7 +9,6 @@ from llmtop.engine.analysis.context_cost import largest_context, lengths_to_show
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.model.footprint import Footprint, LayerState
 from llmtop.engine.records.descriptions import Peaks
-from llmtop.operations import describing
 from llmtop.sizes import memory_bytes
 from tests.helpers import refusal, run, run_json
 
@@ -54,7 +53,7 @@ def test_the_lengths_end_at_the_longest_trained_context():
 
 def test_the_ceiling_is_the_bandwidth_over_the_bytes_read(tiny, monkeypatch):
     peaks = Peaks(**dict.fromkeys(Peaks.__struct_fields__, 1) | {"gb_s": 10.0})
-    monkeypatch.setattr(describing, "known_peaks", lambda _threads: peaks)
+    monkeypatch.setattr("llmtop.engine.meters.peaks.known_peaks", lambda _threads: peaks)
     info = llmtop.info(tiny, context="8k")
     assert info.contexts[-1].context == 8192
     for cost in info.contexts:

@@ -94,7 +94,7 @@ def test_a_failed_command_names_a_log_with_its_traceback_and_no_secret(tiny, tmp
 
 def test_without_a_writable_log_the_error_is_still_one_line(tmp_path):
     (tmp_path / "file").touch()
-    command = faulty("llmtop.operations.recordings.read", "profile", RECORDING)
+    command = faulty("llmtop.recordings.read", "profile", RECORDING)
     result = subprocess.run(command, capture_output=True, text=True, env=environment(tmp_path / "file"))
     (line,) = result.stderr.splitlines()
     assert result.returncode == 3 and "KeyError" in line and "The log could not be written" in line

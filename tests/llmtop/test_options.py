@@ -8,11 +8,11 @@ import click
 import pytest
 
 from llmtop import cli
+from llmtop.commands.reporting import print_report
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.settings import Load, Sampling, Settings
-from llmtop.operations.reporting import print_report
 from llmtop.options.groups import Gates, Looks, gate_options, looks_options, report_output_options, run_options
-from llmtop.options.table import MEASUREMENT, OPTIONS, record_option
+from llmtop.options.table import MEASUREMENT, OPTIONS, declare, select
 from llmtop.options.values import ListOf
 from llmtop.output.destination import Output
 from llmtop.requests import parse_run_options
@@ -31,7 +31,7 @@ def parse(line, *decorators):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_groups_arrive_as_structs_in_any_order_and_leave_the_wrapped_command_alone(order):
-    groups = [record_option, gate_options, looks_options, report_output_options][::order]
+    groups = [declare(select("record")), gate_options, looks_options, report_output_options][::order]
     line = "--assert-p99 0 -o out.svg --theme light --record ~/r.json -- llama-server --prompt 5 -o x --theme y"
     assert parse(line, *groups) == {
         "gates": Gates({"p99": 0}),

@@ -5,12 +5,12 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
+from llmtop.commands.reporting import print_report
 from llmtop.engine.analysis.diff import compare
 from llmtop.engine.analysis.report import build_report
 from llmtop.engine.analysis.report_format import Finding
 from llmtop.exports import diff, plain, profile
 from llmtop.exports.summary import summary
-from llmtop.operations.reporting import print_report
 from llmtop.options.groups import Gates
 from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from llmtop.engine.analysis.report import build_report
+from llmtop.engine.session import Session
 from llmtop.engine.stream import messages
 from llmtop.exports import devices, trace
 from llmtop.tui.sources import Live
@@ -59,9 +60,9 @@ def test_the_view_is_offered_only_with_something_to_show():
 async def test_a_key_turns_stepping_on_and_off(obeys):
     made = offloaded(placements())
     worker = Mock(messages=list)
-    source = Live(worker)
+    source = Live(Session(worker))
     for message in (messages.Obeys(frozenset({messages.StepDevices} if obeys else ())), made.header, *made.records()):
-        source.take(message)
+        source.session.take(message)
     async with driving(source) as (press, _):
         await press(until=f"{'S' if obeys else '--trace-every N'} times the stages on CUDA0")
         await press("3", until="A device's layers are timed as a whole.")

@@ -35,7 +35,7 @@ def headline(history: History, header: Header) -> str:
 
 
 class Source:
-    """Fills a history. Only the app's own thread calls these methods, apart from `Live.listen`."""
+    """Fills a history. Only the app's own thread calls these methods."""
 
     is_live = False
     poll_seconds = 0.1

@@ -1,8 +1,6 @@
-"""A source whose records come from a worker process, and which passes the user's commands to it."""
+"""A source whose records come from a session, and which passes the user's commands to its worker."""
 
-import threading
 import time
-from collections import deque
 from datetime import datetime
 from pathlib import Path
 from typing import Self
@@ -15,7 +13,8 @@ from llmtop.engine.inference.profiling.spec import RunSpec
 from llmtop.engine.records.header import OWN_FEATURES, Header, ModelLoaded
 from llmtop.engine.records.readings import Reading
 from llmtop.engine.records.requests import Request
-from llmtop.engine.records.steps import SETUP_PHASES, Step
+from llmtop.engine.records.steps import Step
+from llmtop.engine.session import Session
 from llmtop.engine.stream import messages
 from llmtop.tui.history import History
 from llmtop.tui.sources.base import Source
@@ -34,12 +33,12 @@ class Live(Source):
 
     is_live = True
 
-    def __init__(self, worker: Child) -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(History(bounded=True))
-        self.worker = worker
-        self.inbox = deque[object]()
-        self.listener = threading.Thread(target=self.listen, daemon=True)
-        self.worker_has_failed = False
+        self.session = session
+        self.worker = session.worker
+        self.notices = session.notices
+        session.on_message = self.take
         self.obeys: frozenset[type[messages.Command]] = frozenset()
         self.threads = 0  # as last asked for
         self.wants_recording = False
@@ -47,7 +46,7 @@ class Live(Source):
     @classmethod
     def of_own_loop(cls, spec: RunSpec, worker: Child | None = None) -> Self:
         """Start llmtop's own loop, unless its worker is given. Its panes and keys are there while the model loads."""
-        live = cls(worker or start_worker(spec))
+        live = cls(Session(worker or start_worker(spec), for_report=False))
         live.expected_features = frozenset(OWN_FEATURES) - {"experts"}
         live.obeys = frozenset({messages.Pause, *ABILITY_BY_COMMAND})
         live.is_endless = spec.load.runs is None
@@ -62,30 +61,20 @@ class Live(Source):
         return super().abilities | obeyed
 
     def start_listening(self) -> None:
-        if self.listener.ident is None:
-            self.listener.start()
-
-    def listen(self) -> None:
-        """Move the worker's messages to the inbox, on a thread of its own. `take` raises what fails here."""
-        try:
-            for message in self.worker.messages():
-                self.inbox.append(message)
-        except Exception as error:
-            self.inbox.append(error)
+        self.session.start_listening()
 
     def poll(self) -> None:
-        while self.inbox:
-            self.take(self.inbox.popleft())
+        session = self.session
+        session.poll()
+        self.status = session.status
+        self.finished = session.finished
+        self.error = session.error
+        self.log_bytes = session.log_bytes
 
     def take(self, message: object) -> None:
-        """Act on one message from the worker."""
+        """Keep what the dashboard needs of a message from the worker."""
         match message:
-            case Step():
-                self.history.add(message)
-                self.finished = False
-                if message.phase not in SETUP_PHASES:
-                    self.status = None
-            case ModelLoaded() | Request() | Reading():
+            case Step() | ModelLoaded() | Request() | Reading():
                 self.history.add(message)
             case Header():
                 self.history.header = message
@@ -93,28 +82,16 @@ class Live(Source):
             case messages.Obeys(commands):
                 self.obeys = commands
             case Status():
-                self.status = message if message.what else None
                 self.pace.note(message.what, message.done, time.monotonic())
             case messages.Notice(text):
-                self.notices.append(text)
                 self.last_notices.append(text)
             case messages.RecordingTo(path):
                 self.recording = path
                 self.wants_recording = path is not None
                 if path:
                     self.recorded.append(path)
-            case messages.Finished():
-                self.finished = True
-                self.status = None
-            case messages.Ready():
-                self.status = None
             case LlmtopError():
-                self.error = message
-                self.worker_has_failed = True
                 self.recording = None
-                self.status = None
-            case Exception():
-                raise message
 
     def toggle_pause(self) -> None:
         """A server is never paused. Its screen is held at the present moment instead."""
@@ -161,7 +138,5 @@ class Live(Source):
         self.worker.send(messages.RecordTo(path if self.wants_recording else None))
 
     def close(self) -> None:
-        self.worker.close()
-        if self.listener.is_alive():
-            self.listener.join()
+        self.session.close()
         self.poll()

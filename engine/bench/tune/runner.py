@@ -4,6 +4,7 @@ import math
 import os
 import time
 
+from llmtop.engine.analysis.report import build_report
 from llmtop.engine.analysis.report_format import Report
 from llmtop.engine.bench.tune.answers import Answers, ask_for_answers
 from llmtop.engine.bench.tune.evidence import Evidence
@@ -77,7 +78,7 @@ class TrialRunner:
         try:
             with trial_server(self.usage, command, deadline, variables) as server:
                 self.loading_s = time.monotonic() - began_at
-                with profiled(server.url) as profile:
+                with profiled(server.url) as session:
                     began_at = time.monotonic()
                     try:
                         self.meter.shorten_answers(server, DECODE_SHARE * self.plan.budget_s, deadline)
@@ -88,7 +89,7 @@ class TrialRunner:
         except TrialFailed as error:
             remedy = "Check that it starts by itself, or give a lighter load or a larger --budget"
             raise EngineError(f"Your own command could not be measured: {str(error).rstrip('.')}. {remedy}.") from None
-        self.report = profile.report()
+        self.report = build_report(session.recording()) if session.header else None
         self.context = server.props.default_generation_settings.n_ctx
         if score:
             self.evidence.add(command, score, seconds)

@@ -4,12 +4,14 @@ The worker should start as early as it can, so nothing that needs numpy is impor
 """
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from llmtop.engine.common.child import Child, Link, Status
 from llmtop.engine.common.garbage import collecting_rarely
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.inference.profiling.spec import RunSpec
+from llmtop.engine.session import Session
 from llmtop.engine.stream.messages import Notice
 
 if TYPE_CHECKING:
@@ -39,23 +41,23 @@ def measure(spec: RunSpec, progress: Progress, warn: Callable[[str], None]) -> "
     """Run a model to the end of its load."""
     decoded = 0
     total = (spec.load.tokens or 0) * (spec.load.runs or 0)
-    with start_worker(spec) as worker:
-        from llmtop.engine.records.header import Header
-        from llmtop.engine.records.recording import Recording
+
+    def tell(message: object) -> None:
+        nonlocal decoded
+        if isinstance(message, Status):
+            progress(*message)
+        elif isinstance(message, Notice):
+            warn(message.text)
+        elif isinstance(message, Step):
+            decoded += message.phase == "decode"
+            progress("Measuring", decoded, total)
+
+    with closing(Session(start_worker(spec))) as session:
         from llmtop.engine.records.steps import Step
 
-        steps: list[Step] = []
-        for message in worker.messages():
-            match message:
-                case Step():
-                    steps.append(message)
-                    if message.phase == "decode":
-                        decoded += 1
-                    progress("Measuring", decoded, total)
-                case Header():
-                    header = message
-                case Status():
-                    progress(*message)
-                case Notice(text):
-                    warn(text)
-    return Recording(header, steps)
+        session.on_message = tell
+        session.follow()
+        session.listener.join()  # The worker closes its recording before it returns.
+    if session.error:
+        raise session.error
+    return session.recording()

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from llmtop.api.benchmarking import bench
+from llmtop.commands.bench_models import Comparison, cells_of, method_of
 from llmtop.engine.bench import experiment
 from llmtop.engine.bench.benchmark import collect_results
 from llmtop.engine.bench.benchmark_format import Benchmark
@@ -22,7 +23,6 @@ from llmtop.engine.machine.facts import this_machine
 from llmtop.exports.bench import document
 from llmtop.exports.bench_answer import kl_in_words, profile_arguments
 from llmtop.exports.plain import as_text
-from llmtop.operations.benchmarking import Comparison, cells_of, method_of
 from llmtop.requests import parse_run_options
 
 FILES = ["/long/path/q8.gguf", "/long/path/q4.gguf"]
@@ -45,7 +45,7 @@ def simulate(gap, noise, seconds, monkeypatch, seed=0):
 
 
 def comparison(axes, binaries=(), budget=None, **options):
-    return Comparison(["a"], axes, parse_run_options(options), binaries, (), 60, None, budget, False, None)
+    return Comparison(["a"], axes, parse_run_options(options), binaries=binaries, budget=budget)
 
 
 def test_all_looks_together_take_one_chance_in_a_hundred():

@@ -1,11 +1,9 @@
-"""Checks what `bench` was asked to compare, and runs it. The command line and the Python API both come here."""
-
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+"""`bench MODEL`: makes the matrix of a comparison, and runs it."""
 
 from msgspec.structs import replace
 
-from llmtop.engine.bench.axes import ENGINE, Value
+from llmtop.commands.bench_request import Comparison
+from llmtop.engine.bench.axes import ENGINE
 from llmtop.engine.bench.benchmark import Method, run_benchmark
 from llmtop.engine.bench.benchmark_format import Benchmark
 from llmtop.engine.bench.cells import Cell
@@ -14,32 +12,10 @@ from llmtop.engine.bench.plan import BenchPlan, make_cells
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.common.settings import DEFAULT_BENCH_BUDGET, Load, Settings
-from llmtop.requests import LLAMA_CPP_OPTIONS, RunOptions, chosen_engine
+from llmtop.requests import LLAMA_CPP_OPTIONS, chosen_engine
 
 LEAST_ROUNDS = 5
 MOST_ROUNDS = 100
-
-
-class Comparison(NamedTuple):
-    """What is to be compared, and how. Each field means what the option of `llmtop bench` does."""
-
-    models: Sequence[str]
-    axes: Mapping[str, Sequence[Value]]  # the lists that were given, by the name of the option
-    run: RunOptions  # what all cells have in common
-    binaries: Sequence[str]
-    ollama_models: Sequence[str]
-    timeout: float
-    threshold: float | None  # the slowdown that fails the gate, as a share; None for no gate
-    budget: float | None
-    quality: bool
-    reference: str | None
-
-    @property
-    def lacks_a_model(self) -> bool:
-        """Whether a model file is needed and none was given. Only Ollama brings models of its own."""
-        if self.models:
-            return False
-        return bool(self.binaries) or not self.ollama_models
 
 
 def common_settings(comparison: Comparison) -> Settings:

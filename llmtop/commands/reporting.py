@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from llmtop.engine.analysis.gates import apply_gates
 from llmtop.engine.common.errors import InputError
 from llmtop.exports import PROFILE_EXPORTS, exporter
-from llmtop.operations.recordings import names_a_recording
 from llmtop.options.groups import Gates
 from llmtop.output.destination import Output
 from llmtop.output.export_size import narrowed, trace_warning
 from llmtop.output.next_command import suggest
 from llmtop.output.terminal import warn
+from llmtop.recordings import names_a_recording
 from llmtop.requests import FilePath, RunOptions
 from llmtop.shell_words import as_argument
 
