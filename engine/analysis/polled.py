@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llmtop.engine.adapters import uses_ggml
 from llmtop.engine.analysis.report_format import Phase, Roofline, Serving
 from llmtop.engine.analysis.roofline import GRADES, grade_of
 from llmtop.engine.analysis.totals import known_sum, ratio
@@ -132,7 +133,7 @@ def polled_notes(header: Header, readings: Sequence[Reading]) -> list[str]:
     notes = []
     if counted.generation_ns and not any(each.decoded_tokens for each in progress_in(readings)):
         notes.append("Decode is the speed of one request by the server's counters, and not the sum over its slots.")
-    if header.engine.name in ("llama.cpp", "Ollama"):
+    if uses_ggml(header.engine.name):
         notes.append("llama-server may round its counters to six digits, so totals are exact only below a million.")
         if counted.cached_tokens is None:
             notes.append("This build has no counter of cached tokens, so its reuse of the cache is not totalled.")

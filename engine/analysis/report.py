@@ -96,7 +96,11 @@ def speed_notes(header: Header, steps: dict[str, list[Step]], report: Report) ->
             f"No vector kernel reads the weight type of {', '.join(general)}: these took the slow, general path."
         )
     if not header.engine.tracing_is_free:
-        slowed = [name for name, some in steps.items() if some and undisturbed(header, some)[0].stage_ns is not None]
+        slowed = [
+            name
+            for name, some in steps.items()
+            if some and all(step.stage_ns is not None for step in undisturbed(header, some))
+        ]
         notes.append(
             f"Stages come from {counted(report.decode.traced_tokens, 'traced token')}, speeds from the others."
         )

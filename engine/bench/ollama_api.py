@@ -1,6 +1,5 @@
 """A client for the API of Ollama, by default of the one that OLLAMA_HOST names."""
 
-import ipaddress
 import logging
 import os
 import re
@@ -12,14 +11,13 @@ from typing import Annotated, Any, NamedTuple
 import httpx
 import msgspec
 
-from llmtop.engine.bench.time_limit import within
-from llmtop.engine.common.errors import EngineError
+from llmtop.engine.common.errors import EngineError, InputError
 from llmtop.engine.common.redaction import redacted
+from llmtop.engine.servers.http import Client, Unanswered, Unreachable
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_PORT = 11434
-MAX_ANSWER_BYTES = 64 << 20
 MAX_QUOTED = 200  # characters of Ollama's own error message
 
 
@@ -91,31 +89,16 @@ def address() -> str:
     return f"{parts.scheme}://{name}{parts.path.rstrip('/')}"
 
 
-def is_loopback(host: str) -> bool:
-    """Says whether a host name or an address means this machine."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def open_client() -> httpx.Client:
-    """Returns a client for the Ollama at OLLAMA_HOST. A proxy is never used for this machine."""
-    try:
-        url = httpx.URL(address())
-        return httpx.Client(base_url=url, trust_env=not is_loopback(url.host))
-    except (ValueError, httpx.InvalidURL, ImportError) as error:  # a SOCKS proxy needs a further package
-        raise EngineError(f"Cannot connect to Ollama: {error}. Check OLLAMA_HOST and the proxy's settings.") from None
-
-
 class OllamaApi:
     """Sends requests that share one time limit, until that is renewed."""
 
     def __init__(self, timeout: float, url: str | None = None, key: str | None = None) -> None:
         self.timeout = timeout
         self.deadline = time.perf_counter() + timeout
-        self.client = httpx.Client(base_url=url, trust_env=False) if url else open_client()
-        self.unsent_key = key  # until the server asks for it
+        try:
+            self.client = Client(url or address(), key)
+        except ValueError as error:
+            raise EngineError(f"Cannot connect to Ollama: {error}. Check OLLAMA_HOST.") from None
 
     def renew_deadline(self) -> None:
         """Gives the requests from now on the whole time limit again."""
@@ -124,45 +107,30 @@ class OllamaApi:
     def call(self, endpoint: str, body: dict[str, Any] | None = None) -> Reply:
         """Sends one request, and reads its answer until the deadline."""
         logger.info("Asking Ollama for /api/%s", endpoint)
-        seconds = self.deadline - time.perf_counter()
+        start = time.perf_counter()
+        seconds = self.deadline - start
+        path = f"/api/{endpoint}"
         try:
             if seconds <= 0:
-                raise TimeoutError
-            return within(seconds, lambda: self.exchange(endpoint, body, seconds))
-        except (TimeoutError, httpx.ReadTimeout):
-            raise EngineError(f"Ollama took more than {self.timeout:g} s. Raise --timeout.") from None
-        except httpx.HTTPError as error:
-            raise EngineError(f"No answer from Ollama: {error}. Start `ollama serve`, or set OLLAMA_HOST.") from None
-
-    def exchange(self, endpoint: str, body: dict[str, Any] | None, seconds: float) -> Reply:
-        """Does the work of `call`. Hanging up after `seconds` makes Ollama stop generating."""
-        start = time.perf_counter()
-        first_seconds = 0.0
-        content = bytearray()
-        with self.client.stream("POST" if body else "GET", f"/api/{endpoint}", json=body, timeout=seconds) as response:
-            for chunk in response.iter_bytes():
-                if not content:
-                    first_seconds = time.perf_counter() - start
-                content += chunk
-                if time.perf_counter() > start + seconds:
-                    raise TimeoutError
-                if len(content) > MAX_ANSWER_BYTES:
-                    raise EngineError(f"Ollama's answer is over {MAX_ANSWER_BYTES >> 20} MB. Lower -n.")
-
-        if self.unsent_key and response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-            self.client.headers["Authorization"] = f"Bearer {self.unsent_key}"
-            self.unsent_key = None
-            return self.exchange(endpoint, body, seconds)
-        if not response.is_success:
+                raise self.client.unanswered(0)
+            status, content, first_byte_at = (
+                self.client.post(path, body, seconds) if body else self.client.get_within(path, seconds)
+            )
+        except InputError as error:
+            if isinstance(error, Unanswered) or time.perf_counter() > self.deadline:
+                raise EngineError(f"Ollama took more than {self.timeout:g} s. Raise --timeout.") from None
+            remedy = " Start `ollama serve`, or set OLLAMA_HOST." if isinstance(error, Unreachable) else ""
+            raise EngineError(f"No answer from Ollama. {error}{remedy}") from None
+        if not httpx.codes.is_success(status):
             text = redacted(content.decode(errors="replace"))[:MAX_QUOTED].strip()
-            raise EngineError(f"Ollama answered {response.status_code}: {text}")
+            raise EngineError(f"Ollama answered {status}: {text}")
         try:
             answer = msgspec.json.decode(content.strip().rpartition(b"\n")[2], type=Answer)
         except ValueError:
             raise EngineError(f"The answer to /api/{endpoint} is not Ollama's. Check its address.") from None
         if answer.error:
             raise EngineError(f"Ollama failed: {redacted(answer.error)[:MAX_QUOTED]}")
-        return Reply(answer, first_seconds)
+        return Reply(answer, first_byte_at - start)
 
     def loaded_models(self) -> list[LoadedModel]:
         """Returns what the server says of the models in memory."""
@@ -174,4 +142,4 @@ class OllamaApi:
 
     def close(self) -> None:
         """Closes the connection."""
-        self.client.close()
+        self.client.session.close()

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import subprocess
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +12,9 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
+from llmtop.engine.common.errors import InputError
 from llmtop.engine.servers.discovery import mapped_files
+from llmtop.engine.servers.help_text import output_of, parse_help
 
 logger = logging.getLogger(__name__)
 
@@ -93,20 +94,8 @@ def spellings_of(pid: int) -> tuple[str, ...]:
 @lru_cache(maxsize=16)
 def flags_in_help(program: Path, _modified_ns: int) -> tuple[str, ...]:
     """List the changing flags in a program's --help. The file's time makes the cache miss after a rebuild."""
-    # With no device to see, a GPU build prints its help without taking memory from the running server.
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "GGML_DISABLE_VULKAN": "1"}
     try:
-        result = subprocess.run(
-            [program, "--help"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env=environment,
-            timeout=HELP_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
+        listed = parse_help(output_of([str(program), "--help"], HELP_SECONDS))
+    except InputError:
         return ()
-    # A flag that was removed may still be listed, with a remark that says so.
-    lines = [line for line in result.stdout.decode(errors="replace").splitlines() if "removed" not in line]
-    listed = set(re.findall(r"--[a-z][a-z-]+", "\n".join(line for line in lines if line.startswith("-"))))
     return tuple(flag for flag in CHANGING_FLAGS if flag in listed)

@@ -12,8 +12,8 @@ from typing import Self
 
 import psutil
 
-from llmtop.engine.common.public_flags import (
-    BY_PROGRAM,
+from llmtop.engine.adapters import llama_server, of_program
+from llmtop.engine.adapters.public_flags import (
     FLAG,
     OF_ANY_PROGRAM,
     is_private,
@@ -23,7 +23,6 @@ from llmtop.engine.common.public_flags import (
 )
 from llmtop.engine.common.redaction import MASK, hide, redacted
 
-KNOWN_PROGRAM = re.compile("|".join(BY_PROGRAM))
 KEY_NAME = re.compile(r"(api[-_]key|hf[-_]token|^-hft)$", re.IGNORECASE)
 # These programs change how another one runs, and then become it, with the same pid.
 WRAPPERS = {"env", "taskset", "numactl", "nice", "ionice", "chrt", "nohup", "stdbuf"}
@@ -105,7 +104,7 @@ def unwrapped(words: Sequence[str], environment: Mapping[str, str]) -> tuple[Seq
         if assignment := ASSIGNMENT.fullmatch(word):
             variables[assignment["name"]] = assignment["value"]
         elif path := shutil.which(word, path=variables.get("PATH")):
-            if KNOWN_PROGRAM.search(Path(path).name):
+            if of_program(Path(path).name):
                 return words[place:], variables
             if Path(path).name not in WRAPPERS:  # The words after it are its own, and may be private.
                 break
@@ -114,7 +113,7 @@ def unwrapped(words: Sequence[str], environment: Mapping[str, str]) -> tuple[Seq
 
 def variables_of(path: str, environment: Mapping[str, str]) -> dict[str, str]:
     """Pick the variables that stand for flags. Ollama's bear only on Ollama, and on the runners in its folder."""
-    prefixes = ("LLAMA_ARG_", "OLLAMA_") if "ollama" in path.lower() else ("LLAMA_ARG_",)
+    prefixes = (of_program(path.lower()) or llama_server.ADAPTER).variable_prefixes
     return {
         name: public_value(name, value, OF_ANY_PROGRAM)
         for name, value in environment.items()
@@ -135,7 +134,7 @@ class CommandLine:
         """Read a command's words and variables. Bytes that are not UTF-8 are replaced, so JSON can hold the rest."""
         program = Path(words[0]).name.encode(errors="replace").decode() if words else "the program"
         hide_keys(words, environment)
-        if not KNOWN_PROGRAM.search(program):
+        if not of_program(program):
             return cls(program, folder=folder)
         public = public_flags_of(program)
         flags = variables_of(words[0], environment)
@@ -151,7 +150,7 @@ class CommandLine:
             words = process.cmdline()
         except psutil.Error:
             return None
-        if known_as and words and not KNOWN_PROGRAM.search(Path(words[0]).name):  # renamed, or run by Python
+        if known_as and words and not of_program(Path(words[0]).name):  # renamed, or run by Python
             words[0] = known_as
         environment: Mapping[str, str] = {}
         folder = Path()
@@ -167,9 +166,8 @@ class CommandLine:
     @property
     def engine(self) -> str:
         """What computes in this process."""
-        if "ollama" in self.program:
-            return "Ollama"
-        return "llama.cpp" if "llama" in self.program else "ggml"
+        adapter = of_program(self.program)
+        return adapter.engine if adapter else "ggml"
 
     @property
     def is_llama_bench(self) -> bool:

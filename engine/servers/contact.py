@@ -6,9 +6,10 @@ from typing import NamedTuple
 import httpx
 import psutil
 
+from llmtop.engine.adapters import ADAPTERS, ALL_NAMES
+from llmtop.engine.adapters.adapter import Adapter
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.servers.discovery import (
-    Kind,
     Server,
     find_servers,
     has_library,
@@ -18,7 +19,7 @@ from llmtop.engine.servers.discovery import (
 )
 from llmtop.engine.servers.http import Client, KeyNeeded, Unanswered, Unreachable, base_url
 from llmtop.engine.servers.llama_server import Props, says_loading
-from llmtop.engine.servers.metrics import kind_of_metrics
+from llmtop.engine.servers.metrics import has_metrics
 from llmtop.engine.servers.ollama import Version
 
 SECONDS_FOR_A_STRANGER = 3.0
@@ -40,10 +41,10 @@ class Contact(NamedTuple):
     @property
     def shows_requests(self) -> bool:
         """Whether polls can follow single requests, which takes a llama-server's /slots."""
-        if self.server.kind == "Ollama":
+        if self.server.api == "ollama":
             return self.server.pid is not None and has_llama_servers(self.version)
         has_no_slots = self.props is not None and self.props.endpoint_slots is False
-        return self.server.kind == "llama-server" and not has_no_slots
+        return self.server.api == "slots" and not has_no_slots
 
 
 def choose_server(target: str | None) -> Server:
@@ -52,7 +53,7 @@ def choose_server(target: str | None) -> Server:
         servers = find_servers()
         if not servers:
             remedy = "Give a server's URL, or start one with: llmtop run -- llama-server -m model.gguf"
-            raise InputError(f"No llama-server, Ollama, vLLM or SGLang runs on this machine. {remedy}")
+            raise InputError(f"No {ALL_NAMES} runs on this machine. {remedy}")
         if len(servers) > 1:
             listed = "; ".join(server.title for server in servers)
             raise InputError(f"Several servers run here: {listed}. Choose one, as in: llmtop attach {servers[0].pid}")
@@ -92,26 +93,27 @@ def greet(server: Server, key: str | None) -> Contact:
     if server.url is None:
         return Contact(server)
     client = Client(server.url, key)
-    if server.kind is None:
+    if server.adapter is None:
         return identify(server, client)
     with suppress(Unanswered, Unreachable):  # Its process is there, so it is busy or just starting.
-        return ask_as(server.kind, server, client, SECONDS_FOR_A_KNOWN_SERVER) or Contact(server, has_metrics=False)
+        return ask_as(server.adapter, server, client, SECONDS_FOR_A_KNOWN_SERVER) or Contact(server, has_metrics=False)
     return Contact(server)
 
 
-def ask_as(kind: Kind, server: Server, client: Client, seconds: float) -> Contact | None:
-    """Put the question that a server of one kind would answer. vLLM's and SGLang's are the same."""
-    if kind == "llama-server":
+def ask_as(adapter: Adapter, server: Server, client: Client, seconds: float) -> Contact | None:
+    """Put the question that a server of one kind would answer."""
+    server = server._replace(kind=adapter.name)
+    if adapter.api == "slots":
         answer = client.get_within("/props", seconds)
         if props := answer.json(Props):
             find_endpoints(props, client)
-            return Contact(server._replace(kind=kind), props.build_info, props, props.endpoint_metrics)
-        return Contact(server._replace(kind=kind)) if says_loading(answer) else None
-    if kind == "Ollama":
+            return Contact(server, props.build_info, props, props.endpoint_metrics)
+        return Contact(server) if says_loading(answer) else None
+    if adapter.api == "ollama":
         told = client.get_within("/api/version", seconds).json(Version)
-        return Contact(server._replace(kind=kind), told.version) if told else None
-    found = kind_of_metrics(client.get_within("/metrics", seconds).body)
-    return Contact(server._replace(kind=found), has_metrics=True) if found in ("vLLM", "SGLang") else None
+        return Contact(server, told.version) if told else None
+    is_its_own = adapter.metrics and has_metrics(client.get_within("/metrics", seconds).body, adapter.metrics)
+    return Contact(server, has_metrics=True) if is_its_own else None
 
 
 def find_endpoints(props: Props, client: Client) -> None:
@@ -131,11 +133,10 @@ def is_on(path: str, client: Client) -> bool:
 
 def identify(server: Server, client: Client) -> Contact:
     """Ask an address as each kind of server in turn. If none fits, raise an error that says what is there."""
-    kinds: tuple[Kind, ...] = ("llama-server", "Ollama", "vLLM")
     refusal = None
-    for kind in kinds:
+    for adapter in ADAPTERS:
         try:
-            if contact := ask_as(kind, server, client, SECONDS_FOR_A_STRANGER):
+            if contact := ask_as(adapter, server, client, SECONDS_FOR_A_STRANGER):
                 return contact
         except KeyNeeded as error:  # SGLang guards every path but /metrics and /health.
             refusal = error
@@ -147,8 +148,9 @@ def identify(server: Server, client: Client) -> Contact:
             f"{server.url} redirects elsewhere, and llmtop does not follow. Give the server's own address."
         )
     what = "a web page" if front.body.lstrip()[:1] == b"<" else "a server"
-    remedy = "Check the port. SGLang needs --enable-metrics"
-    raise InputError(f"{server.url} is {what}, but no llama-server, Ollama, vLLM or SGLang. {remedy}.")
+    hidden = [adapter for adapter in ADAPTERS if adapter.api == "metrics" and adapter.metrics_flag]
+    remedy = ". ".join(["Check the port", *(f"{adapter.name} needs {adapter.metrics_flag}" for adapter in hidden)])
+    raise InputError(f"{server.url} is {what}, but no {ALL_NAMES}. {remedy}.")
 
 
 def blind_spots(contact: Contact, *, is_probed: bool, could_have_stages: bool) -> list[str]:
@@ -163,17 +165,18 @@ def blind_spots(contact: Contact, *, is_probed: bool, could_have_stages: bool) -
         notes.append("It is another user's process, so its variables, libraries and probe cannot be seen. Use sudo.")
     if server.url is None and server.kind:
         notes.append("Its port cannot be found, as in a container, so only its process is watched. Give its URL.")
-    if is_probed:
+    adapter = server.adapter
+    if is_probed or adapter is None:
         return notes
-    if server.kind == "llama-server" and server.url:
+    if adapter.api == "slots" and server.url:
         notes += blind_spots_of_llama_server(contact)
-    if server.kind in ("vLLM", "SGLang") and contact.has_metrics is False:
-        notes.append("It gives no /metrics, so only its process is watched. SGLang needs --enable-metrics.")
-    if server.kind == "Ollama" and not contact.shows_requests:
+    if adapter.api == "metrics" and contact.has_metrics is False:
+        remedy = f" {adapter.name} needs {adapter.metrics_flag}." if adapter.metrics_flag else ""
+        notes.append(f"It gives no /metrics, so only its process is watched.{remedy}")
+    if adapter.api == "ollama" and not contact.shows_requests:
         notes.append("This Ollama tells nobody of its requests, so there are no speeds from outside.")
-    if could_have_stages and server.kind in ("llama-server", "Ollama"):
-        command = "ollama serve" if server.kind == "Ollama" else "llama-server ..."
-        notes.append(f"For the time of each stage, start it with: llmtop run -- {command}")
+    if could_have_stages and adapter.probe_command:
+        notes.append(f"For the time of each stage, start it with: llmtop run -- {adapter.probe_command}")
     return notes
 
 

@@ -5,34 +5,35 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import dropwhile
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import psutil
 
+from llmtop.engine.adapters import BY_NAME, PYTHON, llama_server, started_by
+from llmtop.engine.adapters.adapter import Adapter, Api
 from llmtop.engine.servers.commands import CommandLine
 from llmtop.engine.servers.sockets import listening_urls, ownerless_urls
 
-Kind = Literal["llama-server", "Ollama", "vLLM", "SGLang"]
-DEFAULT_PORTS: dict[Kind, tuple[int, ...]] = {
-    "llama-server": (9931, 8080),
-    "Ollama": (11434,),
-    "vLLM": (8000,),
-    "SGLang": (30000,),
-}
 URL_PATH = re.compile(r"/[\w./~-]*", re.ASCII)
 PORT = re.compile(r"[0-9]{1,5}")
-PYTHON = re.compile(r"python[\d.]*")
 
 
 class Server(NamedTuple):
     """A server that can be watched. It has a pid or a URL, or both."""
 
-    kind: Kind | None  # None for another program, which may hold the probe
+    kind: str | None  # an adapter's name; None for another program, which may hold the probe
     pid: int | None
     url: str | None
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return BY_NAME.get(self.kind or "")
+
+    @property
+    def api(self) -> Api | None:
+        return self.adapter.api if self.adapter else None
 
     @property
     def title(self) -> str:
@@ -41,26 +42,10 @@ class Server(NamedTuple):
         return f"{self.kind or 'a program'} ({', '.join(filter(None, where))})"
 
 
-def kind_of(words: Sequence[str]) -> Kind | None:
-    """Tell a server by how it was started. Only the program counts, and not a wrapper that names it."""
-    if not words:
-        return None
-    program = Path(words[0]).name.lower().removesuffix(".exe")
-    arguments = list(words[1:])
-    if PYTHON.fullmatch(program):
-        after_options = list(dropwhile(lambda word: word.startswith("-"), arguments))
-        script, *arguments = after_options or [""]
-        program = Path(script).name
-    verb = arguments[0] if arguments else ""
-    if program.startswith(("llama-server", "llamafile")) or (program == "llama" and verb in ("serve", "server")):
-        return "llama-server"
-    if program == "ollama" and verb in ("serve", "start"):
-        return "Ollama"
-    if (program == "vllm" and verb == "serve") or program.startswith("vllm.entrypoints."):
-        return "vLLM"
-    if (program == "sglang" and verb == "serve") or program == "sglang.launch_server":
-        return "SGLang"
-    return None
+def kind_of(words: Sequence[str]) -> str | None:
+    """Give the name of the server that these words start."""
+    adapter = started_by(words)
+    return adapter.name if adapter else None
 
 
 def mapped_files(pid: int) -> set[str]:
@@ -94,12 +79,12 @@ def word_after(flag: str, words: Sequence[str]) -> str:
     return value
 
 
-def expected_ports(words: Sequence[str], kind: Kind | None) -> tuple[int, ...]:
+def expected_ports(words: Sequence[str], kind: str | None) -> tuple[int, ...]:
     """Give the port that a command line asks for, or else those that its kind of server uses by default."""
     asked = word_after("--port", words)
     if PORT.fullmatch(asked):
         return (int(asked),)
-    return DEFAULT_PORTS[kind] if kind else ()
+    return BY_NAME[kind].ports if kind else ()
 
 
 def socket_url(process: psutil.Process, ports: Sequence[int]) -> str | None:
@@ -114,7 +99,7 @@ def socket_url(process: psutil.Process, ports: Sequence[int]) -> str | None:
     return own[0] if own else None
 
 
-def url_of(process: psutil.Process, kind: Kind | None) -> str | None:
+def url_of(process: psutil.Process, kind: str | None) -> str | None:
     """Give the address of a process's own listening socket, with the scheme and the prefix that its flags set."""
     words = process.cmdline()
     url = socket_url(process, expected_ports(words, kind))
@@ -130,7 +115,7 @@ def server_of(process: psutil.Process) -> Server:
     """Describe one process, whether or not it is a server."""
     kind = kind_of(process.cmdline())
     if kind is None and is_renamed_llama_server(process):
-        kind = "llama-server"
+        kind = llama_server.ADAPTER.name
     return Server(kind, process.pid, url_of(process, kind) if kind else None)
 
 
@@ -178,7 +163,7 @@ def runners_of(pid: int) -> list[psutil.Process]:
     runners = []
     with suppress(psutil.Error):
         for child in psutil.Process(pid).children():
-            command = CommandLine.of_process(child.pid, "llama-server")
+            command = CommandLine.of_process(child.pid, llama_server.ADAPTER.name)
             if command and (command.value("-m", "--model", "-hf", "--hf-repo")):
                 runners.append(child)
     return runners

@@ -1,8 +1,10 @@
-"""Reads from a server over HTTP. It has only GET, so it cannot ask for a completion or a model."""
+"""Talks to a server over HTTP. Whatever only watches a server uses GET alone, which asks for no work."""
 
 import re
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
@@ -41,6 +43,7 @@ class Answer(NamedTuple):
 
     status: int
     body: bytes
+    first_byte_at: float = 0.0  # of the body, by `time.perf_counter`
 
     def json(self, shape: type[T]) -> T | None:
         """Give the body if it is a success and has this shape. Fields that the shape lacks are never built."""
@@ -92,14 +95,28 @@ class Client:
         self.session = httpx.Client(headers=headers, transport=transport, trust_env=False)
 
     def get_within(self, path: str, seconds: float) -> Answer:
-        """Ask for a path, with a limit on the whole answer. HTTP clients limit only the wait for each next byte."""
-        thread = ThreadPoolExecutor(1)
+        """Ask for a path, with a limit on the whole answer."""
+        return self.within(seconds, lambda: self.get(path, seconds))
+
+    def post(self, path: str, body: object, seconds: float) -> Answer:
+        """Send JSON, with a limit on the whole answer. Hanging up then makes a server stop generating."""
+        return self.within(seconds, lambda: self.ask(path, seconds, body))
+
+    def within(self, seconds: float, request: Callable[[], Answer]) -> Answer:
+        """HTTP clients limit only the wait for each next byte. An endless request does not keep llmtop from exiting."""
+        future: Future[Answer] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(request())
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
         try:
-            return thread.submit(self.get, path, seconds).result(seconds + GRACE_SECONDS)
+            return future.result(seconds + GRACE_SECONDS)
         except TimeoutError:
             raise self.unanswered(seconds) from None
-        finally:
-            thread.shutdown(wait=False)
 
     def unanswered(self, seconds: float) -> Unanswered:
         """Make the error for a server that stayed silent for some seconds."""
@@ -108,27 +125,32 @@ class Client:
 
     def get(self, path: str, seconds: float = PATIENT_SECONDS) -> Answer:
         """Ask for a path. `seconds` limits the wait for each part of the answer."""
+        return self.ask(path, seconds, None)
+
+    def ask(self, path: str, seconds: float, body: object) -> Answer:
+        """Make a request, and repeat it with the key if the server asks for that."""
         try:
             if self.key and not self.was_asked_for_key:
                 with suppress(KeyNeeded):
-                    return self.send(path, seconds, None)
+                    return self.send(path, seconds, body, None)
                 self.was_asked_for_key = True
-            return self.send(path, seconds, self.key)
+            return self.send(path, seconds, body, self.key)
         except Unreachable:
             self.was_asked_for_key = False  # Whatever listens there next may be another program.
             raise
 
-    def send(self, path: str, seconds: float, key: str | None) -> Answer:
+    def send(self, path: str, seconds: float, body: object, key: str | None) -> Answer:
         """Make one request, with this key or with none."""
         headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
         timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
+        method = "GET" if body is None else "POST"
         try:
-            with self.session.stream("GET", self.url + path, headers=headers, timeout=timeout) as response:
+            with self.session.stream(method, self.url + path, json=body, headers=headers, timeout=timeout) as response:
                 if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
                     cause = "refuses the API key" if key else "needs an API key"
                     remedy = "Give its key with --api-key or LLMTOP_API_KEY"
                     raise KeyNeeded(f"{self.url} {cause} ({response.status_code}). {remedy}.")
-                return Answer(response.status_code, self.read_body(response))
+                return self.read(response, BODY_SECONDS if body is None else seconds)
         except httpx.ReadTimeout:
             raise self.unanswered(seconds) from None
         except (httpx.ConnectError, httpx.ConnectTimeout, UnicodeError) as error:
@@ -138,15 +160,17 @@ class Client:
                 f"{self.url} does not speak HTTP, or hung up. Check the port, and http or https."
             ) from None
 
-    def read_body(self, response: httpx.Response) -> bytes:
+    def read(self, response: httpx.Response, seconds: float) -> Answer:
         """Read an answer to its end, unless it is too large or too slow to be a model server's."""
-        deadline = time.monotonic() + BODY_SECONDS
+        deadline = time.monotonic() + seconds
+        first_byte_at = 0.0
         body = bytearray()
         for piece in response.iter_raw():
+            first_byte_at = first_byte_at or time.perf_counter()
             body += piece
             if len(body) > MOST_BYTES or time.monotonic() > deadline:
-                limits = f"{MOST_BYTES >> 20} MB or {BODY_SECONDS:g} s"
+                limits = f"{MOST_BYTES >> 20} MB or {seconds:g} s"
                 raise InputError(
                     f"{self.url} gives an answer of over {limits}, as no model server does. Check the port."
                 )
-        return bytes(body)
+        return Answer(response.status_code, bytes(body), first_byte_at)

@@ -9,6 +9,7 @@ import httpx
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from llmtop.engine.adapters.llama_server import METRICS
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.header import ModelLoaded
 from llmtop.engine.records.readings import ServerCounters
@@ -89,7 +90,7 @@ class LlamaPoller:
         self.sight: ProbeSight | None = None  # if there is a probe inside
         self.probed_running = 0  # the requests that the probe sees
         self.in_flight: InFlight[Poll] = InFlight()
-        self.growth = CounterGrowth("llama-server", starts_from_zero=is_new)
+        self.growth = CounterGrowth(METRICS, starts_from_zero=is_new)
         self.state: State | None = None
         self.props: Props | None = None
         self.model: OutsideModel | None = None
@@ -203,7 +204,7 @@ class LlamaPoller:
     def ask_metrics(self) -> Scrape | None:
         answer = self.client.get("/metrics" + self.query)
         self.has_metrics = answer.status != httpx.codes.NOT_IMPLEMENTED
-        return parse_metrics(answer.body, "llama-server") if answer.status == httpx.codes.OK else None
+        return parse_metrics(answer.body, METRICS) if answer.status == httpx.codes.OK else None
 
     def poll(self, *, is_at_work: bool, seconds: float) -> list[Record]:
         self.work_is_unseen = self.work_is_unseen or is_at_work

@@ -1,4 +1,4 @@
-"""Reads the Prometheus metrics of llama-server, vLLM and SGLang."""
+"""Reads the Prometheus metrics of a server."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,81 +6,15 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from llmtop.engine.adapters.adapter import MetricNames
 from llmtop.engine.records.readings import Counted
-from llmtop.engine.servers.discovery import Kind
 
 # Larger numbers come only from a faulty server, and would not fit into a record.
 LARGEST_COUNT = 1 << 62
 LARGEST_SAMPLE = 1e15
 # SGLang's ranks that share a batch can each report it.
 RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
-PREFIXES: dict[Kind, str] = {"llama-server": "llamacpp:", "vLLM": "vllm:", "SGLang": "sglang:"}
 Series = frozenset[tuple[str, str]]  # the labels of a sample
-
-
-class Names(NamedTuple):
-    """What one server calls its metrics, without their prefix. Of several names for a thing, the first found counts."""
-
-    counters: Mapping[str, tuple[str, ...]]  # by the field of `Counted`; those of times are in seconds
-    running: tuple[str, ...]
-    queued: tuple[str, ...]
-    cache_use: tuple[str, ...] = ()
-    decoded: tuple[str, ...] = ()  # a counter that grows with each token, and not only when a request ends
-    prompts_hold_cached: bool = False  # its count of prompt tokens includes the cached ones
-
-
-NAMES: dict[Kind, Names] = {
-    "llama-server": Names(
-        counters={
-            "prompt_tokens": ("prompt_tokens_total",),
-            "cached_tokens": ("prompt_tokens_cached_total",),
-            "generated_tokens": ("tokens_predicted_total",),
-            "drafted_tokens": ("spec_decode_num_draft_tokens_total",),
-            "accepted_tokens": ("spec_decode_num_accepted_tokens_total",),
-            "drafts": ("spec_decode_num_drafts_total",),
-            "prompt_ns": ("prompt_seconds_total",),
-            "generation_ns": ("tokens_predicted_seconds_total",),
-        },
-        running=("requests_processing",),
-        queued=("requests_deferred",),
-    ),
-    "vLLM": Names(
-        counters={
-            "requests": ("time_to_first_token_seconds_count",),
-            "prompt_tokens": ("prompt_tokens_total",),
-            "cached_tokens": ("prefix_cache_hits_total",),
-            "generated_tokens": ("generation_tokens_total",),
-            "drafted_tokens": ("spec_decode_num_draft_tokens_total",),
-            "accepted_tokens": ("spec_decode_num_accepted_tokens_total",),
-            "drafts": ("spec_decode_num_drafts_total",),
-            "prompt_ns": ("request_prefill_time_seconds_sum",),
-            "generation_ns": ("inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum"),
-            "first_token_ns": ("time_to_first_token_seconds_sum",),
-            "queue_ns": ("request_queue_time_seconds_sum",),
-        },
-        running=("num_requests_running",),
-        queued=("num_requests_waiting",),
-        cache_use=("kv_cache_usage_perc", "gpu_cache_usage_perc"),
-        decoded=("generation_tokens_total",),
-        prompts_hold_cached=True,
-    ),
-    "SGLang": Names(
-        counters={
-            "requests": ("time_to_first_token_seconds_count",),
-            "prompt_tokens": ("prompt_tokens_total",),
-            "cached_tokens": ("cached_tokens_total",),
-            "generated_tokens": ("generation_tokens_total",),
-            "generation_ns": ("inter_token_latency_seconds_sum",),
-            "first_token_ns": ("time_to_first_token_seconds_sum",),
-            "queue_ns": ("queue_time_seconds_sum",),
-        },
-        running=("num_running_reqs",),
-        queued=("num_queue_reqs",),
-        cache_use=("token_usage",),
-        decoded=("realtime_tokens_total/decode",),
-        prompts_hold_cached=True,
-    ),
-}
 
 
 class Scrape(NamedTuple):
@@ -94,9 +28,9 @@ class Scrape(NamedTuple):
     decoded: float | None = None
 
 
-def kind_of_metrics(body: bytes) -> Kind | None:
-    """Tell a server by the prefix of its metrics."""
-    return next((kind for kind, prefix in PREFIXES.items() if b"\n" + prefix.encode() in b"\n" + body), None)
+def has_metrics(body: bytes, names: MetricNames) -> bool:
+    """Tell whether an answer of /metrics is that of one kind of server."""
+    return b"\n" + names.prefix.encode() in b"\n" + body
 
 
 def place_of(name: str, labels: Mapping[str, str]) -> tuple[str, Series]:
@@ -124,11 +58,10 @@ def read_samples(body: bytes, prefix: str) -> tuple[dict[str, dict[Series, float
     return values, model
 
 
-def parse_metrics(body: bytes, kind: Kind) -> Scrape | None:
+def parse_metrics(body: bytes, names: MetricNames) -> Scrape | None:
     """Sum each metric over its labels. Give None for text that holds none of this server's metrics."""
-    names = NAMES[kind]
     try:
-        values, model = read_samples(body, PREFIXES[kind])
+        values, model = read_samples(body, names.prefix)
     except (ValueError, IndexError):
         return None
     if not values:
@@ -154,9 +87,9 @@ def parse_metrics(body: bytes, kind: Kind) -> Scrape | None:
 class CounterGrowth:
     """Turns totals into their growth, across restarts."""
 
-    def __init__(self, kind: Kind, *, starts_from_zero: bool) -> None:
+    def __init__(self, names: MetricNames, *, starts_from_zero: bool) -> None:
         """The counters of a server that began after llmtop did count from zero, and others from the first scrape."""
-        self.prompts_hold_cached = NAMES[kind].prompts_hold_cached
+        self.prompts_hold_cached = names.prompts_hold_cached
         self.totals: dict[str, float] | None = {} if starts_from_zero else None
         self.grown: dict[str, float] = {}
 

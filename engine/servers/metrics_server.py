@@ -3,13 +3,13 @@
 import logging
 from typing import NamedTuple
 
+from llmtop.engine.adapters.adapter import Adapter
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
 from llmtop.engine.records.header import ModelLoaded
 from llmtop.engine.records.readings import PolledProgress, ServerCounters
 from llmtop.engine.records.recording import Record
 from llmtop.engine.servers.commands import CommandLine
-from llmtop.engine.servers.discovery import Kind
 from llmtop.engine.servers.http import Client, Unanswered
 from llmtop.engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
 from llmtop.engine.servers.models import LONGEST_NAME, OutsideModel
@@ -29,13 +29,17 @@ class Poll(NamedTuple):
 class MetricsPoller:
     """These servers do not sleep by themselves, so they are polled all the time."""
 
-    def __init__(self, client: Client, kind: Kind, command: CommandLine, numbering: Numbering, *, is_new: bool) -> None:
+    def __init__(
+        self, client: Client, adapter: Adapter, command: CommandLine, numbering: Numbering, *, is_new: bool
+    ) -> None:
         self.client = client
-        self.kind = kind
+        assert adapter.metrics is not None
+        self.names = adapter.metrics
+        self.kind = adapter.name
         self.command = command
         self.numbering = numbering
         self.in_flight: InFlight[Poll] = InFlight()
-        self.growth = CounterGrowth(kind, starts_from_zero=is_new)
+        self.growth = CounterGrowth(self.names, starts_from_zero=is_new)
         self.model: OutsideModel | None = None
         self.loaded: ModelLoaded | None = None
         self.latest: Poll | None = None
@@ -48,7 +52,7 @@ class MetricsPoller:
         except InputError as error:
             logger.info("%s", error)
             return Poll(self.numbering.now_ns(), None, is_unanswered=isinstance(error, Unanswered))
-        scrape = parse_metrics(body, self.kind)
+        scrape = parse_metrics(body, self.names)
         if scrape and not scrape.counters and scrape.running is None:  # It holds no metric that llmtop knows.
             scrape = None
         return Poll(self.numbering.now_ns(), scrape)

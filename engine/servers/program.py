@@ -17,6 +17,7 @@ from typing import IO
 
 import psutil
 
+from llmtop.engine.adapters import of_program, ollama
 from llmtop.engine.common.errors import EngineError, InputError
 from llmtop.engine.common.redaction import redacted
 from llmtop.engine.servers import interrupts, log_keeper
@@ -49,7 +50,7 @@ def why_no_probe(program: Path) -> str | None:
     """Say why the probe cannot reach into a program, if that shows before it starts."""
     if sys.platform != "linux":
         return "The probe needs Linux, so llmtop shows only what can be seen from outside."
-    if "ollama" in program.name:  # It has ggml inside, and loads the processor's backend as a library all the same.
+    if of_program(program.name) is ollama.ADAPTER:  # It has ggml inside, and loads its backends as libraries.
         return None
     if not holds_ggml(program):
         return None

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import psutil
 
+from llmtop.engine.adapters.llama_server import ADAPTER as LLAMA_SERVER
 from llmtop.engine.records.header import ModelLoaded
 from llmtop.engine.records.recording import Record
 from llmtop.engine.servers.announcer import Announcer
@@ -132,7 +133,7 @@ class Runners:
         is_new = self.was_started or self.looked_at is not None
         self.looked_at = time.monotonic()
         self.follow_the_server()
-        if self.server.kind == "Ollama" and self.announcer.ollama is None and self.server.url:
+        if self.server.api == "ollama" and self.announcer.ollama is None and self.server.url:
             self.announcer.ollama = OllamaList(Client(self.server.url, self.key), self.version)
         present = self.present_runners(seconds)
         gone = [key for key in self.by_key if key not in present]
@@ -167,7 +168,7 @@ class Runners:
             return dict.fromkeys(self.runners_elsewhere(seconds))
         if self.root is None or self.is_gone:
             return {}
-        if self.server.kind == "Ollama" or self.is_router:
+        if self.server.api == "ollama" or self.is_router:
             return {child.pid: child for child in runners_of(self.root.pid)}
         return {self.root.pid: self.root}
 
@@ -176,7 +177,7 @@ class Runners:
         if self.is_router:
             self.router_list = self.router_list or RouterList(Client(self.server.url or "", self.key))
             return self.router_list.refresh(seconds)
-        return [] if self.server.kind == "Ollama" else [""]
+        return [] if self.server.api == "ollama" else [""]
 
     def new_runner(self, key: int | str, process: psutil.Process | None, *, is_new: bool) -> ModelRunner:
         """Make a runner. One elsewhere is polled at once, and one on this machine when it listens."""
@@ -190,7 +191,7 @@ class Runners:
             return runner
         if self.announcer.ollama:
             self.announcer.ollama.residents = []  # The list may still show the runner that this one replaces.
-        kind = None if self.server.kind == "Ollama" else self.server.kind
+        kind = None if self.server.api == "ollama" else self.server.kind
         return ModelRunner(process, command_of(Server(kind, process.pid, None)), is_new)
 
     def connect(self, runner: ModelRunner) -> None:
@@ -200,8 +201,8 @@ class Runners:
         with suppress(psutil.Error):
             if runner.process is self.root:
                 server = self.server
-            elif self.is_router or kind_of(runner.process.cmdline()) == "llama-server":
-                server = Server("llama-server", runner.process.pid, url_of(runner.process, "llama-server"))
+            elif self.is_router or kind_of(runner.process.cmdline()) == LLAMA_SERVER.name:
+                server = Server(LLAMA_SERVER.name, runner.process.pid, url_of(runner.process, LLAMA_SERVER.name))
             else:
                 return
             if server.url and server.kind:
@@ -210,9 +211,9 @@ class Runners:
     def new_poller(self, runner: ModelRunner, server: Server) -> Poller:
         """Make the poller that suits a runner's kind of server."""
         # A router's children inherit a key that it has from its environment. Ollama's have none.
-        client = Client(server.url or "", None if self.server.kind == "Ollama" else self.key)
-        if server.kind in ("vLLM", "SGLang"):
-            return MetricsPoller(client, server.kind, runner.command, self.numbering, is_new=runner.is_new)
+        client = Client(server.url or "", None if self.server.api == "ollama" else self.key)
+        if server.adapter and server.api == "metrics":
+            return MetricsPoller(client, server.adapter, runner.command, self.numbering, is_new=runner.is_new)
         poller = LlamaPoller(client, server.pid, runner.command, self.numbering, is_new=runner.is_new)
         poller.sight = ProbeSight(is_new=runner.is_new) if self.is_probed else None
         return poller

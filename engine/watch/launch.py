@@ -16,7 +16,7 @@ from llmtop.engine.probe.build import can_be_preloaded, probe_library
 from llmtop.engine.records.writer import check_destination
 from llmtop.engine.servers import interrupts
 from llmtop.engine.servers.commands import CommandLine, unwrapped
-from llmtop.engine.servers.discovery import Kind, Server, kind_of
+from llmtop.engine.servers.discovery import Server, kind_of
 from llmtop.engine.servers.program import Program, find_program, why_no_probe
 
 THREAD_FLAGS = ("-t", "--threads", "LLAMA_ARG_THREADS")
@@ -94,7 +94,7 @@ def measure_peaks_beforehand(command: CommandLine, progress: Progress) -> None:
 def work(
     link: Link,
     command: CommandLine,
-    kind: Kind | None,
+    kind: str | None,
     obstacle: str | None,
     record: Path | None,
     step_every: int,

@@ -70,12 +70,12 @@ class ServerProducer:
         server = subject.contact.server
         source = Source(
             kind="probe" if subject.is_probed else "server",
-            program=server.kind if server.kind in ("vLLM", "SGLang") else subject.command.program,
+            program=server.kind if server.api == "metrics" else subject.command.program,
             version=subject.contact.version[:LONGEST_NAME] or None,
             pid=server.pid,
             url=server.url,
         )
-        engine = server.kind if server.kind in ("vLLM", "SGLang", "Ollama") else subject.command.engine
+        engine = server.adapter.engine if server.adapter else subject.command.engine
         self.header = server_header(source, engine, features_of(subject), subject.notes)
         self.obeys: frozenset[type[Command]] = frozenset({Finish, StepDevices} if subject.is_probed else {Finish})
         self.finished = False

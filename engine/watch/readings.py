@@ -100,7 +100,7 @@ class ReadingTaker:
             counters.state = "gone"
         elif counters.state == "gone" and runners.server.pid:  # Its process is there, so it is not dead.
             counters.state = "unanswering"
-        if runners.server.kind == "Ollama":
+        if runners.server.api == "ollama":
             self.correct_for_ollama(counters, busiest)
         if counters.queued is None:
             counters.connections = self.count_clients(is_poll_pending=counters.state == "unanswering")

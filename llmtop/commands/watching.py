@@ -15,7 +15,7 @@ from llmtop.commands.reporting import (
     suggest_after_report,
     tell_verdicts,
 )
-from llmtop.engine.common.public_flags import LLAMA_BENCH, OLLAMA
+from llmtop.engine.adapters.public_flags import public_flags_of
 from llmtop.engine.servers import interrupts
 from llmtop.engine.session import Session
 from llmtop.options.groups import Gates, Looks, gate_options, group, looks_options, report_output_options
@@ -183,7 +183,7 @@ def report_words(session: Session, options: Watch) -> list[str]:
     flags = ["--redact"] if options.redact else []
     if session.program:
         command = list(session.program.command)
-        public = LLAMA_BENCH if any("llama-bench" in word for word in command) else OLLAMA
+        public = frozenset[str]().union(*(public_flags_of(Path(word).name) for word in command))
         is_public = public_words(command, public) == command
         return ["run", "--no-dashboard", *flags, "--", *command] if is_public else []
     header = session.header

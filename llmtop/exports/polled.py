@@ -1,5 +1,6 @@
 """The parts of a report on a server that was polled. What was not measured gets no line."""
 
+from llmtop.engine.adapters import uses_ggml
 from llmtop.engine.analysis.report_format import Report
 from llmtop.engine.analysis.wording import counted
 from llmtop.exports.document import Facts
@@ -38,7 +39,7 @@ def tokens_line(report: Report) -> str:
     totals = []
     if served.prompt_tokens:
         # Where llama-server has no counter of cached tokens, its prompt counter leaves them out.
-        lacks_cached = served.cached_tokens is None and report.engine in ("llama.cpp", "Ollama")
+        lacks_cached = served.cached_tokens is None and uses_ggml(report.engine)
         totals.append(f"{served.prompt_tokens:,} prompt{' (without cached ones)' if lacks_cached else ''}")
     if served.generated_tokens:
         totals.append(f"{served.generated_tokens:,} generated")

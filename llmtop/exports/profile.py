@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from llmtop.engine import __version__
+from llmtop.engine.adapters import uses_ggml
 from llmtop.engine.analysis.report_format import Hotspot, Phase, Report
 from llmtop.engine.analysis.wording import counted
 from llmtop.engine.common.redaction import shareable
@@ -63,7 +64,7 @@ def setup(report: Report) -> Facts:
 def known_settings(report: Report) -> str:
     """Only the probe measures a server's settings. From outside, all but the context stand in its flags."""
     settings = report.settings
-    if not settings.context or not report.models or report.engine in ("vLLM", "SGLang"):
+    if not settings.context or not report.models or (report.source.kind == "server" and not uses_ggml(report.engine)):
         return ""
     if report.source.kind == "server":
         return f"context {settings.context:,} for each request"

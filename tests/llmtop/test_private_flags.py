@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llmtop.engine.common.public_flags import LLAMA_CPP
+from llmtop.engine.adapters.llama_server import PUBLIC_FLAGS
 from llmtop.engine.records.descriptions import ModelInfo
 from llmtop.engine.records.header import ModelLoaded, Source
 from llmtop.engine.records.recording import Recording
@@ -63,4 +63,4 @@ def test_the_secrets_of_an_older_recording_reach_no_report_and_no_copy(tmp_path)
 
 def test_a_whole_command_is_written_without_secrets():
     command = "taskset -c 0 env PAT={0} sh -m m.gguf -t 4 --jinja {0} --auth {0} --new={0} --api-key {0} {0} -fa on"
-    assert public_words(command.format("sesame").split(), LLAMA_CPP) == command.format("***").split()
+    assert public_words(command.format("sesame").split(), PUBLIC_FLAGS) == command.format("***").split()

@@ -2,11 +2,11 @@
 
 import re
 
+from llmtop.engine.adapters import uses_ggml
 from llmtop.engine.analysis.devices import NOT_LOCAL_GPUS
 from llmtop.engine.analysis.findings.remedies import for_program
 from llmtop.engine.analysis.report_format import Device, Finding, Report
 
-ENGINES = ("llama.cpp", "Ollama")  # The numpy engine has no GPU code, and other servers work in unseen processes.
 # These draw in software or share the processor's memory, so moving a model to them often gains nothing.
 WEAK_GPUS = re.compile(
     r"llvmpipe|lavapipe|swiftshader|basic render|\bU?HD Graphics|Iris|Radeon(\(TM\))? Graphics", re.I
@@ -125,6 +125,6 @@ RULES = (gpu_unused, vram_spill, throttled)
 def find_gpu_faults(report: Report) -> list[Finding | None]:
     """Apply these rules, once a model of llama.cpp's has worked."""
     has_worked = report.decode.tokens or (report.symptoms and report.symptoms.busy_readings)
-    if report.engine not in ENGINES or not has_worked:
+    if not uses_ggml(report.engine) or not has_worked:  # Other engines have no GPU code, or work in unseen processes.
         return []
     return [rule(report) for rule in RULES]

@@ -5,13 +5,12 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from llmtop.engine.adapters import ADAPTERS, BY_NAME, ollama
 from llmtop.engine.bench.load.jobs import Job
 from llmtop.engine.bench.ollama_api import OllamaApi
 from llmtop.engine.bench.ollama_loan import Loan
-from llmtop.engine.bench.time_limit import within
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.settings import DEFAULT_BENCH_TIMEOUT
-from llmtop.engine.servers.discovery import Kind
 from llmtop.engine.servers.http import Client, Unanswered, base_url
 from llmtop.engine.servers.llama_server import Props
 from llmtop.engine.servers.ollama import Residents, Version
@@ -20,7 +19,7 @@ T = TypeVar("T")
 SECONDS_TO_ANSWER = 5.0
 NAMES_SHOWN = 8
 LONGEST_NAME = 80  # characters of a model's name in a message
-OWNERS: dict[str, Kind] = {"llamacpp": "llama-server", "vllm": "vLLM", "sglang": "SGLang"}
+OWNERS = {adapter.owner: adapter.name for adapter in ADAPTERS if adapter.owner}
 
 
 class ListedModel(Struct):
@@ -42,7 +41,7 @@ class Endpoint:
 
     url: str
     model: str
-    kind: Kind | None  # None for any other OpenAI-compatible server
+    kind: str | None  # None for any other OpenAI-compatible server
     speaks_ollama: bool = False  # its own API, and not OpenAI's
     key: str | None = None
     version: str = ""
@@ -93,8 +92,8 @@ def find_endpoint(
 
     def ask(path: str, shape: type[T]) -> T | None:
         try:
-            return within(seconds, lambda: client.get(path, seconds)).json(shape)
-        except (TimeoutError, Unanswered):
+            return client.get_within(path, seconds).json(shape)
+        except Unanswered:
             remedy = "Check the address and --timeout, or wait until it is less busy"
             raise InputError(f"{url} gave no whole answer to {path} in {seconds:g} s. {remedy}.") from None
 
@@ -102,14 +101,16 @@ def find_endpoint(
     offered = listing.data if listing and listing.data else []
     names = [entry.id for entry in offered]
     kind = OWNERS.get(offered[0].owned_by or "") if offered else None
-    if kind == "llama-server":
+    if kind and BY_NAME[kind].api == "slots":
         props = ask("/props", Props)
         build = props.build_info if props else ""
         return Endpoint(url, choose_model(url, names, [], model), kind, key=key, version=build)
     if kind is None and (version := ask("/api/version", Version)):
         residents = ask("/api/ps", Residents)
         loaded = [resident.name for resident in residents.models] if residents else []
-        endpoint = Endpoint(url, choose_model(url, names, loaded, model), "Ollama", key=key, version=version.version)
+        endpoint = Endpoint(
+            url, choose_model(url, names, loaded, model), ollama.ADAPTER.name, key=key, version=version.version
+        )
         wants_v1 = "/v1" in address.removeprefix(url)
         if residents:  # Other servers imitate parts of Ollama's API.
             endpoint.loan = Loan(OllamaApi(timeout, url, key), endpoint.model)

@@ -2,12 +2,13 @@
 
 import time
 
-import httpx
 import msgspec
 from msgspec import Struct
 
 from llmtop.engine.bench.text import SAMPLE_TEXT
 from llmtop.engine.bench.tune.server import Started, TrialFailed
+from llmtop.engine.common.errors import InputError
+from llmtop.engine.servers.http import Client
 
 PREFIX_LENGTHS = (60, 140, 220, 300, 380)  # in characters; each continues the one before in the cache
 CANDIDATES = 10
@@ -44,9 +45,9 @@ def ask_for_answers(server: Started, deadline: float) -> Answers:
         body = {"prompt": SAMPLE_TEXT[:length], "n_predict": 1, "temperature": 0, "n_probs": CANDIDATES}
         try:
             seconds = max(0.1, deadline - time.monotonic())
-            response = httpx.post(f"{server.url}/completion", json=body, timeout=seconds, trust_env=False)
-            positions = msgspec.json.decode(response.content, type=Completion).completion_probabilities
-        except (httpx.HTTPError, ValueError):
+            response = Client(server.url).post("/completion", body, seconds)
+            positions = msgspec.json.decode(response.body, type=Completion).completion_probabilities
+        except (InputError, ValueError):
             raise TrialFailed("it gave no answer to compare") from None
         candidates = positions[0].top_logprobs if positions else []
         answers.append({each.id: each.logprob for each in candidates if each.logprob is not None})

@@ -116,7 +116,7 @@ def neighbours_among(servers: Sequence[Server]) -> list[Neighbour]:
 
 def is_empty(server: Server, command: CommandLine) -> bool:
     """Tell whether a server without runners holds no model. A llama-server with only --help to print has none."""
-    if server.kind == "Ollama":
+    if server.api == "ollama":
         return True
     is_router = command.value("--models-dir", "--models-preset") is not None
     only_prints = command.value("--help", "--list-devices", "--version") is not None

@@ -12,10 +12,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, NamedTuple
 
-from llmtop.engine.bench.tune.usage import Command, Usage, without_own_variables
+from llmtop.engine.bench.tune.usage import Command, Usage
 from llmtop.engine.common.errors import InputError, LlmtopError
 from llmtop.engine.common.redaction import redacted
 from llmtop.engine.servers import interrupts
+from llmtop.engine.servers.help_text import without_own_variables
 from llmtop.engine.servers.http import Client
 from llmtop.engine.servers.llama_server import Props
 

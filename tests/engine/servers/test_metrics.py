@@ -3,6 +3,7 @@
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from llmtop.engine.adapters import llama_server, vllm
 from llmtop.engine.servers.metrics import CounterGrowth, parse_metrics
 from tests.attaching import Watching, listener, reply
 
@@ -76,11 +77,11 @@ def test_sglang_has_a_live_speed_and_its_ranks_and_priorities_count_once():
 
 @pytest.mark.parametrize("value", ["NaN", "+Inf", "-1", "9" * 400, "x", ""])
 def test_a_sample_that_is_no_count_is_left_out(value):
-    assert parse_metrics(f"vllm:generation_tokens_total {value}\n".encode(), "vLLM") is None
+    assert parse_metrics(f"vllm:generation_tokens_total {value}\n".encode(), vllm.METRICS) is None
 
 
 def test_counters_may_start_again_or_be_missing_from_a_scrape():
-    growth = CounterGrowth("llama-server", starts_from_zero=False)
+    growth = CounterGrowth(llama_server.METRICS, starts_from_zero=False)
     for total in [100, 130, None, 135, 4, 10]:
         growth.add({} if total is None else {"generated_tokens": total})
     assert growth.take().generated_tokens == 35 + 10

@@ -8,7 +8,8 @@ from llmtop.engine.bench.load.traffic import Level
 from llmtop.engine.bench.tune import axes
 from llmtop.engine.bench.tune.axes import Facts, Skipped
 from llmtop.engine.bench.tune.measuring import Goal
-from llmtop.engine.bench.tune.usage import Usage, parse_help, program_words
+from llmtop.engine.bench.tune.usage import Usage, program_words
+from llmtop.engine.servers.help_text import parse_help
 from llmtop.engine.servers.llama_server import Defaults, Props
 from tests.programs import find_llama_cpp
 

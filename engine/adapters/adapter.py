@@ -1,0 +1,41 @@
+"""All that llmtop knows about one server program."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+# How a server is asked: by llama-server's /props and /slots, by Ollama's /api and through its runners, or by /metrics.
+Api = Literal["slots", "ollama", "metrics"]
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+class MetricNames(NamedTuple):
+    """What a server calls its metrics, without their prefix. Of several names for a thing, the first found counts."""
+
+    prefix: str
+    counters: Mapping[str, tuple[str, ...]]  # by the field of `Counted`; those of times are in seconds
+    running: tuple[str, ...]
+    queued: tuple[str, ...]
+    cache_use: tuple[str, ...] = ()
+    decoded: tuple[str, ...] = ()  # a counter that grows with each token, and not only when a request ends
+    prompts_hold_cached: bool = False  # its count of prompt tokens includes the cached ones
+
+
+class Adapter(NamedTuple):
+    """How to recognise a server program, what to ask it, and what may be written down of it."""
+
+    name: str
+    engine: str  # what computes, as reports name it
+    word: str  # that the names of all its programs hold
+    started_as: str  # a pattern for the program's name and its first argument, with a space between them
+    ports: tuple[int, ...]  # that it listens on by default
+    api: Api
+    # Those that take a value which is no secret. A flag whose values are always small numbers needs no entry.
+    public_flags: frozenset[str]
+    variable_prefixes: tuple[str, ...] = ()  # of the variables that stand for its flags
+    metrics: MetricNames | None = None
+    metrics_flag: str | None = None  # without which it gives no /metrics
+    owner: str | None = None  # of its models in /v1/models. Such a server takes `ignore_eos` in a request.
+    probe_command: str | None = None  # to give to `llmtop run`, if the program uses ggml

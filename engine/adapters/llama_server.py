@@ -1,0 +1,59 @@
+"""llama.cpp's server. Its other programs take the same flags."""
+
+from llmtop.engine.adapters.adapter import Adapter, MetricNames, names
+
+PUBLIC_FLAGS = names("""
+    -m --model -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo -a --alias -mm --mmproj --lora --lora-scaled
+    --control-vector --chat-template-file --models-dir --models-preset --slot-save-path --media-path --host --port --rpc
+    -t --threads -tb --threads-batch -C --cpu-mask -Cb --cpu-mask-batch -Cr --cpu-range -Crb --cpu-range-batch --numa
+    -c --ctx-size -n --predict --n-predict -b --batch-size -ub --ubatch-size -np --parallel -cram --cache-ram
+    -fa --flash-attn -ctk --cache-type-k -ctv --cache-type-v -lm --load-mode -lzm --lazy-mode
+    -dev --device -ngl --gpu-layers --n-gpu-layers -sm --split-mode -ts --tensor-split -ot --override-tensor
+    -fit --fit -fitt --fit-target -fitc --fit-ctx --rope-scaling --rope-freq-base --yarn-orig-ctx
+    -s --seed --samplers --sampler-seq --sampling-seq --pooling --reasoning-format --reasoning-effort
+    -md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf --spec-type
+    -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft --spec-draft-type-v
+    -devd --device-draft --spec-draft-device -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl
+    -otd --override-tensor-draft --spec-draft-override-tensor -cd --ctx-size-draft
+    LLAMA_ARG_MODEL LLAMA_ARG_HF_REPO LLAMA_ARG_HF_FILE LLAMA_ARG_ALIAS LLAMA_ARG_MMPROJ LLAMA_ARG_MODELS_DIR
+    LLAMA_ARG_HOST LLAMA_ARG_RPC LLAMA_ARG_NUMA LLAMA_ARG_CTX_SIZE LLAMA_ARG_CACHE_RAM LLAMA_ARG_LOAD_MODE
+    LLAMA_ARG_CACHE_TYPE_K LLAMA_ARG_CACHE_TYPE_V LLAMA_ARG_DEVICE LLAMA_ARG_N_GPU_LAYERS LLAMA_ARG_SPLIT_MODE
+    LLAMA_ARG_TENSOR_SPLIT LLAMA_ARG_OVERRIDE_TENSOR LLAMA_ARG_FIT_TARGET LLAMA_ARG_FIT_CTX LLAMA_ARG_POOLING
+    LLAMA_ARG_ROPE_SCALING_TYPE LLAMA_ARG_ROPE_FREQ_BASE LLAMA_ARG_MODEL_DRAFT LLAMA_ARG_SPEC_DRAFT_MODEL
+    LLAMA_ARG_SPEC_DRAFT_HF_REPO LLAMA_ARG_SPEC_TYPE
+""")
+# llama-bench takes lists of numbers. In llama.cpp's other programs, -p and -r are prompts.
+BENCH_FLAGS = PUBLIC_FLAGS | names("""
+    -p --n-prompt --n-gen -pg -d --n-depth -r --repetitions -o --output -oe --output-err --poll --cpu-strict
+    -ncmoe --n-cpu-moe -mg --main-gpu -nkvo -mmp -nopo
+""")
+METRICS = MetricNames(
+    prefix="llamacpp:",
+    counters={
+        "prompt_tokens": ("prompt_tokens_total",),
+        "cached_tokens": ("prompt_tokens_cached_total",),
+        "generated_tokens": ("tokens_predicted_total",),
+        "drafted_tokens": ("spec_decode_num_draft_tokens_total",),
+        "accepted_tokens": ("spec_decode_num_accepted_tokens_total",),
+        "drafts": ("spec_decode_num_drafts_total",),
+        "prompt_ns": ("prompt_seconds_total",),
+        "generation_ns": ("tokens_predicted_seconds_total",),
+    },
+    running=("requests_processing",),
+    queued=("requests_deferred",),
+)
+
+ADAPTER = Adapter(
+    name="llama-server",
+    engine="llama.cpp",
+    word="llama",
+    started_as=r"(llama-server|llamafile).*|llama server?",
+    ports=(9931, 8080),
+    api="slots",
+    public_flags=PUBLIC_FLAGS,
+    variable_prefixes=("LLAMA_ARG_",),
+    metrics=METRICS,
+    metrics_flag="--metrics",
+    owner="llamacpp",
+    probe_command="llama-server ...",
+)

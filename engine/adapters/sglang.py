@@ -1,0 +1,40 @@
+"""SGLang, which is seen through its metrics."""
+
+from llmtop.engine.adapters.adapter import Adapter, MetricNames, names
+
+PUBLIC_FLAGS = names("""
+    --model --model-path --served-model-name --tokenizer-path --host --port --dtype --kv-cache-dtype --quantization
+    --load-format --context-length --max-total-tokens --max-prefill-tokens --device --attention-backend
+    --sampling-backend --schedule-policy --speculative-algorithm --speculative-draft-model-path --tool-call-parser
+    --reasoning-parser
+""")
+METRICS = MetricNames(
+    prefix="sglang:",
+    counters={
+        "requests": ("time_to_first_token_seconds_count",),
+        "prompt_tokens": ("prompt_tokens_total",),
+        "cached_tokens": ("cached_tokens_total",),
+        "generated_tokens": ("generation_tokens_total",),
+        "generation_ns": ("inter_token_latency_seconds_sum",),
+        "first_token_ns": ("time_to_first_token_seconds_sum",),
+        "queue_ns": ("queue_time_seconds_sum",),
+    },
+    running=("num_running_reqs",),
+    queued=("num_queue_reqs",),
+    cache_use=("token_usage",),
+    decoded=("realtime_tokens_total/decode",),
+    prompts_hold_cached=True,
+)
+
+ADAPTER = Adapter(
+    name="SGLang",
+    engine="SGLang",
+    word="sglang",
+    started_as=r"sglang serve|sglang\.launch_server .*",
+    ports=(30000,),
+    api="metrics",
+    public_flags=PUBLIC_FLAGS,
+    metrics=METRICS,
+    metrics_flag="--enable-metrics",
+    owner="sglang",
+)

@@ -1,0 +1,42 @@
+"""vLLM, which is seen through its metrics."""
+
+from llmtop.engine.adapters.adapter import Adapter, MetricNames, names
+
+PUBLIC_FLAGS = names("""
+    --model --served-model-name --tokenizer --host --port --dtype --kv-cache-dtype -q --quantization --load-format
+    --max-model-len --max-num-batched-tokens --kv-cache-memory-bytes --device --attention-backend
+    --distributed-executor-backend --scheduling-policy --tool-call-parser --reasoning-parser
+""")
+METRICS = MetricNames(
+    prefix="vllm:",
+    counters={
+        "requests": ("time_to_first_token_seconds_count",),
+        "prompt_tokens": ("prompt_tokens_total",),
+        "cached_tokens": ("prefix_cache_hits_total",),
+        "generated_tokens": ("generation_tokens_total",),
+        "drafted_tokens": ("spec_decode_num_draft_tokens_total",),
+        "accepted_tokens": ("spec_decode_num_accepted_tokens_total",),
+        "drafts": ("spec_decode_num_drafts_total",),
+        "prompt_ns": ("request_prefill_time_seconds_sum",),
+        "generation_ns": ("inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum"),
+        "first_token_ns": ("time_to_first_token_seconds_sum",),
+        "queue_ns": ("request_queue_time_seconds_sum",),
+    },
+    running=("num_requests_running",),
+    queued=("num_requests_waiting",),
+    cache_use=("kv_cache_usage_perc", "gpu_cache_usage_perc"),
+    decoded=("generation_tokens_total",),
+    prompts_hold_cached=True,
+)
+
+ADAPTER = Adapter(
+    name="vLLM",
+    engine="vLLM",
+    word="vllm",
+    started_as=r"vllm serve|vllm\.entrypoints\..*",
+    ports=(8000,),
+    api="metrics",
+    public_flags=PUBLIC_FLAGS,
+    metrics=METRICS,
+    owner="vllm",
+)
