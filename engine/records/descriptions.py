@@ -39,7 +39,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     @property
     def main_type(self) -> str:
         """The file's quantization. Where that has no name, all types that hold over 5% of the bytes: "Q4_K+Q6_K"."""
-        large = [name for name, size in self.types.items() if size > LARGE_TYPE_SHARE * self.weight_bytes]
+        large = [name for name, size in self.types.items() if size > LARGE_TYPE_SHARE * sum(self.types.values())]
         return self.quantization or "+".join(large)
 
     @property

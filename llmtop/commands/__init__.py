@@ -1,4 +1,4 @@
-"""The commands, with a file for each. `dashboard.py`, `watching.py` and `benchmark_result.py` hold what several share.
+"""The commands, with a file for each. The other files hold what several share, and the parts of `bench`.
 
 A command imports the engine only when it runs, so that --help is quick.
 """

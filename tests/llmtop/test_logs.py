@@ -69,7 +69,7 @@ def test_verbose_may_stand_anywhere_and_leaves_the_result_alone(line):
 def test_verbose_tells_what_the_worker_did_but_not_the_prompt(tiny):
     lines = run("profile", tiny, "-n", 1, "-t", 1, "-p", "the a", "-v").stderr
     worker = re.search(r"Started worker (\d+) for work", lines)[1]
-    assert f"[{worker}] engine.model.sources: The model {tiny} is the file {tiny}" in lines
+    assert f"[{worker}] llmtop.engine.model.sources: The model {tiny} is the file {tiny}" in lines
     assert "on the engine numpy" in lines and "kernels, and found" in lines
     assert f"Worker {worker} ended with code 0" in lines
     assert "the a" not in lines

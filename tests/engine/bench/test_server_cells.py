@@ -2,6 +2,7 @@
 
 import pytest
 
+from llmtop.engine.bench.experiment import Experiment
 from llmtop.engine.bench.benchmark_format import Benchmark
 from llmtop.engine.bench.load.chunks import Timings
 from llmtop.engine.bench.load.endpoint import Endpoint
@@ -71,14 +72,14 @@ def test_capacity(limit, words):
 )
 def test_gate(of_b, is_slower):
     benchmark = Benchmark(results=[], machine=None)
-    judge(benchmark, [[cell(*[[answer(0.1, 0.5)]] * 5), cell(*[of_b] * 5)]], threshold=0.05)
+    judge(benchmark, [[cell(*[[answer(0.1, 0.5)]] * 5), cell(*[of_b] * 5)]], Experiment(5), threshold=0.05)
     assert (benchmark.verdict == "slower") == is_slower
 
 
 def test_the_faster_server_is_named_before_the_tables():
     cells = [cell(*[[answer(0.1, 0.9)]] * 3), cell(*[[answer(0.1, 0.5)]] * 3, server="B")]
     results = [each.result(Limits()) for each in cells]
-    benchmark = Benchmark(results=results, machine=None, leaders=server_leaders(cells))
+    benchmark = Benchmark(results=results, machine=None, leaders=server_leaders(cells, Experiment(5)))
     opening, _ = as_text(document(benchmark), to_terminal=False).split("Servers\n")
     (line,) = [line for line in opening.splitlines() if line.startswith("decode, 1 client")]
     assert "server B at 10.0 tok/s" in line
@@ -91,7 +92,7 @@ def test_one_failure_of_a_does_not_excuse_many_of_b(failures_of_b, is_slower):
         return cell([answer(0.1, 0.5)] * (10 - count) + [REFUSED] * count, [answer(0.1, 0.5)] * 10)
 
     benchmark = Benchmark(results=[], machine=None)
-    judge(benchmark, [[with_failures(1), with_failures(failures_of_b)]], threshold=0.05)
+    judge(benchmark, [[with_failures(1), with_failures(failures_of_b)]], Experiment(5), threshold=0.05)
     assert benchmark.failed_requests == is_slower
 
 
