@@ -31,8 +31,6 @@ from llmtop.engine.probe.records import (
 )
 
 REPACKING_BUFFERS = (b"CPU", b"AMX")  # They lie in the processor's memory, although ggml does not call them host.
-# A split has no room for more. Under -sm tensor a name lists all devices, and must be cut alike wherever it stands.
-LONGEST_DEVICE_NAME = 31
 
 
 class RecordKind(IntEnum):
@@ -81,8 +79,11 @@ def text(field: bytes) -> str:
 
 @lru_cache(maxsize=256)
 def device_name(field: bytes) -> str:
-    """Read a backend's or a buffer's name. A remote one has its address too: "RPC0[host:port]"."""
-    return text(field).partition("[")[0][:LONGEST_DEVICE_NAME]
+    """Read a backend's or a buffer's name. A remote one has its address too: "RPC0[host:port]".
+
+    Under -sm tensor, a name may list all devices: "Meta(CUDA0,CUDA1)".
+    """
+    return text(field).partition("[")[0].partition("(")[0]
 
 
 def read_build(body: bytes) -> Build:
@@ -101,7 +102,7 @@ def read_tensor(fields: tuple[Any, ...]) -> tuple[Tensor, Buffer]:
         type=text(type_name),
         shape=SHAPE.unpack(shape),
         size=size,
-        buffer=text(buffer_name)[:LONGEST_DEVICE_NAME],
+        buffer=text(buffer_name).partition("(")[0],
         is_host=bool(is_host) or buffer_name.startswith(REPACKING_BUFFERS),
         is_weight=usage == USAGE_WEIGHTS,
         flags=flags,

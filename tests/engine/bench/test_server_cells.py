@@ -2,8 +2,8 @@
 
 import pytest
 
-from llmtop.engine.bench.experiment import Experiment
 from llmtop.engine.bench.benchmark_format import Benchmark
+from llmtop.engine.bench.experiment import Experiment
 from llmtop.engine.bench.load.chunks import Timings
 from llmtop.engine.bench.load.endpoint import Endpoint
 from llmtop.engine.bench.load.streaming import Exchange
