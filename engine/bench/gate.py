@@ -1,4 +1,4 @@
-"""The A/B gate. Both sides stay loaded on the same cores and take turns, a token each, in random order."""
+"""The A/B gate. Both sides stay loaded on the same cores and take turns, a token or a prompt each, in random order."""
 
 import math
 import statistics
@@ -9,7 +9,7 @@ from llmtop.engine.bench.benchmark_format import Gate
 from llmtop.engine.bench.cells import Cell, by_rounds
 from llmtop.engine.bench.experiment import FIXED_ROUNDS, Experiment, in_random_order, is_decided
 from llmtop.engine.bench.matrix import Bench
-from llmtop.engine.bench.resident import Resident
+from llmtop.engine.bench.resident import Resident, Turn
 from llmtop.engine.common.errors import EngineError, LlmtopError
 from llmtop.engine.machine.facts import fastest_cores
 
@@ -60,7 +60,9 @@ def trimmed_mean(block: list[float]) -> float:
     return statistics.fmean(sorted(block)[TRIMMED:-TRIMMED])
 
 
-def take_turns(bench: Bench, sides: list[Resident], threshold: float, seconds: float) -> tuple[TimeRatio, int]:
+def take_turns(
+    bench: Bench, sides: list[Resident], turn: Turn, threshold: float, seconds: float
+) -> tuple[TimeRatio, int]:
     """Times pairs of turns until the verdict is clear or the time is up. Returns the ratio and the number of pairs."""
     start = time.monotonic()
     a, b = sides
@@ -73,7 +75,7 @@ def take_turns(bench: Bench, sides: list[Resident], threshold: float, seconds: f
         return is_decided(BY_BLOCKS.mean_ratio(blocks), threshold)
 
     for _ in BY_PAIRS.rounds(is_over, seconds):
-        times = {side: side.turn() for side in in_random_order(sides)}
+        times = {side: side.turn(turn) for side in in_random_order(sides)}
         pairs.append(math.log(times[b] / times[a]))
         if len(pairs) % BLOCK == 0:
             blocks.append(trimmed_mean(pairs[-BLOCK:]))
@@ -94,29 +96,34 @@ def prefill_ratio(a: Cell, b: Cell) -> TimeRatio | None:
 def run_gate(bench: Bench, threshold: float, seconds: float) -> tuple[Gate | None, Gate | None]:
     """Returns the verdicts on decode and on prefill. There are none if a side fails.
 
-    Decode is judged by turns if the sides can take turns, and all else by whole runs.
+    They rest on turns if the sides can take turns, and else on whole runs.
     """
     deadline = time.monotonic() + seconds
     a, b = bench.cells
     sides = pin(bench)
 
     def is_over() -> bool:
-        ratios = [prefill_ratio(a, b)] if sides else [prefill_ratio(a, b), by_rounds(a, b)]
-        return bool(a.error or b.error) or all(is_decided(ratio, threshold) for ratio in ratios)
+        ratios = (by_rounds(a, b), prefill_ratio(a, b))
+        return bool(sides or a.error or b.error) or all(is_decided(ratio, threshold) for ratio in ratios)
 
-    def judged_by_runs(ratio: TimeRatio | None) -> Gate | None:
+    def by_runs(ratio: TimeRatio | None) -> Gate | None:
         return gate(ratio, threshold, "alternating runs", len(a.samples)) if ratio else None
 
-    turns_s = TURNS_SHARE * seconds if sides else 0
-    bench.run(is_over, deadline - turns_s - time.monotonic())
+    def by_turns(turn: Turn, unit: str, its_seconds: float) -> Gate:
+        ratio, pairs = take_turns(bench, sides, turn, threshold, its_seconds)
+        return gate(ratio, threshold, f"alternating {unit}", pairs)
+
+    bench.run(is_over, deadline - time.monotonic())
     if a.error or b.error:
         return None, None
-    prefill = judged_by_runs(prefill_ratio(a, b))
     if not sides:
-        return judged_by_runs(by_rounds(a, b)), prefill
+        return by_runs(by_rounds(a, b)), by_runs(prefill_ratio(a, b))
+    deadline = max(deadline, time.monotonic() + TURNS_SHARE * seconds)
+    phases = 2 if prefill_ratio(a, b) else 1
     try:
-        ratio, pairs = take_turns(bench, sides, threshold, max(deadline - time.monotonic(), turns_s))
+        unit = "transcriptions" if a.request.load.audio else "tokens"
+        decode = by_turns(Turn(), unit, (deadline - time.monotonic()) / phases)
+        prefill = by_turns(Turn(is_prompt=True), "prompts", deadline - time.monotonic()) if phases == 2 else None
     except LlmtopError:
         return None, None  # The side that failed has noted why, and the finished runs stay in the table.
-    unit = "transcriptions" if a.request.load.audio else "tokens"
-    return gate(ratio, threshold, f"alternating {unit}", pairs), prefill
+    return decode, prefill

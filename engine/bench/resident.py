@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import cycle, takewhile
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from llmtop.engine.bench.cells import Cell, Effective, Sample
@@ -27,7 +27,9 @@ class Run(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """Asks for one more token, or for speech one more transcription."""
+    """Asks for one more token, or for speech one more transcription. Or else for one more prompt."""
+
+    is_prompt: bool = False
 
 
 class Loaded(NamedTuple):
@@ -63,6 +65,12 @@ def endless_turns(loop: "Loop", *, is_speech: bool) -> Iterator[TurnTime]:
             for step in loop.run():
                 if step.phase == "decode" and not (step.is_disturbed and loop.stepper.leaves_clean_passes):
                     yield TurnTime(step.wall_ns)
+
+
+def time_a_prompt(loop: "Loop") -> TurnTime:
+    """Begins a run, and leaves it after its prompt."""
+    steps = takewhile(lambda step: step.phase != "decode", loop.run())
+    return TurnTime(sum(step.wall_ns for step in steps if step.phase == "prefill"))
 
 
 def measure_run(loop: "Loop") -> Sample:
@@ -110,12 +118,12 @@ def serve(link: Link, request: RunSpec, cores: list[int]) -> None:
         match command:
             case Run():
                 reply = measure_run(loop)
-            case Turn():
+            case Turn(is_prompt):
                 if cores:
                     # Left alone, one side settles on the core of a busy neighbour, and the other side on a free one.
                     run_on([next(starting_cores)])
                     run_on(cores)
-                reply = next(turns)
+                reply = time_a_prompt(loop) if is_prompt else next(turns)
         loop.backend.rest()
         link.send(reply)
 
@@ -185,11 +193,11 @@ class Resident:
             self.child.send(Run())
             return self.receive(Sample)
 
-    def turn(self) -> int:
-        """Returns the nanoseconds of one more token, or for speech of one more run."""
+    def turn(self, turn: Turn) -> int:
+        """Returns the nanoseconds of one turn."""
         try:
             with self.time_limit():
-                self.child.send(Turn())
+                self.child.send(turn)
                 return self.receive(TurnTime).wall_ns
         except LlmtopError as error:
             self.cell.error = str(error)

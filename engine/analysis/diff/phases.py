@@ -13,6 +13,8 @@ from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.steps import GENERATING_PHASES
 
 GROSS_RATIO = 3  # of times; drift and a cold cache stay well below it
+LEAST_SAMPLES_TO_THIN = 10
+DISTURBED_RATIO = 1.45  # to the first quartile
 BOUND_CONFIDENCE = 0.90  # The upper end of such an interval is a bound at 95%, as in a test of equivalence.
 
 
@@ -44,6 +46,14 @@ def prompt_mismatch(a: Analysis, b: Analysis) -> float:
     return max(length_a / length_b, length_b / length_a) if length_a and length_b else 1
 
 
+def without_disturbed(times: Sequence[float]) -> Sequence[float]:
+    """Leave out the samples that are far slower than the quick ones. A machine can lose half its speed for a while."""
+    if len(times) < LEAST_SAMPLES_TO_THIN:
+        return times
+    quick = sorted(times)[len(times) // 4]
+    return [time for time in times if time <= DISTURBED_RATIO * quick]
+
+
 def judge_phase(
     name: str,
     a: Sequence[float],
@@ -55,10 +65,15 @@ def judge_phase(
     mismatch: float = 1,
 ) -> PhaseChange:
     """Compare the samples of one phase. `estimate` replaces the ratio of their means."""
-    times = unpaired_ratio(a, b, drift)
+    quiet_a = without_disturbed(a)
+    quiet_b = without_disturbed(b)
+    times = unpaired_ratio(quiet_a, quiet_b, drift)
+    # B's slow runs may be the regression itself, so they count against ruling one out.
+    bound = unpaired_ratio(quiet_a, b, drift, BOUND_CONFIDENCE)
     if estimate:
         times = TimeRatio(estimate, times.margin)
-    bounds = TimeRatio(times.ratio, unpaired_ratio(a, b, drift, BOUND_CONFIDENCE).margin).interval
+        bound = TimeRatio(estimate, bound.margin)
+    bounds = bound.interval
     verdict = times.verdict(threshold)
 
     # One run has no interval, and two have a very wide one. A tenfold slowdown must not pass for that reason.

@@ -73,14 +73,14 @@ class Side:
     def __init__(self, ns, seed):
         self.ns, self.random = ns, random.Random(seed)
 
-    def turn(self):
+    def turn(self, _):
         return self.ns * self.random.gauss(1, 0.03) * (5 if self.random.random() < 0.1 else 1)
 
 
 @pytest.mark.parametrize(("ns", "verdict"), [(100, "no change"), (110, "slower"), (90, "faster")])
 def test_turns_see_through_stolen_time(monkeypatch, ns, verdict):
     monkeypatch.setattr("llmtop.engine.bench.gate.LEAST_SECONDS", 0)
-    ratio, _ = take_turns(SimpleNamespace(progress=silent), [Side(100, 0), Side(ns, 1)], 0.05, 600)
+    ratio, _ = take_turns(SimpleNamespace(progress=silent), [Side(100, 0), Side(ns, 1)], resident.Turn(), 0.05, 600)
     assert ratio.verdict(0.05) == verdict
 
 
