@@ -110,11 +110,14 @@ def test_tensors_that_are_split_among_devices_are_timed_but_never_stepped_throug
     flags = ("-c", 256, "-np", 1, "-ngl", 99, "-sm", "tensor", "-fa", "on", "-fit", "off", "--no-warmup")
     environment = vulkan_environment() | {"GGML_VK_VISIBLE_DEVICES": "0,0,0,0"}  # one device, four times
     options = {"ignore_eos": True, "return_tokens": True, "cache_prompt": False}
-    with llama_server(model, *flags, env=environment) as server:
-        expected = Probed(server, None).complete(PROMPT, 8, **options)["tokens"]
-    with probed_llama_server(tmp_path, model, *flags, options=("--trace-every", 1), env=environment) as probed:
+    # Even without the probe, this backend's answer depends on the requests before it. So both servers get the same.
+    with (
+        llama_server(model, *flags, env=environment) as server,
+        probed_llama_server(tmp_path, model, *flags, options=("--trace-every", 1), env=environment) as probed,
+    ):
         deadline = time.monotonic() + PATIENCE_SECONDS
         while "none under -sm tensor" not in probed.server.log():  # Then stepping has been asked for, and refused.
+            expected = Probed(server, None).complete(PROMPT, 8, **options)["tokens"]
             assert probed.complete(PROMPT, 8, **options)["tokens"] == expected
             assert time.monotonic() < deadline
 
