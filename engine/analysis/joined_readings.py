@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from llmtop.engine.records.readings import ClientWaits, Pace
 from llmtop.engine.analysis.polled import is_serving
 from llmtop.engine.analysis.symptoms import FAULTS_OF_PAGING, is_busy
 from llmtop.engine.records.readings import Counted, DeviceCounters, PolledProgress, Reading
@@ -15,10 +16,12 @@ S = TypeVar("S", bound=Struct)
 GROWTHS = {
     *Counted.__struct_fields__,
     *PolledProgress.__struct_fields__,
+    *ClientWaits.__struct_fields__,
+    *Pace.__struct_fields__,
     *("since_ns", "dropped_passes", "minor_faults", "major_faults", "involuntary_switches", "cpu_ns"),
     *("run_ns", "wait_ns", "throttled_ns", "joules"),
 }
-LARGEST = {"peak_rss", "queued", "cache_use", "position", "process_bytes"}
+LARGEST = {"peak_rss", "queued", "cache_use", "position", "process_bytes", "most_waiting"}
 
 
 def joined(parts: Sequence[S]) -> S:
@@ -50,7 +53,7 @@ def kind_of(reading: Reading) -> Hashable:
     """Figures are taken from the readings of one kind, such as the busy ones, so two kinds are never joined."""
     server = reading.server
     is_paging = bool(reading.process and (reading.process.major_faults or 0) >= FAULTS_OF_PAGING)
-    state = (server.state, bool(server.queued)) if server else None
+    state = (server.state, bool(server.queued), server.running) if server else None
     return reading.model, is_busy(reading), is_serving(reading), is_paging, state
 
 

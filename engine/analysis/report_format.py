@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from llmtop.engine.records.waits import PARTS, Cause, Miss
 from llmtop.engine.common.settings import Settings
 from llmtop.engine.records.descriptions import EngineInfo, Machine, ModelInfo
 from llmtop.engine.records.header import Source
@@ -160,10 +161,14 @@ class Finding(Struct, kw_only=True):
 
     name: str
     engine: str
-    gain: float  # the share of a token's time that is at stake; it orders the findings
+    gain: float  # the share of the time that is at stake
+    seconds: float = 0.0  # that it accounts for; they order the findings
     summary: str
     evidence: str
     advice: str
+    flags: dict[str, str | None] = {}  # that would help: a value, "" for a switch, or None for a flag to remove
+    price: str | None = None  # of the remedy, in memory, quality or another latency
+    cause: Cause | None = None  # of prompt_cache_miss: the largest
 
 
 class Assertion(Struct, kw_only=True):
@@ -254,8 +259,49 @@ class Serving(Struct, kw_only=True):
     tpot_ms: Latency
     most_queued: int | None
     itl_ms: Latency = field(default_factory=Latency)  # each gap between the passes that gave one request its tokens
+    failed: int | None = None  # that the server gave up; only the probe sees that
     is_counted: bool = False  # the totals of tokens come from the server's own counters
     most_cache_use: float | None = None  # the largest share of the KV cache that was filled, if the server tells it
+
+
+class Waits(Struct, kw_only=True):
+    """The seconds from requests' arrivals to their last tokens. A part that was not measured is None."""
+
+    total_s: float
+    load_s: float | None = None
+    queue_s: float | None = None
+    reread_s: float | None = None
+    prefill_s: float | None = None
+    stalled_s: float | None = None
+    decode_s: float | None = None
+    unseen_s: float | None = None
+
+    def by_part(self) -> dict[str, float]:
+        """Give the seconds of each part that took any, in the order in which a request waits."""
+        return {part: seconds for part in PARTS if (seconds := getattr(self, f"{part}_s"))}
+
+
+class SlowRequest(Struct, kw_only=True):
+    """One of the requests that took longest."""
+
+    id: int
+    arrived: str  # in ISO 8601
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    generated_tokens: int
+    waits: Waits
+    miss: Miss | None
+    failed: bool
+
+
+class Incident(Struct, kw_only=True):
+    """A time in which the server was much slower than at other times for the same kind of work."""
+
+    start: str  # in ISO 8601
+    end: str
+    slowdown: float  # a pass's time ÷ the usual one
+    seconds: float  # that clients lost
+    finding: str | None  # the name of the finding that explains it
 
 
 class Overall(Struct, kw_only=True):
@@ -285,17 +331,8 @@ class Symptoms(Struct, kw_only=True):
     swap_mb: float | None = None
     remote_page_share: float | None = None
     slots: int | None = None
-    queue_is_counted: bool = False  # by the server; if not, it is the connections beyond the slots
-    queued_share: float | None = None
-    mean_queued: float | None = None
-    mean_running: float | None = None
-    long_prompts: int = 0  # that followed another long one
-    similar_prompts: int = 0  # those of them that were about as long as the one before
-    missed_prompts: int = 0  # those of them that were mostly computed again
-    missed_tokens: int = 0
-    missed_s: float = 0.0
-    stalled_s: float = 0.0  # in which generating requests waited for another's prompt
-    longest_stall_s: float | None = None
+    most_clients: int = 0  # that waited at once
+    growth_mb: float | None = None  # of its memory, in steps, after its first work
     heavy_sampling: list[str] = []
     heavy_sampling_share: float = 0.0  # of the requests
     drafts: int = 0
@@ -347,7 +384,10 @@ class Report(Struct, kw_only=True):
     flags: dict[str, str] = {}  # of the program that ran the main model
     spellings: tuple[str, ...] = ()  # the flags that advice may name, of those that its build knows
     verdict: str | None = None  # of a server
-    symptoms: Symptoms | None = None  # likewise
+    symptoms: Symptoms | None = None  # likewise, as are the next three
+    waits: Waits | None = None
+    slowest_requests: list[SlowRequest] = []
+    incidents: list[Incident] = []
     most_requests_in_a_pass: int = 0
     not_finite: NotFinite | None = None  # where the numbers first became NaN or infinite
     not_finite_steps: int = 0

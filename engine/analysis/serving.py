@@ -1,7 +1,7 @@
 """Latency and throughput as a server's clients see them."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
@@ -42,21 +42,28 @@ def busy_periods(requests: Iterable[Request]) -> list[tuple[int, int]]:
 
 
 def gaps_between_tokens(steps: Iterable[Step], before: Sequence[Step] = ()) -> Iterator[float]:
-    """Give the milliseconds that a request waited for each pass that generated tokens for it.
+    """Give the milliseconds that a request waited for each batch that generated tokens for it.
 
     A gap also holds the passes in between, such as those of another request's long prompt. Where the request's pass
     before is missing, only the pass's own time is known. The steps `before` only begin gaps.
     """
     latest: dict[int | None, tuple[int, int]] = {}  # by request: its next position, and the end of its latest pass
     disturbed_until_ns = 0
+    batches: defaultdict[int, list[Step]] = defaultdict(list)  # the passes so far, by model
     for number, step in enumerate(chain(before, steps)):
         if step.is_disturbed:
             disturbed_until_ns = step.at_ns
-        for span in step.spans:
-            if span.generated and not step.is_disturbed and number >= len(before):
+        batches[step.model].append(step)
+        if step.batch_goes_on:
+            continue
+        batch = batches.pop(step.model)
+        start_ns = batch[0].start_ns
+        counts = number >= len(before) and not any(each.is_disturbed for each in batch)
+        for span in (span for each in batch for span in each.spans):
+            if span.generated and counts:
                 next_position, end_ns = latest.get(span.request, (None, 0))
                 follows = span.request is not None and next_position == span.position and end_ns >= disturbed_until_ns
-                yield max(step.wall_ns, step.at_ns - end_ns if follows else 0) / 1e6
+                yield (step.at_ns - (min(start_ns, end_ns) if follows else start_ns)) / 1e6
             latest[span.request] = span.position + span.kept, step.at_ns
 
 
@@ -129,5 +136,6 @@ def serving(stream: Recording, *, with_steps: bool = True) -> Serving:
         ttft_ms=latency(known(map(disturbance.ttft_ms, ended)), (sums.ttft_ms for sums in summed)),
         tpot_ms=latency(known(map(disturbance.tpot_ms, ended)), (sums.tpot_ms for sums in summed)),
         itl_ms=latency(gaps_between_tokens(steps, earlier.context), [earlier.itl_ms]),
+        failed=len([each for each in ended if each.failed]) + sum(sums.ledger.failed for sums in summed) if 'steps' in stream.header.provides else None,
         most_queued=max(queues, default=None),
     )

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
 
+from llmtop.engine.analysis.ledger import add_requests
 from llmtop.engine.analysis.joined_readings import join_readings
 from llmtop.engine.analysis.phases import last_position
 from llmtop.engine.analysis.serving import TOKEN_COUNTS, Disturbance, busy_periods, gaps_between_tokens, known
-from llmtop.engine.analysis.symptoms import counted_symptoms
+from llmtop.engine.analysis.symptoms import count_drafts
 from llmtop.engine.analysis.totals import Totals
 from llmtop.engine.records.header import Header, ModelLoaded
 from llmtop.engine.records.readings import Reading
@@ -40,6 +41,7 @@ def add_passes(sums: PassSums, header: Header, steps: Sequence[Step]) -> None:
 
 def add_request(sums: RequestSums, request: Request, disturbance: Disturbance) -> None:
     sums.requests += 1
+    add_requests(sums.ledger, [request])
     sums.tokens.update({name: count for name in TOKEN_COUNTS if (count := getattr(request, name)) is not None})
     sums.ttft_ms.add(known([disturbance.ttft_ms(request)]))
     sums.tpot_ms.add(known([disturbance.tpot_ms(request)]))
@@ -96,7 +98,7 @@ class WholeRun:
         served = [step for step in old_steps if step.model not in helpers and step.phase not in SETUP_PHASES]
         earlier = self.earlier
         earlier.itl_ms.add(gaps_between_tokens(served, earlier.context))
-        earlier.symptoms.update(counted_symptoms(served, ended))
+        earlier.symptoms.update(count_drafts(served))
         # From this moment on, the time in which the server worked counts with the requests that are kept.
         handed_over_ns = min((request.arrived_ns for request in self.requests.values()), default=until_ns)
         self.sum_up_requests(ended, Disturbance(earlier.context + served), handed_over_ns)

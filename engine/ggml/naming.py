@@ -16,6 +16,7 @@ from llmtop.engine.ggml.flow import Flow
 from llmtop.engine.ggml.graph import PRODUCT_OPS
 
 # "blk.3.attn_q.bias" has a layer and a stem. The blocks of vision and audio encoders start with "v." and "a.".
+ADAPTER_ENDINGS = (".lora_a", ".lora_b")
 WEIGHT_NAME = re.compile(r"(?:(?:[va]\.)?blk\.(?P<layer>\d+)\.)?(?P<stem>.+?)(?:\.(?:weight|bias|scale))?")
 LAYER_IN_NAME = re.compile(r"(?:-|^cache_[kvrs]_l)(\d{1,3})(?!\d)")  # "ffn_inp-3" or "cache_k_l3"
 STAGE_OF_STEM = {"attn_sinks": "attn_core", "ssm_a": "ssm_delta", "ssm_dt": "ssm_delta"}
@@ -185,21 +186,37 @@ def name_nodes(flow: Flow) -> dict[int, Named]:
     """Name each of `flow.nodes`, in the order in which they run. The keys are indices into the graph's tensors."""
     names: dict[int, Named] = {}
     previous = Named(None, "")
+    adapted = adapter_nodes(flow)
     for node in flow.nodes:
         weight = flow.weight_of(node)
-        if weight is not None and flow.tensors[node].op != "ROPE":  # All layers share RoPE's table of frequencies.
+        if node in adapted:  # The rules for later nodes must see the stage that the adapter adds to.
+            names[node] = name_by_weight(flow, node, weight) if weight is not None else previous._replace(weight=None)
+        elif weight is not None and flow.tensors[node].op != "ROPE":  # All layers share RoPE's table of frequencies.
             names[node] = name_by_weight(flow, node, weight)
         else:
             clues = gather_clues(flow, node, names, previous)
             names[node] = Named(layer_of(flow, node, previous), name_by_rules(clues))
         previous = names[node]
     name_norms_by_gain(flow, names)
-    return names
+    return names | {node: names[node]._replace(name="lora") for node in adapted}
+
+
+def adapter_nodes(flow: Flow) -> set[int]:
+    """Find the nodes of LoRA adapters: x → lora_a → lora_b → SCALE → ADD, beside the weight that they change."""
+    nodes = set()
+    for node in flow.nodes:
+        tensor = flow.tensors[node]
+        weight = flow.weight_of(node)
+        reads_an_adapter = weight is not None and flow.stored_name(weight).endswith(ADAPTER_ENDINGS)
+        before = [flow.tensors[source].op for source in tensor.sources if source in nodes] if nodes else []
+        if reads_an_adapter or (tensor.op, *before) in (("SCALE", "MUL_MAT"), ("ADD", "SCALE")):
+            nodes.add(node)
+    return nodes
 
 
 def name_by_weight(flow: Flow, node: int, weight: int) -> Named:
     """Name a node after the weight that it reads."""
-    parts = WEIGHT_NAME.fullmatch(flow.stored_name(weight))
+    parts = WEIGHT_NAME.fullmatch(flow.stored_name(weight).partition(".lora_")[0])
     if parts is None:  # The weight has no name.
         return Named(None, "other", weight)
     layer = int(parts["layer"]) if parts["layer"] else None

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from llmtop.engine.probe.graphs import KnownGraph
 from llmtop.engine.probe.records import Pass, RawSpan, Transfer
 
@@ -40,6 +42,7 @@ class Batch:
     passes: list[tuple[Pass, KnownGraph]] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
+    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # one for each token, if it is hooked
 
     @property
     def tokens(self) -> int:
@@ -60,6 +63,10 @@ class Batch:
         """llama.cpp warms a model up, and tries its cache out, with a token or two whose logits nobody reads."""
         is_from_the_start = all(span.position == 0 for span in self.spans)
         return self.is_hooked and not self.draws and self.tokens <= MOST_WARM_UP_TOKENS and is_from_the_start
+
+    def hashes_by_span(self) -> list[np.ndarray]:
+        ends = accumulate(span.tokens for span in self.spans)
+        return [self.hashes[end - span.tokens : end] for span, end in zip(self.spans, ends, strict=True)]
 
     def locate(self, row: int) -> tuple[int, int] | None:
         """Give the span and the position of a row. A negative row counts back through those that give logits."""

@@ -20,6 +20,7 @@ from llmtop.engine.probe.records import (
     Gap,
     GraphDescribed,
     Pass,
+    Prompt,
     ProbeRecord,
     RawSpan,
     Remark,
@@ -50,6 +51,7 @@ class RecordKind(IntEnum):
     SAMPLER_CLONED = 12
     SAMPLER_RETIRED = 13
     DEVICE = 14
+    PROMPT = 15
 
 
 RECORD_HEAD = struct.Struct("=II")
@@ -68,6 +70,8 @@ PASS = struct.Struct("=5Q6I")
 SPLIT = struct.Struct("=QQ4i32s")
 TRANSFER = struct.Struct("=3Q48s48s")
 DEVICE = struct.Struct("=Q48s128s")
+PROMPT = struct.Struct("=QII")
+ENDS_MESSAGE = np.uint32(1)  # a bit of a prompt's hash
 SAMPLE = struct.Struct("=4Qii")
 GAP_RECORD = RECORD_HEAD.pack(RecordKind.GAP, 0)
 
@@ -129,8 +133,17 @@ def read_spans(body: bytes) -> list[RawSpan]:
 
 
 def read_batch(body: bytes) -> BatchBegun:
-    context, start, threads, _span_count = BATCH.unpack_from(body)
-    return BatchBegun(context, start, threads, read_spans(body[BATCH.size :]))
+    context, start, threads, span_count = BATCH.unpack_from(body)
+    hashes_at = BATCH.size + span_count * SPAN.size
+    spans = read_spans(body[BATCH.size : hashes_at])
+    return BatchBegun(context, start, threads, spans, np.frombuffer(body, np.uint32, offset=hashes_at))
+
+
+def read_prompt(body: bytes) -> Prompt:
+    arrival, tokens, _text_bytes = PROMPT.unpack_from(body)
+    marked = np.frombuffer(body, np.uint32, tokens, PROMPT.size)
+    ends = np.flatnonzero(marked & ENDS_MESSAGE)
+    return Prompt(arrival, marked & ~ENDS_MESSAGE, ends, body[PROMPT.size + marked.nbytes :])
 
 
 def read_pass(body: bytes) -> Pass:
@@ -174,6 +187,7 @@ READERS: dict[int, Callable[[bytes], ProbeRecord]] = {
     RecordKind.SAMPLER_CLONED: lambda body: SamplerCloned(*TWO_ADDRESSES.unpack(body)),
     RecordKind.SAMPLER_RETIRED: lambda body: SamplerRetired(*ADDRESS.unpack(body)),
     RecordKind.DEVICE: read_device,
+    RecordKind.PROMPT: read_prompt,
 }
 
 

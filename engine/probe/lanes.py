@@ -10,6 +10,7 @@ from llmtop.engine.probe.batches import Batch
 from llmtop.engine.probe.graphs import KnownGraph
 from llmtop.engine.probe.memory import Holding
 from llmtop.engine.probe.models import Circumstances, ProbedModel
+from llmtop.engine.probe.prompts import Arrivals, CacheKind, PromptMatcher
 from llmtop.engine.probe.requests import Requests
 from llmtop.engine.probe.steps import Interval, StepMaker, parts_of
 from llmtop.engine.probe.sweeps import Sweep
@@ -18,7 +19,7 @@ from llmtop.engine.records.recording import Record
 from llmtop.engine.records.steps import Span
 from llmtop.engine.servers.commands import CommandLine
 from llmtop.engine.servers.polling import Numbering
-from llmtop.engine.stream.messages import Notice
+from llmtop.engine.stream.messages import Difference, Notice
 
 QUIET_NS = 400_000_000  # after which a batch is taken to have had all its samples
 LONGEST_DEVICE_WAIT_NS = 30_000_000_000
@@ -54,7 +55,8 @@ class Lanes:
         self.sweep = Sweep(command) if command.is_llama_bench else None
         self.by_key: dict[Hashable, Lane] = {}
         self.drafting: deque[Interval] = deque(maxlen=REMEMBERED_DRAFTS)
-        self.output: list[Record | Notice] = []
+        self.output: list[Record | Notice | Difference] = []
+        self.arrivals = Arrivals()
         self.said: set[str] = set()
         self.lost_passes = 0  # whose batch or graph was dropped
         self.has_had_gap = False
@@ -84,6 +86,8 @@ class Lanes:
         """Add those of a lane's requests to the output that have changed."""
         if lane.requests:
             self.output += lane.requests.news()
+            self.output += lane.requests.matcher.differences
+            lane.requests.matcher.differences = []
 
     def take_lost_passes(self) -> int:
         """Count the passes that became no step since the last call."""
@@ -98,6 +102,12 @@ class Lanes:
             self.discard(lane)
             if lane.requests:
                 lane.requests.lose_track()
+
+    def take_failure(self, lane: Lane, *, is_final: bool) -> None:
+        """A server tries a batch that failed again in smaller parts. If it gives up, all requests in it fail."""
+        if lane.requests and lane.batch:
+            lane.requests.take_failure(lane.batch, is_final=is_final)
+        self.discard(lane)
 
     def discard(self, lane: Lane) -> None:
         """Drop a lane's batch. The passes of one that was still open count as lost."""
@@ -145,7 +155,10 @@ class Lanes:
         lane.requests = None
         if model.role == "main":
             ids = self.numbering.requests
-            lane.requests = Requests(model.id, ids, self.numbering.origin_ns, is_after_gap=self.has_had_gap)
+            cache = CacheKind(model.rolls_back, self.command.value("-cram", "--cache-ram", "LLAMA_ARG_CACHE_RAM") != "0")
+            matcher = PromptMatcher(self.arrivals, self.numbering.origin_ns, cache)
+            lane.requests = Requests(model.id, ids, matcher, is_after_gap=self.has_had_gap)
+            lane.requests.slots = lane.context.sequences if lane.context else 1
             lane.requests.runs_ahead = "--ollama-engine" in self.command.flags
             lane.requests.may_lack_prompts = self.command.is_llama_bench
 
@@ -243,7 +256,7 @@ class Lanes:
         served = (lane for lane in self.by_key.values() if lane.is_open and (lane.requests or lane.model is None))
         return sum(len(lane.batch.spans) for lane in served if lane.batch)
 
-    def take_output(self, now_ns: int, *, has_ended: bool = False) -> list[Record | Notice]:
+    def take_output(self, now_ns: int, *, has_ended: bool = False) -> list[Record | Notice | Difference]:
         """Give what has become known. A process that has been quiet for a while gives its last batches too."""
         batches = [lane.batch for lane in self.by_key.values() if lane.batch and lane.is_open]
         if has_ended or all(is_over(batch, now_ns) for batch in batches):

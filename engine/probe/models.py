@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 MOST_INVENTORIED_GRAPHS = 1024
 CAPTURING_BACKENDS = ("CUDA", "ROCm", "MUSA")  # These replay a captured graph.
 PASSES_TO_CAPTURE = 2
+STATE_NAMES = ("cache_r_l", "cache_s_l")  # of a recurrent layer's tensors
 PROCESSOR_PART_ONLY = "Only the processor's part of each pass shows in this program. The rest counts as `server`."
 
 
@@ -93,7 +94,11 @@ class ProbedModel:
         self.role = role
         self.fingerprint = graph.fingerprint
         self.file = open_model_file(graph, role, circumstances.command)
-        self.timing = Timing(sliding_windows(self.file) if self.file else {})
+        windows = sliding_windows(self.file) if self.file else {}
+        self.timing = Timing(windows)
+        has_state = any(tensor.name.startswith(STATE_NAMES) for tensor in graph.graph.tensors)
+        keeps_whole_windows = circumstances.command.value("--swa-full", "LLAMA_ARG_SWA_FULL") is not None
+        self.rolls_back = not has_state and (not windows or keeps_whole_windows)  # to any prefix in its cache
         self.settings = describe_settings(graph, circumstances)
         self.stages_told = 0
         self.devices = circumstances.devices

@@ -10,6 +10,7 @@ from llmtop.engine.probe.lanes import Lane, Lanes
 from llmtop.engine.servers.commands import CommandLine
 from llmtop.engine.servers.polling import Numbering
 
+NO_ROOM = 1  # the status of a batch that the KV cache cannot take
 MOST_GRAPHS = 64
 MOST_SAMPLERS = 4096
 MOST_READY_SAMPLERS = 512
@@ -35,8 +36,10 @@ class ProbedProcess:
         match record:
             case probe.Pass():
                 self.take_pass(record)
-            case probe.BatchBegun(context, start, threads, spans):
-                self.begin(self.lanes.lane(context), Batch(start, spans, threads, is_hooked=True))
+            case probe.BatchBegun(context, start, threads, spans, hashes):
+                self.begin(self.lanes.lane(context), Batch(start, spans, threads, is_hooked=True, hashes=hashes))
+            case probe.Prompt():
+                self.lanes.arrivals.add(record)
             case probe.BatchEnded():
                 self.take_batch_end(record)
             case probe.Sample():
@@ -137,7 +140,7 @@ class ProbedProcess:
             return
         lane.batch.end = ended.end
         if ended.status != 0:  # The program tries again with a smaller batch, or gives up.
-            self.lanes.discard(lane)
+            self.lanes.take_failure(lane, is_final=ended.status != NO_ROOM or lane.batch.tokens == 1)
 
     def take_transfer(self, transfer: probe.Transfer) -> None:
         """Add a transfer to the latest batch. Outside llama_decode it may be the next pass's, so it is kept too."""

@@ -16,7 +16,7 @@ from llmtop.engine.records.recording import Record
 from llmtop.engine.servers.commands import CommandLine
 from llmtop.engine.servers.polling import Numbering
 from llmtop.engine.servers.program import is_alive
-from llmtop.engine.stream.messages import Notice
+from llmtop.engine.stream.messages import Difference, Notice
 
 
 @dataclass
@@ -41,6 +41,7 @@ class ProbeReader:
         self.busiest: Tap | None = None  # that had the latest pass
         self.dropped_passes = 0
         self.step_every = 0  # One pass in so many is stepped through on devices.
+        self.shows_prompts = False
 
     def add(self, ring: Ring, fallback: CommandLine, *, from_now_on: bool = False) -> None:
         """Begin to read a ring. `fallback` stands in for the command line of a process that is already gone."""
@@ -55,15 +56,17 @@ class ProbeReader:
             process = None
         self.taps.append(Tap(ring, probed, process))
 
-    def read(self, *, for_the_last_time: bool = False) -> Iterator[Record | Notice]:
+    def read(self, *, for_the_last_time: bool = False) -> Iterator[Record | Notice | Difference]:
         """Give all that has become known since the last call."""
         for tap in list(self.taps):
             yield from self.read_tap(tap, for_the_last_time=for_the_last_time)
 
-    def read_tap(self, tap: Tap, *, for_the_last_time: bool) -> Iterator[Record | Notice]:
+    def read_tap(self, tap: Tap, *, for_the_last_time: bool) -> Iterator[Record | Notice | Difference]:
         """Empty one process's ring, and close it if the process has ended."""
         now_ns = time.monotonic_ns()
         tap.ring.step_every(self.step_every)
+        if self.shows_prompts:
+            tap.ring.ask_for_text()
         data = tap.ring.take()
         has_ended = for_the_last_time or (not data and not tap.is_alive)
         if has_ended:  # It may have written more just before it ended.

@@ -1,5 +1,6 @@
 """The records that the probe writes. `c/records.h` says what each field means."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +68,16 @@ class RawSpan(NamedTuple):
     outputs: int
 
 
+@dataclass(eq=False)
+class Prompt:
+    """A text was tokenized."""
+
+    arrival: int
+    hashes: np.ndarray
+    message_ends: np.ndarray  # the positions of the tokens that end a chat message
+    text: bytes = b""  # only with --show-prompts
+
+
 class BatchBegun(NamedTuple):
     """A call of llama_decode began."""
 
@@ -74,6 +85,7 @@ class BatchBegun(NamedTuple):
     start: int
     threads: int
     spans: list[RawSpan]
+    hashes: np.ndarray  # one for each token
 
 
 class BatchEnded(NamedTuple):
@@ -153,6 +165,7 @@ ProbeRecord = (
     | ContextFreed
     | DeviceDescribed
     | GraphDescribed
+    | Prompt
     | BatchBegun
     | BatchEnded
     | Pass

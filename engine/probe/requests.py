@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from llmtop.engine.probe.batches import MOST_WARM_UP_TOKENS, UNKNOWN_POSITION, UNKNOWN_SEQUENCE, Batch, Draw
+from llmtop.engine.probe.prompts import PromptMatcher, Trail
 from llmtop.engine.probe.records import RawSpan
 from llmtop.engine.records.requests import Request
 from llmtop.engine.records.steps import Span
 
 MOST_INFERRED_SEQUENCES = 256
+IDLE_NS = 2_000_000_000  # without a batch
 
 
 @dataclass(eq=False)  # Two of them are the same only if they are one object.
@@ -23,6 +26,7 @@ class RequestProgress:
     """How far one request has come. Its times count from the start of the stream."""
 
     request: Request
+    trail: Trail
     span_start: int  # the position at which its latest span began
     next_position: int
     latest_ns: int
@@ -68,10 +72,16 @@ def count_draft(request: Request, span: RawSpan, sampled: int, *, is_replay: boo
 class Requests:
     """The requests of one context: the latest one in each of its sequences."""
 
-    def __init__(self, model: int, ids: Iterator[int], origin_ns: int, *, is_after_gap: bool) -> None:
+    def __init__(self, model: int, ids: Iterator[int], matcher: PromptMatcher, *, is_after_gap: bool) -> None:
         self.model = model
         self.ids = ids
-        self.origin_ns = origin_ns
+        self.matcher = matcher
+        self.origin_ns = matcher.origin_ns
+        self.slots = 1
+        self.had_room_at = 0  # the last time at which a waiting request would have been taken up
+        self.worked_until = 0
+        self.at_risk: list[RequestProgress] = []  # in the batch that the server is trying again
+        self.failed_tokens = 0  # of the latest batch that failed
         self.by_sequence: dict[int, RequestProgress] = {}
         self.of_latest_batch: list[RequestProgress] = []  # for each span
         self.replaced: list[RequestProgress] = []  # whose last record is still due
@@ -90,6 +100,7 @@ class Requests:
         self.forks = {}
         spans = []
         goes_on = False
+        self.note_room(batch)
         for place, raw in enumerate(batch.spans):
             draws = [draw for draw in batch.draws if draw.span == place]
             sequence = self.sequence_of(raw)
@@ -113,8 +124,49 @@ class Requests:
         for progress in before:
             if progress not in self.of_latest_batch:
                 self.end(progress)
+        for progress, span, hashes in zip(self.of_latest_batch, spans, batch.hashes_by_span(), strict=True):
+            self.follow_tokens(progress, span.position, hashes)
         self.is_after_gap = False
+        if len(spans) < self.slots and all(span.generated for span in spans):
+            self.had_room_at = batch.start
         return spans, goes_on
+
+    def note_room(self, batch: Batch) -> None:
+        """No request waits while the server is idle."""
+        if batch.start - self.worked_until > IDLE_NS:
+            self.had_room_at = batch.start
+        self.worked_until = batch.last_event
+
+    def follow_tokens(self, progress: RequestProgress, position: int, hashes: np.ndarray) -> None:
+        """Keep the hashes of a span, and look for the request's prompt once all of that has been computed."""
+        trail = progress.trail
+        if progress.has_generated_span:
+            if trail.prompt:
+                trail.answer.update(enumerate(hashes.tolist(), position))
+        elif not progress.is_partly_seen and not trail.is_settled:
+            trail.note_prompt(position, hashes)
+            if progress.is_generating:
+                self.matcher.settle(progress.request, trail, is_whole=True)
+
+    def take_failure(self, batch: Batch, *, is_final: bool) -> None:
+        """Note the requests of a batch that failed, and end them if the server has given up."""
+        if batch.tokens >= self.failed_tokens:  # Any smaller one is a part of the one before.
+            self.at_risk = []
+        self.failed_tokens = 0 if is_final else batch.tokens
+        self.note_room(batch)
+        for span, hashes in zip(batch.spans, batch.hashes_by_span(), strict=True):
+            progress = self.by_sequence.get(span.sequence)
+            if progress is None or not self.continues(progress, span, []):
+                progress = self.begin(span.sequence, span, batch)
+            if not progress.is_generating:
+                progress.trail.note_prompt(span.position, hashes)
+            self.at_risk.append(progress)
+        if is_final:
+            for progress in self.at_risk:
+                progress.latest_ns = max(0, batch.last_event - self.origin_ns)
+                progress.request.failed = True
+                progress.request.ended_ns = None
+                self.end(progress)
 
     def sequence_of(self, span: RawSpan) -> int:
         """Where the program does not tell a span's sequence, it is the one that has come to its position."""
@@ -137,6 +189,8 @@ class Requests:
 
     def continues(self, progress: RequestProgress, span: RawSpan, draws: list[Draw]) -> bool:
         """Tell whether a span belongs to the request that its sequence has been serving."""
+        if progress.request.failed:
+            return False
         if not progress.is_generating:
             return span.position == progress.next_position
         if span.outputs != span.tokens:  # Every generated or drafted token gives logits.
@@ -162,7 +216,8 @@ class Requests:
             prompt_tokens=span.position,
             cached_tokens=span.position,
         )
-        progress = RequestProgress(request, span_start=-1, next_position=span.position, latest_ns=arrived_ns)
+        trail = Trail(batch.start, self.had_room_at, earlier.request.id if earlier else None)
+        progress = RequestProgress(request, trail, span_start=-1, next_position=span.position, latest_ns=arrived_ns)
         progress.is_generating = self.may_lack_prompts and span.tokens == 1
         if self.is_after_gap and span.position > 0:
             progress.is_generating = span.outputs == span.tokens and not is_surely_new
@@ -178,6 +233,8 @@ class Requests:
         if self.by_sequence.get(sequence) is not progress:
             progress = self.begin(sequence, span, batch)
             progress.request.arrived_ns = fork.parent.request.arrived_ns
+            progress.request.started_ns = fork.parent.request.started_ns
+            progress.request.repeats = ()
             progress.is_generating = True
         self.count_draw(progress, fork.draw)
         return progress
@@ -258,7 +315,10 @@ class Requests:
         if request.ended_ns is None:
             request.ended_ns = progress.latest_ns
             was_warm_up = request.generated_tokens == 0 and progress.next_position <= MOST_WARM_UP_TOKENS
-            progress.is_news = not was_warm_up
+            progress.is_news = request.failed or not was_warm_up
+            if not progress.trail.is_settled and not progress.is_partly_seen and not progress.is_generating:
+                self.matcher.settle(request, progress.trail, is_whole=False)
+            self.matcher.remember(request, progress.trail)
 
     def end_all(self) -> None:
         for progress in self.by_sequence.values():

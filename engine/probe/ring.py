@@ -16,7 +16,7 @@ if sys.platform != "win32":
     import fcntl
 
 # These four repeat `c/records.h`.
-MAGIC = 0x32706F746D6C6C  # "llmtop2"
+MAGIC = 0x33706F746D6C6C  # "llmtop3"
 HEAD_BYTES = 4096
 CAPACITY = 16 << 20
 SPARE_BYTES = 1 << 20  # With less room than this, the probe starts no new record.
@@ -27,7 +27,7 @@ STEPPING_LEASE_NS = 2_000_000_000
 PID = struct.Struct("=i")
 
 # Places of the 64-bit words of `struct ring_head`.
-MAGIC_WORD, WRITTEN, DROPPED_PASSES, READ, EPOCH, STEP_EVERY, STEP_UNTIL = range(7)
+MAGIC_WORD, WRITTEN, DROPPED_PASSES, READ, EPOCH, STEP_EVERY, STEP_UNTIL, TEXT_UNTIL = range(8)
 
 
 class Ring:
@@ -73,6 +73,10 @@ class Ring:
         """
         self.words[STEP_UNTIL] = time.monotonic_ns() + STEPPING_LEASE_NS
         self.words[STEP_EVERY] = passes
+
+    def ask_for_text(self) -> None:
+        """Have the prompts' text written to the ring. This too holds for two seconds."""
+        self.words[TEXT_UNTIL] = time.monotonic_ns() + STEPPING_LEASE_NS
 
     def take(self) -> bytes:
         """Give the records that were written since the last call, and make room for new ones."""

@@ -70,7 +70,9 @@ class StepMaker:
         for number, part in enumerate(parts):
             is_last = number + 1 == len(parts)
             end = self.batch.last_event if is_last else self.boundary_between(part, parts[number + 1])
-            yield self.step(part, (start, end), phase or phase_of(part.spans))
+            step = self.step(part, (start, end), phase or phase_of(part.spans))
+            step.batch_goes_on = not is_last
+            yield step
             start = end
 
     def boundary_between(self, part: Part, following: Part) -> int:

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
+from llmtop.engine.records.bookkeeper import book_afterwards
 from llmtop.engine.adapters.public_flags import without_private_values
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.batches import with_steps
@@ -175,6 +176,8 @@ class Reader:
                 raise self.damaged(f"{noun} {number:,}", error) from None
             if record is not None:
                 recording.add(record)
+        if recording.steps and not any(request.booked for request in recording.requests):
+            book_afterwards(recording)
         if places := not_finite_places(recording.steps):
             self.warnings.append(f"{self.path}: {places[0].message}")
         return recording

@@ -89,10 +89,31 @@ class PolledProgress(Struct, omit_defaults=True, kw_only=True, gc=False):
     position: Count | None = None  # the deepest of those tokens, if the server tells it
     prefilled_tokens: Count = 0  # between polls at which every busy slot was reading its prompt
     prefill_ns: Count = 0
+    decode_passes: Count = 0  # that gave the decoded tokens
     stalled_ns: Count = 0  # in which a generating slot stood still while another read its prompt
     ended_requests: Count = 0
     cancelled_tokens: Count = 0  # of those that were cancelled, in a build whose counters leave them out
     earlier_tokens: Count = 0  # that those requests had generated before the watch began
+
+
+class ClientWaits(Struct, omit_defaults=True, kw_only=True, gc=False):
+    """What the clients' connections showed since the reading before. Times are summed over the clients."""
+
+    waited_ns: Count = 0
+    unanswered_ns: Count = 0  # the part of that before an answer's first byte
+    beyond_slots_ns: Count = 0  # the part of that in which more clients waited than there are slots
+    most_waiting: Count = 0
+    streams: Count = 0  # answers that began, where their first byte is their first token
+    first_byte_ns: Count = 0  # that those took
+
+
+class Pace(Struct, omit_defaults=True, kw_only=True, gc=False):
+    """The passes since the reading before that only generated tokens."""
+
+    passes: Count = 0
+    tokens: Count = 0  # one for each request in each of them
+    decode_ns: Count = 0
+    position: Count = 0  # the deepest
 
 
 class ServerCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -106,6 +127,7 @@ class ServerCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
     cache_use: float | None = None  # the share of the KV cache that is filled
     counted: Counted | None = None
     progress: PolledProgress | None = None
+    clients: ClientWaits | None = None
 
 
 class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True, kw_only=True):
@@ -119,4 +141,5 @@ class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True, kw_on
     system: SystemLoad | None = None
     server: ServerCounters | None = None
     devices: list[DeviceCounters] = []
+    pace: Pace | None = None
     dropped_passes: Count = 0  # that ran since the reading before, and of which no step was kept

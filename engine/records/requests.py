@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from llmtop.engine.records.stages import Count
+from llmtop.engine.records.waits import Booked, Miss, Repeat
 
 
 class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_only=True, gc=False):
@@ -12,7 +13,8 @@ class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_on
     id: Count
     model: Count = 0
     slot: Count | None = None
-    arrived_ns: Count
+    arrived_ns: Count  # or, where that could not be seen, when its work began
+    started_ns: Count | None = None  # when its work began; None if its arrival could not be seen
     first_token_ns: Count | None = None
     ended_ns: Count | None = None  # when it gave its last token; None while it is being served
     prompt_tokens: Count | None = None  # with the cached ones
@@ -23,11 +25,20 @@ class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_on
     is_polled: bool = False  # Its times are those of the polls that saw it, which are too coarse for a TTFT.
     polled_tpot_ms: float | None = None  # between the first and the last poll that saw it generate
     heavy_sampling: tuple[str, ...] = ()  # its settings that make each sample expensive, such as "top_k 0"
+    failed: bool = False  # The server gave it up.
+    booked: Booked | None = None
+    repeats: tuple[Repeat, ...] | None = None  # None if its prompt's tokens could not be seen
+    miss: Miss | None = None
+
+    @property
+    def began_ns(self) -> int:
+        """The time at which it got its slot."""
+        return self.arrived_ns if self.started_ns is None else self.started_ns
 
     @property
     def at_ns(self) -> int:
         """The time of the last event that this record tells of."""
-        return self.ended_ns or self.first_token_ns or self.arrived_ns
+        return self.ended_ns or self.first_token_ns or self.began_ns
 
     def as_of(self, now_ns: int) -> "Request":
         """Leave out the events that came after a moment. The counts stay, since their times are not known."""

@@ -98,6 +98,7 @@ class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=Tru
     model: Count = 0  # the id of a `ModelLoaded`, or 0 for the model in the header
     spans: list[Span] = []  # left out where `position` and `tokens` say it all; read them through `all_spans`
     sample_ns: Count = 0
+    batch_goes_on: bool = False  # The next pass is of the same batch, and no token is sampled before its last.
     is_stepped: bool = False  # The devices ran its nodes one by one, so it has their stages' times.
     is_disturbed: bool = False  # by stepping, in this pass or just before it; it counts in no speed
     prompt: str | None = None  # on a run's first step

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from llmtop.engine.records.requests import Request
+from llmtop.engine.records.waits import Cause
 from llmtop.engine.common.settings import Settings
 from llmtop.engine.records.descriptions import Peaks
 from llmtop.engine.records.steps import Step
@@ -73,6 +75,28 @@ class PassSums:
 
 
 @dataclass
+class LedgerSums:
+    """The waits of some requests."""
+
+    seconds: Counter[str] = field(default_factory=Counter)  # by part; one that was never measured is left out
+    long_stall_s: float = 0.0
+    unjudged_prefill_s: float = 0.0  # of the prompts whose tokens could not be seen
+    failed: int = 0
+    failed_s: float = 0.0
+    misses: Counter[Cause | None] = field(default_factory=Counter)
+    reread_tokens: Counter[Cause | None] = field(default_factory=Counter)
+    reread_s: Counter[Cause | None] = field(default_factory=Counter)
+    slowest: list[Request] = field(default_factory=list)
+
+    def add(self, other: "LedgerSums") -> None:
+        for name, value in vars(other).items():
+            if isinstance(value, Counter):
+                getattr(self, name).update(value)
+            else:
+                setattr(self, name, getattr(self, name) + value)
+
+
+@dataclass
 class RequestSums:
     """The ended requests of one model."""
 
@@ -80,6 +104,7 @@ class RequestSums:
     tokens: Counter[str] = field(default_factory=Counter)  # by the name of a request's count, where that was known
     ttft_ms: Times = field(default_factory=Times)
     tpot_ms: Times = field(default_factory=Times)
+    ledger: LedgerSums = field(default_factory=LedgerSums)
 
 
 @dataclass

@@ -7,12 +7,14 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from llmtop.engine.records.waits import LONG_STALL_NS, Booked
 from llmtop.engine.records.readings import PolledProgress
 from llmtop.engine.records.requests import Request
 
 Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
 MOST_SLOTS = 1 << 16  # A larger count from a server is not believed.
 NO_TASK = -1
+POLL_NS = 500_000_000  # between two polls that are answered at once
 LARGEST_CHEAP_TOP_K = 1000
 STALLED_SHARE = 0.15  # of a slot's usual speed
 
@@ -165,6 +167,8 @@ class Slots:
         if self.before is not None:
             self.measure(self.before, slots, at_ns - self.before_ns)
         changed = [request for slot in slots for request in self.follow(slot, at_ns)]
+        if self.before is not None:
+            self.book(self.before, slots, changed, at_ns - self.before_ns)
         # A build whose slots do not count prompts has a counter for all of them. It serves if only one prompt ended.
         begun = [each for each in changed if each.prompt_tokens is None and each.first_token_ns == at_ns]
         if prompt_tokens and len(begun) == 1:
@@ -213,6 +217,29 @@ class Slots:
         self.progress.earlier_tokens += seen.earlier_tokens
         return seen.request
 
+    def book(self, before: dict[int, Slot], slots: list[Slot], requests: list[Request], ns: int) -> None:
+        """Book the time between two polls to the requests that they saw. Tokens count at the usual speed."""
+        changes = {slot.id: SlotChange(before[slot.id], slot) for slot in slots if slot.id in before}
+        readers = {slot for slot, change in changes.items() if change.read_a_prompt}
+        latest = {request.slot: request for request in requests}
+        for slot, change in changes.items():
+            if (request := latest.get(slot)) is None:
+                continue
+            booked = request.booked = replace(request.booked or Booked())
+            tokens = request.generated_tokens - (change.then.token.n_decoded if slot not in readers else 0)
+            decode_ns = min(ns, round(max(0, tokens) / self.usual_tok_s * 1e9)) if self.usual_tok_s else 0
+            if change.kept_generating and not readers:
+                decode_ns = ns
+            elif change.kept_generating:
+                booked.stalled_ns += ns - decode_ns
+                if self.usual_tok_s and ns - decode_ns >= LONG_STALL_NS * max(1, tokens):
+                    booked.long_stall_ns += ns - decode_ns
+            elif slot in readers and change.now.is_processing:
+                # A poll is answered only between batches, so a new task began before the poll that waited for it.
+                unknown_ns = min(ns - decode_ns, POLL_NS) // 2 if change.has_new_task else 0
+                booked.prompt_ns += ns - decode_ns - unknown_ns
+            booked.decode_ns += decode_ns
+
     def measure(self, before: dict[int, Slot], slots: list[Slot], ns: int) -> None:
         """Speeds come only from the times between two polls in which every busy slot did one kind of work."""
         changes = [SlotChange(before[slot.id], slot) for slot in slots if slot.id in before]
@@ -234,6 +261,7 @@ class Slots:
         positions = [slot.n_prompt_tokens or slot.token.n_decoded for slot in slots]
         self.progress.decoded_tokens += sum(change.decoded_tokens for change in generating)
         self.progress.decode_ns += ns
+        self.progress.decode_passes += passes
         self.progress.decode_bytes += passes * self.token_bytes(positions)
         self.progress.position = max(slot.n_prompt_tokens or 0 for slot in slots) or None
         self.usual_tok_s = passes / ns * 1e9

@@ -63,6 +63,14 @@ class AwaitingRequests(NamedTuple):
     url: str
 
 
+class Difference(NamedTuple):
+    """The words around the place at which a request's prompt differs from an earlier one. It is never recorded."""
+
+    request: int
+    earlier: str
+    now: str
+
+
 class RecordingTo(NamedTuple):
     """The file that records now go to, if any."""
 
@@ -75,3 +83,6 @@ class Finished(NamedTuple):
 
 class Ready(NamedTuple):
     """A command that reported progress is done."""
+
+
+Remark = Notice | AwaitingRequests | Difference  # what a producer gives besides records

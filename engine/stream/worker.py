@@ -9,7 +9,7 @@ from llmtop.engine.common.child import Link
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.header import Header
 from llmtop.engine.records.recording import Record
-from llmtop.engine.stream.messages import AwaitingRequests, Command, Finished, Notice, Obeys, Ready, RecordTo
+from llmtop.engine.stream.messages import Remark, Command, Finished, Notice, Obeys, Ready, RecordTo
 from llmtop.engine.stream.publisher import Publisher
 
 
@@ -25,7 +25,7 @@ class Producer(Protocol):
     def is_waiting(self) -> bool:
         """Whether it has nothing to produce until it gets a command."""
 
-    def produce(self) -> Iterable[Record | Notice | AwaitingRequests]:
+    def produce(self) -> Iterable[Record | Remark]:
         """Do one short piece of work, such as a step or a poll. Commands are obeyed between two such pieces."""
 
     def obey(self, command: Command) -> None:
@@ -68,7 +68,7 @@ class Worker:
             self.obey(self.link.receive())
             return
         for message in self.producer.produce():
-            if isinstance(message, Notice | AwaitingRequests):
+            if isinstance(message, Remark):
                 self.link.send(message)
                 continue
             with self.going_on_after_bad_input():  # The rest of the round is sent even if the recording has failed.

@@ -26,6 +26,7 @@ class AttachSpec(NamedTuple):
     measure_peaks: bool = False
     step_every: int = 0
     redact: bool = False
+    shows_prompts: bool = False
 
 
 class Attached(NamedTuple):
@@ -94,7 +95,7 @@ def work(link: Link, spec: AttachSpec) -> None:
     from llmtop.engine.stream.worker import serve
     from llmtop.engine.watch.producer import ServerProducer
 
-    subject = subject_for(spec.target, spec.key)._replace(step_every=spec.step_every)
+    subject = subject_for(spec.target, spec.key)._replace(step_every=spec.step_every, shows_prompts=spec.shows_prompts)
     if spec.measure_peaks:
         measure_peaks_while_idle(subject.contact.server, link.progress)
     link.send(Attached())

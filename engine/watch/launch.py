@@ -53,6 +53,7 @@ def start_watched(
     has_input: bool,
     step_every: int = 0,
     redact: bool = False,
+    shows_prompts: bool = False,
     holds_signals: bool = True,
 ) -> Watched:
     """Prepare all that takes time or can fail, and only then start the program.
@@ -66,7 +67,7 @@ def start_watched(
         check_destination(record)
     with ExitStack() as on_failure:
         command_line = CommandLine.parse(words, environment)
-        worker = Child(work, command_line, kind_of(words), obstacle, record, step_every, redact)
+        worker = Child(work, command_line, kind_of(words), obstacle, record, step_every, redact, shows_prompts)
         on_failure.callback(worker.close)
         variables = worker.answer(progress)
         if holds_signals:
@@ -99,6 +100,7 @@ def work(
     record: Path | None,
     step_every: int,
     redact: bool,
+    shows_prompts: bool,
 ) -> None:
     """This runs in the worker. It sends the program's variables, and gets its pid back."""
     from llmtop.engine.probe.ring import SOCKET_VARIABLE, Doorbell
@@ -121,6 +123,7 @@ def work(
             doorbell=doorbell,
             was_started=True,
             step_every=step_every,
+            shows_prompts=shows_prompts,
         )
         serve(link, ServerProducer(subject, numbering, link.progress), record, redact=redact)
 

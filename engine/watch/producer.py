@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from llmtop.engine.records.bookkeeper import Bookkeeper
+from llmtop.engine.stream.messages import Remark
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.probe.reader import ProbeReader
@@ -28,6 +30,7 @@ from llmtop.engine.watch.readings import ReadingTaker
 # Each time llmtop wakes, it takes a core from one of the server's threads, for which all the others wait.
 SECONDS_BETWEEN_PROBE_READS = 0.25
 SECONDS_BETWEEN_POLLS = 0.5
+SECONDS_BETWEEN_LOOKS = 0.1  # at the connections
 SECONDS_BETWEEN_READINGS = 0.9  # so every second poll
 SECONDS_FOR_AN_ANSWER = 0.1  # A later one is taken up in the next round.
 SECONDS_FOR_FIRST_AND_LAST_ANSWERS = 1.0
@@ -46,6 +49,7 @@ class Subject(NamedTuple):
     doorbell: Doorbell | None = None  # at which the probes of a program that llmtop started ring
     was_started: bool = False  # by llmtop
     step_every: int = 0  # One pass in so many is stepped through on devices.
+    shows_prompts: bool = False
 
 
 def features_of(subject: Subject) -> list[Feature]:
@@ -76,16 +80,20 @@ class ServerProducer:
             url=server.url,
         )
         engine = server.adapter.engine if server.adapter else subject.command.engine
-        self.header = server_header(source, engine, features_of(subject), subject.notes)
+        self.header = server_header(source, engine, features_of(subject), subject.notes, numbering.now_ns())
         self.obeys: frozenset[type[Command]] = frozenset({Finish, StepDevices} if subject.is_probed else {Finish})
         self.finished = False
         self.is_finishing = False
-        self.rest_seconds = SECONDS_BETWEEN_PROBE_READS if subject.is_probed else SECONDS_BETWEEN_POLLS
+        self.round_seconds = SECONDS_BETWEEN_PROBE_READS if subject.is_probed else SECONDS_BETWEEN_POLLS
+        self.rest_seconds = self.round_seconds
+        self.next_round_at = 0.0
+        self.bookkeeper = Bookkeeper()
         self.runners = Runners(
             subject.contact, subject.key, numbering, is_probed=subject.is_probed, was_started=subject.was_started
         )
         self.probes = ProbeReader(numbering)
         self.probes.step_every = subject.step_every
+        self.probes.shows_prompts = subject.shows_prompts
         self.readings = ReadingTaker(self.runners, self.probes if subject.is_probed else None, numbering)
         self.read_at: float | None = None
         self.probed_pids: set[int] = set()
@@ -104,11 +112,28 @@ class ServerProducer:
         else:
             self.is_finishing = True
 
-    def produce(self) -> Iterator[Record | Notice | AwaitingRequests]:
-        """Do one round: poll the server, read the probes, and take a reading if one is due."""
+    def produce(self) -> Iterator[Record | Remark]:
+        """Do one round, and book its passes to their requests."""
+        self.readings.look_at_clients()
+        if time.monotonic() >= self.next_round_at or self.is_finishing:
+            for message in self.round():
+                if isinstance(message, Record):
+                    self.bookkeeper.take(message)
+                yield message
+            self.next_round_at = time.monotonic() + self.round_seconds - SECONDS_BETWEEN_LOOKS / 2
+        # Only its first byte tells when Ollama gave a first token.
+        awaits_a_token = self.runners.server.api == "ollama" and self.readings.clients.has_unanswered
+        self.rest_seconds = SECONDS_BETWEEN_LOOKS if awaits_a_token else self.round_seconds
+        if not awaits_a_token:
+            self.next_round_at = 0
+
+    def round(self) -> Iterator[Record | Remark]:
+        """Poll the server, read the probes, and take a reading if one is due."""
         is_first = self.read_at is None
         if is_first and self.subject.step_every and not self.subject.is_probed:
             yield Notice("--trace-every needs the probe, which this server lacks, so no pass is stepped through.")
+        if is_first and self.subject.shows_prompts and not self.subject.is_probed:
+            yield Notice("--show-prompts needs the probe, which this server lacks. Start it with llmtop run.")
         is_first_or_last = is_first or self.is_finishing
         is_reading_due = is_first_or_last or time.monotonic() >= (self.read_at or 0) + SECONDS_BETWEEN_READINGS
         if is_reading_due or not self.subject.is_probed or self.runners.has_blind_probe:
@@ -168,11 +193,11 @@ class ServerProducer:
                 self.probes.add(ring, runner.command, from_now_on=is_older)
                 self.probed_pids.add(ring.pid)
 
-    def read_probes(self) -> Iterator[Record | Notice]:
+    def read_probes(self) -> Iterator[Record | Remark]:
         """Give the probes' records, with each new model completed by what the server says of it."""
         for message in self.probes.read(for_the_last_time=self.is_finishing):
             if isinstance(message, Step):
-                self.readings.has_had_steps = True
+                self.readings.note_step(message)
                 self.has_had_a_step = self.has_had_a_step or message.phase not in SETUP_PHASES
             yield self.complete(message) if isinstance(message, ModelLoaded) else message
 

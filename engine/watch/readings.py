@@ -3,6 +3,10 @@
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from contextlib import suppress
+from llmtop.engine.servers.connections import ClientWatch, clients_of
+from llmtop.engine.records.readings import Pace, PolledProgress
+from llmtop.engine.records.steps import Step
 from llmtop.engine.analysis.totals import known_sum
 from llmtop.engine.meters.devices import DeviceMeter
 from llmtop.engine.probe.memory import total_bytes
@@ -61,6 +65,36 @@ class ReadingTaker:
         self.devices: DeviceMeter | None = None
         self.taken_ns: int | None = None
         self.has_had_steps = False  # since the latest reading
+        self.pace = Pace()  # likewise
+        self.clients = ClientWatch()
+        self.slots: int | None = None  # as of the latest reading
+
+    def note_step(self, step: Step) -> None:
+        self.has_had_steps = True
+        is_of_requests = all(span.request is not None for span in step.spans)
+        if step.phase == "decode" and is_of_requests and not step.is_disturbed:
+            self.pace.passes += 1
+            self.pace.tokens += step.span_count
+            self.pace.decode_ns += step.wall_ns
+            self.pace.position = max(self.pace.position, *(span.position for span in step.all_spans))
+
+    def take_pace(self, progress: PolledProgress | None) -> Pace | None:
+        """Give the decode passes since the latest reading, by the probe or else by the polls."""
+        pace = self.pace
+        self.pace = Pace()
+        if progress and not pace.passes:
+            pace.passes = progress.decode_passes
+            pace.tokens = progress.decoded_tokens
+            pace.decode_ns = progress.decode_ns
+            pace.position = progress.position or 0
+        return pace if pace.passes else None
+
+    def look_at_clients(self) -> None:
+        """Read the counters of the connections to a server on this machine."""
+        server = self.runners.server
+        if server.pid and server.url and (port := urlsplit(server.url).port):
+            with suppress(OSError):
+                self.clients.look(clients_of(port), self.numbering.now_ns(), self.slots)
 
     def ollama_slots(self) -> int | None:
         """Give the slots of each of Ollama's models. They are read each time, since a restart may change them."""
@@ -104,6 +138,10 @@ class ReadingTaker:
             self.correct_for_ollama(counters, busiest)
         if counters.queued is None:
             counters.connections = self.count_clients(is_poll_pending=counters.state == "unanswering")
+        self.slots = counters.slots
+        counters.clients = self.clients.take()
+        if counters.clients and runners.server.api != "ollama":  # Other servers send a head before the first token.
+            counters.clients.streams = counters.clients.first_byte_ns = 0
         return counters
 
     def correct_for_ollama(self, counters: ServerCounters, busiest: ModelRunner | None) -> None:
@@ -173,5 +211,6 @@ class ReadingTaker:
             system=load,
             server=server,
             devices=self.sample_devices(is_busy=is_busy),
+            pace=self.take_pace(server.progress),
             dropped_passes=self.probes.take_dropped_passes() if self.probes else 0,
         )

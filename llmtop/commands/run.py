@@ -39,6 +39,7 @@ def start_program(
         has_input=has_input,
         step_every=options.trace_every,
         redact=options.redact,
+        shows_prompts=options.show_prompts,
         holds_signals=holds_signals,
     )
     return Session(worker, program, options.duration, for_report=options.needs_report)

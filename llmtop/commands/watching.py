@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from llmtop.engine.stream.messages import Difference
+from llmtop.tui.waits import difference_lines
 from llmtop.commands.dashboard import open_dashboard, refuse_dashboard_options, suggest_report, wants_dashboard
 from llmtop.commands.reporting import (
     GATE_FAILED,
@@ -35,6 +37,7 @@ WATCH_OPTIONS = {
     **select("record", "redact", "served_model", "focus"),
     "duration": Option("--duration", Number(0, 1_000_000_000), "SECONDS", "Stop after this long."),
     "no_dashboard": Option("--no-dashboard", None, "", "Print the report at the end, even on a terminal."),
+    "show_prompts": Option("--show-prompts", None, "", "Show the words at which a prompt missed the cache, on screen only."),
     "trace_every": Option(
         "--trace-every",
         Whole(0, 1_000_000),
@@ -54,6 +57,7 @@ class Watch(NamedTuple):
     duration: float | None = None
     no_dashboard: bool = False
     trace_every: int = 0
+    show_prompts: bool = False
     gates: Gates = Gates({})
     looks: Looks = Looks()
     output: Output = Output()
@@ -116,6 +120,14 @@ def print_notices(session: Session, output: Output) -> None:
                 warn(notice)
 
 
+def print_difference(message: object) -> None:
+    """Show where a prompt differs from an earlier one. This goes to no log."""
+    if isinstance(message, Difference):
+        with suppress(OSError):
+            for line in difference_lines(message):
+                print(printable(line), file=sys.stderr)
+
+
 def follow(session: Session, output: Output) -> None:
     """Take in records until the program exits, the duration is over, or a signal asks for the end."""
     has_greeted = session.program is not None
@@ -134,6 +146,7 @@ def follow(session: Session, output: Output) -> None:
         return bool(interrupts.held_back)
 
     session.echo = sys.stderr.buffer
+    session.on_message = print_difference
     session.follow(after_poll)
 
 

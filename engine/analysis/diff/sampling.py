@@ -78,7 +78,7 @@ def times_of_requests(recording: Recording) -> Times:
         if request.is_polled:  # Its times are those of the polls that saw it.
             continue
         processed = (request.prompt_tokens or 0) - (request.cached_tokens or 0)
-        add("prefill", request.arrived_ns, request.first_token_ns, processed)
+        add("prefill", request.began_ns, request.first_token_ns, processed)
         add("decode", request.first_token_ns, request.ended_ns, (request.generated_tokens or 0) - 1)
     return times
 

@@ -1,4 +1,4 @@
-// Tells which sequences and positions each call of llama_decode holds. The tokens themselves are never read.
+// Tells which sequences and positions each call of llama_decode holds.
 #include "batches.h"
 
 #define DECODE_FAILED (-3)
@@ -133,12 +133,16 @@ void *begin_batch(void *context, const struct row *rows, int32_t count, void *ca
     batches++;
     context_being_decoded = context;
     struct span *spans = ring_wants_more() ? malloc((size_t)count * sizeof *spans) : NULL;
-    if (spans) {
+    uint32_t *hashes = spans ? malloc((size_t)count * sizeof *hashes) : NULL;
+    if (hashes) {
+        hash_rows(context, rows, count, hashes);
         describe_context(context, caller);
         record.threads = (uint32_t)llama.n_threads(context);
         record.spans = join_into_spans(rows, count, spans);
-        WRITE(RECORD_BATCH, WHOLE(record), {spans, record.spans * sizeof *spans});
+        WRITE(RECORD_BATCH, WHOLE(record), {spans, record.spans * sizeof *spans},
+              {hashes, (size_t)count * sizeof *hashes});
     }
+    free(hashes);
     free(spans);
     return outer_context;
 }
@@ -155,6 +159,7 @@ static bool read_rows(void *context, const struct batch *batch, struct row *rows
     for (int32_t place = 0; place < batch->count; place++) {
         struct row *row = &rows[place];
         row->sequence = batch->sequences && batch->sequences[place] ? batch->sequences[place][0] : 0;
+        row->token = batch->tokens ? batch->tokens[place] : NO_TOKEN;
         row->is_output = batch->outputs ? batch->outputs[place] != 0 : place == batch->count - 1;
         if (batch->positions) {
             row->position = batch->positions[place];

@@ -5,10 +5,13 @@
 
 #define MOST_BATCH_TOKENS (1 << 20)
 
-// One token of a batch, without its id.
+#define NO_TOKEN (-1)
+
+// One token of a batch.
 struct row {
     int32_t sequence;
     int32_t position;
+    int32_t token;  // NO_TOKEN for an embedding. It never leaves the process.
     bool is_output;
 };
 
@@ -16,3 +19,4 @@ struct row {
 void *begin_batch(void *context, const struct row *rows, int32_t count, void *caller);
 void end_batch(void *outer_context, int32_t status);
 bool llama_is_known(void *caller);
+void hash_rows(void *context, const struct row *rows, int32_t count, uint32_t *hashes);

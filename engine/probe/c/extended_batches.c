@@ -58,7 +58,7 @@ static bool make_room(struct shadow *shadow) {
 }
 
 // `place` is what llama.cpp returned for the row, and is returned again.
-static int32_t add_row(void *batch, int32_t sequence, int32_t place) {
+static int32_t add_row(void *batch, int32_t sequence, int32_t token, int32_t place) {
     struct shadow *shadow = place >= 0 ? lock_shadow(batch) : NULL;
     if (!shadow) return place;
     if (place == 0) {  // The batch was cleared.
@@ -67,9 +67,11 @@ static int32_t add_row(void *batch, int32_t sequence, int32_t place) {
     }
     // One of these functions may call another, so a row can be reported twice.
     if (place == shadow->count && make_room(shadow)) {
-        shadow->rows[shadow->count++] = (struct row){.sequence = sequence};
+        shadow->rows[shadow->count++] = (struct row){.sequence = sequence, .token = token};
     } else if (place != shadow->count - 1) {
         shadow->is_incomplete = true;
+    } else {
+        shadow->rows[place].token = token;
     }
     pthread_mutex_unlock(&lock);
     return place;
@@ -90,22 +92,22 @@ static void change_row(void *batch, int32_t place, const int32_t *position, cons
 
 HOOK int32_t llama_batch_ext_add(void *batch, int32_t sequence) {
     FIND_ORIGINAL(llama_batch_ext_add);
-    return original ? add_row(batch, sequence, original(batch, sequence)) : BATCH_IS_FULL;
+    return original ? add_row(batch, sequence, NO_TOKEN, original(batch, sequence)) : BATCH_IS_FULL;
 }
 
 HOOK int32_t llama_batch_ext_add_token(void *batch, int32_t sequence, int32_t token) {
     FIND_ORIGINAL(llama_batch_ext_add_token);
-    return original ? add_row(batch, sequence, original(batch, sequence, token)) : BATCH_IS_FULL;
+    return original ? add_row(batch, sequence, token, original(batch, sequence, token)) : BATCH_IS_FULL;
 }
 
 HOOK int32_t llama_batch_ext_add_embd(void *batch, int32_t sequence, struct embeddings embeddings) {
     FIND_ORIGINAL(llama_batch_ext_add_embd);
-    return original ? add_row(batch, sequence, original(batch, sequence, embeddings)) : BATCH_IS_FULL;
+    return original ? add_row(batch, sequence, NO_TOKEN, original(batch, sequence, embeddings)) : BATCH_IS_FULL;
 }
 
 HOOK int32_t llama_batch_ext_add_embd_row(void *batch, int32_t sequence, int32_t row) {
     FIND_ORIGINAL(llama_batch_ext_add_embd_row);
-    return original ? add_row(batch, sequence, original(batch, sequence, row)) : BATCH_IS_FULL;
+    return original ? add_row(batch, sequence, NO_TOKEN, original(batch, sequence, row)) : BATCH_IS_FULL;
 }
 
 HOOK bool llama_batch_ext_set_pos(void *batch, int32_t place, const int32_t *position) {

@@ -58,6 +58,7 @@ bool ring_is_open(void);
 bool ring_wants_more(void);
 void ring_count_dropped_pass(void);
 uint64_t ring_step_every(void);
+bool ring_wants_text(void);
 
 // These keep track of the descriptions that the present reader has had.
 bool reader_knows(uint64_t key);

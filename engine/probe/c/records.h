@@ -1,13 +1,13 @@
 // What the probe tells llmtop. `engine/probe/decoding.py` reads the same layouts.
 //
 // Times are nanoseconds of CLOCK_MONOTONIC. Contexts, schedulers, samplers and buffers are told apart by their
-// addresses. No record holds a token id or any text of a prompt.
+// addresses. No record holds a token id. One holds a prompt's text, but only while llmtop asks for that.
 #pragma once
 
 #include <stdatomic.h>
 #include <stdint.h>
 
-#define RING_MAGIC 0x32706f746d6c6cull  // "llmtop2"; the digit changes with any layout in this file
+#define RING_MAGIC 0x33706f746d6c6cull  // "llmtop3"; the digit changes with any layout in this file
 #define RING_HEAD_BYTES 4096
 #define RING_CAPACITY (16u << 20)
 #define SPARE_BYTES (1u << 20)  // With less room than this, the probe starts no new record.
@@ -21,6 +21,7 @@ struct ring_head {
     _Atomic uint64_t epoch;           // llmtop raises it to have each graph and context described again
     _Atomic uint64_t step_every;      // llmtop sets it to have one pass in so many stepped through on devices
     _Atomic uint64_t step_until;      // llmtop keeps this time just ahead, so that stepping ends when llmtop does
+    _Atomic uint64_t text_until;      // likewise, for --show-prompts
 };
 
 enum record_kind {
@@ -38,6 +39,7 @@ enum record_kind {
     RECORD_SAMPLER_CLONED,   // The body is the addresses of the original and of the clone.
     RECORD_SAMPLER_RETIRED,  // The body is the address of a sampler that was reset or freed.
     RECORD_DEVICE,
+    RECORD_PROMPT,
 };
 
 struct record_head {
@@ -85,7 +87,7 @@ struct span {
     int32_t outputs;
 };
 
-// One call of llama_decode begins. Its spans follow.
+// One call of llama_decode begins. Its spans follow, and then a uint32_t hash for each token, or 0.
 struct batch_record {
     uint64_t context;
     uint64_t start;
@@ -147,4 +149,11 @@ struct sample_record {
     uint64_t end;
     int32_t row;  // of the batch, as llama_get_logits_ith counts it
     int32_t is_last;  // 1 if the token ends a generation
+};
+
+// A text was tokenized. A uint32_t hash for each token follows, and then the text.
+struct prompt_record {
+    uint64_t arrival;
+    uint32_t tokens;
+    uint32_t text_bytes;
 };

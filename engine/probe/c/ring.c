@@ -158,8 +158,9 @@ static void append(struct ring_head *head, const void *data, size_t size) {
 
 bool ring_write(enum record_kind kind, const struct piece *pieces, size_t count) {
     struct ring_head *head = open_ring();
+    bool is_needed = kind != RECORD_PROMPT;  // A request is still followed without its prompt.
     if (!head || !try_lock()) {
-        has_gap = true;
+        if (is_needed) has_gap = true;
         return false;
     }
     size_t size = 0;
@@ -172,7 +173,7 @@ bool ring_write(enum record_kind kind, const struct piece *pieces, size_t count)
         append(head, &record, sizeof record);
         for (size_t piece = 0; piece < count; piece++) append(head, pieces[piece].data, pieces[piece].size);
         head->written = written;  // The reader sees whole records only.
-    } else {
+    } else if (is_needed) {
         has_gap = true;
     }
     pthread_mutex_unlock(&lock);
@@ -200,6 +201,11 @@ uint64_t ring_step_every(void) {
     struct ring_head *head = ring;
     uint64_t every = head ? head->step_every : 0;
     return every > 0 && now() < head->step_until ? every : 0;
+}
+
+bool ring_wants_text(void) {
+    struct ring_head *head = ring;
+    return head && now() < head->text_until;
 }
 
 static struct bucket *bucket_of(uint64_t key) {

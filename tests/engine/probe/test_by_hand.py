@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from llmtop.engine.probe.prompts import Arrivals, CacheKind, PromptMatcher
 from llmtop.engine.ggml.graph import Graph
 from llmtop.engine.probe.batches import Batch, Draw, divide_among_passes
 from llmtop.engine.probe.graphs import KnownGraph
@@ -30,7 +31,7 @@ def batch_of(start, position, tokens, outputs, sampled=(), sampler=0):
 
 
 def requests_of(*batches, is_after_gap=False):
-    requests = Requests(1, count(), 1000, is_after_gap=is_after_gap)
+    requests = Requests(1, count(), PromptMatcher(Arrivals(), 1000, CacheKind()), is_after_gap=is_after_gap)
     for batch in batches:
         requests.follow(batch)
     requests.end_all()
