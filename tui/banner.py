@@ -24,7 +24,7 @@ def lead(window: Window) -> tuple[str, str, bool]:
     """Give the verdict, its advice, and whether it is a warning. A server that is away has nothing else to say."""
     report = window.judged
     state = window.state
-    if state in STATES and (state == "gone" or not report.findings):
+    if state in STATES and not window.final_report and (state == "gone" or not report.findings):
         return STATES[state], "", state in ("gone", "unanswering")
     if report.findings:
         return report.findings[0].summary, report.findings[0].advice, True

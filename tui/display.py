@@ -276,6 +276,7 @@ class Display(RaisingApp[None]):
             palette=PALETTES[self.theme],
             can_step="step devices" in source.offers,
             is_stepping=source.is_stepping,
+            differences=source.differences,
         )
 
     def draw_top(self, width: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from llmtop.engine.analysis.report_format import Report
 from llmtop.engine.records.header import Header, ModelLoaded
 from llmtop.engine.records.readings import DeviceCounters, Reading
 from llmtop.engine.records.recording import Record, Recording
@@ -70,6 +71,7 @@ class History:
         self.added = 0  # records of any kind, so that a change is cheap to notice
         self.arrived = 0
         self.selected: int | None = None  # None follows the newest place
+        self.whole_report: Callable[[], Report] | None = None  # of a replay's recording
         self.chosen_model: int | None = None  # None follows the main model that worked last
         self.totals: dict[int, tuple[int, int]] = {}  # by threads: decoded tokens, and their nanoseconds
 

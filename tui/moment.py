@@ -1,7 +1,7 @@
 """All that a pane may know: the steps up to one token, and the user's choices. Live and replay look alike here."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, takewhile
 
@@ -17,6 +17,7 @@ from llmtop.engine.records.readings import Counters, SystemLoad
 from llmtop.engine.records.recording import Recording
 from llmtop.engine.records.stages import DEVICE_GRAPH, Stage
 from llmtop.engine.records.steps import Step, of_phase
+from llmtop.engine.stream.messages import Difference
 from llmtop.tui.history import KEPT_STEPS, Entry, History
 from llmtop.tui.palette import Palette
 from llmtop.tui.recent import RECENT_NS, judge
@@ -70,6 +71,7 @@ class Window:
         self.header = self.past[-1].header if self.past else header
         self.stream = history.stream()
         self.is_in_the_past = history.cursor < history.length - 1
+        self.final_report = None if self.is_in_the_past else history.whole_report  # at the end of a replay
         # A cached property is in `vars` once it has been worked out, and is then taken over while it holds.
         self.analysed_at_ns = self.now_ns
         if earlier and self.has_the_steps_of(earlier) and "analysis" in vars(earlier):
@@ -108,7 +110,9 @@ class Window:
 
     @property
     def judged(self) -> Report:
-        """The report that the findings on screen come from."""
+        """The report that the findings on screen come from. A server's replay ends on its whole recording's."""
+        if self.is_watched and self.final_report:
+            return self.final_report()
         return self.recent.report if self.is_watched else self.report
 
     def has_the_steps_of(self, earlier: "Window") -> bool:
@@ -252,6 +256,7 @@ class Moment:
     palette: Palette
     can_step: bool = False  # a key turns stepping on and off
     is_stepping: bool = False
+    differences: Mapping[int, Difference] = field(default_factory=dict)  # by request, with --show-prompts
 
     @property
     def how_to_step(self) -> str:

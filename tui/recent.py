@@ -4,18 +4,17 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from llmtop.engine.analysis.findings import find
+from llmtop.engine.analysis.diagnosis import diagnose
+from llmtop.engine.analysis.findings import in_order
 from llmtop.engine.analysis.report import Analysis
 from llmtop.engine.analysis.report_format import Report
-from llmtop.engine.analysis.symptoms import measure_symptoms
-from llmtop.engine.analysis.verdict import verdict_on
 from llmtop.engine.records.header import Header, ModelLoaded
 from llmtop.engine.records.recording import Recording
 from llmtop.engine.records.steps import Step
 
 RECENT_NS = 15 * 10**9  # how far back the findings on screen look
 # These causes show only from one request to the next, and a slow server needs minutes for a few requests.
-SLOW_FINDINGS = ("prompt_cache_miss", "reloads")
+SLOW_FINDINGS = ("prompt_cache_miss", "reloads", "failed_requests")
 REQUESTS_FOR_SLOW_FINDINGS = 6
 LONGEST_LOOK_BACK_NS = 120 * 10**9  # even if that holds fewer requests
 
@@ -72,11 +71,8 @@ def start_for_slow_findings(stream: Recording, now_ns: int) -> int:
 
 
 def renew_slow_findings(report: Report, longer: Recording) -> None:
-    """Replace the report's slow findings with those of a longer time, and word its verdict again."""
-    if report.symptoms is None:
-        return
-    symptoms = measure_symptoms(longer, [], report.prefill.tok_s)
-    slow = [finding for finding in find(replace(report, symptoms=symptoms)) if finding.name in SLOW_FINDINGS]
-    quick = [finding for finding in report.findings if finding.name not in SLOW_FINDINGS]
-    report.findings = sorted(quick + slow, key=lambda finding: -finding.gain)
-    report.verdict = verdict_on(report, report.symptoms)
+    """Replace the report's slow findings with those of a longer time."""
+    of_longer = replace(report, serving=replace(report.serving))
+    diagnose(of_longer, longer, [])
+    slow = [finding for finding in of_longer.findings if finding.name in SLOW_FINDINGS]
+    report.findings = in_order([*slow, *(finding for finding in report.findings if finding.name not in SLOW_FINDINGS)])

@@ -16,6 +16,7 @@ from llmtop.tui.panes.experts import Experts
 from llmtop.tui.panes.findings import Findings
 from llmtop.tui.panes.heatmap import CellChosen, Heatmap
 from llmtop.tui.panes.lanes import Lanes
+from llmtop.tui.panes.ledger import Waited
 from llmtop.tui.panes.log import Log
 from llmtop.tui.panes.memory import Memory
 from llmtop.tui.panes.output import Output, Tokens
@@ -105,12 +106,12 @@ def columns(left: list[Pane], right: list[Pane], classes: str = "") -> Horizonta
 def make_views(log: Sequence[str]) -> list[View]:
     """Make every view, in the order of the tabs. `log` holds the lines that a program has printed."""
     overview = columns(
-        [Speed(), Stages("main"), TimeByLayer("if-tall"), Lanes(), Requests("main")],
+        [Waited(), Speed(), Stages("main"), TimeByLayer("if-tall"), Lanes(), Requests("main")],
         [Candidates(), Serving(), Memory("unless-short"), Output(), Findings("if-tall"), Log(log, "if-tall")],
     )
     tokens = columns([Tokens("main"), LatencyByPosition("unless-short")], [Candidates(), Spike()])
     polled = columns(
-        [Rates(), CpuTime(), Lanes("if-tall"), Requests("main"), UnseenForRequests("main")],
+        [Waited(), Rates(), CpuTime(), Lanes("if-tall"), Requests("main"), UnseenForRequests("main")],
         [Traffic(), Process(), Findings(), Flags("if-tall"), Unseen("if-tall"), Log(log, "if-tall")],
     )
     devices = columns([DeviceTime("main")], [DeviceMemory(), Power(), Findings("if-tall")])

@@ -23,6 +23,14 @@ class MetricNames(NamedTuple):
     prompts_hold_cached: bool = False  # its count of prompt tokens includes the cached ones
 
 
+class Remedy(NamedTuple):
+    """What to change. Its text and its flags may hold fields such as {threads}, which the finding fills in."""
+
+    advice: str
+    flags: Mapping[str, str | None] = {}  # a value, "" for a switch, or None for a flag to remove
+    price: str | None = None  # in memory, quality or another latency
+
+
 class Adapter(NamedTuple):
     """How to recognise a server program, what to ask it, and what may be written down of it."""
 
@@ -39,3 +47,4 @@ class Adapter(NamedTuple):
     metrics_flag: str | None = None  # without which it gives no /metrics
     owner: str | None = None  # of its models in /v1/models. Such a server takes `ignore_eos` in a request.
     probe_command: str | None = None  # to give to `llmtop run`, if the program uses ggml
+    remedies: Mapping[str, Remedy] = {}  # by topic, in place of those in analysis/findings/case.py

@@ -1,6 +1,6 @@
 """llama.cpp's server. Its other programs take the same flags."""
 
-from llmtop.engine.adapters.adapter import Adapter, MetricNames, names
+from llmtop.engine.adapters.adapter import Adapter, MetricNames, Remedy, names
 
 PUBLIC_FLAGS = names("""
     -m --model -hf -hfr --hf-repo -hff --hf-file -dr --docker-repo -a --alias -mm --mmproj --lora --lora-scaled
@@ -42,6 +42,59 @@ METRICS = MetricNames(
     running=("requests_processing",),
     queued=("requests_deferred",),
 )
+REMEDIES = {
+    "threads": Remedy("Start it with -t {threads} -tb {threads}.", {"-t": "{threads}", "-tb": "{threads}"}),
+    "paging": Remedy(
+        "Free some memory, or use a smaller quantization, a smaller -c{cache}.",
+        price="Worse answers, or a shorter context.",
+    ),
+    "numa": Remedy(
+        "Drop the page cache and start it with --numa distribute, or run it under numactl --cpunodebind=0 --membind=0.",
+        {"--numa": "distribute"},
+    ),
+    "build": Remedy("Use an official release, or build it on this machine with -DGGML_NATIVE=ON."),
+    "slots": Remedy(
+        "Start it with -np {slots} -kvu.",
+        {"-np": "{slots}", "-kvu": ""},
+        "Each request's tokens come slower, and more requests share the context.",
+    ),
+    "divided_slots": Remedy(
+        "Start it with -np {slots} -c {context}.",
+        {"-np": "{slots}", "-c": "{context}"},
+        "The KV cache grows with -c, and each request's tokens come slower.",
+    ),
+    "batch": Remedy(
+        "Start it with -b {batch}, so that tokens come between the parts of a prompt.",
+        {"-b": "{batch}"},
+        "A long prompt takes a little longer.",
+    ),
+    "drafts": Remedy("Start it without {source}, or with a smaller {flag}."),
+    "reloads": Remedy("Raise --models-max, if the models fit together.", price="They take their memory all the time."),
+    "context": Remedy(
+        "Start it with -c {context}, or with fewer slots.", {"-c": "{context}"}, "The KV cache grows with -c."
+    ),
+    "kept_conversations": Remedy(
+        "To limit that, start it with --cache-ram {mib}.",
+        {"--cache-ram": "{mib}"},
+        "Conversations that no longer fit are read again.",
+    ),
+    "edited": Remedy(
+        "In the client, trim the history rarely and in large steps. Or start it with --cache-reuse 64.",
+        {"--cache-reuse": "64"},
+        "Reused tokens were computed beside the dropped ones, so answers change a little.",
+    ),
+    "evicted": Remedy(
+        "Start it with --cache-ram {mib}, or with a slot for each conversation.",
+        {"--cache-ram": "{mib}"},
+        "Idle conversations take up to that many MiB.",
+    ),
+    "no_rollback": Remedy(
+        "Start it with {checkpoints} 32.", {"{checkpoints}": "32"}, "Each checkpoint takes a copy of the model's state."
+    ),
+    "whole_windows": Remedy(
+        "Start it with --swa-full.", {"--swa-full": ""}, "Its windowed layers take a KV cache of the whole context."
+    ),
+}
 
 ADAPTER = Adapter(
     name="llama-server",
@@ -56,4 +109,5 @@ ADAPTER = Adapter(
     metrics_flag="--metrics",
     owner="llamacpp",
     probe_command="llama-server ...",
+    remedies=REMEDIES,
 )

@@ -1,6 +1,6 @@
 """SGLang, which is seen through its metrics."""
 
-from llmtop.engine.adapters.adapter import Adapter, MetricNames, names
+from llmtop.engine.adapters.adapter import Adapter, MetricNames, Remedy, names
 
 PUBLIC_FLAGS = names("""
     --model --model-path --served-model-name --tokenizer-path --host --port --dtype --kv-cache-dtype --quantization
@@ -25,6 +25,13 @@ METRICS = MetricNames(
     decoded=("realtime_tokens_total/decode",),
     prompts_hold_cached=True,
 )
+REMEDIES = {
+    "slots": Remedy(
+        "Raise --max-running-requests or the KV cache.",
+        {"--max-running-requests": "{slots}"},
+        "Each request's tokens come slower.",
+    ),
+}
 
 ADAPTER = Adapter(
     name="SGLang",
@@ -37,4 +44,5 @@ ADAPTER = Adapter(
     metrics=METRICS,
     metrics_flag="--enable-metrics",
     owner="sglang",
+    remedies=REMEDIES,
 )

@@ -1,6 +1,6 @@
 """vLLM, which is seen through its metrics."""
 
-from llmtop.engine.adapters.adapter import Adapter, MetricNames, names
+from llmtop.engine.adapters.adapter import Adapter, MetricNames, Remedy, names
 
 PUBLIC_FLAGS = names("""
     --model --served-model-name --tokenizer --host --port --dtype --kv-cache-dtype -q --quantization --load-format
@@ -28,6 +28,11 @@ METRICS = MetricNames(
     decoded=("generation_tokens_total",),
     prompts_hold_cached=True,
 )
+REMEDIES = {
+    "slots": Remedy(
+        "Raise --max-num-seqs or the KV cache.", {"--max-num-seqs": "{slots}"}, "Each request's tokens come slower."
+    ),
+}
 
 ADAPTER = Adapter(
     name="vLLM",
@@ -39,4 +44,5 @@ ADAPTER = Adapter(
     public_flags=PUBLIC_FLAGS,
     metrics=METRICS,
     owner="vllm",
+    remedies=REMEDIES,
 )

@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from llmtop.engine.records.readings import ClientWaits, Pace
 from llmtop.engine.analysis.polled import is_serving
 from llmtop.engine.analysis.symptoms import FAULTS_OF_PAGING, is_busy
-from llmtop.engine.records.readings import Counted, DeviceCounters, PolledProgress, Reading
+from llmtop.engine.records.readings import ClientWaits, Counted, DeviceCounters, Pace, PolledProgress, Reading
 
 S = TypeVar("S", bound=Struct)
 # Each of these is the growth since the reading before. Of any other field the latest value stands, or the largest.

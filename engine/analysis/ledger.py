@@ -25,7 +25,11 @@ def seconds_of(request: Request) -> Seconds:
     if request.started_ns is not None:
         seconds["queue"] = (request.started_ns - request.arrived_ns) / 1e9
     if booked := request.booked:
-        seconds |= {"prefill": booked.prompt_ns / 1e9, "stalled": booked.stalled_ns / 1e9, "decode": booked.decode_ns / 1e9}
+        seconds |= {
+            "prefill": booked.prompt_ns / 1e9,
+            "stalled": booked.stalled_ns / 1e9,
+            "decode": booked.decode_ns / 1e9,
+        }
         if request.miss or request.repeats is not None:
             computed = max(1, (request.prompt_tokens or 0) - (request.cached_tokens or 0))
             share = min(1, request.miss.reread_tokens / computed) if request.miss else 0
@@ -72,7 +76,7 @@ def client_waits(readings: Iterable[Reading]) -> ClientWaits | None:
 
 
 def queue_from_outside(readings: Sequence[Reading]) -> float | None:
-    """Give the seconds for which more clients waited than there are slots, by their connections or the server's gauge."""
+    """Give the seconds for which more clients waited than there are slots, by connections or by a gauge."""
     nanoseconds = []
     for reading in readings:
         if server := reading.server:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from llmtop.engine.analysis.devices import Sample, device_rows
-from llmtop.engine.analysis.findings import find
+from llmtop.engine.analysis.diagnosis import diagnose
 from llmtop.engine.analysis.memory import memory_use
 from llmtop.engine.analysis.models import add_polled_speeds, add_requests, count_passes, model_rows
 from llmtop.engine.analysis.phases import (
@@ -33,9 +33,8 @@ from llmtop.engine.analysis.report_format import Overall, Phase, Report
 from llmtop.engine.analysis.roofline import roofline
 from llmtop.engine.analysis.serving import serving, steps_for_clients
 from llmtop.engine.analysis.spikes import slowest_tokens
-from llmtop.engine.analysis.symptoms import is_busy, measure_symptoms
+from llmtop.engine.analysis.symptoms import is_busy
 from llmtop.engine.analysis.totals import Totals, ratio
-from llmtop.engine.analysis.verdict import verdict_on
 from llmtop.engine.analysis.wording import counted
 from llmtop.engine.records.header import Header
 from llmtop.engine.records.readings import Reading, SystemLoad
@@ -153,11 +152,7 @@ class Analysis:
             self.phases = {"prefill": polled_prefill(self.polls), "decode": polled_decode(self.polls)}
         self.report = self.describe(steps, focus)
         self.report.notes = speed_notes(header, self.steps, self.report) + polled_notes(header, self.polls)
-        if header.source.kind != "own":
-            self.report.symptoms = measure_symptoms(self.stream, self.measured, self.report.prefill.tok_s)
-        self.report.findings = find(self.report)  # from all stages, whatever the focus
-        if self.report.symptoms:
-            self.report.verdict = verdict_on(self.report, self.report.symptoms)
+        diagnose(self.report, self.stream, self.measured)  # from all stages, whatever the focus
         if focus != "all" and not self.is_polled:
             self.narrow_to(focus)
 

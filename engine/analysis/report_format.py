@@ -7,11 +7,11 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from llmtop.engine.records.waits import PARTS, Cause, Miss
 from llmtop.engine.common.settings import Settings
 from llmtop.engine.records.descriptions import EngineInfo, Machine, ModelInfo
 from llmtop.engine.records.header import Source
 from llmtop.engine.records.steps import NotFinite
+from llmtop.engine.records.waits import PARTS, Cause, Miss
 
 Bound = Literal["memory", "compute", "overhead"]
 
@@ -331,6 +331,9 @@ class Symptoms(Struct, kw_only=True):
     swap_mb: float | None = None
     remote_page_share: float | None = None
     slots: int | None = None
+    mean_running: float | None = None
+    was_full: bool = False  # Every slot was taken at some time, or the slots are not known.
+    has_sliding_windows: bool = False
     most_clients: int = 0  # that waited at once
     growth_mb: float | None = None  # of its memory, in steps, after its first work
     heavy_sampling: list[str] = []

@@ -136,6 +136,8 @@ def serving(stream: Recording, *, with_steps: bool = True) -> Serving:
         ttft_ms=latency(known(map(disturbance.ttft_ms, ended)), (sums.ttft_ms for sums in summed)),
         tpot_ms=latency(known(map(disturbance.tpot_ms, ended)), (sums.tpot_ms for sums in summed)),
         itl_ms=latency(gaps_between_tokens(steps, earlier.context), [earlier.itl_ms]),
-        failed=len([each for each in ended if each.failed]) + sum(sums.ledger.failed for sums in summed) if 'steps' in stream.header.provides else None,
+        failed=len([each for each in ended if each.failed]) + sum(sums.ledger.failed for sums in summed)
+        if "steps" in stream.header.provides
+        else None,
         most_queued=max(queues, default=None),
     )

@@ -1,7 +1,10 @@
-"""The sentence that leads a server's report and dashboard."""
+"""The sentences that lead a server's report and dashboard: where the time went, and why."""
 
+from llmtop.engine.adapters import BY_ENGINE
+from llmtop.engine.analysis.findings.case import Case
 from llmtop.engine.analysis.findings.model import DEEP_ATTENTION_SHARE
-from llmtop.engine.analysis.report_format import Report, Symptoms
+from llmtop.engine.analysis.report_format import Report, Waits
+from llmtop.engine.analysis.wording import in_seconds
 
 STATES = {
     "loading": "The server is loading its model.",
@@ -9,32 +12,90 @@ STATES = {
     "gone": "The server is gone. llmtop waits for it to come back.",
     "unanswering": "The server is too busy to answer.",
 }
+WORDS_OF_PART = {
+    "load": "for the model to load",
+    "queue": "in the queue",
+    "reread": "for prompts that the server had already read",
+    "prefill": "for the server to read prompts",
+    "stalled": "for other requests' prompts",
+    "decode": "for the server to generate tokens",
+    "unseen": "for something that llmtop could not see",
+}
 LOW_EFFICIENCY = 0.2  # Below it, a server may have a fault that llmtop cannot see.
+DOUBTFUL_SHARE = 0.15  # of the wait, from which a part rules out saying that nothing is wrong
+
+
+def where_the_time_went(waits: Waits) -> str:
+    part, seconds = max(waits.by_part().items(), key=lambda item: item[1])
+    share = seconds / waits.total_s
+    return f"Clients waited {in_seconds(waits.total_s)} in all, and {share:.0%} of that was {WORDS_OF_PART[part]}."
 
 
 def nearness_to_the_limit(report: Report) -> str:
-    """Say how fast the server decodes, and how near its limit that is. The text begins with a space, or is empty."""
+    """Say how fast the server decodes, and how near its limit that is."""
     speed = report.decode.tok_s or report.mixed.generated_tok_s
     roof = report.roofline
     if not speed:
         return ""
     if not roof.efficiency:
-        return f" It decodes {speed:,.1f} tok/s."
-    words = f" It decodes {speed:,.1f} tok/s, {roof.efficiency:.0%} of this machine's limit for this model and depth."
+        return f"It decodes {speed:,.1f} tok/s."
+    words = f"It decodes {speed:,.1f} tok/s, {roof.efficiency:.0%} of this machine's limit for this model and depth."
     attention = sum(row.share for row in report.stages if row.name == "attn_core")
     if attention >= DEEP_ATTENTION_SHARE:
         words += f" Attention over the context takes {attention:.0%} of a token."
     return words
 
 
-def verdict_on(report: Report, symptoms: Symptoms) -> str:
-    """Name the largest cause, or say that there is none and how near its limit the server runs."""
-    if report.findings:
-        return report.findings[0].summary
-    has_worked = symptoms.busy_readings or report.passes.total or report.serving.requests
-    if not has_worked:
-        return STATES.get(symptoms.state or "", "The server has been idle, so there is nothing to judge yet.")
+def unseen_things(case: Case) -> list[str]:
+    """List what could hide a large cause."""
+    report, symptoms, ledger = case
+    unseen = []
+    if not ledger.waits.total_s:
+        return ["how long its clients waited"]
+    if (share := ledger.share(ledger.of("unseen"))) >= DOUBTFUL_SHARE:
+        unseen.append(f"where {share:.0%} of the wait went")
+    unjudged_s = ledger.sums.unjudged_prefill_s if ledger.requests else ledger.of("prefill")
+    if ledger.share(unjudged_s) >= DOUBTFUL_SHARE:
+        unseen.append("whether those prompts had been read before")
+    if ledger.waits.queue_s is None and symptoms.was_full:
+        unseen.append("the queue")
+    if report.serving.failed is None:
+        unseen += ["whether requests failed"] if unseen else []
+    return unseen
+
+
+def how_to_see_more(report: Report) -> str:
+    """Name the command that sees what polls cannot."""
+    adapter = BY_ENGINE.get(report.engine)
+    if report.source.kind == "probe" or not adapter or not adapter.probe_command:
+        return ""
+    return f"To see that, start it with: llmtop run -- {adapter.probe_command}"
+
+
+def conclusion(case: Case) -> list[str]:
+    """Nothing is wrong only if nearly all time is booked, to new prompts and to decoding near the machine's limit."""
+    report, _, ledger = case
+    causes = [finding for finding in report.findings if finding.name != "memory_growth"]
+    if causes:
+        return [causes[0].summary]
+    speed = nearness_to_the_limit(report)
+    if report.incidents:
+        worst = max(report.incidents, key=lambda incident: incident.seconds)
+        return [f"For a while it was {worst.slowdown:.1f} times slower than usual, and llmtop found no cause."]
+    if unseen := unseen_things(case):
+        return [speed, f"llmtop cannot see {', or '.join(unseen)}.", how_to_see_more(report)]
+    idle_share = ledger.share(ledger.of("load", "queue", "reread", "stalled", "unseen"))
     efficiency = report.roofline.efficiency
-    is_judged = efficiency >= LOW_EFFICIENCY if efficiency else bool(report.passes.attributed)
-    opening = "Nothing is wrong." if is_judged else "Nothing that llmtop can see is wrong."
-    return opening + nearness_to_the_limit(report)
+    only_read_prompts = ledger.share(ledger.of("decode")) < DOUBTFUL_SHARE
+    if idle_share < DOUBTFUL_SHARE and ((efficiency or 0) >= LOW_EFFICIENCY or only_read_prompts):
+        return ["Nothing is wrong.", speed]
+    return ["No single cause stands out.", speed]
+
+
+def verdict_on(case: Case) -> str:
+    report, symptoms, ledger = case
+    has_worked = symptoms.busy_readings or report.passes.total or report.serving.requests
+    if not has_worked and not report.findings:
+        return STATES.get(symptoms.state or "", "The server has been idle, so there is nothing to judge yet.")
+    opening = where_the_time_went(ledger.waits) if ledger.waits.total_s else ""
+    return " ".join(filter(None, [opening, *conclusion(case)]))

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from copy import deepcopy
 
-from llmtop.engine.analysis.ledger import add_requests
 from llmtop.engine.analysis.joined_readings import join_readings
+from llmtop.engine.analysis.ledger import add_requests
 from llmtop.engine.analysis.phases import last_position
 from llmtop.engine.analysis.serving import TOKEN_COUNTS, Disturbance, busy_periods, gaps_between_tokens, known
 from llmtop.engine.analysis.symptoms import count_drafts

@@ -6,3 +6,8 @@ def counted(count: float, singular: str, plural: str = "") -> str:
     number = f"{count:g}" if isinstance(count, float) else f"{count:,}"
     words = singular if number == "1" else plural or f"{singular}s"
     return f"{number} {words}"
+
+
+def in_seconds(seconds: float) -> str:
+    """Give a time with about three digits, such as "0.42 s" or "214 s"."""
+    return f"{seconds:,.{2 if seconds < 1 else 1 if seconds < 100 else 0}f} s"

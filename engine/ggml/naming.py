@@ -203,7 +203,7 @@ def name_nodes(flow: Flow) -> dict[int, Named]:
 
 def adapter_nodes(flow: Flow) -> set[int]:
     """Find the nodes of LoRA adapters: x → lora_a → lora_b → SCALE → ADD, beside the weight that they change."""
-    nodes = set()
+    nodes: set[int] = set()
     for node in flow.nodes:
         tensor = flow.tensors[node]
         weight = flow.weight_of(node)

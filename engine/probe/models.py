@@ -112,6 +112,7 @@ class ProbedModel:
             flags = flags_of_test(circumstances.command, graph, self.settings, self.placements)
         self.loaded = ModelLoaded(
             id=model_id,
+            has_sliding_windows=bool(windows),
             at_ns=at_ns,
             role=role,
             description=self.describe(graph, circumstances.command),

@@ -158,7 +158,9 @@ class PromptMatcher:
         if trail.prompt is None:
             return
         computed = request.prompt_tokens or 0
-        answer = [trail.answer.get(position, UNKNOWN_HASH) for position in range(computed, computed + len(trail.answer))]
+        answer = [
+            trail.answer.get(position, UNKNOWN_HASH) for position in range(computed, computed + len(trail.answer))
+        ]
         hashes = np.concatenate([trail.prompt.hashes[:computed], np.array(answer, np.uint32)])
         conversation = Conversation(request.id, hashes, computed, request.at_ns, trail.prompt.text)
         self.conversations.add(conversation)

@@ -24,7 +24,7 @@ class Account:
 
 
 def continues(request: Request, before: Request) -> bool:
-    """Tell whether a prompt looks like the next turn of a conversation: it begins alike, and has grown by the answer."""
+    """Tell whether a prompt looks like a conversation's next turn: it begins alike, and has grown by the answer."""
     has_grown = (request.prompt_tokens or 0) > (before.prompt_tokens or 0) + before.generated_tokens / 2
     return has_grown and (request.cached_tokens or 0) >= LEAST_SHARED_TOKENS
 

@@ -42,6 +42,7 @@ class ModelLoaded(Struct, tag_field="kind", tag="model", frozen=True, kw_only=Tr
     load_ns: Count | None = None  # from that process's start until it was seen to hold the model
     is_restart: bool = False  # the server itself was started again
     spellings: tuple[str, ...] = ()  # those flags that advice may name and that this build's --help lists
+    has_sliding_windows: bool = False
     is_polled: bool = False  # The probe could not see it, so it was watched from outside.
 
     def as_in(self, header: "Header") -> "ModelLoaded":

@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from llmtop.engine.records.bookkeeper import book_afterwards
 from llmtop.engine.adapters.public_flags import without_private_values
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.batches import with_steps
+from llmtop.engine.records.bookkeeper import book_afterwards
 from llmtop.engine.records.header import Header, ModelLoaded
 from llmtop.engine.records.layout import END, LIST_KEYS, MAX_REFORMATTED_BYTES, NEWEST_VERSION, begins_like_json
 from llmtop.engine.records.readings import Reading

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from llmtop.engine.records.requests import Request
-from llmtop.engine.records.waits import Cause
 from llmtop.engine.common.settings import Settings
 from llmtop.engine.records.descriptions import Peaks
+from llmtop.engine.records.requests import Request
 from llmtop.engine.records.steps import Step
+from llmtop.engine.records.waits import Cause
 
 KEPT_DIGITS = 3  # of a time, so a percentile is right within 0.5%
 

@@ -32,7 +32,7 @@ GPU_FILES = re.compile(r"/dev/(nvidia\d|dri/|kfd|dxg)")
 # Flags that advice may name, and whose spelling differs between builds.
 CHANGING_FLAGS = (
     "--spec-draft-n-max", "--draft-max", "--ctx-checkpoints", "--swa-checkpoints", "--swa-full", "--cache-ram",
-    "--cache-reuse", "--load-mode", "--no-mmap", "--mlock", "--n-cpu-moe", "--fit",
+    "--cache-reuse", "--load-mode", "--no-mmap", "--mlock", "--n-cpu-moe", "--fit", "--kv-unified",
 )  # fmt: skip
 HELP_SECONDS = 5.0
 

@@ -4,7 +4,6 @@ It needs no privilege, and sends nothing to the server. A client that spoke last
 is idle, unless the server later goes on with its answer.
 """
 
-import os
 import socket
 import struct
 import sys
@@ -85,7 +84,9 @@ def established(*, local_port: int = 0, remote_port: int = 0) -> list[Connection
         kernel.settimeout(1)
         for family in (socket.AF_INET, socket.AF_INET6):
             query = QUERY.pack(family, socket.IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), 1 << TCP_ESTABLISHED, ports)
-            kernel.send(MESSAGE_HEAD.pack(MESSAGE_HEAD.size + len(query), SOCK_DIAG_BY_FAMILY, REQUEST_A_DUMP, 0, 0) + query)
+            kernel.send(
+                MESSAGE_HEAD.pack(MESSAGE_HEAD.size + len(query), SOCK_DIAG_BY_FAMILY, REQUEST_A_DUMP, 0, 0) + query
+            )
             found += [connection for message in answers_of(kernel) if (connection := read_connection(message))]
     return found
 
@@ -98,7 +99,7 @@ def clients_of(port: int) -> list[Connection]:
     own_inodes = set()
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
-            own_inodes.add(os.stat(descriptor).st_ino)
+            own_inodes.add(descriptor.stat().st_ino)
     own_ports = {each.local_port for each in established(remote_port=port) if each.inode in own_inodes}
     return [each for each in connections if each.remote_port not in own_ports]
 

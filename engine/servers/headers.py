@@ -10,7 +10,9 @@ from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
 from llmtop.engine.records.header import Feature, Header, Source
 
 
-def server_header(source: Source, engine: str, provides: Sequence[Feature], notes: Sequence[str] = (), age_ns: int = 0) -> Header:
+def server_header(
+    source: Source, engine: str, provides: Sequence[Feature], notes: Sequence[str] = (), age_ns: int = 0
+) -> Header:
     """Until a model is loaded, the program's name stands in for the model's. The stream began `age_ns` ago."""
     return Header(
         model=ModelInfo(name=source.program or "server"),
@@ -19,7 +21,9 @@ def server_header(source: Source, engine: str, provides: Sequence[Feature], note
         machine=this_machine(),
         stages=[],
         llmtop=__version__,
-        created=(datetime.now().astimezone() - timedelta(microseconds=age_ns / 1000)).isoformat(timespec="milliseconds"),
+        created=(datetime.now().astimezone() - timedelta(microseconds=age_ns / 1000)).isoformat(
+            timespec="milliseconds"
+        ),
         source=source,
         provides=tuple(provides),
     )

@@ -7,9 +7,9 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from llmtop.engine.records.waits import LONG_STALL_NS, Booked
 from llmtop.engine.records.readings import PolledProgress
 from llmtop.engine.records.requests import Request
+from llmtop.engine.records.waits import LONG_STALL_NS, Booked
 
 Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
 MOST_SLOTS = 1 << 16  # A larger count from a server is not believed.

@@ -9,7 +9,7 @@ from llmtop.engine.common.child import Link
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.header import Header
 from llmtop.engine.records.recording import Record
-from llmtop.engine.stream.messages import Remark, Command, Finished, Notice, Obeys, Ready, RecordTo
+from llmtop.engine.stream.messages import Command, Finished, Notice, Obeys, Ready, RecordTo, Remark
 from llmtop.engine.stream.publisher import Publisher
 
 

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from llmtop.engine.records.bookkeeper import Bookkeeper
-from llmtop.engine.stream.messages import Remark
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.probe.reader import ProbeReader
 from llmtop.engine.probe.ring import Doorbell, find_ring
+from llmtop.engine.records.bookkeeper import Bookkeeper
 from llmtop.engine.records.header import Feature, ModelLoaded, Source
 from llmtop.engine.records.recording import Record
 from llmtop.engine.records.steps import SETUP_PHASES, Step
@@ -24,7 +23,7 @@ from llmtop.engine.servers.models import LONGEST_NAME
 from llmtop.engine.servers.polling import Numbering
 from llmtop.engine.servers.runners import Runners
 from llmtop.engine.servers.sockets import listening_urls
-from llmtop.engine.stream.messages import AwaitingRequests, Command, Finish, Notice, StepDevices
+from llmtop.engine.stream.messages import AwaitingRequests, Command, Finish, Notice, Remark, StepDevices
 from llmtop.engine.watch.readings import ReadingTaker
 
 # Each time llmtop wakes, it takes a core from one of the server's threads, for which all the others wait.

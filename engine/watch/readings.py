@@ -1,18 +1,25 @@
 """Takes the readings of a server: of the process that does its work, and of all its runners together."""
 
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from contextlib import suppress
-from llmtop.engine.servers.connections import ClientWatch, clients_of
-from llmtop.engine.records.readings import Pace, PolledProgress
-from llmtop.engine.records.steps import Step
 from llmtop.engine.analysis.totals import known_sum
 from llmtop.engine.meters.devices import DeviceMeter
 from llmtop.engine.probe.memory import total_bytes
 from llmtop.engine.probe.reader import ProbeReader
-from llmtop.engine.records.readings import Counted, Counters, DeviceCounters, Reading, ServerCounters
+from llmtop.engine.records.readings import (
+    Counted,
+    Counters,
+    DeviceCounters,
+    Pace,
+    PolledProgress,
+    Reading,
+    ServerCounters,
+)
+from llmtop.engine.records.steps import Step
 from llmtop.engine.servers.commands import CommandLine
+from llmtop.engine.servers.connections import ClientWatch, clients_of
 from llmtop.engine.servers.meters import ServerMeters
 from llmtop.engine.servers.models import number_flag
 from llmtop.engine.servers.ollama import Resident

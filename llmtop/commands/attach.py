@@ -17,7 +17,15 @@ def find_server(
     from llmtop.engine.watch.attach import AttachSpec, start_attached
 
     worker = start_attached(
-        AttachSpec(target, api_key_from(key), options.record, measure_peaks, options.trace_every, options.redact, options.show_prompts)
+        AttachSpec(
+            target,
+            api_key_from(key),
+            options.record,
+            measure_peaks,
+            options.trace_every,
+            options.redact,
+            options.show_prompts,
+        )
     )
     try:
         if options.has_dashboard:

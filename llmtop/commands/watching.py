@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from llmtop.engine.stream.messages import Difference
-from llmtop.tui.waits import difference_lines
 from llmtop.commands.dashboard import open_dashboard, refuse_dashboard_options, suggest_report, wants_dashboard
 from llmtop.commands.reporting import (
     GATE_FAILED,
@@ -20,6 +18,7 @@ from llmtop.commands.reporting import (
 from llmtop.engine.adapters.public_flags import public_flags_of
 from llmtop.engine.servers import interrupts
 from llmtop.engine.session import Session
+from llmtop.engine.stream.messages import Difference
 from llmtop.options.groups import Gates, Looks, gate_options, group, looks_options, report_output_options
 from llmtop.options.table import Option, select
 from llmtop.options.values import Number, Whole
@@ -27,6 +26,7 @@ from llmtop.output.destination import Output
 from llmtop.output.terminal import warn
 from llmtop.recordings import one_model_of, read, redacted_if_asked
 from llmtop.tui.text import printable
+from llmtop.tui.waits import difference_lines
 
 if TYPE_CHECKING:
     from llmtop.engine.records.recording import Recording
@@ -37,7 +37,9 @@ WATCH_OPTIONS = {
     **select("record", "redact", "served_model", "focus"),
     "duration": Option("--duration", Number(0, 1_000_000_000), "SECONDS", "Stop after this long."),
     "no_dashboard": Option("--no-dashboard", None, "", "Print the report at the end, even on a terminal."),
-    "show_prompts": Option("--show-prompts", None, "", "Show the words at which a prompt missed the cache, on screen only."),
+    "show_prompts": Option(
+        "--show-prompts", None, "", "Show the words at which a prompt missed the cache, on screen only."
+    ),
     "trace_every": Option(
         "--trace-every",
         Whole(0, 1_000_000),

@@ -12,7 +12,7 @@ from llmtop.engine.analysis.report_format import Hotspot, Phase, Report
 from llmtop.engine.analysis.wording import counted
 from llmtop.engine.common.redaction import shareable
 from llmtop.engine.records.descriptions import ModelInfo
-from llmtop.exports import devices, models, polled, server, symptoms
+from llmtop.exports import devices, ledger, models, polled, server, symptoms
 from llmtop.exports.document import Document, Facts, Folded, Lines, Table, with_text_changed
 from llmtop.exports.plain import unfolded
 from llmtop.exports.summary import speed_of, summary
@@ -25,6 +25,7 @@ COUNTED_FROM_OUTSIDE = "* counted from the shapes and types in the model file."
 COUNTED_IN_BRIEF = "* counted from shapes and types, as are the bytes behind GB/s and a roof."
 COUNTED_WITHOUT_STAR = "The bytes behind GB/s and a roof are counted from shapes and types."
 STAR = re.compile(r"\w\*")  # as in "bytes*", and not in a masked key
+FINDINGS_ON_A_SCREEN = 2
 LARGEST_STAGES = 5
 REST = "Full report"
 CSV_COLUMNS = (*Hotspot.__struct_fields__, "phase", "model", "engine", "threads")
@@ -296,14 +297,18 @@ def notes(report: Report, shown: Document) -> Lines:
         lines = [f"Profiling took {percent(report.overhead_share, 2)} of a traced token."]
     else:
         lines = list(report.notes)
-    if report.source.kind == "probe" and report.serving.ttft_ms.samples:
-        lines.append("TTFT starts at a request's first pass, so it leaves out the time in a queue.")
+    if report.source.kind == "probe" and report.serving.ttft_ms.samples and not has_arrivals(report):
+        lines.append("No arrival was seen, so TTFT starts at a request's first pass and leaves out any queue.")
     lines += counted_note(report, shown, COUNTED_FROM_OUTSIDE if report.source.kind == "server" else COUNTED)
     if any((row.efficiency or 0) > 1 for phase in report.measured_phases().values() for row in phase.stages):
         lines.append("A stage above 100% of its roof found its data in cache.")
     if report.focus != "all":
         lines.append(f"Only stages in the focus '{report.focus}' are listed.")
     return Lines("Notes", lines)
+
+
+def has_arrivals(report: Report) -> bool:
+    return any(request.waits.queue_s is not None for request in report.slowest_requests)
 
 
 def stage_tables(report: Report) -> list[Table]:
@@ -327,20 +332,33 @@ def largest_stages(report: Report) -> Table:
     return Table(title, ("<stage", "ms/tok", "share", "GB/s", "of its roof"), rows)
 
 
-def server_summary(report: Report) -> Document:
-    """Give what every report of a watched program begins with: the answer, the setup and the main figures."""
+def server_answer(report: Report, most_findings: int | None = None) -> Document:
+    """Give what every report of a watched program begins with. With few findings, it fits one screen."""
+    findings = server.findings(report)
+    shown = findings[:most_findings]
+    return [
+        Lines("", [report.verdict or ""]),
+        ledger.bar(report),
+        *shown,
+        Lines("", [finding.title for finding in findings[len(shown) :]]),
+        ledger.incidents(report),
+        server.headline(report),
+    ]
+
+
+def server_figures(report: Report) -> Document:
+    """Give the setup and the main figures of a watched program."""
     if report.source.kind == "server":
         figures = [polled.speed(report), polled.traffic(report)]
     else:
         figures = [server.requests(report), server.passes(report)]
     return [
-        server.headline(report),
-        *server.findings(report),
         without_gaps(models.models_table(report)),
         server_setup(report),
         *figures,
         *devices.parts(report),
         without_gaps(largest_stages(report)),
+        ledger.slowest_requests(report),
         server.slowest_passes(report),
     ]
 
@@ -374,10 +392,14 @@ def document(report: Report, *, full: bool = True, fold: bool = False) -> Docume
         answer += [largest_stages(report), *devices.parts(report), slowest(report)]
         details = own_details(report)
         closing = Lines("", [] if full else counted_note(report, answer, COUNTED_IN_BRIEF))
-    else:
-        answer = server_summary(report)
+    elif full or fold:
+        answer = [*server_answer(report), *server_figures(report)]
         details = server_details(report)
-        closing = notes(report, [*answer, *details] if full or fold else answer)
+        closing = notes(report, [*answer, *details])
+    else:
+        doubts = [note for note in report.notes if note in report.engine_info.notes or report.passes.dropped]
+        closing = Lines("", [*doubts, "--full adds the setup, the slowest requests and every table."])
+        return [*server_answer(report, FINDINGS_ON_A_SCREEN), closing, assertions(report)]
     if not full:
         details = [Folded(REST, details)] if fold else []
     return [*answer, *details, closing, assertions(report)]

@@ -2,8 +2,9 @@
 
 import shlex
 
+from llmtop.engine.analysis.findings.case import NO_PRICE
 from llmtop.engine.analysis.report_format import Latency, Phase, Report, Serving
-from llmtop.engine.analysis.wording import counted
+from llmtop.engine.analysis.wording import counted, in_seconds
 from llmtop.exports.document import Facts, Lines, Table
 from llmtop.exports.models import described_model
 from llmtop.tui.text import figure, percent
@@ -19,7 +20,7 @@ LEADING_STAGES = 3
 
 
 def headline(report: Report) -> Lines:
-    """Give the verdict, and then say how fast the program was and where its time went."""
+    """Say how fast the program was, and which stages took its time."""
     program = report.source.program or "The server"
     served = report.serving
     if report.decode.tok_s:
@@ -36,9 +37,10 @@ def headline(report: Report) -> Lines:
         speed = f"No request to {program} was seen, so there are no speeds"
     if report.most_requests_in_a_pass > 1 and (report.decode.tok_s or report.mixed.tok_s):
         speed += f", summed over up to {report.most_requests_in_a_pass} requests at a time"
-    lines = [report.verdict] if report.verdict else []
-    if report.findings or report.passes.total or not report.verdict:  # Any other verdict holds the speed already.
-        lines.append(f"{speed}.")
+    lines = [f"{speed}."]
+    if served.requests and served.ttft_ms.mean:
+        ttft = figure(served.ttft_ms.mean, "ms")
+        lines[0] += f" {counted(served.requests, 'request')} got a first token after {ttft} on average."
     if largest := (report.stages or report.prefill.stages)[:LEADING_STAGES]:
         shares = ", ".join(f"{stage.name} {percent(stage.share)}" for stage in largest)
         scope = "" if report.focus == "all" else f" in the focus '{report.focus}'"
@@ -49,11 +51,15 @@ def headline(report: Report) -> Lines:
 
 
 def findings(report: Report) -> list[Facts]:
-    """Give each finding a heading, with its evidence and its change below."""
-    return [
-        Facts(f"{rank}. {finding.summary}", [("evidence", finding.evidence), ("change", finding.advice)])
-        for rank, finding in enumerate(report.findings, 1)
-    ]
+    """Give each finding a heading, with its evidence, its change and that change's price below."""
+    parts = []
+    for rank, finding in enumerate(report.findings, 1):
+        pairs = [("evidence", finding.evidence), ("change", finding.advice)]
+        if finding.price and finding.price != NO_PRICE:
+            pairs.append(("price", finding.price))
+        seconds = f" ({in_seconds(finding.seconds)})" if finding.seconds else ""
+        parts.append(Facts(f"{rank}. {finding.summary}{seconds}", pairs))
+    return parts
 
 
 def source_line(report: Report) -> str:

@@ -6,17 +6,12 @@ from llmtop.exports.document import Facts
 from llmtop.tui.text import figure, megabytes, percent
 
 
-def queue_line(report: Report, symptoms: Symptoms) -> str:
-    """Without a counter of the server's, connections beyond its slots are the only sign of a queue."""
+def queue_line(report: Report) -> str:
+    """Give the longest queue, if the server counts it."""
     most = report.serving.most_queued
-    if most:
-        mean = f", {symptoms.mean_queued:.1f} on average" if symptoms.mean_queued else ""
-        return f"up to {counted(most, 'request')} waited{mean}"
-    if most == 0:
-        return "empty at every poll"
-    if symptoms.mean_queued:
-        return f"{symptoms.mean_queued:.1f} more connections than slots on average"
-    return ""
+    if most is None:
+        return ""
+    return f"up to {counted(most, 'request')} waited" if most else "empty at every poll"
 
 
 def load(report: Report) -> Facts:
@@ -30,7 +25,7 @@ def load(report: Report) -> Facts:
     slots = [f"{symptoms.slots:,}"] if symptoms.slots else []
     if symptoms.mean_running:
         slots.append(f"{symptoms.mean_running:.1f} in use on average")
-    pairs = [("watched", watched), ("slots", ", ".join(slots)), ("queue", queue_line(report, symptoms))]
+    pairs = [("watched", watched), ("slots", ", ".join(slots)), ("queue", queue_line(report))]
     if symptoms.reloads:
         pairs.append(("reloads", f"{symptoms.reloads:,}"))
     return Facts("Load", [pair for pair in pairs if pair[1]])

@@ -9,9 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import msgspec
+from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from llmtop.engine.analysis.focus import in_focus
+from llmtop.engine.analysis.ledger import waits_of
 from llmtop.engine.analysis.report_format import Report
 from llmtop.engine.analysis.serving import latest_of_each
 from llmtop.engine.records.header import Header
@@ -120,7 +122,15 @@ def request_events(requests: list[Request], tracks: Tracks) -> Iterator[Event]:
             free_from[lane] = request.at_ns
         track = tracks.number(0, f"requests {lane + 1}")
         event = interval(f"request {request.id}", "request", track, request.arrived_ns, request.at_ns)
-        yield event | {"args": asdict(request)}
+        waits = waits_of(request)
+        yield event | {"args": to_builtins(request) | {"waits": asdict(waits)}}
+        # Each part is drawn in one piece, although stalls lie among the tokens.
+        start_ns = request.arrived_ns
+        for part, seconds in waits.by_part().items():
+            end_ns = min(request.at_ns, start_ns + round(seconds * 1e9))
+            if end_ns > start_ns:
+                yield interval(part, "wait", track, start_ns, end_ns)
+            start_ns = end_ns
 
 
 def first_headers(recording: Recording) -> dict[int, Header]:

@@ -18,12 +18,6 @@ def observations(symptoms: Symptoms) -> list[str]:
     if symptoms.busy_threads and symptoms.wait_share is not None:
         threads = counted(symptoms.busy_threads, "busy thread")
         seen.append(f"Its {threads} waited for a core {percent(symptoms.wait_share)} of the time.")
-    if symptoms.queued_share is not None and symptoms.busy_readings:
-        seen.append(f"Requests queued {percent(symptoms.queued_share)} of the time.")
-    if symptoms.similar_prompts:
-        seen.append(
-            f"{symptoms.missed_prompts} of {counted(symptoms.similar_prompts, 'long prompt')} missed the cache."
-        )
     return seen
 
 

@@ -35,7 +35,7 @@ def lanes_of(requests: Sequence[Request]) -> list[Lane]:
     """Give each slot a lane. A request whose slot is not known goes into the first unnamed lane that is free."""
     by_slot: dict[int, Lane] = {}
     unnamed: list[Lane] = []
-    for request in sorted(requests, key=lambda request: request.arrived_ns):
+    for request in sorted(requests, key=lambda request: request.began_ns):
         if request.slot is not None:
             if request.slot not in by_slot:
                 by_slot[request.slot] = Lane(f"slot {request.slot}", [])
@@ -43,7 +43,7 @@ def lanes_of(requests: Sequence[Request]) -> list[Lane]:
             continue
         for lane in unnamed:
             ended_ns = lane.requests[-1].ended_ns
-            if ended_ns is not None and ended_ns <= request.arrived_ns:
+            if ended_ns is not None and ended_ns <= request.began_ns:
                 lane.requests.append(request)
                 break
         else:
@@ -61,10 +61,10 @@ def cells_of(lane: Lane, start_ns: int, now_ns: int, columns: int) -> list[Cell 
     for request, following in zip(lane.requests, [*lane.requests[1:], None], strict=True):
         end_ns = request.ended_ns
         if end_ns is None:
-            end_ns = following.arrived_ns if following else now_ns
+            end_ns = following.began_ns if following else now_ns
         if end_ns < start_ns:
             continue
-        first = column(request.arrived_ns)
+        first = column(request.began_ns)
         if request.first_token_ns is not None:
             first_of_decode = max(first + 1, column(request.first_token_ns))
         else:
@@ -79,8 +79,8 @@ def cells_of(lane: Lane, start_ns: int, now_ns: int, columns: int) -> list[Cell 
 def span_seconds(lanes: list[Lane], now_ns: int, columns: int) -> int:
     """Choose the shortest time scale that holds the last few requests of the lane that began one last."""
     wanted = max(1, columns // COLUMNS_A_REQUEST)
-    latest_lane = max(lanes, key=lambda lane: lane.requests[-1].arrived_ns)
-    needed_ns = now_ns - latest_lane.requests[-wanted:][0].arrived_ns
+    latest_lane = max(lanes, key=lambda lane: lane.requests[-1].began_ns)
+    needed_ns = now_ns - latest_lane.requests[-wanted:][0].began_ns
     return next((span for span in SPANS_SECONDS if span * 10**9 >= needed_ns), SPANS_SECONDS[-1])
 
 

@@ -7,13 +7,16 @@ from typing import NamedTuple
 from rich.text import Text
 from textual.message import Message
 
+from llmtop.engine.analysis.ledger import waits_of
+from llmtop.engine.analysis.wording import in_seconds
 from llmtop.engine.records.requests import Request
 from llmtop.engine.records.steps import Step
 from llmtop.tui.moment import Moment
 from llmtop.tui.palette import Palette
 from llmtop.tui.panes.base import Pane, clamp, scrolled_to
 from llmtop.tui.panes.passes import pass_table, passes_of
-from llmtop.tui.text import figure, number
+from llmtop.tui.text import figure, number, printable
+from llmtop.tui.waits import difference_lines, ledger_bar, why_it_took_so_long
 
 LEAST_BAR_WIDTH = 10
 TOTAL_WIDTH = 9
@@ -87,14 +90,12 @@ def columns_for(requests: list[Request], width: int) -> list[Column]:
     return [column for column in offered if width >= column.least_pane_width and column.heading not in unknown]
 
 
-def duration_bar(request: Request, total_ns: int, longest_ns: int, width: int, palette: Palette) -> Text:
-    """Draw a request's time, in the colour of prefill up to its first token and in that of decode after it."""
-    prefill_ns = total_ns if request.first_token_ns is None else request.first_token_ns - request.arrived_ns
-    cells = max(1, round(total_ns / longest_ns * width))
-    prefill_cells = round(prefill_ns / longest_ns * width)
-    blocks = Text("■" * cells, palette.shade(palette.phase("decode"), 0.7))
-    blocks.stylize(palette.shade(palette.phase("prefill"), 0.7), 0, prefill_cells)
-    return blocks
+def timeline_bar(request: Request, start_ns: int, span_ns: int, total_ns: int, width: int, palette: Palette) -> Text:
+    """Draw a request at its place on a time axis, coloured by the parts of its wait."""
+    offset = min(width - 1, (request.arrived_ns - start_ns) * width // span_ns)
+    cells = min(width - offset, max(1, round(total_ns / span_ns * width)))
+    seconds = waits_of(request).by_part() or {"unseen": 1}
+    return Text.assemble(" " * offset, ledger_bar(seconds, cells, palette))
 
 
 class Requests(Pane):
@@ -116,6 +117,7 @@ class Requests(Pane):
         self.shown_step: Step | None = None
         self.is_slowest_first = False
         self.first = 0
+        self.explained_rows = 0
 
     @property
     def cursor(self) -> int:
@@ -146,10 +148,13 @@ class Requests(Pane):
         heading = " " + "".join(column.heading.rjust(column.width) for column in columns)
         bar_width = width - len(heading) - TOTAL_WIDTH - 1
         has_bars = bar_width >= LEAST_BAR_WIDTH
-        lines = [Text(heading + ("total s".rjust(TOTAL_WIDTH) if has_bars else ""), palette.dim)]
-        longest_ns = max(duration_ns(request, now_ns) for request in requests)
+        start_ns = min(request.arrived_ns for request in requests)
+        span_ns = max(request.arrived_ns + duration_ns(request, now_ns) for request in requests) - start_ns
         if requests[0].is_polled:
-            longest_ns = max(longest_ns, LEAST_POLLED_SCALE_NS)
+            span_ns = max(span_ns, LEAST_POLLED_SCALE_NS)
+        if has_bars:
+            heading += f"{'total s':>{TOTAL_WIDTH}} ├{f' {in_seconds(span_ns / 1e9)} ':─^{bar_width - 2}}┤"
+        lines = [Text(heading, palette.dim)]
         for request in requests:
             # A request keeps only its latest counts, which at an earlier moment it had not reached yet.
             is_ahead = moment.window.is_in_the_past and request.ended_ns is None
@@ -158,7 +163,7 @@ class Requests(Pane):
             line = Text.assemble((figures, palette.accent if request.ended_ns is None else ""))
             if has_bars:
                 total_ns = duration_ns(request, now_ns)
-                blocks = duration_bar(request, total_ns, longest_ns, bar_width, palette)
+                blocks = timeline_bar(request, start_ns, span_ns, total_ns, bar_width, palette)
                 line = Text.assemble(line, f"{total_ns / 1e9:>{TOTAL_WIDTH}.2f} ", blocks)
             lines.append(line)
         return lines
@@ -167,9 +172,12 @@ class Requests(Pane):
         """List the passes of the opened request. The cursor follows when the user moves through time."""
         self.heading = f"{self.TITLE} › #{request.id}"
         self.passes = passes_of(request, moment)
+        explanation = self.explain(request, moment, width)[: max(1, room - 2) if self.passes else None]
+        self.explained_rows = len(explanation)
+        room = max(1, room - len(explanation))
         if not self.passes:
             self.footnote = ""
-            return self.say("No pass of this request is in the history.")
+            return explanation
         if self.is_slowest_first:
             self.passes.sort(key=lambda step: -step.wall_ns)
         shown = moment.window.now.step if moment.window.past else None
@@ -181,7 +189,16 @@ class Requests(Pane):
         self.first = scrolled_to(self.first, self.cursor, len(self.passes), room)
         longest_ns = max(step.wall_ns for step in self.passes)
         table = pass_table(request, self.passes[self.first :][:room], longest_ns, width, moment.palette)
-        return self.with_cursor(table, moment)
+        return [*explanation, *self.with_cursor(table, moment)]
+
+    def explain(self, opened: Request, moment: Moment, width: int) -> list[Text]:
+        """Say why a request took its time. A selected pass takes the window back, so its last known state counts."""
+        request = max([opened, *(each for each in self.requests if each.id == opened.id)], key=lambda each: each.at_ns)
+        lines = list(Text(why_it_took_so_long(request), "bold").wrap(self.app.console, width))
+        if difference := moment.differences.get(request.id):
+            for line in difference_lines(difference)[1:]:
+                lines += Text(printable(line), moment.palette.dim).wrap(self.app.console, width)
+        return lines
 
     def with_cursor(self, table: list[Text], moment: Moment) -> list[Text]:
         """Put the cursor's column before the rows of a table."""
@@ -215,7 +232,7 @@ class Requests(Pane):
 
     def drill(self) -> None:
         """Open the selected request at its slowest token, which is the one that most needs explaining."""
-        if self.opened or not self.requests or not self.moment or "steps" not in self.moment.window.header.features:
+        if self.opened or not self.requests or not self.moment:
             return
         request = self.requests[self.cursor]
         self.select(self.cursor)
@@ -245,8 +262,9 @@ class Requests(Pane):
         self.is_slowest_first = not self.is_slowest_first
 
     def pick(self, x: int, y: int) -> None:
+        y -= self.explained_rows if self.opened else 0
         row = self.first + y - 1
-        if y == 0:
+        if y <= 0:
             return
         if row == self.cursor and not self.opened:
             self.drill()

@@ -8,6 +8,7 @@ from llmtop.engine.common.child import Status
 from llmtop.engine.common.errors import LlmtopError
 from llmtop.engine.records.header import Header
 from llmtop.engine.records.stages import HOST
+from llmtop.engine.stream.messages import Difference
 from llmtop.tui.history import History
 from llmtop.tui.pace import Pace
 from llmtop.tui.text import figure
@@ -58,6 +59,7 @@ class Source:
         self.speed = 1.0  # of a replay
         self.wants_stepping: bool | None = None  # None until the user chooses
         self.log: deque[str] = deque()  # the latest lines of a program that llmtop started; never recorded
+        self.differences: dict[int, Difference] = {}  # by request; never recorded
         self.log_bytes = 0  # that the program has printed
 
     @property

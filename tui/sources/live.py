@@ -19,6 +19,7 @@ from llmtop.engine.stream import messages
 from llmtop.tui.history import History
 from llmtop.tui.sources.base import Source
 
+KEPT_DIFFERENCES = 1000
 STEP_EVERY = 32  # passes, unless --trace-every gave a number
 ABILITY_BY_COMMAND: dict[type[messages.Command], str] = {
     messages.OneStep: "step",
@@ -85,6 +86,10 @@ class Live(Source):
                 self.pace.note(message.what, message.done, time.monotonic())
             case messages.Notice(text):
                 self.last_notices.append(text)
+            case messages.Difference():
+                self.differences[message.request] = message
+                if len(self.differences) > KEPT_DIFFERENCES:
+                    del self.differences[next(iter(self.differences))]
             case messages.RecordingTo(path):
                 self.recording = path
                 self.wants_recording = path is not None

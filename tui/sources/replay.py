@@ -1,7 +1,9 @@
 """A source that plays a recording."""
 
 import time
+from functools import cache
 
+from llmtop.engine.analysis.report import build_report
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.recording import Recording
 from llmtop.tui.history import History
@@ -18,6 +20,7 @@ class Replay(Source):
     def __init__(self, recording: Recording, speed: float = 1.0) -> None:
         super().__init__(History(bounded=False))
         self.history.header = recording.header
+        self.history.whole_report = cache(lambda: build_report(recording))
         for record in recording.records():
             self.history.add(record)
         if not self.history.length and not self.history.readings:

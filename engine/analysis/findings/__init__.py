@@ -1,54 +1,49 @@
-"""What holds decode back, and what to try. Each rule reads a report, and gives a finding or None.
+"""Why the work took its time, and what to try. Each rule gives a finding or None.
 
 To add a finding, write its rule and list it in one of these:
 
-    RULES            for llmtop's own loop; a rule takes the report
-    SERVER_RULES     for a watched server; a rule takes the report and the `Symptoms` that symptoms.py measures
-    offload.RULES    for both, about work that is split between devices
-    gpus.RULES       for both, about what a GPU's sensors say
-
-A finding's `gain` is a rough share of the time that its remedy could save. It orders the findings.
+    waiting.RULES, generating.RULES    for a watched server; a rule takes a `Case`, which holds the ledger
+    machine.RULES                      for a server and for llmtop's own loop; a rule takes a `Case`
+    OWN_RULES                          for llmtop's own loop; a rule takes the report, and gives a share as its `gain`
+    offload.RULES, gpus.RULES          for both, about devices; likewise
 """
 
-from llmtop.engine.analysis.findings import engine, machine, model, offload, server_machine, server_traffic
-from llmtop.engine.analysis.findings.gpus import find_gpu_faults
-from llmtop.engine.analysis.report_format import Finding, Report
+from collections.abc import Iterable
 
-RULES = (
+from llmtop.engine.analysis.findings import engine, generating, machine, model, offload, waiting
+from llmtop.engine.analysis.findings.case import NO_PRICE, Case
+from llmtop.engine.analysis.findings.gpus import find_gpu_faults
+from llmtop.engine.analysis.report_format import Finding
+
+# What only explains a healthy server's speed is in its verdict, and no finding.
+OWN_RULES = (
     model.not_finite,
     model.bound_by_bandwidth,
     model.large_head,
     model.attention_overtakes,
-    machine.paging,
-    machine.busy_machine,
-    machine.too_many_threads,
     engine.far_under_the_roof,
-    engine.slow_build,
-)
-# A server's findings are faults with a remedy. What only explains a healthy server's speed is in its verdict.
-SERVER_RULES = (
-    server_machine.too_many_threads,
-    server_machine.busy_machine,
-    server_machine.paging,
-    server_machine.numa,
-    server_machine.slow_build,
-    server_traffic.queueing,
-    server_traffic.prompt_cache_miss,
-    server_traffic.prefill_stalls,
-    server_traffic.slow_sampling,
-    server_traffic.draft_loss,
-    server_traffic.reloads,
 )
 
 
-def find(report: Report) -> list[Finding]:
-    """List the findings, the one with the most at stake first."""
+def in_order(findings: Iterable[Finding | None]) -> list[Finding]:
+    """Put the finding with the most seconds first. Failed requests come before all, since they got no answer."""
+    return sorted(filter(None, findings), key=lambda each: (each.name != "failed_requests", -each.seconds, -each.gain))
+
+
+def find(case: Case) -> list[Finding]:
+    """List the findings."""
+    report = case.report
+    is_server = report.source.kind != "own"
+    by_share: list[Finding | None] = [*find_gpu_faults(report)]
     found = []
-    if report.symptoms:
-        found = [rule(report, report.symptoms) for rule in SERVER_RULES]
+    if is_server or report.decode.tokens:
+        found += [rule(case) for rule in machine.RULES]
+        by_share += [rule(report) for rule in offload.RULES]
+    if is_server:
+        found += [rule(case) for rule in (*waiting.RULES, *generating.RULES)]
     elif report.decode.tokens:
-        found = [rule(report) for rule in RULES]
-    if report.symptoms or report.decode.tokens:
-        found += [rule(report) for rule in offload.RULES]
-    found += find_gpu_faults(report)
-    return sorted(filter(None, found), key=lambda finding: -finding.gain)
+        by_share += [rule(report) for rule in OWN_RULES]
+    for finding in filter(None, by_share):
+        finding.seconds = min(1, finding.gain) * case.computing_s
+        finding.price = finding.price or NO_PRICE
+    return in_order([*found, *by_share])

@@ -1,6 +1,5 @@
 """Findings about the engine's own code."""
 
-from llmtop.engine.analysis.findings.offload import processor_matters
 from llmtop.engine.analysis.report_format import Finding, Report
 
 ADVICE_BY_KERNEL = {
@@ -9,8 +8,6 @@ ADVICE_BY_KERNEL = {
 }
 LARGE_STAGE_SHARE = 0.1  # of a token; a smaller stage is not worth a finding
 LOW_EFFICIENCY = 0.3  # of a stage's roof
-GAIN_OF_AVX2 = 0.7  # Without it, quantized products are several times slower.
-GAIN_OF_OTHER_INSTRUCTIONS = 0.15
 
 
 def far_under_the_roof(report: Report) -> Finding | None:
@@ -27,19 +24,4 @@ def far_under_the_roof(report: Report) -> Finding | None:
         summary=f"{row.name} takes {row.share:.0%} of a token and reaches {row.efficiency:.0%} of its roof.",
         evidence=f"It does {row.gb_s or 0:.1f} GB/s and {row.gflop_s or 0:.1f} GFLOP/s, {row.mean_us:,.0f} µs a call.",
         advice=next(advice, "Compare another engine or quantization with llmtop bench."),
-    )
-
-
-def slow_build(report: Report) -> Finding | None:
-    """Find a build that was compiled without some of this processor's vector instructions."""
-    missing = report.engine_info.missing_instructions
-    if not missing or not processor_matters(report):
-        return None
-    return Finding(
-        name="slow_build",
-        engine=report.engine,
-        gain=GAIN_OF_AVX2 if "AVX2" in missing else GAIN_OF_OTHER_INSTRUCTIONS,
-        summary=f"This build of {report.engine} leaves the processor's vector instructions unused.",
-        evidence=f"The processor has {', '.join(missing)}; the build does not.",
-        advice="Build it on this machine, with GGML_NATIVE=ON.",
     )

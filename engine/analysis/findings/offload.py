@@ -80,7 +80,8 @@ def time_of(phase_name: str) -> str:
 def make_room(report: Report) -> str:
     """Say how to get more of a model onto its device."""
     smaller = "or a smaller quantization"
-    llama = f"Start it with -ngl 999. If that does not fit, use a smaller -c, -ctk q8_0 -ctv q8_0, {smaller}."
+    llama = "Start it without -ngl, so that it offloads what fits. "
+    llama += f"To fit more, use a smaller -c, -ctk q8_0 -ctv q8_0, {smaller}."
     if report.model.experts and (keep_experts := spelled(report, "--n-cpu-moe")):
         llama += f" Or keep only the experts of N layers on the processor, with -ngl 999 {keep_experts} N."
     return for_program(

@@ -1,20 +1,14 @@
 """Words a change as the watched server spells it."""
 
+from llmtop.engine.adapters.ollama import ADAPTER as OLLAMA
 from llmtop.engine.analysis.report_format import Report
 
 
-def for_server(report: Report, *, llama: str, ollama: str, other: str) -> str:
-    """Choose the advice for this kind of server. Ollama takes variables and options, and llama-server takes flags."""
-    if report.engine == "Ollama":
-        return ollama
-    return llama if report.engine == "llama.cpp" else other
-
-
 def for_program(report: Report, *, own: str, llama: str, ollama: str) -> str:
-    """Choose the advice for llmtop's own options, for llama-server's flags or for Ollama's settings."""
+    """Choose the advice on devices for llmtop's own options, for llama-server's flags or for Ollama's settings."""
     if report.source.kind == "own":
         return own
-    return for_server(report, llama=llama, ollama=ollama, other=llama)
+    return ollama if report.engine == OLLAMA.engine else llama
 
 
 def spelled(report: Report, *flags: str) -> str | None:

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llmtop.engine.probe.prompts import Arrivals, CacheKind, PromptMatcher
 from llmtop.engine.ggml.graph import Graph
 from llmtop.engine.probe.batches import Batch, Draw, divide_among_passes
 from llmtop.engine.probe.graphs import KnownGraph
+from llmtop.engine.probe.prompts import Arrivals, CacheKind, PromptMatcher
 from llmtop.engine.probe.records import GraphDescribed, Pass, RawSpan, Split
 from llmtop.engine.probe.requests import Requests
 from llmtop.engine.probe.steps import StepMaker, parts_of
