@@ -9,13 +9,12 @@ import random
 import statistics
 import sys
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from llmtop.engine.servers.meters import cpu_seconds
-from scripts.planting.bed import Bed, Materials, kill_family
+from scripts.scenarios.bed import Bed, kill_family
 from scripts.served_cost import READ_BYTES, costs_by_round, decode_speed, start_in_terminal
 
 TOKENS = 128
@@ -61,8 +60,8 @@ def measure(bed: Bed, family: list[psutil.Process]) -> Round:
 
 def main(server: str, model: str, rounds: str = "20") -> None:
     """Run the rounds, and print the cost of each way of attaching."""
-    with Bed(Materials(Path(server), Path(model)), {}) as bed:
-        bed.llama_server("-np", 1, "--metrics")
+    with Bed() as bed:
+        bed.llama_server([server, "-m", model, "-c", 4096, "-np", 1, "--metrics"])
         sides = {name: attach(bed, options) for name, options in OPTIONS.items()}
         sides["bare"] = []
         results: dict[str, list[Round]] = {name: [] for name in sides}

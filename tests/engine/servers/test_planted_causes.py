@@ -6,9 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmtop.engine.machine.instructions import unused_instructions
-from scripts.plant_causes import trial
-from scripts.planting.bed import Bed, Materials
-from scripts.planting.causes import ollama_reloads, story
+from scripts.scenarios.bed import Bed
 from tests.helpers import run_json
 from tests.probing import NO_BYTES
 from tests.programs import find_llama_cpp, find_ollama
@@ -18,10 +16,10 @@ WATCH_SECONDS = (4, 10, 30, 90)  # On a busy machine, a short watch may be over 
 
 
 def test_more_clients_than_slots_and_the_build(tiny):
-    with Bed(Materials(Path(find_llama_cpp("llama-server")), tiny), {}) as bed:
-        bed.llama_server("-t", 1, "-np", 1, "--metrics", "-lv", 4)
+    with Bed() as bed:
+        bed.llama_server([find_llama_cpp("llama-server"), "-m", tiny, "-c", 4096, "-t", 1, "-np", 1, "-lv", 4])
         for _ in range(4):
-            bed.client(lambda turn: story(turn, 200) | {"logit_bias": NO_BYTES})
+            bed.client(lambda turn: {"prompt": f"{turn}", "n_predict": 200, "ignore_eos": True, "logit_bias": NO_BYTES})
         for seconds in WATCH_SECONDS:
             report = run_json("attach", bed.pid, "--duration", seconds)
             findings = {finding["name"]: finding for finding in report["findings"]}
@@ -36,7 +34,11 @@ def test_more_clients_than_slots_and_the_build(tiny):
 
 
 def test_ollama_reloads_for_num_ctx(tiny):
-    ollama = Path(find_ollama())
-    with Bed(Materials(ollama, tiny, ollama=ollama), {}) as bed:
-        ollama_reloads(bed)
-        assert any("reloads" in trial(bed, seconds, None) for seconds in WATCH_SECONDS)
+    def request(turn):
+        return {"model": "tiny", "prompt": "a", "options": {"num_ctx": 512 << turn % 2, "num_predict": 200}}
+
+    with Bed() as bed:
+        bed.ollama(Path(find_ollama()), tiny, "tiny")
+        bed.client(request, "/api/generate", pause_seconds=1)
+        reports = (run_json("attach", bed.pid, "--duration", seconds) for seconds in WATCH_SECONDS)
+        assert any(finding["name"] == "reloads" for report in reports for finding in report["findings"])
