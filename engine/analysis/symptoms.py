@@ -23,7 +23,8 @@ LEAST_MAJOR_FAULTS = 10  # A few come from libraries that are read for the first
 READINGS_OF_A_RUN = 3
 GROWTH_STEP_BYTES = 2_000_000
 LEAST_GROWTH_STEPS = 4
-LEAST_GROWTH_SHARE = 0.2
+LEAST_GROWTH_SHARE = 0.4
+LEAST_GROWTH_REQUESTS = 12  # Fewer only fill the slots.
 UNTELLING_FLAGS = ("--port", "--host", "--alias", "--media-path")  # They differ between any two runners.
 NAMED_RELOAD_CAUSES = 3
 NAMED_SAMPLING_SETTINGS = 4
@@ -182,7 +183,8 @@ def measure_symptoms(stream: Recording, steps: Sequence[Step]) -> Symptoms:
     measure_scheduling(symptoms, busy)
     measure_paging(symptoms, busy)
     measure_load(symptoms, readings)
-    measure_growth(symptoms, busy)
+    if len(requests) >= LEAST_GROWTH_REQUESTS or stream.earlier.requests:
+        measure_growth(symptoms, busy)
     measure_drafts(symptoms, steps, stream)
     symptoms.has_sliding_windows = any(loaded.has_sliding_windows for loaded in stream.models)
     measure_reloads(symptoms, stream)

@@ -106,17 +106,15 @@ class Traffic:
                     history.clear()
                 if is_long_history and turn:
                     del history[:2]
-                history.append({"role": "user", "content": self.text(chance, scenario.message_tokens)})
+                question = self.text(chance, scenario.message_tokens)
+                history.append({"role": "user", "content": question})
                 system = {"role": "system", "content": self.system_prompt(blocks, chance)}
                 answer = self.ask(client, [system, *history], scenario.answer_tokens)
-                # Without a rollback to need, that fault would not show. So this client cuts each answer's end.
-                history.append(
-                    {"role": "assistant", "content": answer[:-8] if "no_rollback" in scenario.faults else answer}
-                )
+                history.append({"role": "assistant", "content": answer})
+                if "no_rollback" in scenario.faults:  # This client asks another question in place of the last.
+                    history.clear()
                 if scenario.asks_for_titles and turn == 0:
-                    self.ask(
-                        client, [{"role": "user", "content": f"Give a title for this: {history[-2]['content']}"}], 6
-                    )
+                    self.ask(client, [{"role": "user", "content": f"Give a title for this: {question}"}], 6)
 
     def intrude(self) -> None:
         """Send long prompts that share nothing, with pauses between them."""

@@ -91,8 +91,10 @@ def draw(seed: int, *, is_healthy: bool) -> Scenario:
         asks_for_titles=chance.random() < 0.3,
         is_one_conversation=not is_healthy or chance.random() < 0.7,
     )
-    if first == "no_rollback":  # The prompt must be longer than the window and a batch.
-        return replace(scenario, system_tokens=scenario.system_tokens // 2 + 1050, turns=4)
+    if first == "no_rollback" and scenario.model == "windowed":  # It must go back further than a batch.
+        return replace(scenario, system_tokens=scenario.system_tokens + 400, message_tokens=620, turns=4)
+    if first == "no_rollback":  # A checkpoint lies a batch before a prompt's end.
+        return replace(scenario, system_tokens=scenario.system_tokens + 700)
     if first == "intruder":
         return replace(scenario, slots=chance.choice([None, 2]), system_tokens=40, answer_tokens=120, turns=3)
     if first in ("crowd", "threads", "neighbour", "sampling", "small_context"):
