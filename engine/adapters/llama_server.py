@@ -89,7 +89,14 @@ REMEDIES = {
         "Idle conversations take up to that many MiB.",
     ),
     "no_rollback": Remedy(
-        "Start it with {checkpoints} 32.", {"{checkpoints}": "32"}, "Each checkpoint takes a copy of the model's state."
+        "Start it with {checkpoints} 32 -ub 128. A checkpoint lies one -ub before each prompt's end.",
+        {"{checkpoints}": "32", "-ub": "128"},
+        "Each checkpoint takes a copy of the model's state, and a GPU reads prompts more slowly.",
+    ),
+    "nearer_checkpoint": Remedy(
+        "Have the client only add to the prompt's end. Or start it with -ub 128, which puts a checkpoint nearer to it.",
+        {"-ub": "128"},
+        "A GPU reads prompts more slowly.",
     ),
     "whole_windows": Remedy(
         "Start it with --swa-full.", {"--swa-full": ""}, "Its windowed layers take a KV cache of the whole context."

@@ -35,6 +35,8 @@ def seconds_of(request: Request) -> Seconds:
             share = min(1, request.miss.reread_tokens / computed) if request.miss else 0
             seconds["reread"] = share * seconds["prefill"]
             seconds["prefill"] -= seconds["reread"]
+    if request.is_polled:  # A part of which the polls saw nothing is not known to be 0.
+        seconds = {part: took for part, took in seconds.items() if took}
     seconds["unseen"] = max(0, (request.at_ns - request.arrived_ns) / 1e9 - sum(seconds.values()))
     return seconds
 
@@ -113,7 +115,7 @@ def add_what_readings_show(seconds: Seconds, stream: Recording) -> Seconds:
     counted = total_counted(stream.readings)
     if counted and counted.first_token_ns is not None:
         return seconds_by_counters(counted)
-    if counted and "decode" not in seconds:
+    if counted and not seconds.keys() & {"prefill", "decode"}:
         seconds = seconds_by_counters(counted)
     clients = client_waits(stream.readings)
     has_arrivals = "queue" in seconds

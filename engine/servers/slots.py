@@ -14,6 +14,7 @@ from llmtop.engine.records.waits import LONG_STALL_NS, Booked
 Tokens = Annotated[int, Meta(ge=0, le=1 << 40)]
 MOST_SLOTS = 1 << 16  # A larger count from a server is not believed.
 NO_TASK = -1
+FEW_TOKENS = 3
 POLL_NS = 500_000_000  # between two polls that are answered at once
 LARGEST_CHEAP_TOP_K = 1000
 STALLED_SHARE = 0.15  # of a slot's usual speed
@@ -230,9 +231,11 @@ class Slots:
             decode_ns = min(ns, round(max(0, tokens) / self.usual_tok_s * 1e9)) if self.usual_tok_s else 0
             if change.kept_generating and not readers:
                 decode_ns = ns
+            elif tokens > FEW_TOKENS and not self.usual_tok_s:
+                continue  # Nothing tells how much of the time they took.
             elif change.kept_generating:
                 booked.stalled_ns += ns - decode_ns
-                if self.usual_tok_s and ns - decode_ns >= LONG_STALL_NS * max(1, tokens):
+                if ns - decode_ns >= max(LONG_STALL_NS, (1 - STALLED_SHARE) * ns):
                     booked.long_stall_ns += ns - decode_ns
             elif slot in readers and change.now.is_processing:
                 # A poll is answered only between batches, so a new task began before the poll that waited for it.
@@ -249,8 +252,6 @@ class Slots:
         self.batch_ns = 0
         if generating and len(generating) == len(busy):
             self.measure_decode(generating, ns)
-        elif generating and any(change.read_a_prompt for change in busy):
-            self.measure_stall(generating, ns)
         elif busy and all(change.kept_prefilling for change in busy):
             self.measure_prefill(busy, batch_ns)
 
@@ -265,12 +266,6 @@ class Slots:
         self.progress.decode_bytes += passes * self.token_bytes(positions)
         self.progress.position = max(slot.n_prompt_tokens or 0 for slot in slots) or None
         self.usual_tok_s = passes / ns * 1e9
-
-    def measure_stall(self, generating: list[SlotChange], ns: int) -> None:
-        """Count a time as stalled if another slot's prompt left even the fastest slot far below its usual speed."""
-        tok_s = max(change.decoded_tokens for change in generating) / ns * 1e9
-        if tok_s <= STALLED_SHARE * self.usual_tok_s:
-            self.progress.stalled_ns += ns
 
     def measure_prefill(self, prefilling: list[SlotChange], batch_ns: int) -> None:
         """Count prompt tokens. Their count moves only when a batch ends, so its time is held back until then."""

@@ -12,7 +12,7 @@ import httpx
 from scripts.scenarios.generator import Scenario
 
 WORDS = """
-    time year people way day man thing woman life child world school state family student group country problem hand part
+    time year people way day man thing woman life child world school state family student group country problem hand
     place case week company system program question work night point home water room mother area money story fact
     book eye job word business side kind head house service friend father power hour game line end member law car city
 """.split()  # noqa: SIM905

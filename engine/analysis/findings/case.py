@@ -39,7 +39,7 @@ REMEDIES = {
     ),
     "evicted": Remedy("Give it a slot for each conversation.", price="More memory."),
     "no_rollback": ONLY_ADD,
-    "only_add": ONLY_ADD,
+    "nearer_checkpoint": ONLY_ADD,
 }
 OWN_REMEDIES = {
     "threads": Remedy("Try --threads {threads}.", {"--threads": "{threads}"}),

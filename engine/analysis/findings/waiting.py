@@ -14,6 +14,7 @@ TELLING_SHARE = 0.1  # of all that clients waited
 LEAST_SECONDS = 0.25
 SMALLEST_BATCH = 32  # tokens
 USUAL_BATCH = 64  # where the speed of prefill is not known
+SMALLEST_CONTEXT = 4096  # that advice names
 DEFAULT_CACHE_MIB = 8192
 LEAST_GROWTH_MB = 100
 SUMMARY_OF_CAUSE: dict[Cause | None, str] = {
@@ -80,8 +81,8 @@ def remedy_for_a_miss(case: Case, cause: Cause | None) -> Remedy:
         return case.remedy("whole_windows")
     checkpoints = (spelled(report, "--ctx-checkpoints", "--swa-checkpoints") or "--ctx-checkpoints").split()[0]
     kept = flag_value(report, "-ctxcp", "--ctx-checkpoints", "--swa-checkpoints", "LLAMA_ARG_CTX_CHECKPOINTS")
-    if cause == "no_rollback" and kept is None:  # It has its checkpoints, and none lay at that place.
-        return case.remedy("only_add")
+    if cause == "no_rollback" and kept != "0":  # It has its checkpoints, and none lay at that place.
+        return case.remedy("nearer_checkpoint")
     return case.remedy(cause or "unknown_miss", checkpoints=checkpoints)
 
 
@@ -141,7 +142,7 @@ def failed_requests(case: Case) -> Finding | None:
     evidence = "That happens when the KV cache is full, and then every request in it fails."
     if context:
         evidence += f" It holds {context:,} tokens."
-    remedy = case.remedy("context", context=context * max(2, case.symptoms.slots or 1))
+    remedy = case.remedy("context", context=max(SMALLEST_CONTEXT, context * max(2, case.symptoms.slots or 1)))
     return case.finding("failed_requests", sums.failed_s, summary, evidence, remedy)
 
 
