@@ -3,6 +3,9 @@
 import numpy as np
 from msgspec.structs import replace
 
+from llmtop.engine.analysis.findings.case import Case
+from llmtop.engine.analysis.ledger import Ledger
+from llmtop.engine.analysis.symptoms import symptoms_of_own_loop
 from llmtop.engine.common.settings import Settings
 from llmtop.engine.records.descriptions import EngineInfo, Machine, ModelInfo, Peaks
 from llmtop.engine.records.header import Header, ModelLoaded, Source
@@ -134,3 +137,9 @@ def save(path, made):
         recorder.add(record)
     recorder.close()
     return path
+
+
+def own_case(report, **changes):
+    """What the rules about the machine judge, for a report of llmtop's own loop."""
+    report = replace(report, **changes)
+    return Case(report, symptoms_of_own_loop(report), Ledger(Recording(HEADER, [])))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
 from llmtop.engine.analysis.joined_readings import joined
-from llmtop.engine.analysis.polled import total_counted
+from llmtop.engine.analysis.polled import progress_in, total_counted
 from llmtop.engine.analysis.report_format import SlowRequest, Waits
 from llmtop.engine.analysis.serving import latest_of_each
 from llmtop.engine.records.header import Header
@@ -35,6 +35,9 @@ def seconds_of(request: Request) -> Seconds:
             share = min(1, request.miss.reread_tokens / computed) if request.miss else 0
             seconds["reread"] = share * seconds["prefill"]
             seconds["prefill"] -= seconds["reread"]
+    elif request.first_token_ns is not None:  # An older recording has only its times, and they hold any stalls.
+        seconds["prefill"] = (request.first_token_ns - request.began_ns) / 1e9
+        seconds["decode"] = (request.at_ns - request.first_token_ns) / 1e9
     if request.is_polled:  # A part of which the polls saw nothing is not known to be 0.
         seconds = {part: took for part, took in seconds.items() if took}
     seconds["unseen"] = max(0, (request.at_ns - request.arrived_ns) / 1e9 - sum(seconds.values()))
@@ -113,15 +116,13 @@ def seconds_by_counters(counted: Counted) -> Seconds:
 def add_what_readings_show(seconds: Seconds, stream: Recording) -> Seconds:
     """Complete the requests' sums by what only the connections or the server's counters show."""
     counted = total_counted(stream.readings)
-    if counted and counted.first_token_ns is not None:
-        return seconds_by_counters(counted)
-    if counted and not seconds.keys() & {"prefill", "decode"}:
+    if counted and (counted.first_token_ns is not None or not seconds.keys() & {"prefill", "decode"}):
         seconds = seconds_by_counters(counted)
     clients = client_waits(stream.readings)
     has_arrivals = "queue" in seconds
     if not has_arrivals and (queue := queue_from_outside(stream.readings)) is not None:
         seconds["queue"] = queue
-    if clients or has_arrivals:
+    if clients or "steps" in stream.header.provides:
         seconds["load"] = load_seconds(stream)
     if clients and clients.streams and "decode" not in seconds:  # Then an answer's first byte is its first token.
         seconds["decode"] = (clients.waited_ns - clients.unanswered_ns) / 1e9
@@ -141,6 +142,7 @@ class Ledger:
         for earlier in stream.earlier.requests.values():
             self.sums.add(earlier.ledger)
         add_requests(self.sums, self.requests)
+        self.sums.long_stall_s += sum(progress.stalled_ns for progress in progress_in(stream.readings)) / 1e9
         self.seconds = add_what_readings_show(dict(self.sums.seconds), stream)
         self.waits = as_waits(self.seconds)
 

@@ -127,9 +127,9 @@ def measure_reloads(symptoms: Symptoms, stream: Recording) -> None:
     """A model that appears again in another runner of the same server was reloaded."""
     latest: dict[str, ModelLoaded] = {}
     causes: Counter[str] = Counter()
-    always_has_runners = stream.header.engine.name == OLLAMA.engine
     for loaded in stream.models:
-        is_in_a_runner = always_has_runners or loaded.pid not in (None, stream.header.source.pid)
+        is_ollama = loaded.engine is not None and loaded.engine.name == OLLAMA.engine
+        is_in_a_runner = is_ollama or loaded.pid not in (None, stream.header.source.pid)
         if loaded.role != "main" or not is_in_a_runner or loaded.is_restart:
             continue
         # A router may keep several presets of one file loaded, each under its own alias.

@@ -20,6 +20,8 @@ MAGIC = 0x33706F746D6C6C  # "llmtop3"
 HEAD_BYTES = 4096
 CAPACITY = 16 << 20
 SPARE_BYTES = 1 << 20  # With less room than this, the probe starts no new record.
+# A service may still hold a probe of the layout before, which only lacks the hashes.
+READABLE_MAGICS = (MAGIC, MAGIC - (1 << 48))
 
 FILE_NAME = "/memfd:llmtop-probe"
 SOCKET_VARIABLE = "LLMTOP_PROBE_SOCKET"
@@ -48,7 +50,7 @@ class Ring:
     def lock_and_map(self) -> mmap.mmap:
         """Map the ring, if this version's probe made it and nobody else reads it."""
         has_our_size = os.fstat(self.file.fileno()).st_size == HEAD_BYTES + CAPACITY
-        if not has_our_size or int.from_bytes(self.file.read(8), sys.byteorder) != MAGIC:
+        if not has_our_size or int.from_bytes(self.file.read(8), sys.byteorder) not in READABLE_MAGICS:
             raise InputError(f"The probe in process {self.pid} is another llmtop's. Restart it with this one's.")
         try:
             fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)

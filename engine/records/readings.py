@@ -90,6 +90,7 @@ class PolledProgress(Struct, omit_defaults=True, kw_only=True, gc=False):
     prefilled_tokens: Count = 0  # between polls at which every busy slot was reading its prompt
     prefill_ns: Count = 0
     decode_passes: Count = 0  # that gave the decoded tokens
+    stalled_ns: Count = 0  # in which generating slots stood still while another read its prompt
     ended_requests: Count = 0
     cancelled_tokens: Count = 0  # of those that were cancelled, in a build whose counters leave them out
     earlier_tokens: Count = 0  # that those requests had generated before the watch began

@@ -235,8 +235,8 @@ class Slots:
                 continue  # Nothing tells how much of the time they took.
             elif change.kept_generating:
                 booked.stalled_ns += ns - decode_ns
-                if ns - decode_ns >= max(LONG_STALL_NS, (1 - STALLED_SHARE) * ns):
-                    booked.long_stall_ns += ns - decode_ns
+                if ns - decode_ns >= (1 - STALLED_SHARE) * max(ns, LONG_STALL_NS):
+                    self.progress.stalled_ns += ns - decode_ns
             elif slot in readers and change.now.is_processing:
                 # A poll is answered only between batches, so a new task began before the poll that waited for it.
                 unknown_ns = min(ns - decode_ns, POLL_NS) // 2 if change.has_new_task else 0

@@ -26,7 +26,6 @@ from llmtop.output.destination import Output
 from llmtop.output.terminal import warn
 from llmtop.recordings import one_model_of, read, redacted_if_asked
 from llmtop.tui.text import printable
-from llmtop.tui.waits import difference_lines
 
 if TYPE_CHECKING:
     from llmtop.engine.records.recording import Recording
@@ -125,6 +124,8 @@ def print_notices(session: Session, output: Output) -> None:
 def print_difference(message: object) -> None:
     """Show where a prompt differs from an earlier one. This goes to no log."""
     if isinstance(message, Difference):
+        from llmtop.tui.waits import difference_lines
+
         with suppress(OSError):
             for line in difference_lines(message):
                 print(printable(line), file=sys.stderr)

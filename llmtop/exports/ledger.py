@@ -6,7 +6,7 @@ from llmtop.engine.analysis.wording import in_seconds
 from llmtop.engine.records.waits import PARTS
 from llmtop.exports.document import Code, Lines, Table
 from llmtop.tui.palette import DARK
-from llmtop.tui.text import figure, number
+from llmtop.tui.text import figure
 from llmtop.tui.waits import ledger_bar, legend_entries
 
 BAR_WIDTH = 78
@@ -16,7 +16,7 @@ SHOWN_INCIDENTS = 3
 
 def time_of_day(moment: str) -> str:
     """Give the hours, minutes and seconds of a time in ISO 8601."""
-    return moment[11:19] or "n/a"
+    return moment[11:19]
 
 
 def bar(report: Report) -> Code:
@@ -57,10 +57,9 @@ def slowest_requests(report: Report) -> Table:
     rows = [
         [
             time_of_day(each.arrived),
-            number(each.prompt_tokens, 0),
-            number(each.cached_tokens, 0),
+            *("" if tokens is None else f"{tokens:,}" for tokens in (each.prompt_tokens, each.cached_tokens)),
             figure(each.waits.total_s),
-            *(number(getattr(each.waits, f"{part}_s"), 2) for part in parts),
+            *(f"{seconds:.2f}" if (seconds := each.waits.by_part().get(part)) else "" for part in parts),
             remark(each),
         ]
         for each in requests

@@ -399,7 +399,8 @@ def document(report: Report, *, full: bool = True, fold: bool = False) -> Docume
     else:
         doubts = [note for note in report.notes if note in report.engine_info.notes or report.passes.dropped]
         closing = Lines("", [*doubts, "--full adds the setup, the slowest requests and every table."])
-        return [*server_answer(report, FINDINGS_ON_A_SCREEN), closing, assertions(report)]
+        several = [without_gaps(models.models_table(report))] if report.has_several_models else []
+        return [*server_answer(report, FINDINGS_ON_A_SCREEN), *several, closing, assertions(report)]
     if not full:
         details = [Folded(REST, details)] if fold else []
     return [*answer, *details, closing, assertions(report)]

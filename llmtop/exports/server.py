@@ -47,6 +47,8 @@ def headline(report: Report) -> Lines:
         lines.append(f"The largest stages{scope} are {shares}.")
     if report.has_several_models:
         lines.append(f"This describes {described_model(report)}. The table of models has the others.")
+    elif report.models:
+        lines[-1] += f" The model is {report.model.short_name}."
     return Lines("", lines)
 
 

@@ -12,7 +12,7 @@ from llmtop.engine.analysis.report import build_report
 from llmtop.engine.bench.tune.axes import thread_counts
 from llmtop.engine.machine import facts as machine
 from llmtop.options.values import ListOf
-from tests.synthetic import recording
+from tests.synthetic import own_case, recording
 
 
 class Topology(NamedTuple):
@@ -112,8 +112,8 @@ def test_sweeps_try_both_the_default_and_all_cores(linux):
 def test_the_finding_counts_all_cores_and_advises_the_default(linux):
     linux("Core i9-13900K")
     report = replace(build_report(recording()), machine=machine.this_machine.__wrapped__())
-    assert too_many_threads(replace(report, threads=24)) is None
-    finding = too_many_threads(replace(report, threads=32))
+    assert too_many_threads(own_case(report, threads=24)) is None
+    finding = too_many_threads(own_case(report, threads=32))
     assert (finding.summary, finding.advice) == ("32 threads share 24 physical cores.", "Try --threads 8.")
 
 

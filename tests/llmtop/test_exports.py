@@ -100,7 +100,7 @@ def test_no_viewer_sees_events_overlap(tmp_path, make):
             start = read(event["ts"])
             end = start + read(event["dur"])
             enclosing = [each for each in open_ends.get(event["tid"], []) if each > start]
-            assert len(enclosing) <= (0 if event["cat"] == "step" else 1)
+            assert len(enclosing) <= {"step": 0, "wait": 1}.get(event["cat"], 1)
             assert all(end <= each for each in enclosing)
             open_ends[event["tid"]] = [*enclosing, end]
 

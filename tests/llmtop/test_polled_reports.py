@@ -47,7 +47,7 @@ def text_of(made):
 def test_a_remote_server_has_no_line_for_what_is_unknown():
     made = polled()
     text = text_of(made)
-    assert text.startswith("Nothing that llmtop can see is wrong. It decodes 40.0 tok/s.\n")
+    assert "It decodes 40.0 tok/s. llmtop cannot see" in " ".join(text.split())
     assert "160 prompt (without cached ones), 640 generated, by the server's counters" in text
     unknown = ("n/a", "batch", "f16", "cache reuse", "Process", made.header.machine.processor)
     assert [words for words in unknown if words in text] == []

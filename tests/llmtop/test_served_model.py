@@ -60,7 +60,7 @@ def test_the_report_says_what_each_load_did_and_which_one_it_describes(path):
     report = llmtop.profile(path)
     assert [row.is_described for row in report.models] == [True, False, False, False]
     assert [row.decode_tok_s for row in report.models] == approx([100, 50, 200, 20])
-    assert "This describes paper.gguf (id 1)." in str(report).split("\n\n")[0]
+    assert "This describes paper.gguf (id 1)." in str(report)
     assert ["paper.gguf", "◀", "1", "3", "15", "400", "100"] in words_of(report)
     assert "| stone-2b.gguf | 2 | 2 | 10 | 200 | 50.0 |" in run("profile", path, "--format", "markdown").stdout
 

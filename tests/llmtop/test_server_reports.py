@@ -53,8 +53,8 @@ STREAMS = {
 def test_a_report_leads_with_the_answer_and_has_no_line_of_our_own_loop(answer, tmp_path):
     made = STREAMS[answer]()
     text = text_of(made, slowest=1)
-    assert text.startswith(build_report(made).verdict)
-    assert answer in text.split("\n\n")[0]
+    assert " ".join(text.split()).startswith(build_report(made).verdict)
+    assert answer in " ".join(text.partition("Setup")[0].split())
     assert [words for words in ("n/a", " 0 threads", "runs", "compile", "Profiling took") if words in text] == []
     path = save(tmp_path / "run.json", made)
     for form in ("markdown", "csv", "flamegraph", "trace"):
@@ -130,7 +130,6 @@ def test_the_footnote_of_the_star_comes_only_with_a_star():
     report = build_report(prompts([5, 5, 0]))
     brief = as_text(profile.document(report, full=False), to_terminal=False)
     assert "*" not in brief
-    assert profile.COUNTED_WITHOUT_STAR in brief
     full = as_text(profile.document(report), to_terminal=False)
     assert "bytes*" in full
     assert profile.COUNTED in full

@@ -40,7 +40,7 @@ def test_details_are_left_out_folded_or_shown(make, capsys):
         print_report(make(), Output(**options), Gates({"p99": 1000}))
         return capsys.readouterr().out
 
-    assert "Largest stages" in written() and "Stages of decode" not in written()
+    assert "largest stages" in written().lower() and "Stages of decode" not in written()
     assert "Stages of decode" in written(full=True)
     before, _, rest = written(format="markdown").partition("<details>")
     folded, _, after = rest.partition("</details>")

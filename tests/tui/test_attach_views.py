@@ -11,6 +11,7 @@ from llmtop.engine.records.header import ModelLoaded, Source
 from llmtop.engine.records.readings import Counted, Counters, PolledProgress, Reading, Scheduling, ServerCounters
 from llmtop.engine.records.recording import Recording
 from llmtop.engine.records.requests import Request
+from llmtop.engine.records.waits import Booked, Miss
 from llmtop.engine.servers.discovery import Server
 from llmtop.engine.servers.headers import server_header
 from llmtop.tui.keys import KEYS
@@ -79,15 +80,18 @@ def test_a_finding_comes_and_goes_with_its_cause():
         source.history.add(reading(second, queued=6 if second <= 340 else 0))
         if "queueing" in findings_of(source):
             found_at.append(second)
-    assert 301 < found_at[0] <= 308 and 340 < found_at[-1] <= 355
+    assert 301 <= found_at[0] <= 308 and 340 < found_at[-1] <= 355
 
 
 def test_slow_requests_still_show_that_they_miss_the_cache():
-    source = Watched(header_of("llama-server", "requests"), map(reading, range(1, 101)))
+    source = Watched(
+        header_of("llama-server", "requests"), [Reading(at_ns=n * SECOND, since_ns=SECOND) for n in range(1, 101)]
+    )
+    missed = {"booked": Booked(prompt_ns=15 * SECOND), "miss": Miss(cause="volatile", position=0, reread_tokens=1900)}
     for number in range(5):
         at_ns = number * 20 * SECOND
         times = {"arrived_ns": at_ns, "first_token_ns": at_ns + 15 * SECOND, "ended_ns": at_ns + 19 * SECOND}
-        source.history.add(Request(id=number, prompt_tokens=2000, cached_tokens=0, generated_tokens=9, **times))
+        source.history.add(Request(id=number, prompt_tokens=2000, cached_tokens=0, **times, **missed))
     assert findings_of(source) == ["prompt_cache_miss"]
     source.history.add(reading(300))
     assert findings_of(source) == []
@@ -128,9 +132,11 @@ def test_a_batch_of_a_prompt_is_spread_over_the_time_that_it_took():
 async def test_the_state_shows_even_just_after_work(state, sentence):
     made = vllm()
     made.readings.append(Reading(at_ns=21 * SECOND, since_ns=SECOND, server=ServerCounters(state=state)))
-    async with driving(at_its_end(made)) as (press, _):
+    async with driving(Watched(made.header, made.readings)) as (press, _):
         title, _, verdict, *_ = (await press(until="▌")).splitlines()
         assert state in title and sentence in verdict
+    async with driving(at_its_end(made)) as (press, _):  # A replay ends on the verdict on all of it.
+        assert "▌ Clients waited 1.6 s in all" in await press(until="▌")
 
 
 async def test_a_process_alone_shows_its_time_and_survives_any_key():

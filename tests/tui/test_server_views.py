@@ -87,7 +87,7 @@ async def test_requests_without_steps_or_slots():
     async with driving(at_its_end(polled)) as (press, _):
         text = words(await press(until="Slots"))
         assert "running 1 queued 3" in text and "7 n/a n/a 5 n/a n/a" in text
-        assert "Requests ›" not in await press("2", "down", "enter", "right", until="newest first · 2/2")
+        await press("2", "down", "enter", until="It took 0.09 s: 0.09 s that llmtop")
 
 
 async def test_drafts_have_their_share_and_their_column():

@@ -5,11 +5,14 @@ from msgspec.structs import replace
 
 from llmtop.engine.analysis.report import build_report
 from llmtop.engine.common.settings import Settings
+from llmtop.engine.records.bookkeeper import Bookkeeper, book_afterwards
 from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
 from llmtop.engine.records.header import ModelLoaded, Source
 from llmtop.engine.records.readings import (
+    ClientWaits,
     Counted,
     Counters,
+    Pace,
     PolledProgress,
     Reading,
     Scheduling,
@@ -20,6 +23,7 @@ from llmtop.engine.records.recording import Recording
 from llmtop.engine.records.requests import Request
 from llmtop.engine.records.stages import SAMPLE, Stage
 from llmtop.engine.records.steps import Span
+from llmtop.engine.records.waits import Booked
 from tests.synthetic import SERVER_HEADER, server_step
 
 SECOND = 10**9
@@ -56,7 +60,7 @@ def only_finding(name, *arguments, **options):
     report = report_on(*arguments, **options)
     assert [finding.name for finding in report.findings] == [name]
     (finding,) = report.findings
-    assert report.verdict == finding.summary
+    assert report.verdict.endswith(finding.summary)
     return f"{finding.summary} {finding.evidence} {finding.advice}"
 
 
@@ -117,7 +121,7 @@ HEALTHY = {
 def test_a_healthy_server_has_no_finding(case):
     report = report_on(**HEALTHY[case])
     assert report.findings == []
-    assert report.verdict.startswith("Nothing")
+    assert "Nothing is wrong" not in report.verdict  # From outside, and with no limit to compare with, none can tell.
 
 
 @pytest.mark.parametrize(
@@ -161,27 +165,74 @@ def test_slow_build():
     assert not report_on(engine=replace(GPU, missing_instructions=("AVX2",))).findings
 
 
-@pytest.mark.parametrize("queue", [{"queued": 3}, {"connections": 4}])
-def test_queueing(queue):
-    said = only_finding("queueing", [reading(**queue)] * 10)
-    assert "75% of its time" in said
-    assert "-np 4 -c 4000" in said
+CROWD = ClientWaits(waited_ns=4 * SECOND, beyond_slots_ns=3 * SECOND, most_waiting=4)
+
+
+@pytest.mark.parametrize("queue", [{"queued": 3}, {"clients": CROWD}])
+@pytest.mark.parametrize(
+    ("started_with", "flags"), [({}, {"-np": "4", "-kvu": ""}), ({"-np": "1"}, {"-np": "4", "-c": "4000"})]
+)
+def test_queueing(queue, started_with, flags):
+    (finding,) = report_on([reading(**queue)] * 10, flags=started_with).findings
+    assert (finding.name, finding.seconds, finding.flags) == ("queueing", 30, flags)
 
 
 def test_queueing_in_ollama():
-    assert "OLLAMA_NUM_PARALLEL=4" in only_finding("queueing", [reading(connections=4)] * 10, models=runners(2048))
+    assert "OLLAMA_NUM_PARALLEL=4" in only_finding("queueing", [reading(clients=CROWD)] * 10, models=runners(2048))
 
 
-def test_prompt_cache_miss():
-    said = only_finding("prompt_cache_miss", requests=prompts(*[(500, 10)] * 4), spellings=("--swa-checkpoints",))
-    assert "3 of 3 long prompts" in said
-    assert "1,470 tokens took about 3.0 s, 30% of its work" in said
-    assert said.endswith("try --swa-checkpoints.")
+def test_from_outside_a_miss_has_a_position_and_a_cost_but_no_cause():
+    requests = prompts((500, 0), (600, 100), (700, 100), (800, 100), booked=Booked(prompt_ns=SECOND))
+    bookkeeper = Bookkeeper()
+    for request in requests:
+        bookkeeper.take(request)
+    (finding,) = report_on(requests=requests).findings
+    assert (finding.name, finding.cause) == ("prompt_cache_miss", None)
+    assert finding.seconds == pytest.approx(500 / 600 + 600 / 700)
+    assert "token 100" in finding.evidence and "llmtop run" in finding.advice
+
+
+def test_one_thread_is_never_told_to_use_one_thread():
+    readings = [reading(scheduling=WAITING | {"allowed_cores": 1})] * 10
+    assert not report_on(readings, settings=Settings(threads=1)).findings
+
+
+def test_too_many_threads_show_in_one_short_request():
+    only_finding("too_many_threads", [reading(scheduling=WAITING)], settings=Settings(threads=7))
+
+
+def test_two_presets_of_one_file_are_no_reload():
+    presets = [replace(MODEL, id=n, pid=n, flags={"--alias": f"preset{n}", "-c": str(n)}) for n in (1, 2)]
+    assert not report_on(models=presets).findings
+
+
+def test_memory_that_grows_with_each_conversation():
+    readings = [reading(rss=(400 + 50 * n) * 10**6) for n in range(12)]
+    (finding,) = report_on(readings, prompts(*[(50, 0)] * 12)).findings
+    assert (finding.name, finding.flags) == ("memory_growth", {"--cache-ram": "128"})
+    assert "500 MB" in finding.evidence
+
+
+def test_ten_slow_seconds_are_an_incident_with_their_own_cause():
+    usual = replace(reading(), pace=Pace(passes=100, tokens=100, decode_ns=SECOND))
+    slow = replace(
+        reading(others=1.0, scheduling={"wait_ns": SECOND // 4}), pace=Pace(passes=20, tokens=20, decode_ns=SECOND)
+    )
+    report = report_on([usual] * 30 + [slow] * 10 + [usual] * 30)
+    (incident,) = report.incidents
+    assert (incident.slowdown, incident.seconds, incident.finding) == (5, 8, "busy_machine")
+    assert [(finding.name, finding.seconds) for finding in report.findings] == [("busy_machine", 8)]
+
+
+def test_more_requests_in_a_pass_are_no_incident():
+    alone = replace(reading(), pace=Pace(passes=100, tokens=100, decode_ns=SECOND))
+    together = replace(reading(), pace=Pace(passes=30, tokens=240, decode_ns=SECOND))
+    assert report_on([alone] * 30 + [together] * 10).incidents == []
 
 
 def test_prefill_stalls():
     stalled = reading(progress=PolledProgress(stalled_ns=SECOND))
-    assert "4.0 s, 40% of its work" in only_finding("prefill_stalls", [stalled] * 4 + [reading()] * 6)
+    assert "still for 4.0 s" in only_finding("prefill_stalls", [stalled] * 4 + [reading()] * 6, prompts(*[(9, 0)] * 9))
 
 
 def test_slow_sampling_from_outside_claims_no_cost():
@@ -213,7 +264,10 @@ def probed_findings(passes):
         clock_ms += sum(stage_ms)
     model = replace(MODEL, stages=[SAMPLE, Stage("draft", "other", None), Stage("output", "head", None)])
     readings = [replace(reading(), at_ns=n * SECOND) for n in range(1, 1 + clock_ms // 1000)]
-    report = build_report(Recording(SERVER_HEADER, steps, models=[model], readings=readings))
+    request = Request(id=1, model=1, arrived_ns=0, first_token_ns=0, ended_ns=clock_ms * 10**6)
+    made = Recording(SERVER_HEADER, steps, models=[model], requests=[request], readings=readings)
+    book_afterwards(made)
+    report = build_report(made)
     return {finding.name: finding.evidence for finding in report.findings}
 
 
@@ -231,7 +285,7 @@ def test_the_probe_measures_a_sampler():
 @pytest.mark.parametrize(("prompt_ms", "is_stall"), [(2000, True), (100, False)])
 def test_the_probe_measures_a_stall(prompt_ms, is_stall):
     prompt = ([Span(1, 50, 1, 1, True), Span(2, 0, 500, 1, False)], [0, 0, prompt_ms])
-    stall = "Generating requests stood still for 2.0 s, 50% of its work, and for up to 2.0 s at a time."
+    stall = "Generating requests stood still for 2.0 s, in pauses of over 0.5 s and up to 2.0 s."
     assert probed_findings([*tokens(0, 50), prompt, *tokens(51, 50)]) == ({"prefill_stalls": stall} if is_stall else {})
 
 

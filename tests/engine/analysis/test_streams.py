@@ -9,6 +9,7 @@ from pytest import approx
 
 from llmtop.engine.analysis.report import build_report
 from llmtop.engine.common.errors import InputError
+from llmtop.engine.records.bookkeeper import book_afterwards
 from llmtop.engine.records.descriptions import ModelInfo
 from llmtop.engine.records.header import ModelLoaded
 from llmtop.engine.records.reader import read_recording
@@ -119,8 +120,10 @@ def test_version_2_is_written_and_read_again(tmp_path):
         "request",
         "reading",
     }
+    book_afterwards(made)
     assert build_report(read_recording(path)) == build_report(made)
     path.write_text(json.dumps(raw, indent=1))
+    book_afterwards(made)
     assert build_report(read_recording(path)) == build_report(made)
 
 

@@ -7,7 +7,7 @@ from llmtop.engine.analysis.findings.machine import busy_machine, too_many_threa
 from llmtop.engine.analysis.report import build_report
 from llmtop.engine.analysis.wording import counted
 from llmtop.engine.records.recording import Recording
-from tests.synthetic import SERVER_HEADER
+from tests.synthetic import SERVER_HEADER, own_case
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,6 @@ def test_only_one_is_singular(count, words):
 def test_findings_on_one_core_and_one_thread():
     report = build_report(Recording(SERVER_HEADER, []))
     report = replace(report, machine=replace(report.machine, cores=1), others_load=0.9)
-    evidence = busy_machine(replace(report, threads=1)).evidence
-    assert evidence == "They kept 0.9 of 1 core busy beside the engine's 1 thread."
-    assert too_many_threads(replace(report, threads=2)).summary == "2 threads share 1 physical core."
+    evidence = busy_machine(own_case(report, threads=1)).evidence
+    assert evidence == "They kept 0.9 of 1 core busy beside the server's one thread."
+    assert too_many_threads(own_case(report, threads=2)).summary == "2 threads share 1 physical core."

@@ -59,12 +59,13 @@ def test_c_and_python_agree_on_the_layouts(tmp_path):
         "transfer_record": decoding.TRANSFER,
         "device_record": decoding.DEVICE,
         "sample_record": decoding.SAMPLE,
+        "prompt_record": decoding.PROMPT,
     }
     expected = {f"sizeof(struct {name})": layout.size for name, layout in sizes.items()}
-    for word in ("written", "dropped_passes", "read", "epoch", "step_every", "step_until"):
+    for word in ("written", "dropped_passes", "read", "epoch", "step_every", "step_until", "text_until"):
         expected[f"offsetof(struct ring_head, {word})"] = 8 * getattr(ring, word.upper())
     expected |= {"RING_MAGIC": ring.MAGIC, "RING_CAPACITY": ring.CAPACITY, "RING_HEAD_BYTES": ring.HEAD_BYTES}
-    expected |= {"SPARE_BYTES": ring.SPARE_BYTES, "RECORD_DEVICE": max(decoding.READERS)}
+    expected |= {"SPARE_BYTES": ring.SPARE_BYTES, "RECORD_PROMPT": max(decoding.READERS)}
     prints = "".join(f'printf("%llu ", (unsigned long long)({value}));' for value in expected)
     text = f'#include <stddef.h>\n#include <stdio.h>\n#include "records.h"\nint main(void) {{{prints}}}'
     printed = subprocess.check_output([compile_text(text, tmp_path / "layouts")]).split()

@@ -59,7 +59,10 @@ def test_a_slot_that_stands_still_beside_a_prompt_is_stalled():
     prompt = busy(slot=1, task=2)
     polls = [(10, idle), (40, idle), (41, prompt), (41, prompt), (70, prompt)]
     _, progress = follow([[busy(decoded=decoded), other] for decoded, other in polls])
-    assert (progress.stalled_ns, progress.decoded_tokens) == (2 * POLL_NS, 30)
+    assert (progress.stalled_ns, progress.decoded_tokens) == (
+        pytest.approx(2 * POLL_NS - POLL_NS / 30),
+        30,
+    )  # less one token
 
 
 @pytest.mark.parametrize(
