@@ -157,6 +157,7 @@ class Dashboard(Display):
         explaining = [view for view in self.views if any(isinstance(pane, Spike) for pane in view.panes)]
         if self.slowest.is_shown and explaining and self.view not in explaining:
             self.show_view(explaining[0])
+        self.view.set_class(self.slowest.is_shown, "-opened")
 
     def action_to_end(self) -> None:
         if isinstance(log := self.view.main, Log):

@@ -23,7 +23,7 @@ from llmtop.tui.panes.output import Output, Tokens
 from llmtop.tui.panes.pressure import Cores, Faults, Projection
 from llmtop.tui.panes.process import CpuTime, Process
 from llmtop.tui.panes.rates import Rates
-from llmtop.tui.panes.requests import RequestChosen, Requests
+from llmtop.tui.panes.requests import RequestChosen, RequestOpened, Requests
 from llmtop.tui.panes.roofline import Roofline
 from llmtop.tui.panes.serving import Serving
 from llmtop.tui.panes.setup import Flags, Unseen, UnseenForRequests
@@ -84,6 +84,9 @@ class View(containers.Container):
         for box in self.query("Horizontal, Vertical"):
             box.set_class(all(pane.has_class(UNPROVIDED) for pane in box.query(Pane)), UNPROVIDED, update=False)
         self.update_node_styles()  # once, since each update restyles the whole view
+
+    def on_request_opened(self, message: RequestOpened) -> None:
+        self.set_class(message.is_open, "-opened")
 
     def on_request_chosen(self, message: RequestChosen) -> None:
         lanes = self.query_one(Lanes)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from rich.text import Text
 
-from llmtop.engine.analysis.findings.waiting import SUMMARY_OF_CAUSE, place_of
+from llmtop.engine.analysis.findings.waiting import place_of
 from llmtop.engine.analysis.ledger import waits_of
 from llmtop.engine.analysis.wording import in_seconds
 from llmtop.engine.records.requests import Request
@@ -78,7 +78,7 @@ def why_it_took_so_long(request: Request) -> str:
     verb = "failed after" if request.failed else "took" if request.ended_ns else "has taken"
     sentence = f"It {verb} {in_seconds(waits.total_s)}: {', '.join(named)}."
     if miss := request.miss:
-        sentence += f" {SUMMARY_OF_CAUSE[miss.cause]} It first differs at {place_of(miss)}."
+        sentence += f" It missed the cache at {place_of(miss)}" + (f" ({miss.cause})." if miss.cause else ".")
     return sentence
 
 

@@ -190,7 +190,7 @@ def name_nodes(flow: Flow) -> dict[int, Named]:
     for node in flow.nodes:
         weight = flow.weight_of(node)
         if node in adapted:  # The rules for later nodes must see the stage that the adapter adds to.
-            names[node] = name_by_weight(flow, node, weight) if weight is not None else previous._replace(weight=None)
+            names[node] = previous._replace(weight=None)
         elif weight is not None and flow.tensors[node].op != "ROPE":  # All layers share RoPE's table of frequencies.
             names[node] = name_by_weight(flow, node, weight)
         else:
@@ -206,8 +206,7 @@ def adapter_nodes(flow: Flow) -> set[int]:
     nodes: set[int] = set()
     for node in flow.nodes:
         tensor = flow.tensors[node]
-        weight = flow.weight_of(node)
-        reads_an_adapter = weight is not None and flow.stored_name(weight).endswith(ADAPTER_ENDINGS)
+        reads_an_adapter = any(flow.tensors[source].name.endswith(ADAPTER_ENDINGS) for source in tensor.sources)
         before = [flow.tensors[source].op for source in tensor.sources if source in nodes] if nodes else []
         if reads_an_adapter or (tensor.op, *before) in (("SCALE", "MUL_MAT"), ("ADD", "SCALE")):
             nodes.add(node)
@@ -216,7 +215,7 @@ def adapter_nodes(flow: Flow) -> set[int]:
 
 def name_by_weight(flow: Flow, node: int, weight: int) -> Named:
     """Name a node after the weight that it reads."""
-    parts = WEIGHT_NAME.fullmatch(flow.stored_name(weight).partition(".lora_")[0])
+    parts = WEIGHT_NAME.fullmatch(flow.stored_name(weight))
     if parts is None:  # The weight has no name.
         return Named(None, "other", weight)
     layer = int(parts["layer"]) if parts["layer"] else None

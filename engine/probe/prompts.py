@@ -17,7 +17,8 @@ MOST_WAITING_PROMPTS = 4096
 MOST_WAITING_TOKENS = 4_000_000
 MOST_REPEATS = 64  # in a record
 MOST_TEXTS = 32  # that --show-prompts keeps
-SHOWN_BYTES = 60  # on each side of a difference
+BYTES_BEFORE = 20  # a difference, that are shown
+BYTES_AFTER = 48
 # A server that has room takes a request up within this time, even if it must first save or restore a cache.
 LONGEST_ADMISSION_NS = 2_000_000_000
 
@@ -83,7 +84,7 @@ def words_around(earlier: bytes, now: bytes) -> tuple[str, str]:
     length = min(len(earlier), len(now))
     differs = np.frombuffer(earlier, np.uint8, length) != np.frombuffer(now, np.uint8, length)
     place = int(differs.argmax()) if differs.any() else length
-    shown = slice(max(0, place - SHOWN_BYTES), place + SHOWN_BYTES)
+    shown = slice(max(0, place - BYTES_BEFORE), place + BYTES_AFTER)
     return earlier[shown].decode(errors="ignore"), now[shown].decode(errors="ignore")
 
 

@@ -80,8 +80,8 @@ class Requests:
         self.slots = 1
         self.had_room_at = 0  # the last time at which a waiting request would have been taken up
         self.worked_until = 0
-        self.at_risk: list[RequestProgress] = []  # in the batch that the server is trying again
-        self.failed_tokens = 0  # of the latest batch that failed
+        # Those in a batch that the server is trying again in parts, each with the position that it would have reached.
+        self.at_risk: dict[RequestProgress, int] = {}
         self.by_sequence: dict[int, RequestProgress] = {}
         self.of_latest_batch: list[RequestProgress] = []  # for each span
         self.replaced: list[RequestProgress] = []  # whose last record is still due
@@ -126,6 +126,8 @@ class Requests:
                 self.end(progress)
         for progress, span, hashes in zip(self.of_latest_batch, spans, batch.hashes_by_span(), strict=True):
             self.follow_tokens(progress, span.position, hashes)
+        if any(each.next_position > self.at_risk.get(each, 0) for each in self.of_latest_batch):
+            self.at_risk = {}  # That batch got through.
         self.is_after_gap = False
         if len(spans) < self.slots and all(span.generated for span in spans):
             self.had_room_at = batch.start
@@ -150,9 +152,6 @@ class Requests:
 
     def take_failure(self, batch: Batch, *, is_final: bool) -> None:
         """Note the requests of a batch that failed, and end them if the server has given up."""
-        if batch.tokens >= self.failed_tokens:  # Any smaller one is a part of the one before.
-            self.at_risk = []
-        self.failed_tokens = 0 if is_final else batch.tokens
         self.note_room(batch)
         for span, hashes in zip(batch.spans, batch.hashes_by_span(), strict=True):
             progress = self.by_sequence.get(span.sequence)
@@ -160,13 +159,14 @@ class Requests:
                 progress = self.begin(span.sequence, span, batch)
             if not progress.is_generating:
                 progress.trail.note_prompt(span.position, hashes)
-            self.at_risk.append(progress)
+            self.at_risk.setdefault(progress, span.position + span.tokens)
         if is_final:
             for progress in self.at_risk:
                 progress.latest_ns = max(0, batch.last_event - self.origin_ns)
                 progress.request.failed = True
                 progress.request.ended_ns = None
                 self.end(progress)
+            self.at_risk = {}
 
     def sequence_of(self, span: RawSpan) -> int:
         """Where the program does not tell a span's sequence, it is the one that has come to its position."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from llmtop.engine.records.header import ModelLoaded
 from llmtop.engine.records.recording import Record, Recording
 from llmtop.engine.records.requests import Request
 from llmtop.engine.records.steps import SETUP_PHASES, Step
@@ -46,12 +47,15 @@ class Bookkeeper:
 
     def __init__(self) -> None:
         self.accounts: dict[int, Account] = {}  # by request
+        self.helpers: set[int] = set()  # A draft's time is a part of its main model's steps.
         self.batches: defaultdict[int, list[Step]] = defaultdict(list)  # the passes so far, by model
         self.prompt_clocks: defaultdict[int, int] = defaultdict(int)  # the time spent on prompts, by model
         self.by_slot: dict[tuple[int, int | None], dict[int, Request]] = {}  # the latest three requests
 
     def take(self, record: Record) -> None:
-        if isinstance(record, Step) and record.phase not in SETUP_PHASES:
+        if isinstance(record, ModelLoaded) and record.role != "main":
+            self.helpers.add(record.id)
+        elif isinstance(record, Step) and record.phase not in SETUP_PHASES and record.model not in self.helpers:
             self.batches[record.model].append(record)
             if not record.batch_goes_on:
                 self.book(self.batches.pop(record.model))

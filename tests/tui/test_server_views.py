@@ -47,12 +47,12 @@ async def test_a_request_opens_at_the_pass_that_slowed_it():
         text = words(await press(until="Serving"))
         assert "cached 22%" in text and "output 138 tok/s" in text  # 4 of 18 tokens; 22 tokens in 160 ms
         text = words(await press("2", until="slot 1"))
-        assert "2 10 4 6 10.0 100" in text and "1 8 0 16 10.0 100" in text and "Log" not in text
+        assert "2 1 10 4 6 10.0 100 0.06 ▒" in text and "1 0 8 0 16 10.0 100 0.16 ▒" in text and "Log" not in text
         text = words(await press("down", "enter", until="Pass at 0.10 s"))
         assert "▸ 0.10 mixed 1 15.0 #2 prefill 6" in text and "15.0 ms mixed ×1.5" in text and "45 back" in text
         assert "46 back" in await press("up", until="Pass at 0.09 s")
         await press("escape", until="finished")
-        assert "1 8 0 … 10.0 decode" in words(await press("home"))
+        assert "1 0 8 0 … 10.0 decode" in words(await press("home"))
 
 
 async def test_a_pass_that_a_request_waited_for_is_among_its_passes():

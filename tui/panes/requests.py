@@ -11,6 +11,7 @@ from llmtop.engine.analysis.ledger import waits_of
 from llmtop.engine.analysis.wording import in_seconds
 from llmtop.engine.records.requests import Request
 from llmtop.engine.records.steps import Step
+from llmtop.tui.glyphs import fit
 from llmtop.tui.moment import Moment
 from llmtop.tui.palette import Palette
 from llmtop.tui.panes.base import Pane, clamp, scrolled_to
@@ -28,6 +29,13 @@ class RequestChosen(Message):
     """The user has selected a request."""
 
     request: int | None
+
+
+@dataclass
+class RequestOpened(Message):
+    """The user has opened a request, or has closed it."""
+
+    is_open: bool
 
 
 @dataclass
@@ -197,7 +205,7 @@ class Requests(Pane):
         lines = list(Text(why_it_took_so_long(request), "bold").wrap(self.app.console, width))
         if difference := moment.differences.get(request.id):
             for line in difference_lines(difference)[1:]:
-                lines += Text(printable(line), moment.palette.dim).wrap(self.app.console, width)
+                lines.append(Text(fit(printable(line[2:]), width), moment.palette.dim))
         return lines
 
     def with_cursor(self, table: list[Text], moment: Moment) -> list[Text]:
@@ -237,6 +245,7 @@ class Requests(Pane):
         request = self.requests[self.cursor]
         self.select(self.cursor)
         self.opened = request
+        self.post_message(RequestOpened(is_open=True))
         self.was_live = not self.moment.ahead
         self.first = 0
         self.passes = passes_of(request, self.moment)
@@ -254,6 +263,7 @@ class Requests(Pane):
             self.select(-1)
             return
         self.opened = None
+        self.post_message(RequestOpened(is_open=False))
         self.passes = []
         if self.was_live:
             self.post_message(PassPicked(None))

@@ -81,9 +81,11 @@ class Source:
     def offers(self) -> frozenset[str]:
         """The features and abilities that panes and keys may need."""
         header = self.history.shown_header
-        if header is None:
-            return self.expected_features | self.abilities
-        return (header.features - {"devices"}) | self.abilities | self.server_offers(header) | self.device_offers
+        features = self.expected_features
+        if header:
+            features = (header.features - {"devices"}) | self.server_offers(header) | self.device_offers
+        details = {"details"} if features & {"stages", "requests"} else set()  # to drill down into
+        return features | details | self.abilities
 
     @property
     def is_offloaded(self) -> bool:

@@ -37,6 +37,13 @@ def place_of(miss: Miss) -> str:
     return f"token {miss.position:,}" + ("" if miss.message is None else f", in messages[{miss.message}]")
 
 
+def stalls_by_rereads(case: Case) -> float:
+    """Give the seconds of the long stalls that went to other requests' rereads. They end with the misses."""
+    ledger = case.ledger
+    prompts_s = ledger.of("reread", "prefill")
+    return ledger.sums.long_stall_s * ledger.of("reread") / prompts_s if prompts_s else 0
+
+
 def for_want_of_a_slot(case: Case) -> tuple[float, int]:
     """Give the seconds of the queue in which every slot was taken, and the most clients at once."""
     ledger = case.ledger
@@ -89,12 +96,16 @@ def remedy_for_a_miss(case: Case, cause: Cause | None) -> Remedy:
 def prompt_cache_miss(case: Case) -> Finding | None:
     """Find prompt tokens that the server computed although it had computed them before."""
     sums = case.ledger.sums
-    seconds = case.ledger.of("reread")
+    reread_s = case.ledger.of("reread")
+    stalled_s = stalls_by_rereads(case)
+    seconds = reread_s + stalled_s
     if not is_telling(case, seconds):
         return None
     cause = max(sums.reread_s, key=lambda cause: sums.reread_s[cause])
     prompts = counted(sums.misses.total(), "prompt")
-    evidence = f"{sums.reread_tokens.total():,} tokens of {prompts} were read again, in {in_seconds(seconds)}."
+    evidence = f"{sums.reread_tokens.total():,} tokens of {prompts} were read again, in {in_seconds(reread_s)}."
+    if stalled_s:
+        evidence += f" That stalled other requests for {in_seconds(stalled_s)}."
     requests = [*case.ledger.requests, *sums.slowest]
     if misses := [request.miss for request in requests if request.miss and request.miss.cause == cause]:
         worst = max(misses, key=lambda miss: miss.reread_tokens)
@@ -120,7 +131,7 @@ def smaller_batch(report: Report) -> int:
 
 def prefill_stalls(case: Case) -> Finding | None:
     """Find generating requests that stand still while another request's prompt is computed."""
-    seconds = case.ledger.sums.long_stall_s
+    seconds = case.ledger.sums.long_stall_s - stalls_by_rereads(case)
     if not is_telling(case, seconds):
         return None
     evidence = f"Generating requests stood still for {in_seconds(seconds)}, in pauses of over {LONG_STALL_NS / 1e9:g} s"
