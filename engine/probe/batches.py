@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmtop.engine.probe.graphs import KnownGraph
-from llmtop.engine.probe.records import Pass, RawSpan, Transfer
+from llmtop.engine.probe.records import NO_HASHES, Pass, RawSpan, Transfer
 
 MOST_WARM_UP_TOKENS = 2
 UNKNOWN_SEQUENCE = -1
@@ -42,7 +42,7 @@ class Batch:
     passes: list[tuple[Pass, KnownGraph]] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
-    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # one for each token, if it is hooked
+    hashes: np.ndarray = field(default_factory=lambda: NO_HASHES)  # one for each token
 
     @property
     def tokens(self) -> int:

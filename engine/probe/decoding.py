@@ -149,7 +149,7 @@ def read_prompt(body: bytes) -> Prompt:
 def read_pass(body: bytes) -> Pass:
     """Read a pass's head, then its splits, then the stamps of one split after the other, and then its spans."""
     head = PASS.unpack_from(body)
-    context, scheduler, graph, start, end, tokens, outputs, threads, split_count, stamp_count, _span_count = head
+    context, scheduler, graph, start, end, tokens, outputs, threads, split_count, stamp_count, span_count = head
     stamps_at = PASS.size + split_count * SPLIT.size
     all_stamps = np.frombuffer(body, np.int64, stamp_count, stamps_at)
     splits = []
@@ -158,8 +158,11 @@ def read_pass(body: bytes) -> Pass:
         stamps = all_stamps[used : used + count]
         splits.append(Split(began, ended, first_node, nodes, stamps, bool(is_stepped), device_name(backend)))
         used += count
-    spans = read_spans(body[stamps_at + all_stamps.nbytes :])
-    return Pass(context, scheduler, graph, start, end, tokens, outputs, threads, splits, spans)
+    spans_at = stamps_at + all_stamps.nbytes
+    hashes_at = spans_at + span_count * SPAN.size
+    spans = read_spans(body[spans_at:hashes_at])
+    hashes = np.frombuffer(body, np.uint32, offset=hashes_at)
+    return Pass(context, scheduler, graph, start, end, tokens, outputs, threads, splits, spans, hashes)
 
 
 def read_transfer(body: bytes) -> Transfer:

@@ -131,6 +131,7 @@ class ProbedProcess:
         # A program's threads for prompts may differ from those for single tokens, which stand for the model.
         threads = one.threads if one.tokens == 1 else 0
         batch = Batch(one.start, infer_spans(one), threads, is_hooked=False, end=one.end, passes=[(one, graph)])
+        batch.hashes = one.hashes
         batch.transfers = [transfer for transfer in transfers if transfer.start >= one.start]
         self.begin(self.lanes.lane((one.scheduler, graph.is_language_model)), batch)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llmtop.engine.probe.misses import LEAST_REREAD_TOKENS, Likeness, compare
-from llmtop.engine.probe.records import Prompt
+from llmtop.engine.probe.records import NO_HASHES, Prompt
 from llmtop.engine.probe.repeats import UNKNOWN_HASH, WINDOW, Conversation, Conversations
 from llmtop.engine.records.requests import Request
 from llmtop.engine.records.waits import Cause, Miss, Repeat
@@ -52,12 +52,15 @@ class Trail:
     had_room_at: int  # the last time before that at which no request can have been waiting
     slot_held: int | None  # the request that its slot served before
     check: tuple[int, int] | None = None  # a position in its prompt, and the hash there
+    pieces: list[np.ndarray] | None = None  # of its prompt's hashes, in a program whose tokenizer cannot be seen
     prompt: Prompt | None = None
     is_settled: bool = False
     answer: dict[int, int] = field(default_factory=dict)  # hashes by position
 
     def note_prompt(self, position: int, hashes: np.ndarray) -> None:
         """Keep a hash by which to recognise the prompt. Those at a span's start may cover another prompt's tokens."""
+        if self.pieces is not None:
+            self.pieces.append(hashes)
         if (len(hashes) >= WINDOW or (position == 0 and len(hashes))) and hashes[-1] != UNKNOWN_HASH:
             self.check = position + len(hashes) - 1, int(hashes[-1])
 
@@ -101,6 +104,9 @@ class PromptMatcher:
 
     def settle(self, request: Request, trail: Trail, *, is_whole: bool) -> None:
         """Find a request's prompt, once all of it has been computed or the request has ended."""
+        if trail.pieces is not None:
+            self.piece_together(request, trail, trail.pieces)
+            return
         fitting = [
             prompt
             for prompt in self.arrivals.prompts
@@ -117,6 +123,19 @@ class PromptMatcher:
             request.started_ns = request.arrived_ns
             request.arrived_ns = trail.prompt.arrival - self.origin_ns
         self.judge(request, trail, trail.prompt)
+
+    def piece_together(self, request: Request, trail: Trail, pieces: list[np.ndarray]) -> None:
+        """Make a prompt of what its slot held and of what was computed, as for Ollama before 0.30."""
+        trail.is_settled = True
+        cached = request.cached_tokens or 0
+        held = self.conversations.by_request.get(-1 if trail.slot_held is None else trail.slot_held)
+        start = held.hashes[:cached] if held else NO_HASHES
+        if len(start) < cached:  # These hashes match no other conversation.
+            start = np.random.default_rng().integers(1, 1 << 32, cached, np.uint32)
+        hashes = np.concatenate([start, *pieces])
+        if len(hashes) == request.prompt_tokens and hashes[cached:].any():
+            trail.prompt = Prompt(trail.started, hashes, message_ends=NO_HASHES)
+            self.judge(request, trail, trail.prompt)
 
     def judge(self, request: Request, trail: Trail, prompt: Prompt) -> None:
         """Note what a prompt repeats, and why the server computed that again."""
@@ -144,6 +163,8 @@ class PromptMatcher:
             position = max(prefix, changed.prefix)
             if changed.earlier.text and prompt.text:
                 self.differences.append(Difference(request.id, *words_around(changed.earlier.text, prompt.text)))
+        if trail.pieces is not None and position < cached + WINDOW:  # The first hashes after the cache are unknown.
+            position = min(position, cached)
         message = int(np.searchsorted(prompt.message_ends, position)) if len(prompt.message_ends) else None
         request.miss = Miss(cause=cause, position=position, message=message, reread_tokens=lost + moved)
 
@@ -162,6 +183,8 @@ class PromptMatcher:
         answer = [
             trail.answer.get(position, UNKNOWN_HASH) for position in range(computed, computed + len(trail.answer))
         ]
+        if UNKNOWN_HASH in answer[WINDOW:]:  # A long run of them would match any prompt.
+            del answer[answer.index(UNKNOWN_HASH, WINDOW) :]
         hashes = np.concatenate([trail.prompt.hashes[:computed], np.array(answer, np.uint32)])
         conversation = Conversation(request.id, hashes, computed, request.at_ns, trail.prompt.text)
         self.conversations.add(conversation)

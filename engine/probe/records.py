@@ -8,6 +8,8 @@ import numpy as np
 from llmtop.engine.ggml.graph import Graph
 from llmtop.engine.ggml.placement import Buffer
 
+NO_HASHES = np.zeros(0, np.uint32)
+
 
 class Gap(NamedTuple):
     """Records were dropped here."""
@@ -121,6 +123,7 @@ class Pass(NamedTuple):
     threads: int
     splits: list[Split]
     spans: list[RawSpan]
+    hashes: np.ndarray = NO_HASHES  # one for each token of the spans
 
 
 class Transfer(NamedTuple):

@@ -32,13 +32,16 @@ class Conversation:
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    """Count the hashes at the start that are equal, in a time that grows with the result."""
+    """Count the hashes at the start that are equal, in a time that grows with the result.
+
+    The second may lack a few, where its cache was entered in the middle. Those count as equal.
+    """
     limit = min(len(first), len(second))
     length = 0
     size = FIRST_COMPARISON
     while length < limit:
         end = min(limit, length + size)
-        differs = first[length:end] != second[length:end]
+        differs = (first[length:end] != second[length:end]) & (second[length:end] != UNKNOWN_HASH)
         if differs.any():
             return length + int(differs.argmax())
         length = end
@@ -60,6 +63,7 @@ def repeats_after(start: int, prompt: np.ndarray, earlier: Conversation) -> list
     # Of equal windows, the first one after the common start is the likeliest to begin a long stretch.
     order = sorted(range(len(indexed)), key=lambda place: (place * STRIDE < start, place), reverse=True)
     places = {indexed[place]: place * STRIDE for place in order}
+    places.pop(UNKNOWN_HASH, None)
     hashes = prompt.tolist()
 
     def stretch_through(position: int, floor: int) -> Repeat:

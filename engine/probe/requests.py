@@ -41,6 +41,7 @@ class RequestProgress:
     def return_to_prompt(self) -> None:
         """Take back the start of the generation, since the prompt has turned out to go on."""
         self.is_generating = False
+        self.trail.is_settled = False
         self.request.generated_tokens = 0
         self.request.first_token_ns = None
 
@@ -189,8 +190,8 @@ class Requests:
 
     def continues(self, progress: RequestProgress, span: RawSpan, draws: list[Draw]) -> bool:
         """Tell whether a span belongs to the request that its sequence has been serving."""
-        if progress.request.failed:
-            return False
+        if progress.request.failed:  # The server still goes through the rest of the batch.
+            return not draws and span.position >= progress.next_position > 0
         if not progress.is_generating:
             return span.position == progress.next_position
         if span.outputs != span.tokens:  # Every generated or drafted token gives logits.
@@ -217,6 +218,7 @@ class Requests:
             cached_tokens=span.position,
         )
         trail = Trail(batch.start, self.had_room_at, earlier.request.id if earlier else None)
+        trail.pieces = None if batch.is_hooked else []
         progress = RequestProgress(request, trail, span_start=-1, next_position=span.position, latest_ns=arrived_ns)
         progress.is_generating = self.may_lack_prompts and span.tokens == 1
         if self.is_after_gap and span.position > 0:

@@ -136,8 +136,10 @@ class ClientWatch:
         self.waits = ClientWaits()
 
     @property
-    def has_unanswered(self) -> bool:
-        return any(exchange.is_unanswered for exchange in self.exchanges.values())
+    def awaits_a_stream(self) -> bool:
+        """Whether an answer has not begun, or has only just."""
+        exchanges = self.exchanges.values()
+        return any(each.is_unanswered or (each.is_streaming and each.first_byte_ns is not None) for each in exchanges)
 
     def take(self) -> ClientWaits | None:
         """Give the waits since the last call, or None if the connections cannot be seen."""

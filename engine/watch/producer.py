@@ -121,7 +121,7 @@ class ServerProducer:
                 yield message
             self.next_round_at = time.monotonic() + self.round_seconds - SECONDS_BETWEEN_LOOKS / 2
         # Only its first byte tells when Ollama gave a first token.
-        awaits_a_token = self.runners.server.api == "ollama" and self.readings.clients.has_unanswered
+        awaits_a_token = self.runners.server.api == "ollama" and self.readings.clients.awaits_a_stream
         self.rest_seconds = SECONDS_BETWEEN_LOOKS if awaits_a_token else self.round_seconds
         if not awaits_a_token:
             self.next_round_at = 0

@@ -38,17 +38,25 @@ struct outline outline_of(void *graph) {
     return outline;
 }
 
-// RoPE's second source holds each token's position. It must be read before the pass, which may reuse its memory.
+// Returns the numbers that are a node's second source, or NULL. They must be read before the pass reuses their memory.
+static const int32_t *input_of(const struct tensor *node, const char *op, uint32_t count) {
+    const struct tensor *input = has_op(node, op) ? node->src[1] : NULL;
+    if (!input || input->op != OP_NONE || !input->data || !input->buffer) return NULL;
+    if (strchr(input->name, '#')) return NULL;  // The scheduler has not filled its own copy yet.
+    if (!ggml.backend_buffer_is_host(input->buffer) || strcmp(ggml.type_name(input->type), "i32") != 0) return NULL;
+    return input->ne[0] < count ? NULL : input->data;
+}
+
+// A pass of text begins by looking its tokens up.
+const int32_t *read_tokens(void *graph, const struct outline *outline) {
+    return ggml.graph_n_nodes(graph) > 0 ? input_of(ggml.graph_nodes(graph)[0], "GET_ROWS", outline->tokens) : NULL;
+}
+
+// RoPE reads each token's position.
 uint32_t read_positions(void *graph, const struct outline *outline, struct span *spans) {
     if (outline->rope_node < 0 || outline->rope_node >= ggml.graph_n_nodes(graph)) return 0;
-    const struct tensor *rope = ggml.graph_nodes(graph)[outline->rope_node];
-    const struct tensor *input = has_op(rope, "ROPE") ? rope->src[1] : NULL;
-    if (!input || input->op != OP_NONE || !input->data || !input->buffer) return 0;
-    if (strchr(input->name, '#')) return 0;  // The scheduler has not filled its own copy yet.
-    if (!ggml.backend_buffer_is_host(input->buffer) || strcmp(ggml.type_name(input->type), "i32") != 0) return 0;
-    if (input->ne[0] < outline->tokens) return 0;
-
-    const int32_t *positions = input->data;
+    const int32_t *positions = input_of(ggml.graph_nodes(graph)[outline->rope_node], "ROPE", outline->tokens);
+    if (!positions) return 0;
     uint32_t count = 0;
     for (uint32_t token = 0; token < outline->tokens; token++) {
         if (token == 0 || positions[token] != (int64_t)positions[token - 1] + 1) {

@@ -16,6 +16,7 @@ struct pass {
     struct split *splits;
     uint64_t *stamps;
     struct span *spans;
+    uint32_t *hashes;  // one for each token, if there are spans
     struct split *open_split;
     bool is_stepped;
     struct plan programs_plan;  // with the program's own abort callback
@@ -64,12 +65,14 @@ static struct pass *begin_pass(void *scheduler, void *graph) {
     uint32_t nodes = (uint32_t)ggml.graph_n_nodes(graph);
     uint32_t spans = context || outline.tokens > MOST_SPANS ? 0 : outline.tokens;
     size_t arrays = nodes * (sizeof(struct split) + sizeof(uint64_t)) + spans * sizeof(struct span);
+    arrays += spans * sizeof(uint32_t);
     struct pass *pass = malloc(sizeof *pass + arrays);
     if (!pass) return NULL;
     *pass = (struct pass){.nodes = ggml.graph_nodes(graph), .node_count = nodes};
     pass->splits = (struct split *)(pass + 1);
     pass->stamps = (uint64_t *)(pass->splits + nodes);
     pass->spans = (struct span *)(pass->stamps + nodes);
+    pass->hashes = (uint32_t *)(pass->spans + spans);
     pass->is_stepped = is_due_for_stepping(outline.id);
     pass->record = (struct pass_record){
         .context = (uintptr_t)context,
@@ -79,6 +82,7 @@ static struct pass *begin_pass(void *scheduler, void *graph) {
         .outputs = outline.outputs,
         .spans = spans ? read_positions(graph, &outline, pass->spans) : 0,
     };
+    if (pass->record.spans) hash_spans(pass->spans, pass->record.spans, read_tokens(graph, &outline), pass->hashes);
     pass->record.start = now();
     return pass;
 }
@@ -92,7 +96,8 @@ static void end_pass(struct pass *pass, void *graph, int status) {
                           WRITE(RECORD_PASS, {record, sizeof *record},
                                 {pass->splits, record->splits * sizeof *pass->splits},
                                 {pass->stamps, record->stamps * sizeof *pass->stamps},
-                                {pass->spans, record->spans * sizeof *pass->spans});
+                                {pass->spans, record->spans * sizeof *pass->spans},
+                                {pass->hashes, record->spans ? record->tokens * sizeof *pass->hashes : 0});
         if (!is_written) ring_count_dropped_pass();
     }
     free(pass);

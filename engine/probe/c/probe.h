@@ -177,6 +177,12 @@ struct outline outline_of(void *graph);
 bool describe_graph(void *graph, uint64_t id);
 // Fills `spans`, which has room for `outline->tokens`, and returns their number.
 uint32_t read_positions(void *graph, const struct outline *outline, struct span *spans);
+const int32_t *read_tokens(void *graph, const struct outline *outline);
+
+// ---- prompts.c
+
+// Fills in a hash for each token of some spans whose sequences are not known. `tokens` may be NULL.
+void hash_spans(const struct span *spans, uint32_t count, const int32_t *tokens, uint32_t *hashes);
 
 // ---- devices.c
 

@@ -71,6 +71,16 @@ void hash_rows(void *context, const struct row *rows, int32_t count, uint32_t *h
     for (int32_t place = 0; place < count; place++) hashes[place] = hash_of_row(context, &rows[place]);
 }
 
+void hash_spans(const struct span *spans, uint32_t count, const int32_t *tokens, uint32_t *hashes) {
+    size_t place = 0;
+    for (uint32_t span = 0; span < count; span++) {
+        for (int32_t offset = 0; offset < spans[span].tokens; offset++, place++) {
+            struct row row = {(int32_t)span, spans[span].position + offset, tokens ? tokens[place] : NO_TOKEN, false};
+            hashes[place] = hash_of_row(trails, &row);
+        }
+    }
+}
+
 // A chat template ends each message with a token that would end a generation. Each token is asked about once.
 static void mark_message_ends(void *vocabulary, const int32_t *tokens, int32_t count, uint32_t *hashes, void *caller) {
     static struct originals askers;

@@ -102,6 +102,7 @@ struct batch_end_record {
 };
 
 // One computation of a graph. Its splits follow, then the stamps of all splits, and then its spans.
+// If it has spans, a uint32_t hash for each token follows.
 struct pass_record {
     uint64_t context;    // 0 outside llama_decode
     uint64_t scheduler;  // 0 if the scheduler could not be hooked

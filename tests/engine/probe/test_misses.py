@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from scripts.random_models import Spec, write_model
-from tests.probing import NO_BYTES, probed_llama_server
+from tests.probing import NO_BYTES, probed_llama_server, probed_ollama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The probe needs Linux.")
 FLAGS = ("-c", 4096, "-t", 1)
@@ -134,3 +134,12 @@ def test_an_adapter_has_a_stage_of_its_own(tiny, tmp_path):
         complete(probed, A, 8)
     names = {stage["name"] for stage in probed.report["stages"]}
     assert {"lora", "attn_q", "ffn_gate", "ffn_act"} <= names and "other" not in names
+
+
+def test_ollama_hides_its_tokenizer_and_still_gets_a_cause(tiny, tmp_path):
+    with probed_ollama(tmp_path) as probed:
+        probed.server.create("tiny", tiny, num_thread=1, num_ctx=1024)
+        for prompt in (A + "bb" + B, A + "bb" + B + C, A + "cc" + B + C + D, A + "cc" + B + C + D + E):
+            body = {"model": "tiny", "prompt": prompt, "raw": True, "stream": False, "options": {"num_predict": 3}}
+            probed.server.json("/api/generate", body)
+    assert [request.miss and request.miss.cause for request in probed.requests] == [None, None, "volatile", None]
