@@ -11,6 +11,7 @@ from llmtop.engine.analysis.wording import counted, in_seconds
 from llmtop.engine.records.waits import LONG_STALL_NS, Cause, Miss
 
 TELLING_SHARE = 0.1  # of all that clients waited
+TELLING_STALL_SHARE = 0.15  # Clients that begin together stall each other for a tenth.
 LEAST_SECONDS = 0.25
 SMALLEST_BATCH = 32  # tokens
 USUAL_BATCH = 64  # where the speed of prefill is not known
@@ -28,8 +29,8 @@ SUMMARY_OF_CAUSE: dict[Cause | None, str] = {
 }
 
 
-def is_telling(case: Case, seconds: float) -> bool:
-    return seconds >= LEAST_SECONDS and case.ledger.share(seconds) >= TELLING_SHARE
+def is_telling(case: Case, seconds: float, least_share: float = TELLING_SHARE) -> bool:
+    return seconds >= LEAST_SECONDS and case.ledger.share(seconds) >= least_share
 
 
 def place_of(miss: Miss) -> str:
@@ -132,7 +133,7 @@ def smaller_batch(report: Report) -> int:
 def prefill_stalls(case: Case) -> Finding | None:
     """Find generating requests that stand still while another request's prompt is computed."""
     seconds = case.ledger.sums.long_stall_s - stalls_by_rereads(case)
-    if not is_telling(case, seconds):
+    if not is_telling(case, seconds, TELLING_STALL_SHARE):
         return None
     evidence = f"Generating requests stood still for {in_seconds(seconds)}, in pauses of over {LONG_STALL_NS / 1e9:g} s"
     if longest_ms := case.report.serving.itl_ms.max:
