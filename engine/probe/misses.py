@@ -13,6 +13,7 @@ SMALL_CHANGE = 16  # tokens
 SHARED_START = 32  # tokens; a shorter one may be the chat template's alone
 ANSWER_OPENING = 8  # tokens at a prompt's end, which some templates spell differently once the answer is history
 LEAST_MOVED_SHARE = 0.05  # of the repeated tokens, for a prompt to count as reordered
+LEAST_RETURNED_SHARE = 0.4  # of the earlier prompt's rest, likewise. Any two texts have some phrases in common.
 
 
 class Likeness(NamedTuple):
@@ -48,7 +49,8 @@ class Likeness(NamedTuple):
             is_from_the_answer = self.later[0].source >= self.prefix
             return "rewritten" if is_from_the_answer else None
         if self.moved_tokens >= max(SMALL_CHANGE, LEAST_MOVED_SHARE * repeated):
-            return "reordered"
+            is_mostly_back = repeated >= LEAST_RETURNED_SHARE * (self.earlier.prompt_tokens - self.prefix)
+            return "reordered" if is_mostly_back else None
         resumed = next((each for each in self.later if each.source >= self.prefix), None)
         if resumed is None:
             return None

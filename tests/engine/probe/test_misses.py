@@ -34,6 +34,7 @@ CASES = {  # the prompts, and the cause of the last one's miss
     "nothing in common": ([A + B, C + D], None),
     "another question": ([A + B, A + C], None),
     "another document before the same question": ([A + B + E[:40], A + C + E[:40]], None),
+    "some phrases in common": ([A + B + C, A + D + C[:25] + E + B[:25]], None),
     "a title for it": ([A + B, E[:30] + B], None),
 }
 
