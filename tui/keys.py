@@ -11,7 +11,7 @@ from llmtop.engine.records.header import Feature
 # Some are what the records turn out to hold: readings without steps, speeds in them, flags, notes, placements, sensors.
 Ability = Literal[
     "step", "prompt", "threads", "record", "speed", "switch models", "log", "polled", "rates", "flags", "notes",
-    "step devices", "placements", "sensors",
+    "step devices", "placements", "sensors", "details",
 ]  # fmt: skip
 MOST_VIEWS = 9
 PLACES_A_PAGE = 100
