@@ -17,6 +17,7 @@ METRICS = MetricNames(
         "drafted_tokens": ("spec_decode_num_draft_tokens_total",),
         "accepted_tokens": ("spec_decode_num_accepted_tokens_total",),
         "drafts": ("spec_decode_num_drafts_total",),
+        "preemptions": ("num_preemptions_total",),
         "prompt_ns": ("request_prefill_time_seconds_sum",),
         "generation_ns": ("inter_token_latency_seconds_sum", "time_per_output_token_seconds_sum"),
         "first_token_ns": ("time_to_first_token_seconds_sum",),
@@ -29,6 +30,10 @@ METRICS = MetricNames(
     prompts_hold_cached=True,
 )
 REMEDIES = {
+    "preemption": Remedy(
+        "Raise --kv-cache-memory-bytes or --gpu-memory-utilization, or lower --max-num-seqs.",
+        price="More memory, or a longer queue.",
+    ),
     "slots": Remedy(
         "Raise --max-num-seqs or the KV cache.", {"--max-num-seqs": "{slots}"}, "Each request's tokens come slower."
     ),

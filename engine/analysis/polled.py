@@ -24,6 +24,11 @@ def progress_in(readings: Sequence[Reading]) -> list[PolledProgress]:
     return [reading.server.progress for reading in readings if reading.server and reading.server.progress]
 
 
+def timed_tokens(counted: Counted) -> int:
+    """Count the tokens that the time of generation covers. A server that counts first tokens times those apart."""
+    return max(0, (counted.generated_tokens or 0) - (counted.requests or 0))
+
+
 def polled_decode(readings: Sequence[Reading]) -> Phase:
     """Give the speed of all slots together. If no poll caught them decoding, the counters give that of one request."""
     progress = progress_in(readings)
@@ -31,7 +36,7 @@ def polled_decode(readings: Sequence[Reading]) -> Phase:
     ns = sum(each.decode_ns for each in progress)
     size = sum(each.decode_bytes for each in progress)
     if not tokens and (counted := total_counted(readings)):
-        tokens = counted.generated_tokens or 0
+        tokens = timed_tokens(counted)
         ns = counted.generation_ns or 0
     if not tokens or not ns:
         return Phase()
@@ -104,7 +109,7 @@ def correct_by_counters(served: Serving, readings: Sequence[Reading]) -> None:
     served.drafted_tokens = counted.drafted_tokens
     served.accepted_tokens = counted.accepted_tokens
     if served.tpot_ms.mean is None:
-        served.tpot_ms.mean = ratio(counted.generation_ns, counted.generated_tokens, 1e-6)
+        served.tpot_ms.mean = ratio(counted.generation_ns, timed_tokens(counted), 1e-6)
     served.output_tok_s = ratio(served.generated_tokens, serving_ns(readings), 1e9)
 
 

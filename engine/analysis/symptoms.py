@@ -79,6 +79,8 @@ def measure_load(symptoms: Symptoms, readings: Sequence[Reading]) -> None:
     symptoms.was_full = max(running, default=1) >= (symptoms.slots or 1)
     by_counters = [(server.running or 0) + server.queued for server in servers if server.queued]
     by_connections = [server.clients.most_waiting for server in servers if server.clients]
+    symptoms.preemptions = sum(server.counted.preemptions or 0 for server in servers if server.counted)
+    symptoms.queued_s = sum((each.server.queued or 0) * each.since_ns for each in readings if each.server) / 1e9
     symptoms.most_clients = max([*by_counters, *by_connections], default=0)
 
 

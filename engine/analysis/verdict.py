@@ -60,7 +60,7 @@ def unseen_things(case: Case) -> list[str]:
     if ledger.waits.queue_s is None and symptoms.was_full:
         unseen.append("the queue")
     if report.serving.failed is None:
-        unseen += ["whether requests failed"] if unseen else []
+        unseen.append("whether requests failed")
     return unseen
 
 

@@ -17,7 +17,8 @@ def read_number(path: Path) -> int | None:
 
 def cards_of(driver: str, root: Path) -> list[Path]:
     """List the folders of a driver's PCI devices, in the order of the bus."""
-    return sorted((root / "sys/bus/pci/drivers" / driver).glob("*:*:*.*"))
+    # Windows takes a colon in a pattern for a drive.
+    return sorted(path for path in (root / "sys/bus/pci/drivers" / driver).glob("*.*") if path.name.count(":") == 2)
 
 
 def is_asleep(card: Path) -> bool:

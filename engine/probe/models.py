@@ -50,7 +50,7 @@ def open_model_file(graph: KnownGraph, role: str, command: CommandLine) -> Model
     if path is None or not graph.is_language_model:
         return None
     with suppress(InputError):
-        return ModelFile(path)
+        return ModelFile(command.file_at(path))
     logger.info("Cannot read %s, so the model is described by its graph", path)
     return None
 

@@ -74,6 +74,7 @@ class Counted(Struct, omit_defaults=True, kw_only=True, gc=False):
     drafted_tokens: Count | None = None
     accepted_tokens: Count | None = None
     drafts: Count | None = None  # rounds of drafting
+    preemptions: Count | None = None  # of running requests, for want of KV cache
     prompt_ns: Count | None = None
     generation_ns: Count | None = None  # summed over the requests, as are the next two
     first_token_ns: Count | None = None

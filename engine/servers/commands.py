@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Self
@@ -128,6 +128,7 @@ class CommandLine:
     program: str
     flags: dict[str, str] = field(default_factory=dict)  # with the variables that stand for flags
     folder: Path = Path()  # that relative paths start from
+    pid: int | None = None  # of the process, once it runs
 
     @classmethod
     def parse(cls, words: Sequence[str], environment: Mapping[str, str], folder: Path = Path()) -> Self:
@@ -157,7 +158,7 @@ class CommandLine:
         with suppress(psutil.Error):
             environment = process.environ()
             folder = Path(process.cwd())
-        return cls.parse(words, environment, folder) if words else None
+        return replace(cls.parse(words, environment, folder), pid=pid) if words else None
 
     def value(self, *names: str) -> str | None:
         """Give the value of the first of these flags and variables that is set."""
@@ -179,12 +180,26 @@ class CommandLine:
         """Whether it was asked for speculative decoding."""
         return any(SPECULATION.search(name) for name in self.flags)
 
+    def file_at(self, name: str | Path) -> Path:
+        """Give the path by which llmtop reaches a file that the process names. In a container that is another one."""
+        path = self.folder / name
+        if self.pid is None or not path.is_absolute():
+            return path
+        root = Path(f"/proc/{self.pid}/root")
+        if not root.is_dir():  # Only Linux has it, and only while the process lives and is the user's own.
+            return path
+        through_root = root / path.relative_to("/")
+        with suppress(OSError):
+            if through_root.samefile(path):
+                return path
+        return through_root
+
     def model_path(self, role: str) -> Path | None:
         """Give the file of the main model or of the draft, if the command line names one that exists."""
         name = self.value(*(DRAFT_FLAGS if role == "draft" else MODEL_FLAGS))
         with suppress(OSError):
-            if name and (path := self.folder / name).is_file():
-                return path.resolve()
+            if name and self.file_at(name).is_file():
+                return (self.folder / name).resolve()
         return None
 
     def is_draft_file(self, path: Path) -> bool:

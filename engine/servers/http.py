@@ -1,6 +1,7 @@
 """Talks to a server over HTTP. Whatever only watches a server uses GET alone, which asks for no work."""
 
 import re
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ PATIENT_SECONDS = 120.0  # A connection to a machine that was switched off would
 BODY_SECONDS = 3.0  # from an answer's first byte to its last
 HOST = re.compile(rb"[\w.-]+|[0-9a-fA-F:.]+(%\w+)?")  # a name, or an IPv6 address with its zone
 # People paste an endpoint's address, so these are cut from its end, in this order.
-ENDINGS = ("/metrics", "/props", "/slots", "/health", "/chat/completions", "/completions", "/models", "/v1", "/api")
+ENDINGS = ("/metrics", "/props", "/slots", "/health", "/chat/completions", "/completions", "/models")
 
 
 class Unreachable(InputError):
@@ -70,6 +71,7 @@ def base_url(address: str) -> str:
     path = url.path.rstrip("/")
     for ending in ENDINGS:
         path = path.removesuffix(ending)
+    path = path.removesuffix("/v1" if path.endswith("/v1") else "/api")  # What comes before /v1 is a prefix.
     return str(url.copy_with(path=path, query=None, fragment=None)).rstrip("/")
 
 
@@ -154,6 +156,9 @@ class Client:
         except httpx.ReadTimeout:
             raise self.unanswered(seconds) from None
         except (httpx.ConnectError, httpx.ConnectTimeout, UnicodeError) as error:
+            if isinstance(error.__context__ and error.__context__.__context__, ssl.SSLCertVerificationError):
+                remedy = "Set SSL_CERT_FILE to the certificate of its authority, or use its address without https"
+                raise Unreachable(f"The certificate of {self.url} is not trusted: {error}. {remedy}.") from None
             raise Unreachable(f"Cannot connect to {self.url}: {error}. Check the address and the port.") from None
         except (httpx.HTTPError, httpx.InvalidURL):
             raise Unreachable(

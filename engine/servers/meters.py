@@ -35,6 +35,12 @@ class FamilyClock:
             process = psutil.Process(pid)
             self.seconds_by_process[process] = cpu_seconds(process)
 
+    def include_descendants(self, pid: int) -> None:
+        """Count the time of a server's workers too. vLLM and SGLang do all their work in such."""
+        with suppress(psutil.Error):
+            for child in psutil.Process(pid).children(recursive=True):
+                self.include(child.pid)
+
     def read(self) -> float:
         """Give the CPU seconds that all of them have used since they were included."""
         for process, before in list(self.seconds_by_process.items()):

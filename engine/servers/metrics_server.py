@@ -90,9 +90,16 @@ class MetricsPoller:
         """A speed comes only from the time between two scrapes that both saw requests running."""
         if then.decoded is None or now.decoded is None or now.decoded < then.decoded:
             return
-        if then.running and now.running:
-            self.progress.decoded_tokens += round(now.decoded - then.decoded)
-            self.progress.decode_ns += ns
+        if not then.running or not now.running:
+            return
+        tokens = now.decoded - then.decoded
+        grown = {name: total - then.counters.get(name, 0) for name, total in now.counters.items()}
+        if grown.get("generation_ns", 0) > 0 and self.names.decoded == self.names.counters["generated_tokens"]:
+            # These gaps between tokens leave out the time for prompts. They are seconds, summed over the requests.
+            tokens -= grown.get("requests", 0)
+            ns = min(ns, round(1e9 * grown["generation_ns"] / ((then.running + now.running) / 2)))
+        self.progress.decoded_tokens += max(0, round(tokens))
+        self.progress.decode_ns += ns
 
     def counters(self) -> ServerCounters:
         """Give the server's state, and its work since the last call."""

@@ -54,7 +54,7 @@ class OutsideModel:
         self.file: ModelFile | None = None
         if pid and path:  # Another machine's path means nothing here.
             with suppress(InputError):
-                file = ModelFile(command.folder / path)
+                file = ModelFile(command.file_at(path))
                 self.footprint = footprint(file, self.settings.cache_type)
                 self.file = file
 

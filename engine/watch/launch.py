@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from llmtop.engine.adapters import started_by
 from llmtop.engine.common.child import Child, Link
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.probe.build import can_be_preloaded, probe_library
@@ -63,6 +64,8 @@ def start_watched(
     find_program(command[0])
     words, environment = unwrapped(command, os.environ)
     obstacle = why_no_probe(Path(shutil.which(words[0], path=environment.get("PATH")) or words[0]))
+    if (adapter := started_by(words)) and adapter.probe_command is None:
+        obstacle = f"{adapter.name} does not use ggml, so llmtop shows what its metrics tell, and no stages."
     if record:
         check_destination(record)
     with ExitStack() as on_failure:

@@ -26,6 +26,9 @@ REMEDIES = {
     "reloads": Remedy("Keep the models loaded.", price="They take their memory all the time."),
     "options": Remedy("Have all clients send the same options, or none."),
     "context": Remedy("Give it a larger context, or fewer requests at once.", price="A larger KV cache."),
+    "preemption": Remedy(
+        "Give it a larger KV cache, or fewer requests at once.", price="More memory, or a longer queue."
+    ),
     "kept_conversations": Remedy("Limit the memory in which it keeps idle conversations."),
     "unknown_miss": Remedy(
         "Keep the start of each prompt the same. Start the server with llmtop run to learn the cause."

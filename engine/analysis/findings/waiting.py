@@ -69,7 +69,7 @@ def more_slots(case: Case, slots: int) -> Remedy:
 def queueing(case: Case) -> Finding | None:
     """Find requests that wait because every slot is taken."""
     seconds, most = for_want_of_a_slot(case)
-    if not is_telling(case, seconds):
+    if case.symptoms.preemptions or not is_telling(case, seconds):  # With a full KV cache, more slots would not help.
         return None
     slots = case.symptoms.slots
     room = f"its {counted(slots, 'slot')}" if slots else "it serves"
@@ -175,6 +175,19 @@ def reloads(case: Case) -> Finding | None:
     return case.finding("reloads", symptoms.reload_s, summary, f"{evidence}.", remedy)
 
 
+def kv_preemption(case: Case) -> Finding | None:
+    """Find running requests that were set aside because the KV cache was full. They are computed again later."""
+    preemptions = case.symptoms.preemptions
+    if not preemptions:
+        return None
+    # The server's gauge of waiting requests holds those that were set aside, and those that found no room.
+    seconds = max(case.symptoms.queued_s, case.ledger.of("queue"))
+    set_aside = counted(preemptions, "request was", "requests were")
+    evidence = f"{set_aside} set aside, and requests waited about {in_seconds(seconds)} for room."
+    summary = "The KV cache is too small for the requests that run together."
+    return case.finding("kv_preemption", seconds, summary, evidence, case.remedy("preemption"))
+
+
 def memory_growth(case: Case) -> Finding | None:
     """Find memory that grows with each conversation. It costs no time until the machine pages."""
     growth_mb = case.symptoms.growth_mb or 0
@@ -190,4 +203,4 @@ def memory_growth(case: Case) -> Finding | None:
     return case.finding("memory_growth", 0, "Its memory grows with each new conversation.", evidence, remedy)
 
 
-RULES = (failed_requests, queueing, prompt_cache_miss, prefill_stalls, reloads, memory_growth)
+RULES = (failed_requests, queueing, prompt_cache_miss, prefill_stalls, reloads, kv_preemption, memory_growth)
