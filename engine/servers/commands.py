@@ -186,7 +186,7 @@ class CommandLine:
         if self.pid is None or not path.is_absolute():
             return path
         root = Path(f"/proc/{self.pid}/root")
-        if not root.is_dir():  # Only Linux has it, and only while the process lives and is the user's own.
+        if not os.access(root, os.X_OK):  # Only Linux has it, and only while the process lives and is the user's own.
             return path
         through_root = root / path.relative_to("/")
         with suppress(OSError):
