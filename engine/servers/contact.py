@@ -194,7 +194,8 @@ def blind_spots_of_llama_server(contact: Contact) -> list[str]:
     if contact.has_metrics and contact.props and contact.props.is_sleeping:
         notes.append("Its counters cannot be read while it sleeps, so totals can miss the request that wakes it.")
     if contact.has_metrics is False:
-        notes.append("Without --metrics, its queue cannot be seen, and token totals hold only what the polls saw.")
+        queue = "" if contact.server.pid and psutil.LINUX else "its queue cannot be seen, and "
+        notes.append(f"Without --metrics, {queue}token totals hold only what the polls saw.")
     return notes
 
 
