@@ -27,6 +27,7 @@ BENCH_FLAGS = PUBLIC_FLAGS | names("""
     -p --n-prompt --n-gen -pg -d --n-depth -r --repetitions -o --output -oe --output-err --poll --cpu-strict
     -ncmoe --n-cpu-moe -mg --main-gpu -nkvo -mmp -nopo
 """)
+CACHE_RAM = ("-cram", "--cache-ram", "LLAMA_ARG_CACHE_RAM")  # its spellings
 METRICS = MetricNames(
     prefix="llamacpp:",
     counters={

@@ -415,3 +415,7 @@ class Report(Struct, kw_only=True):
     def measured_phases(self) -> dict[str, Phase]:
         phases = {**self.other_phases, "prefill": self.prefill, "decode": self.decode}
         return {name: phase for name, phase in phases.items() if phase.total_ms}
+
+    def passes_ms(self) -> float:
+        """Add up the time of all measured phases."""
+        return sum(phase.total_ms or 0 for phase in self.measured_phases().values())

@@ -156,7 +156,7 @@ def measure_sampling(symptoms: Symptoms, requests: Sequence[Request]) -> None:
 def symptoms_of_own_loop(report: Report) -> Symptoms:
     """llmtop's own loop takes no readings, and so its whole run stands for a few that are alike."""
     faults = report.memory.major_faults or 0
-    busy_s = sum(phase.total_ms or 0 for phase in report.measured_phases().values()) / 1000
+    busy_s = report.passes_ms() / 1000
     return Symptoms(
         state=None,
         watched_s=busy_s,

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmtop.engine.adapters.llama_server import CACHE_RAM
 from llmtop.engine.probe import records as probe
 from llmtop.engine.probe.batches import Batch
 from llmtop.engine.probe.graphs import KnownGraph
@@ -155,9 +156,7 @@ class Lanes:
         lane.requests = None
         if model.role == "main":
             ids = self.numbering.requests
-            cache = CacheKind(
-                model.rolls_back, self.command.value("-cram", "--cache-ram", "LLAMA_ARG_CACHE_RAM") != "0"
-            )
+            cache = CacheKind(model.rolls_back, self.command.value(*CACHE_RAM) != "0")
             matcher = PromptMatcher(self.arrivals, self.numbering.origin_ns, cache)
             lane.requests = Requests(model.id, ids, matcher, is_after_gap=self.has_had_gap)
             lane.requests.slots = lane.context.sequences if lane.context else 1

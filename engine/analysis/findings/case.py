@@ -61,8 +61,7 @@ class Case(NamedTuple):
     @property
     def computing_s(self) -> float:
         """The seconds that a faster engine would shorten."""
-        passes_s = sum(phase.total_ms or 0 for phase in self.report.measured_phases().values()) / 1000
-        return self.ledger.computing_s or passes_s or self.symptoms.busy_s
+        return self.ledger.computing_s or self.report.passes_ms() / 1000 or self.symptoms.busy_s
 
     @property
     def own_remedies(self) -> Mapping[str, Remedy]:

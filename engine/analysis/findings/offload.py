@@ -69,7 +69,7 @@ def processor_matters(report: Report) -> bool:
 def phases_worth_judging(report: Report) -> dict[str, Phase]:
     """Leave out a phase that took little of the time, such as the prefill of a few short prompts."""
     phases = report.measured_phases()
-    total_ms = sum(phase.total_ms or 0 for phase in phases.values())
+    total_ms = report.passes_ms()
     return {name: phase for name, phase in phases.items() if (phase.total_ms or 0) >= LEAST_PHASE_SHARE * total_ms}
 
 

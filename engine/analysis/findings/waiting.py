@@ -3,6 +3,7 @@
 import math
 
 from llmtop.engine.adapters.adapter import Remedy
+from llmtop.engine.adapters.llama_server import CACHE_RAM
 from llmtop.engine.analysis.findings.case import Case
 from llmtop.engine.analysis.findings.remedies import flag_value, spelled
 from llmtop.engine.analysis.ledger import crowding
@@ -78,10 +79,15 @@ def queueing(case: Case) -> Finding | None:
     return case.finding("queueing", seconds, summary, evidence, more_slots(case, max(most, (slots or 0) + 1)))
 
 
+def cache_limit_mib(report: Report) -> str:
+    """Give the memory that llama-server may fill with idle conversations, as it was typed."""
+    return flag_value(report, *CACHE_RAM) or str(DEFAULT_CACHE_MIB)
+
+
 def remedy_for_a_miss(case: Case, cause: Cause | None) -> Remedy:
     report = case.report
     if cause == "evicted":
-        mib = flag_value(report, "-cram", "--cache-ram", "LLAMA_ARG_CACHE_RAM") or str(DEFAULT_CACHE_MIB)
+        mib = cache_limit_mib(report)
         if spelled(report, "--cache-ram") is None:
             return more_slots(case, (case.symptoms.slots or 1) + 1)
         return case.remedy(cause, mib=max(DEFAULT_CACHE_MIB, 2 * int(mib) if mib.isdecimal() else 0))
@@ -194,7 +200,7 @@ def memory_growth(case: Case) -> Finding | None:
     if growth_mb < LEAST_GROWTH_MB:
         return None
     evidence = f"It grew by {growth_mb:,.0f} MB in several steps."
-    limit = flag_value(case.report, "-cram", "--cache-ram", "LLAMA_ARG_CACHE_RAM") or str(DEFAULT_CACHE_MIB)
+    limit = cache_limit_mib(case.report)
     if case.knows("kept_conversations"):
         if limit == "0":
             return None
