@@ -29,6 +29,8 @@ class Mock:
     fails_every: int = 0
     fault: str = ""  # that every prompt gets
     buffers: bool = False  # It holds an answer back until it is whole, as a proxy may.
+    has_usage: bool = True  # in its streams; llama_cpp.server has it only in answers that are not streamed
+    ending: str = "length"  # of a stream without usage
     key: str = ""  # that it wants for an answer, but not for its list of models
     url: str = ""
     keys: list = field(default_factory=list)  # the Authorization header of each request
@@ -55,6 +57,12 @@ class Mock:
             return web.json_response({"error": {"message": "too busy"}}, status=429)
         if prompt == "echo the key":
             return web.json_response({"detail": f"bad key {(key or '').removeprefix('Bearer ')}"}, status=401)
+        usage = {
+            "prompt_tokens": min(self.context, TEMPLATE_TOKENS + len(text.split())),
+            "completion_tokens": tokens,
+        }
+        if not body["stream"]:
+            return web.json_response({} if prompt == "count nothing" else {"usage": usage})
         if len(self.bodies) >= self.gathers:
             self.gathered.set()
         await self.gathered.wait()
@@ -75,10 +83,11 @@ class Mock:
         if prompt == "break":
             request.transport.abort()
             return response
-        usage = {
-            "prompt_tokens": min(self.context, TEMPLATE_TOKENS + len(text.split())),
-            "completion_tokens": tokens,
-        }
+        if not self.has_usage:
+            await response.write(
+                event({"choices": [{"delta": {}, "finish_reason": self.ending}]}) + b"data: [DONE]\n\n"
+            )
+            return response
         finish = event({"choices": [{"delta": {}, "finish_reason": "length"}]})
         endings = {
             "stop early": b"",

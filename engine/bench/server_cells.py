@@ -40,9 +40,10 @@ class Limits(NamedTuple):
             return False
         if exchange.chunk_times and not exchange.has_decode:  # Nobody waited for a second token.
             return True
-        if self.are_assumed and exchange.arrived_at_once and exchange.output_tokens:
-            return is_within(exchange.request_ms / (exchange.output_tokens - 1), self.tpot_ms)
-        return is_within(exchange.tpot_ms, self.tpot_ms)
+        if self.are_assumed and exchange.arrived_at_once:
+            least_tokens = exchange.output_tokens or len(exchange.chunk_times)
+            return is_within(exchange.request_ms / max(1, least_tokens - 1), self.tpot_ms)
+        return is_within(exchange.most_tpot_ms, self.tpot_ms)
 
     def count_good(self, exchanges: Sequence[Exchange]) -> int:
         """Count the requests that ended well and in time."""
@@ -58,10 +59,15 @@ def answered(rounds: Sequence[Traffic]) -> list[Exchange]:
     return [exchange for traffic in rounds for exchange in traffic.exchanges if not exchange.failure]
 
 
+def output_tokens(rounds: Sequence[Traffic]) -> int | None:
+    """Sum the tokens of all answers, or give None if those of any are not known."""
+    counts = [exchange.output_tokens for exchange in answered(rounds)]
+    return None if None in counts else sum(filter(None, counts))
+
+
 def output_speed(rounds: Sequence[Traffic]) -> float | None:
     """Give the tokens of all answers ÷ the seconds from the first request to the last answer."""
-    tokens = sum(exchange.output_tokens or 0 for exchange in answered(rounds))
-    return ratio(tokens, sum(traffic.seconds for traffic in rounds))
+    return ratio(output_tokens(rounds), sum(traffic.seconds for traffic in rounds))
 
 
 def decode_speed(rounds: Sequence[Traffic]) -> float | None:
@@ -71,7 +77,7 @@ def decode_speed(rounds: Sequence[Traffic]) -> float | None:
 
 def prefill_speed(rounds: Sequence[Traffic]) -> float | None:
     """Give the prompt tokens that were not cached ÷ TTFT, which includes any wait in a queue."""
-    timed = [exchange for exchange in answered(rounds) if exchange.ttft_ms]
+    timed = [exchange for exchange in answered(rounds) if exchange.ttft_ms and exchange.prompt_tokens is not None]
     tokens = sum(max(0, each.uncached_tokens) for each in timed)
     return ratio(tokens, sum(each.ttft_ms or 0 for each in timed), 1000)
 
@@ -176,7 +182,7 @@ class ServerCell:
             failed=failures.total(),
             failures=dict(failures.most_common(MOST_CAUSES)),
             seconds=seconds,
-            output_tokens=sum(each.output_tokens or 0 for each in good),
+            output_tokens=output_tokens(self.rounds),
             output_tok_s=output_speed(self.rounds),
             goodput=limits.count_good(exchanges) / seconds if seconds else None,
             latency=latencies,

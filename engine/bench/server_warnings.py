@@ -12,8 +12,14 @@ def about_answers(cell: ServerCell, output_tokens: int) -> Iterator[str]:
     """Warn of answers that did not fail, but are not what was asked for."""
     url = cell.endpoint.url
     good = answered(cell.rounds)
-    if cell.prompt_tokens and any((each.output_tokens or 0) < output_tokens for each in good):
+    if cell.prompt_tokens and any(
+        each.output_tokens is not None and each.output_tokens < output_tokens for each in good
+    ):
         yield f"{url} ended some answers before {output_tokens:,} tokens."
+    if any(not each.has_usage for each in good):
+        yield f"{url} streams no count of tokens. So prompts have none, and answers only if they reached their limit."
+    if any(each.output_tokens is None for each in good):
+        yield f"Some answers of {url} have no count, so they have no TPOT and their load no tok/s. Try a lower -n."
     if cell.depth and any(each.cached_tokens is not None and each.cached_tokens < cell.depth / 2 for each in good):
         yield f"{url} did not have the shared prefix in its cache for every request."
     if cell.has_cut_prompts:

@@ -89,6 +89,8 @@ def make_cells(plan: LoadPlan, progress: Progress, warnings: list[str]) -> list[
             continue
         progress(f"Measuring the prompts of {endpoint.url}", 0, 0)
         calibration = calibrate(endpoint, plan.timeout)
+        if not calibration.is_measured:
+            warnings.append(f"{endpoint.url} counts no prompt's tokens, so its prompts have that many words instead.")
         if min(plan.prompt_tokens) < calibration.overhead_tokens:
             least = f"about {calibration.overhead_tokens:.0f} tokens with its chat template"
             warnings.append(f"The shortest prompt for {endpoint.url} has {least}, so shorter ones were not sent.")

@@ -10,6 +10,7 @@ Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 GOOD_ENDINGS = (
     "stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn", "max_tokens",
 )  # fmt: skip
+ENDINGS_AT_THE_LIMIT = ("length", "max_tokens")
 
 
 class Delta(Struct):

@@ -4,6 +4,7 @@ import asyncio
 import re
 import statistics
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import pairwise
@@ -13,7 +14,15 @@ from typing import Any
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
-from llmtop.engine.bench.load.chunks import GOOD_ENDINGS, Chunk, Timings, read_chunk, refusal_text
+from llmtop.engine.bench.load.chunks import (
+    ENDINGS_AT_THE_LIMIT,
+    GOOD_ENDINGS,
+    Chunk,
+    Timings,
+    decode_line,
+    read_chunk,
+    refusal_text,
+)
 from llmtop.engine.bench.load.endpoint import Endpoint
 from llmtop.engine.bench.load.jobs import Job
 from llmtop.engine.common.redaction import redacted
@@ -27,6 +36,7 @@ TOGETHER_SECONDS = 0.0005  # Chunks that are closer than this came in one delive
 LEAST_DELIVERIES = 10  # from which a stream that comes in bunches still gives its TPOT to a tenth
 LEAST_SHARE_OF_DECODE = 0.75  # of the server's own time for an answer, that a live stream lasts
 WHOLE_PROMPT_SHARE = 0.8  # of the tokens that a prompt should have, below which the server has cut it
+LEAST_CHUNKS_OF_LIMIT = 0.9  # of the limit on tokens, from which the chunks confirm that an answer reached it
 ASKS_FOR_KEY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 TOO_LONG = re.compile(r"exceeds.*context|longer than.*context")  # in Ollama's refusal of a prompt
 
@@ -42,6 +52,7 @@ class Exchange:
     cached_tokens: int | None = None
     output_tokens: int | None = None
     timings: Timings | None = None  # the server's own, if it gives any
+    has_usage: bool = True  # Without it, `output_tokens` is known only if the answer reached its limit.
     is_whole: bool = False
     status: int | None = None  # of HTTP
     ending: str | None = None  # why the server ended the answer, in its own word
@@ -75,7 +86,9 @@ class Exchange:
     @property
     def has_decode(self) -> bool:
         """Whether the answer is long enough to have a TPOT. The second of two tokens may be the unseen end token."""
-        return (self.output_tokens or 0) > 2 or (self.output_tokens == 2 and len(self.chunk_times) > 1)
+        if self.output_tokens is None:  # Even a single chunk may hold many tokens.
+            return bool(self.chunk_times)
+        return self.output_tokens > 2 or (self.output_tokens == 2 and len(self.chunk_times) > 1)
 
     @property
     def arrived_at_once(self) -> bool:
@@ -104,6 +117,13 @@ class Exchange:
         if len(self.chunk_times) < 2 or tokens < 2 or self.arrived_at_once:
             return self.server_tpot_ms if self.is_direct and self.has_decode else None
         return 1000 * (self.chunk_times[-1] - self.chunk_times[0]) / (tokens - 1)
+
+    @property
+    def most_tpot_ms(self) -> float | None:
+        """The TPOT, or without a count of tokens the most that it can have been, since a chunk holds at least one."""
+        if self.output_tokens is None and (gaps := self.itl_ms):
+            return statistics.fmean(gaps)
+        return self.tpot_ms
 
     @property
     def itl_ms(self) -> list[float]:
@@ -172,6 +192,15 @@ async def refusal_of(response: aiohttp.ClientResponse) -> str:
     return f"HTTP {response.status}: {shortened(said)}" if said else f"HTTP {response.status}"
 
 
+def tokens_without_usage(exchange: Exchange, job: Job) -> int | None:
+    """Give the tokens of an answer that was ended by its limit, or None for any other.
+
+    A full context ends an answer with the same word, so the limit counts only if nearly as many chunks came.
+    """
+    is_confirmed = LEAST_CHUNKS_OF_LIMIT * job.tokens <= len(exchange.chunk_times) <= job.tokens
+    return job.tokens if is_confirmed and (exchange.ending or "").lower() in ENDINGS_AT_THE_LIMIT else None
+
+
 async def receive(response: aiohttp.ClientResponse, exchange: Exchange, job: Job) -> str | None:
     """Read an answer to its end, and give the cause if it failed."""
     exchange.status = response.status
@@ -192,8 +221,9 @@ async def receive(response: aiohttp.ClientResponse, exchange: Exchange, job: Job
     if exchange.ending and exchange.ending.lower() not in GOOD_ENDINGS:
         return f"the server ended the answer with '{shortened(exchange.ending)}'"
     if exchange.output_tokens is None:
-        return "the server gave no count of tokens"
-    if not exchange.ending and exchange.output_tokens < job.tokens:
+        exchange.has_usage = False
+        exchange.output_tokens = tokens_without_usage(exchange, job)
+    if not exchange.ending and (exchange.output_tokens or 0) < job.tokens:
         return "the answer stopped short, and the server gave no reason"
     return None
 
@@ -217,6 +247,30 @@ async def send(
     if 0 < (exchange.prompt_tokens or 0) < WHOLE_PROMPT_SHARE * job.words:
         exchange.prompt_was_cut = True
     return exchange
+
+
+async def count_without_a_stream(endpoint: Endpoint, job: Job, seconds: float) -> int | None:
+    """Have a prompt counted in an answer that is not streamed. That has a usage even where a stream has none."""
+    body = endpoint.body(job) | {"stream": False}
+    body.pop("stream_options", None)
+    with suppress(aiohttp.ClientError, OSError, ValueError, RecursionError, HttpProcessingError):
+        async with (
+            asyncio.timeout(seconds),
+            open_session() as session,
+            session.post(
+                endpoint.chat_url,
+                json=body,
+                headers=endpoint.headers,
+                allow_redirects=False,
+                trace_request_ctx={"on_written": lambda: None},
+            ) as answer,
+        ):
+            content = b""
+            while len(content) < LONGEST_LINE_BYTES and (more := await answer.content.readany()):
+                content += more
+            usage = decode_line(content).usage
+            return usage.prompt_tokens if usage else None
+    return None
 
 
 async def post(

@@ -15,7 +15,7 @@ from llmtop.engine.bench.load.endpoint import Endpoint
 from llmtop.engine.bench.load.event_loop import Polls, run_timed
 from llmtop.engine.bench.load.jobs import Job
 from llmtop.engine.bench.load.prompts import Prompts, chronicle
-from llmtop.engine.bench.load.streaming import Exchange, open_session, send
+from llmtop.engine.bench.load.streaming import Exchange, count_without_a_stream, open_session, send
 from llmtop.engine.common.errors import EngineError
 from llmtop.engine.common.settings import MAX_STREAMS
 
@@ -181,20 +181,31 @@ def send_traffic(
     return traffic
 
 
-def count_prompt_tokens(endpoint: Endpoint, words: int, timeout: float) -> int:
-    """Have the server count a prompt of so many words, with its chat template."""
+def count_unstreamed(endpoint: Endpoint, job: Job, timeout: float) -> int | None:
+    """Have a server whose streams have no usage count a job's prompt."""
+    counts: list[int | None] = []
+
+    async def ask() -> None:
+        counts.append(await count_without_a_stream(endpoint, job, timeout))
+
+    run_timed(ask(), Polls())
+    return counts[0]
+
+
+def count_prompt_tokens(endpoint: Endpoint, words: int, timeout: float) -> int | None:
+    """Have the server count a prompt of so many words, with its chat template. Give None if it counts nothing."""
     for _ in range(CALIBRATION_ATTEMPTS):
         # Each server counts the same text. With other texts, two like servers would get prompts of unlike length.
-        prompts = Prompts(output_tokens=1, words=words, draws=random.Random(0))
-        traffic = send_traffic(endpoint, prompts, Level(concurrency=1), 1, timeout)
+        job = next(Prompts(output_tokens=1, words=words, draws=random.Random(0)))
+        traffic = send_traffic(endpoint, iter([job]), Level(concurrency=1), 1, timeout)
         if traffic.was_interrupted:
             raise KeyboardInterrupt
         (exchange,) = traffic.exchanges
-        if exchange.prompt_tokens and not exchange.failure:
-            return exchange.prompt_tokens
+        if not exchange.failure:
+            return exchange.prompt_tokens or count_unstreamed(endpoint, job, timeout)
         if traffic.seconds >= timeout:
             break
-    cause = exchange.failure or "the server gave no count of tokens"
+    cause = exchange.failure
     raise EngineError(f"The first requests to {endpoint.url} failed ({cause}). Check --served-model and its log.")
 
 
@@ -203,6 +214,7 @@ class Calibration(NamedTuple):
 
     overhead_tokens: float  # the chat template, the number and the invitation
     tokens_per_word: float
+    is_measured: bool = True  # If the server counts nothing, lengths are in words.
 
     def prompts(self, prompt_tokens: int, output_tokens: int, depth: int = 0) -> Prompts:
         """Make prompts of about so many tokens, after a shared prefix of about `depth`."""
@@ -216,5 +228,7 @@ def calibrate(endpoint: Endpoint, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> C
     few, many = CALIBRATION_WORDS
     short = count_prompt_tokens(endpoint, few, timeout)
     long = count_prompt_tokens(endpoint, many, timeout)
+    if not short or not long:
+        return Calibration(overhead_tokens=0, tokens_per_word=1, is_measured=False)
     per_word = max(LEAST_TOKENS_PER_WORD, (long - short) / (many - few))
     return Calibration(overhead_tokens=short - few * per_word, tokens_per_word=per_word)

@@ -65,7 +65,6 @@ def test_arrivals_have_exponential_gaps():
         ("stop early", "the stream ended early"),
         ("garble", "the answer is no stream of JSON"),
         ("fail late", "error in the stream: out of memory"),
-        ("count nothing", "the server gave no count of tokens"),
         ("abort", "the server ended the answer with 'abort'"),
         ("give up", "the answer stopped short, and the server gave no reason"),
         ("hang", "no end within 0.1 s"),
