@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from itertools import dropwhile
 from pathlib import Path
 
-from llmtop.engine.adapters import llama_server, ollama, sglang, vllm
+from llmtop.engine.adapters import llama_server, ollama, openai_style, sglang, vllm
 from llmtop.engine.adapters.adapter import Adapter
 
-ADAPTERS = (llama_server.ADAPTER, ollama.ADAPTER, vllm.ADAPTER, sglang.ADAPTER)
+ADAPTERS = (llama_server.ADAPTER, ollama.ADAPTER, vllm.ADAPTER, sglang.ADAPTER, *openai_style.ADAPTERS)
 
 BY_NAME = {adapter.name: adapter for adapter in ADAPTERS}
 BY_ENGINE = {adapter.engine: adapter for adapter in ADAPTERS}
-ALL_NAMES = f"{', '.join(list(BY_NAME)[:-1])} or {ADAPTERS[-1].name}"
+ASKED = [adapter for adapter in ADAPTERS if adapter.api != "openai"]  # These can be watched from another machine too.
+ALL_NAMES = f"{', '.join(adapter.name for adapter in ASKED[:-1])} or {ASKED[-1].name}"
 PYTHON = re.compile(r"python[\d.]*")
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 # How a server is asked: by llama-server's /props and /slots, by Ollama's /api and through its runners, or by /metrics.
-Api = Literal["slots", "ollama", "metrics"]
+# One that has only OpenAI's API is not asked at all.
+Api = Literal["slots", "ollama", "metrics", "openai"]
 
 
 def names(text: str) -> frozenset[str]:
@@ -47,4 +48,7 @@ class Adapter(NamedTuple):
     metrics_flag: str | None = None  # without which it gives no /metrics
     owner: str | None = None  # of its models in /v1/models. Such a server takes `ignore_eos` in a request.
     probe_command: str | None = None  # to give to `llmtop run`, if the program uses ggml
+    starts_servers: bool = False  # It has only OpenAI's API, and may run its models in llama-servers.
+    serial_unless: tuple[str, ...] | None = None  # It serves one request at a time, unless it has one of these flags.
+    serial_architectures: frozenset[str] = frozenset()  # of the models that get one slot, whatever is asked for
     remedies: Mapping[str, Remedy] = {}  # by topic, in place of those in analysis/findings/case.py

@@ -28,6 +28,7 @@ BENCH_FLAGS = PUBLIC_FLAGS | names("""
     -ncmoe --n-cpu-moe -mg --main-gpu -nkvo -mmp -nopo
 """)
 CACHE_RAM = ("-cram", "--cache-ram", "LLAMA_ARG_CACHE_RAM")  # its spellings
+GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS")
 METRICS = MetricNames(
     prefix="llamacpp:",
     counters={
@@ -57,7 +58,12 @@ REMEDIES = {
     "slots": Remedy(
         "Start it with -np {slots} -kvu.",
         {"-np": "{slots}", "-kvu": ""},
-        "Each request's tokens come slower, and more requests share the context.",
+        "Each request's tokens come slower. They share the context, and fail if together they outgrow it.",
+    ),
+    "slots_and_context": Remedy(
+        "Start it with -np {slots} -kvu -c {context}, which holds the longest requests together.",
+        {"-np": "{slots}", "-kvu": "", "-c": "{context}"},
+        "The KV cache grows with -c, and each request's tokens come slower.",
     ),
     "divided_slots": Remedy(
         "Start it with -np {slots} -c {context}.",

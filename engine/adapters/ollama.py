@@ -8,6 +8,11 @@ PUBLIC_FLAGS = llama_server.PUBLIC_FLAGS | names("""
     --kv-cache-type OLLAMA_HOST OLLAMA_MODELS OLLAMA_CONTEXT_LENGTH OLLAMA_KEEP_ALIVE OLLAMA_KV_CACHE_TYPE
     OLLAMA_LLM_LIBRARY OLLAMA_LIBRARY_PATH OLLAMA_GPU_OVERHEAD OLLAMA_LOAD_TIMEOUT
 """)
+# as of Ollama 0.33, in its server/sched.go
+SERIAL_ARCHITECTURES = names("""
+    mllama qwen3vl qwen3vlmoe qwen35 qwen35moe qwen3next lfm2 lfm2moe nemotron_h nemotron_h_moe nemotron_h_omni
+""")
+MLX_FLAG = "--mlx-engine"  # of a runner that has neither ggml nor /slots, and whose --model is a name
 REMEDIES = {
     "threads": Remedy("Set PARAMETER num_thread {threads} in the Modelfile.", {"num_thread": "{threads}"}),
     "paging": Remedy(
@@ -16,9 +21,11 @@ REMEDIES = {
     ),
     "build": Remedy("Use Ollama's official release, which has a library for each kind of processor."),
     "slots": Remedy(
-        "Set OLLAMA_NUM_PARALLEL={slots}. Ollama ignores that for some hybrid models.",
-        {"OLLAMA_NUM_PARALLEL": "{slots}"},
-        "It multiplies the KV cache.",
+        "Set OLLAMA_NUM_PARALLEL={slots}.", {"OLLAMA_NUM_PARALLEL": "{slots}"}, "It multiplies the KV cache."
+    ),
+    "serial_model": Remedy(
+        "Ollama gives a {architecture} model one slot, whatever is set. Serve it with llama-server -np {slots} -kvu.",
+        price="Each request's tokens come slower.",
     ),
     "batch": Remedy(
         "Set PARAMETER num_batch {batch} in the Modelfile.",
@@ -53,5 +60,6 @@ ADAPTER = Adapter(
     public_flags=PUBLIC_FLAGS,
     variable_prefixes=("LLAMA_ARG_", "OLLAMA_"),
     probe_command="ollama serve",
+    serial_architectures=SERIAL_ARCHITECTURES,
     remedies=REMEDIES,
 )

@@ -61,7 +61,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     features: str = ""  # of the build, in its own words
     missing_instructions: tuple[str, ...] = ()  # that the processor has and this build leaves unused
     device: str | None = None  # a GPU that holds layers
-    device_bytes: int | None = None
+    may_use_gpu: bool = False  # There is one, and whether the process uses it cannot be seen.
+    device_bytes: int | None = None  # 0 if a GPU is known to hold no layer
     loaded_bytes: int | None = None  # on the GPU and beside it together, as Ollama counts them
     tracing_is_free: bool = True  # if not, speeds come from the steps that were not traced
     timer_ns: int | None = None  # measured cost of the clock reads of one traced step

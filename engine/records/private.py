@@ -104,6 +104,7 @@ class Redactor:
             model=self.model(header.model),
             engine=self.engine(header.engine, header.settings),
             settings=redact_settings(header.settings),
+            source=replace(header.source, url=None) if "+unix:" in (header.source.url or "") else header.source,
             provides=tuple(feature for feature in header.provides if feature not in PRIVATE_FEATURES),
             is_redacted=True,
         )

@@ -32,6 +32,7 @@ class Recording:
             case Step():
                 self.steps.append(record)
             case ModelLoaded():
+                self.models = [loaded for loaded in self.models if loaded.id != record.id]  # The later record stands.
                 self.models.append(record)
             case Request():
                 self.requests.append(record)

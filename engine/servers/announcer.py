@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from llmtop.engine.adapters.ollama import MLX_FLAG
 from llmtop.engine.records.header import ModelLoaded
 from llmtop.engine.servers.models import OutsideModel
 from llmtop.engine.servers.ollama import OllamaList, Resident
@@ -13,6 +14,8 @@ from llmtop.engine.servers.runner import ModelRunner
 SECONDS_BETWEEN_LISTS = 3.0  # of an Ollama whose runners cannot be seen
 SECONDS_FOR_A_LIST = 0.5
 SECONDS_TO_FIND_A_NAME = 120.0
+SECONDS_TO_SETTLE = 300.0
+MLX_NOTE = "This model runs in Ollama's MLX runner, so only its process and its clients' connections can be seen."
 
 
 class Announcer:
@@ -35,7 +38,21 @@ class Announcer:
         elif runner.is_new:  # It will listen soon, and then say more.
             return None
         runner.model = OutsideModel(runner.process.pid, runner.command, path, 0)
-        return runner.model.loaded(next(self.numbering.models), self.numbering.now_ns())
+        loaded = runner.model.loaded(next(self.numbering.models), self.numbering.now_ns())
+        if MLX_FLAG in runner.command.flags and loaded.engine:
+            return replace(loaded, engine=replace(loaded.engine, notes=(MLX_NOTE,)))
+        return loaded
+
+    def settled(self, runner: ModelRunner, seconds: float) -> ModelLoaded | None:
+        """Ollama lists a model before its offload is settled. So ask again, ever more rarely, and tell of a change."""
+        loaded = runner.loaded
+        if not self.ollama or not loaded or not runner.is_new or runner.settling_s > SECONDS_TO_SETTLE:
+            return None
+        if self.numbering.now_ns() < loaded.at_ns + runner.settling_s * 1e9 or not self.ollama.refresh(0, seconds):
+            return None
+        runner.settling_s *= 4
+        settled = self.ollama.complete(loaded, self.ollama.resident_of(loaded.description.path, len(self.runners)))
+        return None if settled == loaded else settled
 
     def is_name_to_come(self, ollama: OllamaList, runner: ModelRunner, path: str, seconds: float) -> bool:
         """Tell whether to wait for a runner's name, since Ollama lists a model only once it is loaded."""

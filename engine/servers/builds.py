@@ -80,6 +80,11 @@ def uses_a_gpu(pid: int) -> bool | None:
     return None
 
 
+def may_have_a_gpu() -> bool:
+    """Tell whether this machine may have a GPU. Only Linux shows that it has none."""
+    return not psutil.LINUX or any(GPU_FILES.match(f"{path}/") for path in Path("/dev").iterdir())
+
+
 def spellings_of(pid: int) -> tuple[str, ...]:
     """List the changing flags that a llama-server knows. Another user's program is never run, so it gives none."""
     with suppress(psutil.Error, OSError, AttributeError):  # Windows has no user ids.

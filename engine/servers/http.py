@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple, TypeVar
+from urllib.parse import quote, unquote
 
 import httpx
 import msgspec
@@ -23,6 +25,7 @@ GRACE_SECONDS = 0.5  # in which a request that has failed can say why
 PATIENT_SECONDS = 120.0  # A connection to a machine that was switched off would otherwise be waited on for ever.
 BODY_SECONDS = 3.0  # from an answer's first byte to its last
 HOST = re.compile(rb"[\w.-]+|[0-9a-fA-F:.]+(%\w+)?")  # a name, or an IPv6 address with its zone
+UNIX_SCHEME = "http+unix://"  # The socket's path follows in the place of a host, with its slashes quoted.
 # People paste an endpoint's address, so these are cut from its end, in this order.
 ENDINGS = ("/metrics", "/props", "/slots", "/health", "/chat/completions", "/completions", "/models")
 
@@ -54,6 +57,11 @@ class Answer(NamedTuple):
             return msgspec.json.decode(self.body, type=shape)
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
+
+
+def unix_url(path: Path) -> str:
+    """Give the address of a server on a Unix socket."""
+    return UNIX_SCHEME + quote(bytes(path), safe="")
 
 
 def base_url(address: str) -> str:
@@ -90,9 +98,15 @@ class Client:
             hide(key)
             if not (key.isascii() and key.isprintable()):
                 raise InputError("The API key holds a character that HTTP cannot carry. Check how it was copied.")
+        self.root = url
+        socket_path = None
+        if url.startswith(UNIX_SCHEME):
+            quoted, slash, prefix = url.removeprefix(UNIX_SCHEME).partition("/")
+            socket_path = unquote(quoted, errors="surrogateescape")
+            self.root = f"http://localhost{slash}{prefix}"
         # An open connection occupies one of llama-server's threads, and would count as a client's. So none is kept.
         transport = httpx.HTTPTransport(
-            verify=url.startswith("https"), limits=httpx.Limits(max_keepalive_connections=0)
+            verify=url.startswith("https"), uds=socket_path, limits=httpx.Limits(max_keepalive_connections=0)
         )
         self.session = httpx.Client(headers=headers, transport=transport, trust_env=False)
 
@@ -147,7 +161,7 @@ class Client:
         timeout = httpx.Timeout(seconds, connect=min(seconds, CONNECT_SECONDS))
         method = "GET" if body is None else "POST"
         try:
-            with self.session.stream(method, self.url + path, json=body, headers=headers, timeout=timeout) as response:
+            with self.session.stream(method, self.root + path, json=body, headers=headers, timeout=timeout) as response:
                 if response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
                     cause = "refuses the API key" if key else "needs an API key"
                     remedy = "Give its key with --api-key or LLMTOP_API_KEY"

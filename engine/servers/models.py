@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from llmtop.engine.adapters.llama_server import GPU_LAYERS
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, Settings
 from llmtop.engine.machine.facts import default_threads
@@ -13,7 +14,7 @@ from llmtop.engine.model.footprint import cache_reads, footprint
 from llmtop.engine.model.summary import describe_model
 from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
 from llmtop.engine.records.header import ModelLoaded
-from llmtop.engine.servers.builds import built_features, spellings_of, uses_a_gpu
+from llmtop.engine.servers.builds import built_features, may_have_a_gpu, spellings_of, uses_a_gpu
 from llmtop.engine.servers.commands import CommandLine
 
 # A server may say anything, so its text is cut to these lengths.
@@ -41,6 +42,12 @@ def settings_of(command: CommandLine, context: int) -> Settings:
         flash_attention=None if flash in (None, "auto") else flash not in ("off", "0", "false"),
         cache_type=next((name for name in CACHE_TYPES if name == cache_type), "f16"),
     )
+
+
+def keeps_off_the_gpu(command: CommandLine) -> bool:
+    """Tell whether the flags leave all layers on the processor. A GPU build opens its card all the same."""
+    layers = command.value(*GPU_LAYERS)
+    return layers == "0" or command.value("-dev", "--device", "LLAMA_ARG_DEVICE") == "none"
 
 
 class OutsideModel:
@@ -72,13 +79,17 @@ class OutsideModel:
     def describe_engine(self, version: str, device: str | None) -> EngineInfo:
         """Describe the program's build. Its instruction sets and its GPU show only on this machine."""
         used = built_features(self.pid) if self.pid else None
+        has_gpu_open = uses_a_gpu(self.pid) if self.pid else None
+        is_kept_off = keeps_off_the_gpu(self.command)
         return EngineInfo(
             name=self.command.engine,
             version=version[:LONGEST_NAME],
             instructions="" if used is None else best_instructions(used),
             features=" ".join(used or ()),
             missing_instructions=() if used is None else unused_instructions(used),
-            device=device or ("GPU" if self.pid and uses_a_gpu(self.pid) else None),
+            device=device or ("GPU" if has_gpu_open and not is_kept_off else None),
+            may_use_gpu=bool(self.pid) and has_gpu_open is None and not is_kept_off and may_have_a_gpu(),
+            device_bytes=0 if is_kept_off else None,
         )
 
     def loaded(self, model_id: int, at_ns: int, version: str = "", device: str | None = None) -> ModelLoaded:

@@ -14,6 +14,8 @@ from llmtop.engine.common.settings import MAX_CONTEXT, Settings
 from llmtop.engine.model.ollama import blob_of, short_name
 from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
 from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.stages import DEVICE_GRAPH, Stage
+from llmtop.engine.records.steps import Step
 from llmtop.engine.servers.http import Client
 from llmtop.engine.servers.models import LONGEST_NAME
 from llmtop.engine.servers.polling import InFlight
@@ -21,12 +23,15 @@ from llmtop.engine.servers.polling import InFlight
 logger = logging.getLogger(__name__)
 
 Size = Annotated[int, Meta(ge=0, le=1 << 60)]
+FIRST_WITH_LLAMA_SERVERS = [0, 30]
+UNSEEN_GPU = Stage(DEVICE_GRAPH, "other", kernel="the GPU's part of a pass, and Ollama's own work", device="GPU")
 
 
 class Version(Struct):
     """The answer of /api/version."""
 
     version: str
+    commit: str | None = None  # llama-swap has the same path, and adds this.
 
 
 class Resident(Struct, frozen=True):
@@ -48,13 +53,29 @@ def names_of_blob(blob: Path) -> set[str]:
     """Find the names under which a model file is known, in the store that it lies in."""
     store = blob.parent.parent
     names = set()
-    # A manifest lies at manifests/HOST/NAMESPACE/MODEL/TAG.
-    for manifest in (store / "manifests").glob("*/*/*/*"):
+    manifests: list[Path] = []
+    with suppress(OSError):  # Another user's store may be closed.
+        manifests = list((store / "manifests").glob("*/*/*/*"))  # HOST/NAMESPACE/MODEL/TAG
+    for manifest in manifests:
         with suppress(InputError, OSError):
             if blob_of(manifest, store).name == blob.name:
                 name = short_name(manifest.parts[-4:]).lower()
                 names |= {name, f"{name}:latest"}
     return names
+
+
+def with_unseen_gpu(step: Step) -> Step:
+    """Before 0.30 the probe sees only the processor's part of a pass. The GPU's part then lies between two of those."""
+    if step.changes is None:
+        return step
+    stages = [UNSEEN_GPU if stage.name == "server" else stage for stage in step.changes.stages]
+    return replace(step, changes=replace(step.changes, stages=stages))
+
+
+def has_llama_servers(version: str) -> bool:
+    """Since 0.30, Ollama runs each model in a llama-server, which can be polled."""
+    numbers = [int(part) for part in version.partition("-")[0].split(".")[:2] if part.isdecimal()]
+    return numbers >= FIRST_WITH_LLAMA_SERVERS
 
 
 class OllamaList:
@@ -94,6 +115,8 @@ class OllamaList:
 
     def resident_of(self, blob: str, runners: int) -> Resident | None:
         """Find a runner's entry: by its file's names, or else because there is only one of each."""
+        if named := [each for each in self.residents if each.name in (blob, f"{blob}:latest")]:  # as by an MLX runner
+            return named[0]
         names = names_of_blob(Path(blob))
         if names:
             return next((each for each in self.residents if each.name.lower() in names), None)
@@ -104,9 +127,10 @@ class OllamaList:
         engine = replace(loaded.engine or EngineInfo(name="Ollama"), name="Ollama", version=self.version[:LONGEST_NAME])
         if resident is None:
             return replace(loaded, engine=engine)
-        if resident.size_vram:
-            device = engine.device or "GPU"
-            engine = replace(engine, device=device, device_bytes=resident.size_vram, loaded_bytes=resident.size)
+        device = (engine.device or "GPU") if resident.size_vram else None
+        engine = replace(
+            engine, device=device, may_use_gpu=False, device_bytes=resident.size_vram, loaded_bytes=resident.size
+        )
         settings = replace(loaded.settings or Settings(engine="Ollama"), context=resident.context_length)
         name = resident.name[:LONGEST_NAME]
         description = replace(loaded.description, name=name, given_name=name)

@@ -27,6 +27,7 @@ class ModelRunner:
     poller: Poller | None = None
     model: OutsideModel | None = None
     loaded: ModelLoaded | None = None
+    settling_s: float = 2.0  # after its model was announced, at which Ollama is next asked where it lies
     load: float = 0.0  # the cores that it used since the look before
     is_stopped: bool = False  # by a signal or a debugger
     cpu_seconds: float | None = None

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 import psutil
+from msgspec.structs import replace
 
 from llmtop.engine.adapters.llama_server import ADAPTER as LLAMA_SERVER
+from llmtop.engine.adapters.ollama import MLX_FLAG
 from llmtop.engine.records.header import ModelLoaded
 from llmtop.engine.records.recording import Record
 from llmtop.engine.servers.announcer import Announcer
 from llmtop.engine.servers.contact import Contact
-from llmtop.engine.servers.discovery import Server, command_of, kind_of, local_server_at, runners_of, url_of
+from llmtop.engine.servers.discovery import Server, command_of, kind_of, local_server_at, runners_of, url_of, workers_of
 from llmtop.engine.servers.http import Client
 from llmtop.engine.servers.llama_server import LlamaPoller
 from llmtop.engine.servers.metrics_server import MetricsPoller
@@ -21,6 +23,7 @@ from llmtop.engine.servers.program import is_alive
 from llmtop.engine.servers.router import RouterList, query_for
 from llmtop.engine.servers.runner import ModelRunner
 from llmtop.engine.servers.sight import ProbeSight
+from llmtop.engine.servers.silent_server import SilentPoller
 
 SECONDS_BETWEEN_LOOKS = 0.9  # so every second poll
 
@@ -93,6 +96,9 @@ class Runners:
             runner.look()
             self.connect(runner)
             yield from self.completed(runner, self.poll_one(runner, seconds / len(self.by_key), is_last=is_last))
+            if not self.is_probed and (settled := self.announcer.settled(runner, seconds)):
+                runner.loaded = settled
+                yield settled
 
     def hear_from_probes(self, running: Mapping[int, int]) -> Iterator[Record]:
         """Let the polls take over where a probe is blind. `running` has the requests of each process with a pass."""
@@ -114,8 +120,9 @@ class Runners:
     def poll_one(self, runner: ModelRunner, seconds: float, *, is_last: bool) -> Iterator[Record]:
         """Poll one runner. Of one that cannot be polled, only the model is announced."""
         if runner.poller is None:
-            if runner.loaded is None and not self.is_probed and (loaded := self.announcer.announce(runner, seconds)):
-                yield loaded
+            is_unseen = not self.is_probed or MLX_FLAG in runner.command.flags
+            if runner.loaded is None and is_unseen and (loaded := self.announcer.announce(runner, seconds)):
+                yield replace(loaded, is_polled=self.is_probed)
             return
         if is_last:
             records = runner.poller.finish(seconds)
@@ -170,6 +177,8 @@ class Runners:
             return {}
         if self.server.api == "ollama" or self.is_router:
             return {child.pid: child for child in runners_of(self.root.pid)}
+        if self.server.api == "openai":
+            return {worker.pid: worker for worker in workers_of(self.root)}
         return {self.root.pid: self.root}
 
     def runners_elsewhere(self, seconds: float) -> list[str]:
@@ -191,7 +200,7 @@ class Runners:
             return runner
         if self.announcer.ollama:
             self.announcer.ollama.residents = []  # The list may still show the runner that this one replaces.
-        kind = None if self.server.api == "ollama" else self.server.kind
+        kind = self.server.kind if process is self.root or self.is_router else None
         return ModelRunner(process, command_of(Server(kind, process.pid, None)), is_new)
 
     def connect(self, runner: ModelRunner) -> None:
@@ -199,17 +208,20 @@ class Runners:
         if runner.poller or runner.process is None:
             return
         with suppress(psutil.Error):
-            if runner.process is self.root:
-                server = self.server
-            elif self.is_router or kind_of(runner.process.cmdline()) == LLAMA_SERVER.name:
+            server = self.server
+            is_a_child = runner.process is not self.root
+            if is_a_child and (self.is_router or kind_of(runner.process.cmdline()) == LLAMA_SERVER.name):
                 server = Server(LLAMA_SERVER.name, runner.process.pid, url_of(runner.process, LLAMA_SERVER.name))
-            else:
+            elif is_a_child and server.api != "openai":
                 return
             if server.url and server.kind:
                 runner.poller = self.new_poller(runner, server)
 
     def new_poller(self, runner: ModelRunner, server: Server) -> Poller:
         """Make the poller that suits a runner's kind of server."""
+        if server.adapter and server.api == "openai" and runner.process:
+            pid = runner.process.pid
+            return SilentPoller(pid, server.adapter, runner.command, self.numbering, is_probed=self.is_probed)
         # A router's children inherit a key that it has from its environment. Ollama's have none.
         client = Client(server.url or "", None if self.server.api == "ollama" else self.key)
         if server.adapter and server.api == "metrics":

@@ -1,10 +1,13 @@
 """Reads a server's sockets from the system's tables, without touching them."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
+
+from llmtop.engine.servers.containers import published_ports
 
 LOOPBACK_FOR_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 # States in /proc/net/tcp
@@ -21,18 +24,26 @@ class Row(NamedTuple):
     inode: str
 
 
-def url_at(address: Any) -> str:
-    """Make the URL of a listening socket's address, as psutil gives it."""
-    host = LOOPBACK_FOR_ANY.get(address.ip, address.ip)
-    return f"http://[{host}]:{address.port}" if ":" in host else f"http://{host}:{address.port}"
+def url_at(ip: str, port: int) -> str:
+    """Make the URL of a listening socket's address."""
+    host = LOOPBACK_FOR_ANY.get(ip, ip)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def listening_urls(pid: int) -> list[str]:
     """List a process's own listening sockets. Another user's process shows none, nor does one in a container."""
     with suppress(psutil.Error):
         connections = psutil.Process(pid).net_connections("tcp")
-        return sorted(url_at(each.laddr) for each in connections if each.status == psutil.CONN_LISTEN)
+        return sorted(url_at(*each.laddr) for each in connections if each.status == psutil.CONN_LISTEN and each.laddr)
     return []
+
+
+def published_url(pid: int, ports: Sequence[int]) -> str | None:
+    """Give the address on this machine of a port in a container: an expected one, or else the only one that listens."""
+    published = published_ports(pid)
+    listening = {row.port for row in socket_table(pid) if row.state == LISTENING and row.port in published}
+    chosen = [port for port in ports if port in listening] or (list(listening) if len(listening) == 1 else [])
+    return url_at(*published[chosen[0]]) if chosen else None
 
 
 def ownerless_urls(process: psutil.Process) -> list[str]:
@@ -44,7 +55,7 @@ def ownerless_urls(process: psutil.Process) -> list[str]:
             connections = psutil.net_connections("tcp")
             listening = (each for each in connections if each.status == psutil.CONN_LISTEN and each.pid is None)
             ports = ports_of_user(process)
-            return sorted(url_at(each.laddr) for each in listening if each.laddr and each.laddr.port in ports)
+            return sorted(url_at(*each.laddr) for each in listening if each.laddr and each.laddr.port in ports)
     return []
 
 
@@ -67,6 +78,7 @@ def ports_of_user(process: psutil.Process) -> set[int]:
 
 
 def count_connections(pid: int, port: int) -> int | None:
-    """Count the open connections to a port in a process's network, if that can be seen."""
+    """Count the open connections to a port in a process's network, if that can be seen. It may be a published one."""
+    port = next((inner for inner, (_, outer) in published_ports(pid).items() if outer == port), port)
     rows = socket_table(pid)
     return len([row for row in rows if row.port == port and row.state == ESTABLISHED]) if rows else None

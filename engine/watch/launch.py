@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from llmtop.engine.adapters import started_by
+from llmtop.engine.adapters import of_program, started_by
 from llmtop.engine.common.child import Child, Link
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.probe.build import can_be_preloaded, probe_library
@@ -65,11 +65,12 @@ def start_watched(
     words, environment = unwrapped(command, os.environ)
     obstacle = why_no_probe(Path(shutil.which(words[0], path=environment.get("PATH")) or words[0]))
     if (adapter := started_by(words)) and adapter.probe_command is None:
-        obstacle = f"{adapter.name} does not use ggml, so llmtop shows what its metrics tell, and no stages."
+        obstacle = f"{adapter.name} has no ggml that the probe can reach, so llmtop shows it from outside."
     if record:
         check_destination(record)
     with ExitStack() as on_failure:
-        command_line = CommandLine.parse(words, environment)
+        named = [adapter.word, *words[1:]] if adapter and not of_program(Path(words[0]).name) else words
+        command_line = CommandLine.parse(named, environment)
         worker = Child(work, command_line, kind_of(words), obstacle, record, step_every, redact, shows_prompts)
         on_failure.callback(worker.close)
         variables = worker.answer(progress)

@@ -20,6 +20,7 @@ from llmtop.engine.servers.contact import Contact
 from llmtop.engine.servers.headers import server_header
 from llmtop.engine.servers.llama_server import LlamaPoller
 from llmtop.engine.servers.models import LONGEST_NAME
+from llmtop.engine.servers.ollama import has_llama_servers, with_unseen_gpu
 from llmtop.engine.servers.polling import Numbering
 from llmtop.engine.servers.runners import Runners
 from llmtop.engine.servers.sockets import listening_urls
@@ -73,7 +74,7 @@ class ServerProducer:
         server = subject.contact.server
         source = Source(
             kind="probe" if subject.is_probed else "server",
-            program=server.kind if server.api == "metrics" else subject.command.program,
+            program=server.kind if server.api in ("metrics", "openai") else subject.command.program,
             version=subject.contact.version[:LONGEST_NAME] or None,
             pid=server.pid,
             url=server.url,
@@ -96,6 +97,7 @@ class ServerProducer:
         self.readings = ReadingTaker(self.runners, self.probes if subject.is_probed else None, numbering)
         self.read_at: float | None = None
         self.probed_pids: set[int] = set()
+        self.on_unseen_gpu: set[int] = set()  # the ids of such models
         self.has_had_a_step = False
         self.has_told_its_url = False
         self.was_locked = False
@@ -198,6 +200,8 @@ class ServerProducer:
             if isinstance(message, Step):
                 self.readings.note_step(message)
                 self.has_had_a_step = self.has_had_a_step or message.phase not in SETUP_PHASES
+                if message.model in self.on_unseen_gpu:
+                    message = with_unseen_gpu(message)
             yield self.complete(message) if isinstance(message, ModelLoaded) else message
 
     def complete(self, loaded: ModelLoaded) -> ModelLoaded:
@@ -210,7 +214,11 @@ class ServerProducer:
             loaded = replace(loaded, engine=replace(loaded.engine, version=version))
         if loaded.pid and loaded.role == "main":
             loaded = replace(loaded, spellings=spellings_of(loaded.pid))
-        return self.runners.complete(loaded)
+        loaded = self.runners.complete(loaded)
+        ollama = self.runners.announcer.ollama
+        if ollama and not has_llama_servers(ollama.version) and loaded.engine and loaded.engine.device_bytes:
+            self.on_unseen_gpu.add(loaded.id)
+        return loaded
 
     def say_what_is_awaited(self) -> Iterator[AwaitingRequests]:
         """Until the first real step, tell the user why there is nothing to show yet."""

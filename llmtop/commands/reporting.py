@@ -100,7 +100,12 @@ def suggest_after_report(
         suggest(output, "measure Ollama itself while it answers", "attach")
     elif model:
         suggest(output, "see what a longer context costs", "info", as_argument(model))
-    elif source.kind == "server" and source.url and len(recording.models) == 1:
+    elif (
+        source.kind == "server"
+        and source.url
+        and source.url.startswith(("http:", "https:"))
+        and len(recording.models) == 1
+    ):
         suggest(output, "see how many users it holds", "bench", source.url, "--concurrency", "1,2,4")
     elif source.pid and Path(model_file).is_file():
         suggest(output, "see what a longer context costs", "info", as_argument(model_file))

@@ -12,7 +12,8 @@ LEAST_DRAFT_LOSS = 0.05  # of a token's time
 LONG_DRAFT_TOKENS = 2  # from which checking a draft costs clearly more than a pass of one token
 SLOW_SAMPLE_MS = 0.5  # In a tiny model, even quick sampling is a large share of a token.
 LEAST_HEAVY_SAMPLING_SHARE = 0.5  # of the requests
-DRAFT_FLAGS = ("-md", "--model-draft", "--spec-draft-model", "--spec-type")
+TYPE_FLAGS = ("--spec-type", "LLAMA_ARG_SPEC_TYPE")
+DRAFT_FLAGS = ("-md", "--model-draft", "--spec-draft-model", "LLAMA_ARG_MODEL_DRAFT", "LLAMA_ARG_SPEC_DRAFT_MODEL")
 
 
 def generating_s(case: Case) -> float:
@@ -72,8 +73,8 @@ def draft_loss(case: Case) -> Finding | None:
     else:
         return None
     flag = spelled(report, "--spec-draft-n-max", "--draft-max") or "draft"
-    given = [name for name in DRAFT_FLAGS if name in report.flags]
-    source = "the draft model (-md)" if set(given) - {"--spec-type"} else "speculative decoding"
+    given = [name for name in (*DRAFT_FLAGS, *TYPE_FLAGS) if name in report.flags]
+    source = "the draft model (-md)" if set(given) - set(TYPE_FLAGS) else "speculative decoding"
     remedy = case.remedy("drafts", source=source, flag=flag)._replace(flags=dict.fromkeys(given))
     return case.finding("draft_loss", gain * generating_s(case), "Drafts cost more than they save.", evidence, remedy)
 

@@ -3,6 +3,7 @@
 import re
 
 from llmtop.engine.adapters import uses_ggml
+from llmtop.engine.adapters.llama_server import GPU_LAYERS
 from llmtop.engine.analysis.devices import NOT_LOCAL_GPUS
 from llmtop.engine.analysis.findings.remedies import for_program
 from llmtop.engine.analysis.report_format import Device, Finding, Report
@@ -11,6 +12,7 @@ from llmtop.engine.analysis.report_format import Device, Finding, Report
 WEAK_GPUS = re.compile(
     r"llvmpipe|lavapipe|swiftshader|basic render|\bU?HD Graphics|Iris|Radeon(\(TM\))? Graphics", re.I
 )
+DEVICE_FLAGS = ("-dev", "--device", "LLAMA_ARG_DEVICE")
 SMALLEST_USEFUL_MB = 2000
 FULL_SHARE = 0.9  # of a GPU's memory
 LEAST_SPILL_MB = 500  # Staging buffers lie in system memory by design.
@@ -43,6 +45,8 @@ def gpu_unused(report: Report) -> Finding | None:
         return None
     if any(device.layers for device in report.devices):
         evidence = "All of the model's weights are on the processor."
+    elif report.engine_info.device_bytes == 0:
+        evidence = "By its settings, or by its own account, the server keeps every layer on the processor."
     elif not report.engine_info.device and all(device.process_mb == 0 for device in others):
         evidence = "The driver counts no memory of this process on any GPU."
     else:
@@ -53,9 +57,13 @@ def gpu_unused(report: Report) -> Finding | None:
     advice = for_program(
         report,
         own="Pass --gpu-layers all. That needs a llama-cpp-python that was built for this GPU.",
-        llama="Start it with -ngl 99. If --list-devices does not show the GPU, use a GPU build or reload the driver.",
+        llama="Start it without -ngl and -dev, so that it offloads what fits. "
+        "If --list-devices does not show the GPU, use a GPU build or reload the driver.",
         ollama="Remove any num_gpu 0, and restart Ollama so that it looks for GPUs again. Its log says what it found.",
     )
+    flags: dict[str, str | None] = {flag: None for flag in (*GPU_LAYERS, *DEVICE_FLAGS) if flag in report.flags}
+    if report.spellings and "--fit" not in report.spellings:  # An older build offloads only what it is told to.
+        advice = "Start it with -ngl N, and raise N while the GPU's memory lasts."
     if gpu.total_mb and gpu.used_mb is not None:
         evidence += f" {gpu.total_mb - gpu.used_mb:,.0f} of the GPU's {gpu.total_mb:,.0f} MB are free."
         if gpu.used_mb >= FULL_SHARE * gpu.total_mb:
@@ -67,6 +75,8 @@ def gpu_unused(report: Report) -> Finding | None:
         summary=f"The model runs on the processor, and {title(gpu)} holds none of it.",
         evidence=evidence,
         advice=advice,
+        flags=flags if "--fit" in report.spellings else {},
+        price="It takes the GPU's memory.",
     )
 
 

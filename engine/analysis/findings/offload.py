@@ -17,7 +17,7 @@ LEAST_PHASE_SHARE = 0.2  # of all measured time, for a phase to be judged
 NAMED_STAGES = 3
 EXPERT_FLAGS = (
     "--cpu-moe", "--n-cpu-moe", "--override-tensor", "-cmoe", "-ncmoe", "-ot",
-    "LLAMA_ARG_CPU_MOE", "LLAMA_ARG_N_CPU_MOE",
+    "LLAMA_ARG_CPU_MOE", "LLAMA_ARG_N_CPU_MOE", "LLAMA_ARG_OVERRIDE_TENSOR",
 )  # fmt: skip
 HOST_CACHE_FLAGS = ("--no-kv-offload", "-nkvo", "LLAMA_ARG_NO_KV_OFFLOAD")
 
@@ -59,7 +59,7 @@ def processor_matters(report: Report) -> bool:
     """Tell whether the processor computes enough of a token for its own findings to apply."""
     offloaded = host_weight_share(report)
     if offloaded is None and not report.engine_info.device:
-        return True
+        return not report.engine_info.may_use_gpu
     share = processor_share(generating_phase(report))
     if share is not None:
         return share >= TELLING_PROCESSOR_SHARE
@@ -83,7 +83,7 @@ def make_room(report: Report) -> str:
     llama = "Start it without -ngl, so that it offloads what fits. "
     llama += f"To fit more, use a smaller -c, -ctk q8_0 -ctv q8_0, {smaller}."
     if report.model.experts and (keep_experts := spelled(report, "--n-cpu-moe")):
-        llama += f" Or keep only the experts of N layers on the processor, with -ngl 999 {keep_experts} N."
+        llama += f" Or keep only the experts of N layers on the processor, with {keep_experts} N. llmtop info gives N."
     return for_program(
         report,
         own=f"Pass --gpu-layers all. If that does not fit, use a smaller --context, --cache-type q8_0, {smaller}.",
@@ -221,7 +221,7 @@ def fewer_copies(report: Report, phase_name: str, largest: Hotspot) -> str:
     return for_program(
         report,
         own="Split the model less: pass --gpu-layers all if it fits.",
-        llama="Split the model less: use -ngl 999 if it fits, and -sm none if it fits on one device.",
+        llama="Split the model less: leave -ngl out, and use -sm none if it fits on one device.",
         ollama="Split the model less: unset OLLAMA_SCHED_SPREAD, and make it fit on one GPU.",
     )
 

@@ -2,6 +2,7 @@
 
 import math
 
+from llmtop.engine.adapters import BY_ENGINE
 from llmtop.engine.adapters.adapter import Remedy
 from llmtop.engine.adapters.llama_server import CACHE_RAM
 from llmtop.engine.analysis.findings.case import Case
@@ -17,6 +18,7 @@ LEAST_SECONDS = 0.25
 SMALLEST_BATCH = 32  # tokens
 USUAL_BATCH = 64  # where the speed of prefill is not known
 SMALLEST_CONTEXT = 4096  # that advice names
+CONTEXT_STEP = 1024
 DEFAULT_CACHE_MIB = 8192
 LEAST_GROWTH_MB = 100
 SUMMARY_OF_CAUSE: dict[Cause | None, str] = {
@@ -57,14 +59,31 @@ def for_want_of_a_slot(case: Case) -> tuple[float, int]:
     return seconds, case.symptoms.most_clients
 
 
-def more_slots(case: Case, slots: int) -> Remedy:
+def whole_context(case: Case) -> int:
     """Without -np, llama-server's slots share one KV cache. With it, they divide -c among them unless -kvu is given."""
     report = case.report
     has_set_slots = (flag_value(report, "-np", "--parallel", "LLAMA_ARG_N_PARALLEL") or "-1") != "-1"
     is_shared = flag_value(report, "-kvu", "--kv-unified", "LLAMA_ARG_KV_UNIFIED") is not None
-    is_divided = (has_set_slots and not is_shared) or spelled(report, "--kv-unified") is None
-    topic = "divided_slots" if is_divided and report.settings.context and case.knows("divided_slots") else "slots"
-    return case.remedy(topic, slots=slots, context=report.settings.context * slots)
+    is_divided = has_set_slots and not is_shared
+    return report.settings.context * ((case.symptoms.slots or 1) if is_divided else 1)
+
+
+def more_slots(case: Case, slots: int) -> Remedy:
+    """Advise slots that share one KV cache, so that they take no more memory. Only an old build must divide it."""
+    report = case.report
+    adapter = BY_ENGINE.get(report.engine)
+    if adapter and report.model.architecture in adapter.serial_architectures:
+        return case.remedy("serial_model", slots=slots, architecture=report.model.architecture)
+    context = report.settings.context
+    if not context or not case.knows("slots_and_context"):
+        return case.remedy("slots", slots=slots)
+    if spelled(report, "--kv-unified") is None:
+        return case.remedy("divided_slots", slots=slots, context=context * slots)
+    lengths = sorted((request.prompt_tokens or 0) + request.generated_tokens for request in case.ledger.requests)
+    needed = sum(lengths[-slots:])  # When a shared cache is full, every request in it fails.
+    if needed <= whole_context(case):
+        return case.remedy("slots", slots=slots)
+    return case.remedy("slots_and_context", slots=slots, context=math.ceil(needed / CONTEXT_STEP) * CONTEXT_STEP)
 
 
 def queueing(case: Case) -> Finding | None:

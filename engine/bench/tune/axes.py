@@ -173,7 +173,9 @@ def flash_attention(facts: Facts) -> Axis | Skipped:
 
 
 def slot_changes(facts: Facts, count: int) -> Changes:
-    """Give the flags for so many slots. The context (-c) is shared out among them, so it grows with them."""
+    """Give the flags for so many slots. They share one cache (-kvu). An old build divides it, so there -c must grow."""
+    if "-kvu" in facts.usage.flags:
+        return {"-np": str(count), "-kvu": "on"}
     return {"-np": str(count), "-c": str(count * facts.props.default_generation_settings.n_ctx)}
 
 

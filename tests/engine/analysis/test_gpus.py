@@ -18,11 +18,13 @@ GB = 10**9
 SLOW = {"process_bytes": GB, "clock_mhz": 600, "max_clock_mhz": 2000}
 
 
-def found(engine="llama.cpp", placements=(), **fields):
+def found(engine="llama.cpp", placements=(), device_bytes=None, **fields):
     gpu = DeviceCounters(**{"name": "GPU0", "total_bytes": 8 * GB, "used_bytes": GB, **fields})
     report = SimpleNamespace(
         engine=engine,
-        engine_info=EngineInfo(name=engine),
+        engine_info=EngineInfo(name=engine, device_bytes=device_bytes),
+        flags={},
+        spellings=(),
         source=Source(),
         decode=SimpleNamespace(tokens=9),
         devices=device_rows(Totals([], []), placements, [Sample(gpu, True)] * 3, 9),
@@ -40,6 +42,7 @@ def found(engine="llama.cpp", placements=(), **fields):
         ({"process_bytes": 0, "is_integrated": True}, []),
         ({"process_bytes": 0, "description": "llvmpipe (LLVM 15)"}, []),
         ({"process_bytes": None}, []),
+        ({"process_bytes": GB // 4, "device_bytes": 0}, ["gpu_unused"]),  # a CUDA build at -ngl 0
         ({"process_bytes": 7 * GB, "used_bytes": 8 * GB, "spilled_bytes": 2 * GB}, ["vram_spill"]),
         ({"process_bytes": GB, "spilled_bytes": 2 * GB}, []),
         ({**SLOW, "throttle_reasons": ("heat",)}, ["throttled"]),

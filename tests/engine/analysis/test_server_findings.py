@@ -170,7 +170,7 @@ CROWD = ClientWaits(waited_ns=4 * SECOND, beyond_slots_ns=3 * SECOND, most_waiti
 
 @pytest.mark.parametrize("queue", [{"queued": 3}, {"clients": CROWD}])
 @pytest.mark.parametrize(
-    ("started_with", "flags"), [({}, {"-np": "4", "-kvu": ""}), ({"-np": "1"}, {"-np": "4", "-c": "4000"})]
+    ("started_with", "flags"), [({}, {"-np": "4", "-kvu": ""}), ({"-np": "1"}, {"-np": "4", "-kvu": ""})]
 )
 def test_queueing(queue, started_with, flags):
     (finding,) = report_on([reading(**queue)] * 10, flags=started_with).findings

@@ -116,7 +116,9 @@ def test_tensors_that_are_split_among_devices_are_timed_but_never_stepped_throug
         probed_llama_server(tmp_path, model, *flags, options=("--trace-every", 1), env=environment) as probed,
     ):
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while "none under -sm tensor" not in probed.server.log():  # Then stepping has been asked for, and refused.
+        was_refused = False
+        while not was_refused:  # The last request comes after stepping has been asked for, and refused.
+            was_refused = "none under -sm tensor" in probed.server.log()
             expected = Probed(server, None).complete(PROMPT, 8, **options)["tokens"]
             assert probed.complete(PROMPT, 8, **options)["tokens"] == expected
             assert time.monotonic() < deadline

@@ -106,4 +106,4 @@ assert watching.readings[0].process.rss
         command = [sys.executable, "-c", script, str(server.process.pid)]
         result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith(f"{server.url} 1 It is another user's process")
+    assert result.stdout.startswith(f"{server.url} 1 It belongs to the user root")

@@ -70,10 +70,10 @@ def test_threads_that_the_server_chose_are_not_taken_for_the_cores(usage):
     assert values(axes.threads(facts(usage, "-t 4"))) == ["3", "2"]
 
 
-def test_slots_keep_each_requests_context(usage):
+def test_more_slots_share_the_cache_and_do_not_multiply_it(usage):
     axis = axes.slots(facts(usage, "-np 1", "throughput", clients=4))
-    assert axis.candidates == [{"-np": "4", "-c": "16384"}, {"-np": "2", "-c": "8192"}]
-    assert axes.asked_for(facts(usage), "--parallel", ["3"]).candidates == [{"-np": "3", "-c": "12288"}]
+    assert axis.candidates == [{"-np": "4", "-kvu": "on"}, {"-np": "2", "-kvu": "on"}]
+    assert axes.asked_for(facts(usage), "--parallel", ["3"]).candidates == [{"-np": "3", "-kvu": "on"}]
 
 
 def test_micro_batches_that_act_alike_are_tried_once(usage):
