@@ -5,6 +5,7 @@ from llmtop.engine.analysis.findings.case import Case
 from llmtop.engine.analysis.findings.model import DEEP_ATTENTION_SHARE
 from llmtop.engine.analysis.report_format import Report, Waits
 from llmtop.engine.analysis.wording import in_seconds
+from llmtop.engine.common.settings import UNKNOWN_ROLE
 
 STATES = {
     "loading": "The server is loading its model.",
@@ -12,6 +13,9 @@ STATES = {
     "gone": "The server is gone. llmtop waits for it to come back.",
     "unanswering": "The server is too busy to answer.",
 }
+UNKNOWN_GRAPHS = (
+    "This program's weights have no names, so llmtop times its passes as wholes, and knows no tokens, stages or waits."
+)
 WORDS_OF_PART = {
     "load": "for the model to load",
     "queue": "in the queue",
@@ -21,6 +25,7 @@ WORDS_OF_PART = {
     "decode": "for the server to generate tokens",
     "unseen": "for something that llmtop could not see",
 }
+SYSTEMS_WITHOUT_THE_PROBE = ("Windows", "macOS", "Darwin")
 LOW_EFFICIENCY = 0.2  # Below it, a server may have a fault that llmtop cannot see.
 DOUBTFUL_SHARE = 0.15  # of the wait, from which a part rules out saying that nothing is wrong
 
@@ -46,6 +51,21 @@ def nearness_to_the_limit(report: Report) -> str:
     return words
 
 
+def unseen_of_the_machine(case: Case) -> list[str]:
+    """List what the findings about the machine lacked. They rest on counters that only Linux has all of."""
+    report, symptoms, _ = case
+    if not symptoms.busy_readings:
+        return []
+    if report.memory.rss_mb is None:
+        return ["the machine that it runs on"]
+    unseen = []
+    if symptoms.wait_share is None:
+        unseen.append("whether its threads waited for a core")
+    if report.memory.major_faults is None:
+        unseen.append("whether it read its weights from disk")
+    return unseen
+
+
 def unseen_things(case: Case) -> list[str]:
     """List what could hide a large cause."""
     report, symptoms, ledger = case
@@ -61,7 +81,7 @@ def unseen_things(case: Case) -> list[str]:
         unseen.append("the queue")
     if report.serving.failed is None:
         unseen.append("whether requests failed")
-    return unseen
+    return unseen + unseen_of_the_machine(case)
 
 
 def how_to_see_more(report: Report) -> str:
@@ -69,6 +89,8 @@ def how_to_see_more(report: Report) -> str:
     adapter = BY_ENGINE.get(report.engine)
     if report.source.kind == "probe" or not adapter or not adapter.probe_command:
         return ""
+    if report.machine.system.startswith(SYSTEMS_WITHOUT_THE_PROBE):
+        return f"To see that, start it on Linux with: llmtop run -- {adapter.probe_command}"
     return f"To see that, start it with: llmtop run -- {adapter.probe_command}"
 
 
@@ -92,10 +114,17 @@ def conclusion(case: Case) -> list[str]:
     return ["No single cause stands out.", speed]
 
 
+def has_only_unknown_graphs(report: Report) -> bool:
+    """Tell whether the program ran no model that llmtop can read, as is so with whisper.cpp."""
+    return bool(report.models) and all(row.role == UNKNOWN_ROLE for row in report.models)
+
+
 def verdict_on(case: Case) -> str:
     report, symptoms, ledger = case
     has_worked = symptoms.busy_readings or report.passes.total or report.serving.requests
     if not has_worked and not report.findings:
         return STATES.get(symptoms.state or "", "The server has been idle, so there is nothing to judge yet.")
+    if has_only_unknown_graphs(report):
+        return " ".join([UNKNOWN_GRAPHS, *(finding.summary for finding in report.findings[:1])])
     opening = where_the_time_went(ledger.waits) if ledger.waits.total_s else ""
     return " ".join(filter(None, [opening, *conclusion(case)]))

@@ -1,10 +1,9 @@
 """Finds the settings that a benchmark has shown to be faster by more than the noise."""
 
-import shlex
-
 from llmtop.engine.bench.axes import ENGINE, LOAD_AXES, MODEL, Axis
 from llmtop.engine.bench.cells import Cell, by_rounds, varying
 from llmtop.engine.bench.experiment import LEAST_GAIN
+from llmtop.engine.common.quoting import command_line
 
 
 def load_of(cell: Cell) -> list[int]:
@@ -40,7 +39,7 @@ def recommend_peer(best: Cell, rivals: list[Cell], axes: list[Axis]) -> str | No
     if not all(clearly_beats(best, cell) for cell in others):
         return None
     flags = arguments(best, [axis for axis in axes if axis is not ENGINE and best.was_given(axis)])
-    condition = f" with {shlex.join(flags)}" if flags else ""
+    condition = f" with {command_line(flags)}" if flags else ""
     return f"{best.engine} ({best.program}) decodes fastest{condition}."
 
 
@@ -61,4 +60,4 @@ def recommend(cells: list[Cell]) -> str | None:
     flags = arguments(best, axes)
     if not flags and MODEL not in axes:
         return None
-    return shlex.join(["llmtop", best.request.model, *flags])
+    return command_line(["llmtop", best.request.model, *flags])

@@ -20,6 +20,8 @@ MAX_BATCH = 1 << 14
 MAX_TOP = 1000
 MAX_PROMPT_BYTES = 16 << 20
 MAX_RUNS = 1_000_000
+EMBEDDING_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")  # of a server that generates no text
+UNKNOWN_ROLE = "unknown"  # of a graph whose weights have no names, so that nothing tells what it computes
 MAX_STREAMS = 500 if sys.platform == "win32" else 4096  # of a load test; Windows waits for at most 512 sockets at once
 ALL_LAYERS = -1
 AUTO_LAYERS = -2  # as many as fit; only a request holds this, and a backend reports the number

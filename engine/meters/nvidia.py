@@ -152,7 +152,7 @@ class NvidiaMeter:
     def add_energy(self, counters: DeviceCounters, card: Card) -> None:
         """Cards before Volta have no energy counter, and give only their power."""
         millijoules = ask("nvmlDeviceGetTotalEnergyConsumption", card.handle)
-        now = time.monotonic()
+        now = time.perf_counter()
         before = self.energy.pop(card.uuid, None)
         if millijoules is not None:
             self.energy[card.uuid] = (millijoules, now)

@@ -51,12 +51,20 @@ def status_number(path: Path, name: bytes) -> int | None:
     return None
 
 
+def usage_without_proc(process: psutil.Process, cpu_ns: int) -> Usage:
+    """Take the faults from psutil. macOS tells which of them read from disk, and Windows does not."""
+    memory = process.memory_info()._asdict()
+    if "pageins" in memory:
+        return Usage(cpu_ns, minor_faults=memory["pfaults"] - memory["pageins"], major_faults=memory["pageins"])
+    return Usage(cpu_ns, minor_faults=memory.get("num_page_faults"))
+
+
 def other_usage(process: psutil.Process) -> Usage:
     """Read another process's counts. On Linux, any user may read these."""
     times = process.cpu_times()
     cpu_ns = round((times.user + times.system) * 1e9)
     if sys.platform != "linux":
-        return Usage(cpu_ns)
+        return usage_without_proc(process, cpu_ns)
     folder = Path(f"/proc/{process.pid}")
     try:
         fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
@@ -94,10 +102,10 @@ class ProcessMeter:
         """Give the process's size now, and its counts since the sample before."""
         before = self.usage
         self.usage = self.read_usage(self.process)
-        rss = self.process.memory_info().rss
-        self.peak_rss = max(self.peak_rss, rss)
+        memory = self.process.memory_info()
+        self.peak_rss = max(self.peak_rss, memory.rss, getattr(memory, "peak_wset", 0))  # Windows keeps the peak.
         return Counters(
-            rss=rss,
+            rss=memory.rss,
             peak_rss=self.peak_rss,
             minor_faults=growth(self.usage.minor_faults, before.minor_faults),
             major_faults=growth(self.usage.major_faults, before.major_faults),

@@ -1,19 +1,23 @@
-"""Reads how Linux schedules another process's threads. Any user may read these files."""
+"""Reads how the system schedules another process's threads. On Linux, any user may read these files."""
 
 import math
 import os
 import re
+import sys
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from llmtop.engine.machine.facts import own_cgroups, physical_cores, quota_cores, read
 from llmtop.engine.meters.process import status_number
 from llmtop.engine.records.readings import Scheduling
 
+HAS_PROC = sys.platform == "linux"
 BUSY_SHARE = 0.25  # of the time between two samples
 SECONDS_BETWEEN_LIMITS = 5.0  # The affinity mask and the quota seldom change.
 SCHEDSTAT_BYTES = 100  # The file holds three numbers.
@@ -69,8 +73,36 @@ class ThreadTimes(NamedTuple):
     wait_ns: int
 
 
+def thread_times_without_proc(pid: int) -> dict[str, ThreadTimes]:
+    """Take each thread's time on a core from psutil, which knows no waits. macOS tells this only to root."""
+    try:
+        threads = psutil.Process(pid).threads()
+    except psutil.Error as error:
+        raise OSError(f"The threads of process {pid} cannot be read") from error
+    return {str(each.id): ThreadTimes(round((each.user_time + each.system_time) * 1e9), 0) for each in threads}
+
+
+def count_busy_without_waits(grown: Sequence[ThreadTimes], since_ns: int) -> int:
+    """Count the threads that ran a good part of what the busiest did. Many on few cores each get little of the time."""
+    run_ns = [times.run_ns for times in grown]
+    if not any(run_ns) or sum(run_ns) < BUSY_SHARE * since_ns:
+        return 0
+    return len([ns for ns in run_ns if ns >= BUSY_SHARE * max(run_ns)])
+
+
+def allowed_cores(pid: int) -> int:
+    """Count the physical cores that a process may use. Of a mask on Windows, only the number of processors is known."""
+    cores = len(physical_cores(pid))
+    if sys.platform == "win32":
+        with suppress(psutil.Error):
+            return min(cores, len(psutil.Process(pid).cpu_affinity()))
+    return cores
+
+
 def thread_times(pid: int) -> dict[str, ThreadTimes]:
     """Read each thread's times since it began, by its id."""
+    if not HAS_PROC:
+        return thread_times_without_proc(pid)
     times = {}
     for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208 (pathlib would take three times as long)
         with suppress(OSError), open(f"/proc/{pid}/task/{thread}/schedstat", "rb", buffering=0) as file:  # noqa: PTH123
@@ -96,7 +128,7 @@ class SchedulingMeter:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.threads = thread_times(pid)
-        self.sampled_at = time.monotonic_ns()
+        self.sampled_at = time.perf_counter_ns()
         self.read_limits()
         self.throttled_ns = throttled_ns(pid)
         self.node_of = nodes_of_processors()
@@ -106,7 +138,7 @@ class SchedulingMeter:
 
     def read_limits(self) -> None:
         """Read the cores that the affinity mask and a container's quota allow the process."""
-        self.allowed_cores = len(physical_cores(self.pid))
+        self.allowed_cores = allowed_cores(self.pid)
         quota = quota_cores(self.pid)
         self.quota_cores = None if math.isinf(quota) else quota
         self.limits_read_at = time.monotonic()
@@ -130,11 +162,14 @@ class SchedulingMeter:
         before = self.threads
         began_at = self.sampled_at
         self.threads = thread_times(self.pid)
-        self.sampled_at = time.monotonic_ns()
+        self.sampled_at = time.perf_counter_ns()
         grown = []
         for thread, now in self.threads.items():
             then = before.get(thread, ThreadTimes(0, 0))
             grown.append(ThreadTimes(max(0, now.run_ns - then.run_ns), max(0, now.wait_ns - then.wait_ns)))
+        if not HAS_PROC:  # The time on a core is left out, since without the waits it would say that there were none.
+            busy_threads = count_busy_without_waits(grown, self.sampled_at - began_at)
+            return Scheduling(busy_threads=busy_threads, allowed_cores=self.allowed_cores)
         least_ns = BUSY_SHARE * (self.sampled_at - began_at)
         throttled_before = self.throttled_ns
         if self.quota_cores is not None:

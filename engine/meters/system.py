@@ -48,16 +48,16 @@ class SystemMeter:
     def read_clocks(self) -> None:
         self.cores = core_times(self.pid)
         self.own_seconds = self.read_own_seconds()
-        self.sampled_at = time.monotonic()
+        self.sampled_at = time.perf_counter()
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() - self.sampled_at >= SECONDS_BETWEEN_SAMPLES
+        return time.perf_counter() - self.sampled_at >= SECONDS_BETWEEN_SAMPLES
 
     def sample(self, weights_resident: int | None = None) -> SystemLoad:
         """Give the load since the sample before, or only the memory if too little time has passed."""
         sample = SystemLoad(free_bytes=free_memory(), weights_resident=weights_resident)
-        seconds = time.monotonic() - self.sampled_at
+        seconds = time.perf_counter() - self.sampled_at
         if seconds < SHORTEST_LOAD_SECONDS:
             return sample
         cores_before = self.cores

@@ -1,5 +1,6 @@
 """What all ways of polling a server share."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,6 +16,17 @@ from llmtop.engine.servers.models import OutsideModel
 T = TypeVar("T")
 UNANSWERING_SECONDS = 2.0
 MOST_RUNNERS = 64
+COUNTER_TO_MONOTONIC_NS = time.monotonic_ns() - time.perf_counter_ns()
+
+
+def fine_monotonic_ns() -> int:
+    """Read the monotonic clock, which the probe uses too.
+
+    Before Python 3.13 it ticks only every 15.6 ms on Windows, so there the performance counter stands in for it.
+    """
+    if sys.platform == "win32":
+        return time.perf_counter_ns() + COUNTER_TO_MONOTONIC_NS
+    return time.monotonic_ns()
 
 
 @dataclass
@@ -26,7 +38,7 @@ class Numbering:
     requests: Iterator[int] = field(default_factory=count)
 
     def now_ns(self) -> int:
-        return time.monotonic_ns() - self.origin_ns
+        return max(0, fine_monotonic_ns() - self.origin_ns)
 
 
 class InFlight(Generic[T]):

@@ -1,6 +1,5 @@
 """The report of `tune`."""
 
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from msgspec.structs import asdict
 from llmtop.engine.analysis.wording import counted
 from llmtop.engine.bench.interval_text import interval_text
 from llmtop.engine.bench.tune.tuning_format import Trial, Tuning, described
+from llmtop.engine.common.quoting import command_line
 from llmtop.engine.common.redaction import MASK
 from llmtop.exports.document import Code, Document, Facts, Lines, Table
 from llmtop.tui.text import figure, percent
@@ -56,7 +56,7 @@ def document(tuning: Tuning) -> Document:
         ]
     return [
         Lines("", headline(tuning)),
-        Code("Command", [shlex.join(tuning.best.command)]),
+        Code("Command", [command_line(tuning.best.command)]),
         Lines("Findings on your command", [finding.summary for finding in tuning.findings]),
         Table(f"Trials, in {tuning.seconds:.0f} s", ("<change", "tok/s", "gave", "seconds", "<outcome"), trials),
         Facts("Proof", proof),
@@ -66,4 +66,4 @@ def document(tuning: Tuning) -> Document:
 
 def csv_rows(tuning: Tuning) -> list[dict[str, Any]]:
     """Give a row for each trial."""
-    return [asdict(trial) | {"command": shlex.join(trial.command)} for trial in tuning.trials]
+    return [asdict(trial) | {"command": command_line(trial.command)} for trial in tuning.trials]

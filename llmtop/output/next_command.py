@@ -1,7 +1,6 @@
 """The closing line of a command, which names the one that is likely to come next."""
 
-import shlex
-
+from llmtop.engine.common.quoting import command_line
 from llmtop.engine.common.settings import Settings
 from llmtop.output.destination import Output
 from llmtop.tui.text import printable
@@ -14,7 +13,7 @@ def suggest(output: Output, purpose: str, *words: object) -> None:
     """
     if output.path is not None or output.format != "text":
         return
-    command = shlex.join(["llmtop", *map(str, words)])
+    command = command_line(["llmtop", *words])
     if printable(command) == command:  # With a control character replaced, the command would name another file.
         print(f"\nNext, {purpose}: {command}")
 

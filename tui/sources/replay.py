@@ -29,7 +29,7 @@ class Replay(Source):
         self.speed = speed
         self.status = None
         self.notices += recording.warnings
-        self.polled_at = time.monotonic_ns()
+        self.polled_at = time.perf_counter_ns()
         self.credit_ns = 0.0  # recorded time that has been played, and has brought no record yet
 
     @property
@@ -37,7 +37,7 @@ class Replay(Source):
         return super().abilities | {"step", "speed"}
 
     def poll(self) -> None:
-        now_ns = time.monotonic_ns()
+        now_ns = time.perf_counter_ns()
         if self.paused or self.history.selected is not None:
             self.credit_ns = 0
         else:
