@@ -8,6 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.screen import Screen
 
+from llmtop.engine.common.settings import UNKNOWN_ROLE
 from llmtop.engine.records.recording import Recording
 from llmtop.tui import bars
 from llmtop.tui.banner import banner
@@ -314,7 +315,9 @@ class Display(RaisingApp[None]):
         """Only the main pane says what llmtop waits for, and only if the status line has no progress to show."""
         status = self.source.status
         waiting = "Waiting for the first step…"
-        if status:
+        if {loaded.role for loaded in self.source.history.models.values()} == {UNKNOWN_ROLE}:
+            waiting = "Its weights have no names, so there are no stages. The report times its graphs."
+        elif status:
             waiting = "" if status.total else f"{status.what}…"
         analysed = self.moment_of(self.window)
         newest = self.moment_of(self.windows.newest)

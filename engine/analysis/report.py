@@ -36,6 +36,7 @@ from llmtop.engine.analysis.spikes import slowest_tokens
 from llmtop.engine.analysis.symptoms import is_busy
 from llmtop.engine.analysis.totals import Totals, ratio
 from llmtop.engine.analysis.wording import counted
+from llmtop.engine.common.settings import UNKNOWN_ROLE
 from llmtop.engine.records.header import Header
 from llmtop.engine.records.readings import Reading, SystemLoad
 from llmtop.engine.records.recording import Recording
@@ -356,9 +357,16 @@ def complete_model_rows(analysis: Analysis, focus: str) -> None:
         row.decode_tok_s = report.decode.tok_s
 
 
+def model_to_describe(recording: Recording) -> int:
+    """Give the main model. Of graphs that llmtop cannot read, it is the one that took the most time."""
+    if recording.models and all(loaded.role == UNKNOWN_ROLE for loaded in recording.models):
+        return max(model_rows(recording), key=lambda row: row.total_ms).id
+    return recording.main_model()
+
+
 def build_report(recording: Recording, focus: str = "all", slowest: int = 0) -> Report:
     """Report on a whole recording, and list its `slowest` tokens."""
-    main_model = recording.main_model()
+    main_model = model_to_describe(recording)
     header, steps, notes = main_stretch(recording, main_model)
     analysis = Analysis(header, steps, focus, recording, model=main_model)
     report = analysis.report

@@ -26,6 +26,8 @@ class KnownGraph:
         # A graph without weights does other work than a forward pass, such as shifting the KV cache.
         self.is_forward_pass = bool(weights) or was_too_large
         self.is_language_model = any(name.startswith("blk.") for name in weights) or was_too_large
+        # ggml numbers the tensors that a program leaves without a name, as whisper.cpp does all its weights.
+        self.is_nameless = bool(weights) and all(name.startswith("leaf_") for name in weights)
         self.has_head = any(name.startswith("output_norm") for name in weights)
         # The first layer's weights tell models apart. Others may be left out of a pass.
         first_layer = {(name, weight.shape, weight.type) for name, weight in weights.items() if "blk.0." in name}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmtop.engine.adapters.llama_server import CACHE_RAM
+from llmtop.engine.common.settings import EMBEDDING_FLAGS, UNKNOWN_ROLE
 from llmtop.engine.probe import records as probe
 from llmtop.engine.probe.batches import Batch
 from llmtop.engine.probe.graphs import KnownGraph
@@ -13,7 +14,7 @@ from llmtop.engine.probe.memory import Holding
 from llmtop.engine.probe.models import Circumstances, ProbedModel
 from llmtop.engine.probe.prompts import Arrivals, CacheKind, PromptMatcher
 from llmtop.engine.probe.requests import Requests
-from llmtop.engine.probe.steps import Interval, StepMaker, parts_of
+from llmtop.engine.probe.steps import Interval, StepMaker, parts_of, whole_step
 from llmtop.engine.probe.sweeps import Sweep
 from llmtop.engine.probe.timing import HOST_BACKENDS
 from llmtop.engine.records.recording import Record
@@ -120,6 +121,8 @@ class Lanes:
 
     def role_of(self, graph: KnownGraph, lane: Lane) -> str:
         """Tell a main model from a draft and a projector. A server makes its draft's context after the target's."""
+        if graph.is_nameless:
+            return UNKNOWN_ROLE
         if not graph.is_language_model:
             return "projector"
         if not self.command.drafts:
@@ -137,7 +140,9 @@ class Lanes:
         if lane.model and lane.model.fingerprint == graph.fingerprint:
             return lane.model
         role = self.role_of(graph, lane)
-        key = graph.fingerprint, role, self.sweep.begin_test(batch) if self.sweep else graph.setup
+        key: Hashable = graph.fingerprint, role, self.sweep.begin_test(batch) if self.sweep else graph.setup
+        if role == UNKNOWN_ROLE:  # Only their schedulers tell such graphs apart.
+            key = graph.fingerprint, role, first_pass.scheduler
         if key not in self.models:
             threads = batch.threads or first_pass.threads
             circumstances = Circumstances(self.command, self.build, lane.context, threads, self.devices)
@@ -156,7 +161,8 @@ class Lanes:
         lane.requests = None
         if model.role == "main":
             ids = self.numbering.requests
-            cache = CacheKind(model.rolls_back, self.command.value(*CACHE_RAM) != "0")
+            embeds = any(flag in self.command.flags for flag in EMBEDDING_FLAGS)
+            cache = CacheKind(model.rolls_back, self.command.value(*CACHE_RAM) != "0", serves_prefixes=not embeds)
             matcher = PromptMatcher(self.arrivals, self.numbering.origin_ns, cache)
             lane.requests = Requests(model.id, ids, matcher, is_after_gap=self.has_had_gap)
             lane.requests.slots = lane.context.sequences if lane.context else 1
@@ -197,6 +203,9 @@ class Lanes:
         model = self.model_of(lane, batch)
         _, lane.graph = batch.passes[-1]
         start = batch.start
+        if model.role == UNKNOWN_ROLE:
+            self.output.append(whole_step(batch, model, self.numbering.origin_ns))
+            return
         # In llama-bench, the first token of each generation test only looks like a warm-up.
         phase = "warmup" if batch.is_warm_up and not self.command.is_llama_bench else None
         if self.follow_bench_warm_up(lane, batch):
@@ -255,7 +264,8 @@ class Lanes:
     def running(self) -> int:
         """The number of sequences that are being worked on."""
         served = (lane for lane in self.by_key.values() if lane.is_open and (lane.requests or lane.model is None))
-        return sum(len(lane.batch.spans) for lane in served if lane.batch)
+        batches = (lane.batch for lane in served if lane.batch)
+        return sum(len(batch.spans) for batch in batches if not any(graph.is_nameless for _, graph in batch.passes))
 
     def take_output(self, now_ns: int, *, has_ended: bool = False) -> list[Record | Notice | Difference]:
         """Give what has become known. A process that has been quiet for a while gives its last batches too."""

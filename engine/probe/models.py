@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from llmtop.engine.common.errors import InputError
-from llmtop.engine.common.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, Settings
+from llmtop.engine.common.settings import CACHE_TYPES, MAX_BATCH, MAX_CONTEXT, MAX_THREADS, UNKNOWN_ROLE, Settings
 from llmtop.engine.ggml.placement import PROCESSOR, Inventory
 from llmtop.engine.machine.instructions import best_instructions, unused_instructions
 from llmtop.engine.meters.peaks import known_peaks
@@ -127,6 +127,8 @@ class ProbedModel:
         """Describe the model by its file, or by its graph if the file cannot be read."""
         if self.file:
             return describe_model(self.file)
+        if self.role == UNKNOWN_ROLE:
+            return replace(graph.describe_model(f"graph {self.id}", graph.path), heads=None, kv_heads=None)
         name = Path(graph.path).stem or f"{command.program}'s {self.role} model"
         description = graph.describe_model(name, graph.path)
         # A warm-up runs every expert, so it does not tell how many a token uses.

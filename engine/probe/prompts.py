@@ -80,6 +80,7 @@ class CacheKind(NamedTuple):
 
     rolls_back: bool = True  # A hybrid or windowed model cannot, except to a checkpoint.
     keeps_idle_conversations: bool = True
+    serves_prefixes: bool = True  # An embedding is made of all its input, however much of that was read before.
 
 
 def words_around(earlier: bytes, now: bytes) -> tuple[str, str]:
@@ -151,7 +152,7 @@ class PromptMatcher:
         is_in_use = longest is not None and longest.earlier.ended_ns > request.began_ns
         lost = 0 if is_in_use else max(0, min(prefix, computed - 1) - cached)
         moved = changed.tokens_after(max(cached, prefix)) - changed.tokens_after(computed) if changed else 0
-        if lost + moved < LEAST_REREAD_TOKENS:
+        if lost + moved < LEAST_REREAD_TOKENS or not self.cache.serves_prefixes:
             return
         cause = self.cause_of_loss(longest, trail) if longest and lost else None
         change = changed.change() if changed else None

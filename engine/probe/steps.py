@@ -55,6 +55,21 @@ def parts_of(batch: Batch, spans: list[Span], *, equally: bool) -> list[Part]:
     return parts
 
 
+def whole_step(batch: Batch, model: ProbedModel, origin_ns: int) -> Step:
+    """Make the step of a graph that llmtop cannot read. It has a time, and neither tokens nor stages."""
+    last_pass, _ = batch.passes[-1]
+    return Step(
+        run=0,
+        phase="compute",
+        start_ns=max(0, batch.start - origin_ns),
+        wall_ns=max(1, last_pass.end - batch.start),
+        position=0,
+        tokens=0,
+        stage_ns=None,
+        model=model.id,
+    )
+
+
 class StepMaker:
     """Makes the steps of one batch. Its times are those of the probe's clock."""
 

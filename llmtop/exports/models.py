@@ -1,6 +1,8 @@
 """The parts of a report that tell a server's models apart."""
 
 from llmtop.engine.analysis.report_format import ModelRow, Report
+from llmtop.engine.analysis.totals import ratio
+from llmtop.engine.analysis.verdict import has_only_unknown_graphs
 from llmtop.exports.document import Table
 from llmtop.tui.text import figure, number
 
@@ -34,8 +36,19 @@ def swept_flags(rows: list[ModelRow]) -> list[str]:
     return [name for name in names if len({row.flags.get(name) for row in rows}) > 1]
 
 
+def graphs_table(report: Report) -> Table:
+    """List the passes of graphs that llmtop cannot read, the costliest first."""
+    rows = [
+        [row.short_name, f"{row.passes:,}", figure(ratio(row.total_ms, row.passes)), figure(row.total_ms)]
+        for row in sorted(report.models, key=lambda row: -row.total_ms)[:LISTED_LOADS]
+    ]
+    return Table("Graphs", ("<graph", "passes", "ms/pass", "total ms"), rows)
+
+
 def models_table(report: Report) -> Table:
     """List what each load of a model did, if there are several."""
+    if has_only_unknown_graphs(report):
+        return graphs_table(report)
     loads = listed_loads(report.models) if len(report.models) > 1 else []
     has_roles = any(row.role != "main" for row in loads)
     has_passes = report.source.kind != "server"

@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 from llmtop.engine import __version__
 from llmtop.engine.adapters import uses_ggml
 from llmtop.engine.analysis.report_format import Hotspot, Phase, Report
+from llmtop.engine.analysis.verdict import has_only_unknown_graphs
 from llmtop.engine.analysis.wording import counted
 from llmtop.engine.common.redaction import shareable
 from llmtop.engine.records.descriptions import ModelInfo
@@ -36,7 +37,7 @@ def shape_of(model: ModelInfo) -> str:
     sizes = {"layers": model.layers, "wide": model.width, "heads": model.heads, "KV heads": model.kv_heads}
     sizes |= {"experts": model.experts, "used": model.experts_used, "tokens": model.vocabulary}
     counts = (f"{count:,} {name}" for name, count in sizes.items() if count)
-    return ", ".join([model.architecture, f"{parameters(model.parameters)} parameters", *counts])
+    return ", ".join(filter(None, [model.architecture, f"{parameters(model.parameters)} parameters", *counts]))
 
 
 def setup(report: Report) -> Facts:
@@ -399,7 +400,8 @@ def document(report: Report, *, full: bool = True, fold: bool = False) -> Docume
     else:
         doubts = [note for note in report.notes if note in report.engine_info.notes or report.passes.dropped]
         closing = Lines("", [*doubts, "--full adds the setup, the slowest requests and every table."])
-        several = [without_gaps(models.models_table(report))] if report.has_several_models else []
+        needs_table = report.has_several_models or has_only_unknown_graphs(report)
+        several = [without_gaps(models.models_table(report))] if needs_table else []
         return [*server_answer(report, FINDINGS_ON_A_SCREEN), *several, closing, assertions(report)]
     if not full:
         details = [Folded(REST, details)] if fold else []

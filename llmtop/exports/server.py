@@ -1,10 +1,11 @@
 """The parts of a report that only a watched program has. What was not measured gets no line."""
 
-import shlex
-
 from llmtop.engine.analysis.findings.case import NO_PRICE
 from llmtop.engine.analysis.report_format import Latency, Phase, Report, Serving
+from llmtop.engine.analysis.verdict import has_only_unknown_graphs
 from llmtop.engine.analysis.wording import counted, in_seconds
+from llmtop.engine.common.quoting import quoted
+from llmtop.engine.common.settings import EMBEDDING_FLAGS
 from llmtop.exports.document import Facts, Lines, Table
 from llmtop.exports.models import described_model
 from llmtop.tui.text import figure, percent
@@ -19,11 +20,25 @@ OUTSIDE_THE_GRAPH = {
 LEADING_STAGES = 3
 
 
+def embeds(report: Report) -> bool:
+    """Tell whether a server was started to embed or to rank texts, and has generated none."""
+    has_generated = report.serving.generated_tokens or report.decode.tokens or report.mixed.generated_tokens
+    return not has_generated and any(flag in report.flags for flag in EMBEDDING_FLAGS)
+
+
 def headline(report: Report) -> Lines:
     """Say how fast the program was, and which stages took its time."""
     program = report.source.program or "The server"
     served = report.serving
-    if report.decode.tok_s:
+    if has_only_unknown_graphs(report):
+        seconds = figure(sum(row.total_ms for row in report.models) / 1000, "s")
+        return Lines("", [f"{program} ran {counted(report.passes.total, 'pass', 'passes')}, which took {seconds}."])
+    has_worked = report.passes.total or served.requests or (report.symptoms and report.symptoms.busy_readings)
+    if embeds(report) and report.prefill.tok_s:
+        speed = f"{program} embedded its inputs at {figure(report.prefill.tok_s, 'tok/s')}"
+    elif embeds(report) and has_worked:
+        speed = f"{program} embedded inputs, and counted none of their tokens, so its speed is not known"
+    elif report.decode.tok_s:
         speed = f"{program} decoded {figure(report.decode.tok_s, 'tok/s')}"
     elif report.mixed.generated_tok_s:
         speed = f"{program} generated {figure(report.mixed.generated_tok_s, 'tok/s')} while it read prompts"
@@ -31,7 +46,7 @@ def headline(report: Report) -> Lines:
         speed = f"{program} read prompts at {figure(report.prefill.tok_s, 'tok/s')}, and ran no decode pass"
     elif served.output_tok_s:
         speed = f"{program} generated {figure(served.output_tok_s, 'tok/s')}"
-    elif report.passes.total or served.requests or (report.symptoms and report.symptoms.busy_readings):
+    elif has_worked:
         speed = f"{program} was at work, but no speed was measured"
     else:
         speed = f"No request to {program} was seen, so there are no speeds"
@@ -49,6 +64,10 @@ def headline(report: Report) -> Lines:
         lines.append(f"This describes {described_model(report)}. The table of models has the others.")
     elif report.models:
         lines[-1] += f" The model is {report.model.short_name}."
+    if embeds(report) and has_worked:
+        lines.append("Each input counts as a request of its own.")
+        if not report.prefill.tok_s:
+            lines[-1] += " A recent build counts their tokens with --metrics, and llmtop run does in any build."
     return Lines("", lines)
 
 
@@ -77,9 +96,9 @@ def flags_line(flags: dict[str, str]) -> str:
     words = []
     for name, value in flags.items():
         if not name.startswith("-"):
-            words.append(f"{name}={shlex.quote(value)}")
+            words.append(f"{name}={quoted(value)}")
         else:
-            words.append(f"{name} {shlex.quote(value)}" if value else name)
+            words.append(f"{name} {quoted(value)}" if value else name)
     return " ".join(words)
 
 
@@ -128,6 +147,8 @@ def requests(report: Report) -> Facts:
 
 def describe_passes(phase: Phase) -> str:
     """Give the speed of one phase's passes, and what they held."""
+    if not phase.tokens:
+        return f"{figure(phase.total_ms, 'ms')} in {counted(phase.passes, 'pass', 'passes')}"
     prompt_tokens = phase.tokens - phase.generated_tokens
     tokens = counted(phase.tokens, "token")
     if prompt_tokens and phase.generated_tokens:
