@@ -13,6 +13,7 @@ from llmtop.engine.meters.process import ProcessMeter, status_number
 from llmtop.engine.meters.scheduling import SchedulingMeter
 from llmtop.engine.meters.system import SystemMeter
 from llmtop.engine.records.readings import Counters, Scheduling, SystemLoad
+from llmtop.engine.servers.workers import Workers
 
 # Reading the page tables holds a lock of the server's for milliseconds, so it is rare while the server works.
 SECONDS_BETWEEN_PAGE_TABLES = 10.0
@@ -34,12 +35,6 @@ class FamilyClock:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             self.seconds_by_process[process] = cpu_seconds(process)
-
-    def include_descendants(self, pid: int) -> None:
-        """Count the time of a server's workers too. vLLM and SGLang do all their work in such."""
-        with suppress(psutil.Error):
-            for child in psutil.Process(pid).children(recursive=True):
-                self.include(child.pid)
 
     def read(self) -> float:
         """Give the CPU seconds that all of them have used since they were included."""
@@ -79,6 +74,7 @@ class ServerMeters:
         self.process: ProcessMeter | None = None
         self.system: SystemMeter | None = None
         self.scheduling: SchedulingMeter | None = None
+        self.workers: Workers | None = None
         self.last_size: Counters | None = None  # that no sample has given yet
         self.page_tables_read_at: float | None = None
         self.has_worked = False  # since then
@@ -92,12 +88,22 @@ class ServerMeters:
             self.process = None
             self.system = None
             self.scheduling = None
+            self.workers = None
             with suppress(psutil.Error, OSError):
                 self.process = ProcessMeter(pid)
                 self.system = SystemMeter(pid, self.clock.read)
                 self.scheduling = SchedulingMeter(pid)
         if self.process:
             self.process.weight_files |= {str(path) for path in weight_files}
+
+    def include_workers(self) -> None:
+        """Count the descendants of the followed process as part of it."""
+        if self.process is None:
+            return
+        self.workers = self.workers or Workers(self.process.process)
+        self.workers.look()
+        for pid in self.workers.meters:
+            self.clock.include(pid)
 
     def note_size(self) -> None:
         """Note the process's size and the system's record of its peak, since it may end before the next sample."""
@@ -119,9 +125,15 @@ class ServerMeters:
 
     def sample_scheduling(self) -> Scheduling | None:
         """Read how the process's threads were run. Only Linux tells."""
-        with suppress(OSError):
-            return self.scheduling.sample() if self.scheduling else None
-        return None
+        if self.scheduling is None:
+            return None
+        try:
+            scheduling = self.scheduling.sample()
+        except OSError:
+            return None
+        if self.workers:
+            self.workers.add_scheduling(scheduling)
+        return scheduling
 
     def sample(self, *, is_busy: bool) -> tuple[Counters | None, SystemLoad | None]:
         """Read the counters. A process that has ended gives its last size once, and then nothing."""
@@ -129,7 +141,7 @@ class ServerMeters:
             return None, None
         self.has_worked = self.has_worked or is_busy
         self.note_size()
-        last_size = self.last_size
+        last_size = None if self.workers else self.last_size  # It leaves the workers out.
         self.last_size = None
         try:
             if self.process.weight_files and self.are_page_tables_due(is_busy=is_busy):
@@ -140,4 +152,6 @@ class ServerMeters:
             load = self.system.sample(self.process.weights_resident)
         except (psutil.Error, OSError):
             return last_size, None
-        return (counters, load) if counters.rss else (last_size, None)
+        if not counters.rss:
+            return last_size, None
+        return self.workers.add_counters(counters) if self.workers else counters, load

@@ -199,7 +199,7 @@ class ReadingTaker:
         if self.runners.server.pid:
             self.meters.clock.include(self.runners.server.pid)
             if self.runners.server.api == "metrics":
-                self.meters.clock.include_descendants(self.runners.server.pid)
+                self.meters.include_workers()
         server = self.server_counters()
         runner = self.runners.busiest
         is_busy = self.has_had_steps or bool(server.running) or bool(runner and runner.process and runner.is_at_work)
