@@ -15,9 +15,18 @@ METRICS = MetricNames(
         "prompt_tokens": ("prompt_tokens_total",),
         "cached_tokens": ("cached_tokens_total",),
         "generated_tokens": ("generation_tokens_total",),
+        "preemptions": ("num_retracted_requests_total",),
+        "prompt_ns": ("per_stage_req_latency_seconds_sum/prefill_forward",),
+        "timed_prompt_tokens": ("realtime_tokens_total/prefill_compute",),
         "generation_ns": ("inter_token_latency_seconds_sum",),
+        "timed_generated_tokens": ("inter_token_latency_seconds_count",),
+        "request_ns": ("e2e_request_latency_seconds_sum",),
         "first_token_ns": ("time_to_first_token_seconds_sum",),
         "queue_ns": ("queue_time_seconds_sum",),
+        "read_prompts": ("per_stage_req_latency_seconds_count/prefill_forward",),
+        "read_tokens": ("realtime_tokens_total/prefill_compute",),
+        "prompt_passes": ("cuda_graph_passes_total/prefill_none",),
+        "graphed_prompt_passes": ("cuda_graph_passes_total/prefill_cuda_graph",),
     },
     running=("num_running_reqs",),
     queued=("num_queue_reqs",),
@@ -26,6 +35,10 @@ METRICS = MetricNames(
     prompts_hold_cached=True,
 )
 REMEDIES = {
+    "preemption": Remedy(
+        "Raise --max-total-tokens or --mem-fraction-static, or lower --max-running-requests.",
+        price="More memory, or a longer queue.",
+    ),
     "slots": Remedy(
         "Raise --max-running-requests or the KV cache.",
         {"--max-running-requests": "{slots}"},

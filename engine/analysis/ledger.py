@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 
 from llmtop.engine.analysis.joined_readings import joined
-from llmtop.engine.analysis.polled import progress_in, total_counted
+from llmtop.engine.analysis.polled import progress_in, timed_generation, total_counted
 from llmtop.engine.analysis.report_format import SlowRequest, Waits
 from llmtop.engine.analysis.serving import latest_of_each
 from llmtop.engine.records.header import Header
@@ -107,7 +107,8 @@ def load_seconds(stream: Recording) -> float:
 
 def seconds_by_counters(counted: Counted) -> Seconds:
     """Divide the time of a server that times its requests itself, as vLLM does. Its stalls are part of its decode."""
-    nanoseconds = {"queue": counted.queue_ns, "prefill": counted.prompt_ns, "decode": counted.generation_ns}
+    _, decode_ns = timed_generation(counted)
+    nanoseconds = {"queue": counted.queue_ns, "prefill": counted.prompt_ns, "decode": decode_ns}
     seconds = {part: ns / 1e9 for part, ns in nanoseconds.items() if ns is not None}
     before_first_token = (counted.first_token_ns or 0) / 1e9
     return seconds | {"unseen": max(0, before_first_token - seconds.get("queue", 0) - seconds.get("prefill", 0))}

@@ -10,6 +10,15 @@ from llmtop.engine.records.header import Header
 from llmtop.engine.records.readings import Counted, PolledProgress, Reading
 
 NO_PEAKS = "This machine's peaks are not known. Run `llmtop attach --measure-peaks` while the server is idle."
+DECODE_OF_ONE = "Decode is the speed of one request by the server's counters, and not the sum over its slots."
+ESTIMATED_DECODE = "Decode is an estimate, since prompts came too often for the polls to time the tokens alone."
+LEAST_SCRAPED_TOKENS = 40
+MOSTLY_TIMED = 0.9  # of the generated tokens
+LEAST_PROMPTS = 5  # With fewer, the first of a conversation weighs too much.
+LONG_PROMPT_TOKENS = 500
+LITTLE_REUSE = 0.2  # of the prompts' tokens
+TELLING_PROMPT_SHARE = 0.25  # of all that clients waited
+WAITED_SHARE = 0.5  # of a reading's time
 
 
 def total_counted(readings: Sequence[Reading]) -> Counted | None:
@@ -24,20 +33,47 @@ def progress_in(readings: Sequence[Reading]) -> list[PolledProgress]:
     return [reading.server.progress for reading in readings if reading.server and reading.server.progress]
 
 
-def timed_tokens(counted: Counted) -> int:
-    """Count the tokens that the time of generation covers. A server that counts first tokens times those apart."""
-    return max(0, (counted.generated_tokens or 0) - (counted.requests or 0))
+def timed_generation(counted: Counted) -> tuple[int, int | None]:
+    """Give the tokens that followed the requests' first ones, and their nanoseconds summed over the requests.
+
+    SGLang does not time the first 50 tokens of an answer that is not streamed. Then the whole requests' time tells.
+    """
+    tokens = max(0, (counted.generated_tokens or 0) - (counted.requests or 0))
+    if counted.request_ns and (counted.timed_generated_tokens or 0) < MOSTLY_TIMED * tokens:
+        return tokens, max(0, counted.request_ns - (counted.first_token_ns or 0))
+    return counted.timed_generated_tokens or tokens, counted.generation_ns
+
+
+def polls_caught_decoding(readings: Sequence[Reading]) -> bool:
+    """Tell whether the polls give a speed. A few tokens between scrapes are a worse guide than a server's own times."""
+    counts_live = any(reading.server and reading.server.counts_live for reading in readings)
+    return sum(each.decoded_tokens for each in progress_in(readings)) >= (LEAST_SCRAPED_TOKENS if counts_live else 1)
+
+
+def most_decoding_together(readings: Sequence[Reading]) -> int:
+    """Give the most requests that a server ran at once, if it sums their times. Otherwise give 1."""
+    servers = [reading.server for reading in readings if reading.server and reading.server.counts_live]
+    return max([1, *(server.running or 0 for server in servers)])
+
+
+def estimated_decode_ns(readings: Sequence[Reading], summed_ns: int) -> int:
+    """Estimate for how long any request generated, where answers were too short for the scrapes to time them.
+
+    That is the time of serving without the prompts'. Readings are coarse, so the requests' own sum bounds it.
+    """
+    without_prompts_ns = serving_ns(readings) - round((polled_prefill(readings).total_ms or 0) * 1e6)
+    return min(summed_ns, max(without_prompts_ns, summed_ns // most_decoding_together(readings)))
 
 
 def polled_decode(readings: Sequence[Reading]) -> Phase:
-    """Give the speed of all slots together. If no poll caught them decoding, the counters give that of one request."""
+    """Give the speed of all slots together. If no poll caught them decoding, the counters stand in."""
     progress = progress_in(readings)
     tokens = sum(each.decoded_tokens for each in progress)
     ns = sum(each.decode_ns for each in progress)
     size = sum(each.decode_bytes for each in progress)
-    if not tokens and (counted := total_counted(readings)):
-        tokens = timed_tokens(counted)
-        ns = counted.generation_ns or 0
+    if not polls_caught_decoding(readings) and (counted := total_counted(readings)):
+        tokens, summed_ns = timed_generation(counted)
+        ns = estimated_decode_ns(readings, summed_ns or 0)
     if not tokens or not ns:
         return Phase()
     positions = [each.position for each in progress if each.position is not None]
@@ -53,11 +89,17 @@ def polled_decode(readings: Sequence[Reading]) -> Phase:
     )
 
 
+def prompts_in_a_pass(readings: Sequence[Reading]) -> float:
+    """Tell how many times over a server's time for prompts holds each pass, since it is summed over the requests."""
+    progress = progress_in(readings)
+    return ratio(sum(each.waited_tokens for each in progress), sum(each.read_tokens for each in progress)) or 1
+
+
 def polled_prefill(readings: Sequence[Reading]) -> Phase:
     """Give the speed of prompts. The server's counters come first, since a poll sees only whole batches."""
     counted = total_counted(readings) or Counted()
-    tokens = counted.prompt_tokens
-    ns = counted.prompt_ns
+    tokens = counted.timed_prompt_tokens or counted.prompt_tokens
+    ns = round((counted.prompt_ns or 0) / prompts_in_a_pass(readings))
     if not tokens or not ns:
         tokens = sum(each.prefilled_tokens for each in progress_in(readings))
         ns = sum(each.prefill_ns for each in progress_in(readings))
@@ -109,7 +151,8 @@ def correct_by_counters(served: Serving, readings: Sequence[Reading]) -> None:
     served.drafted_tokens = counted.drafted_tokens
     served.accepted_tokens = counted.accepted_tokens
     if served.tpot_ms.mean is None:
-        served.tpot_ms.mean = ratio(counted.generation_ns, timed_tokens(counted), 1e-6)
+        tokens, ns = timed_generation(counted)
+        served.tpot_ms.mean = ratio(ns, tokens, 1e-6)
     served.output_tok_s = ratio(served.generated_tokens, serving_ns(readings), 1e9)
 
 
@@ -130,14 +173,37 @@ def has_lost_counts(readings: Sequence[Reading]) -> bool:
     return has_unread_work
 
 
+def note_on_little_reuse(counted: Counted) -> str | None:
+    """Point out long prompts that took much of the wait and found little in the cache.
+
+    Totals cannot tell new prompts from those that missed the cache, so this is no finding and books no seconds.
+    """
+    requests = counted.requests or 0
+    cached = counted.cached_tokens or 0
+    tokens = (counted.prompt_tokens or 0) + cached
+    if requests < LEAST_PROMPTS or tokens < LONG_PROMPT_TOKENS * requests or cached > LITTLE_REUSE * tokens:
+        return None
+    waited_ns = (counted.first_token_ns or 0) + (timed_generation(counted)[1] or 0)
+    if not counted.prompt_ns or counted.prompt_ns < TELLING_PROMPT_SHARE * waited_ns:
+        return None
+    return (
+        f"The prefix cache held {cached / tokens:.0%} of {requests:,} prompts of {tokens / requests:,.0f} tokens on "
+        f"average, and reading the rest took {counted.prompt_ns / 1e9:,.1f} s. The counters cannot tell whether they "
+        "were new. If they continue conversations, look for something that changes near their start, such as a clock, "
+        "and check that the cache is on and large enough."
+    )
+
+
 def polled_notes(header: Header, readings: Sequence[Reading]) -> list[str]:
     """Say what the figures of a polled server mean, where that is not what their names suggest."""
     counted = total_counted(readings)
     if counted is None or not counted.generated_tokens:
         return []
     notes = []
-    if counted.generation_ns and not any(each.decoded_tokens for each in progress_in(readings)):
-        notes.append("Decode is the speed of one request by the server's counters, and not the sum over its slots.")
+    if note := note_on_little_reuse(counted):
+        notes.append(note)
+    if all(timed_generation(counted)) and not polls_caught_decoding(readings):
+        notes.append(ESTIMATED_DECODE if most_decoding_together(readings) > 1 else DECODE_OF_ONE)
     if uses_ggml(header.engine.name):
         notes.append("llama-server may round its counters to six digits, so totals are exact only below a million.")
         if counted.cached_tokens is None:
@@ -150,5 +216,7 @@ def is_serving(reading: Reading) -> bool:
     server = reading.server
     if server is None:
         return False
+    if server.counts_live and server.clients and server.clients.waited_ns > WAITED_SHARE * reading.since_ns:
+        return True  # No counter moves while a prompt is read, so only its client shows that.
     has_ended_one = server.progress and server.progress.ended_requests
     return bool(server.running or has_ended_one or (server.counted and server.counted.generated_tokens))

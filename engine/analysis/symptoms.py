@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from llmtop.engine.adapters.ollama import ADAPTER as OLLAMA
-from llmtop.engine.analysis.polled import total_counted
+from llmtop.engine.analysis.polled import is_serving, total_counted
 from llmtop.engine.analysis.report_format import Report, Symptoms
 from llmtop.engine.analysis.serving import latest_of_each
 from llmtop.engine.analysis.totals import known_sum, ratio
@@ -36,6 +36,8 @@ def is_busy(reading: Reading) -> bool:
         return False
     if reading.server and reading.server.running:
         return True
+    if reading.server and reading.server.counts_live:  # SGLang keeps a core busy while it waits for requests.
+        return is_serving(reading)
     if not reading.process or not reading.since_ns:
         return False
     # A process may be at work for all the time between two polls that find it idle.

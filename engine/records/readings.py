@@ -79,6 +79,9 @@ class Counted(Struct, omit_defaults=True, kw_only=True, gc=False):
     generation_ns: Count | None = None  # summed over the requests, as are the next two
     first_token_ns: Count | None = None
     queue_ns: Count | None = None
+    timed_prompt_tokens: Count | None = None  # that `prompt_ns` covers, if the two do not grow with `prompt_tokens`
+    timed_generated_tokens: Count | None = None  # likewise for `generation_ns`
+    request_ns: Count | None = None  # from arrival to end, if `generation_ns` may leave tokens out
 
 
 class PolledProgress(Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -95,6 +98,8 @@ class PolledProgress(Struct, omit_defaults=True, kw_only=True, gc=False):
     ended_requests: Count = 0
     cancelled_tokens: Count = 0  # of those that were cancelled, in a build whose counters leave them out
     earlier_tokens: Count = 0  # that those requests had generated before the watch began
+    read_tokens: Count = 0  # of prompts, by a server that times each request, however many share a pass
+    waited_tokens: Count = 0  # the same, with each counted once for every prompt in its pass
 
 
 class ClientWaits(Struct, omit_defaults=True, kw_only=True, gc=False):
@@ -126,6 +131,9 @@ class ServerCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
     slots: Count | None = None
     connections: Count | None = None  # that clients hold open, without llmtop's
     cache_use: float | None = None  # the share of the KV cache that is filled
+    counts_live: bool = (
+        False  # Its counters grow with each pass, so they tell when it works, and its CPU load does not.
+    )
     counted: Counted | None = None
     progress: PolledProgress | None = None
     clients: ClientWaits | None = None

@@ -14,6 +14,9 @@ LARGEST_COUNT = 1 << 62
 LARGEST_SAMPLE = 1e15
 # SGLang's ranks that share a batch can each report it.
 RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
+# These labels tell the metrics of one name apart, which are then called NAME/VALUE.
+KIND_LABELS = ("mode", "stage", "source", "le")
+SIZES_OF_PASSES = "iteration_tokens_total_bucket"  # vLLM's histogram of the tokens in a pass
 Series = frozenset[tuple[str, str]]  # the labels of a sample
 
 
@@ -26,6 +29,7 @@ class Scrape(NamedTuple):
     cache_use: float | None
     model: str | None
     decoded: float | None = None
+    passes_up_to: Mapping[float, float] = {}  # how many passes held at most so many tokens
 
 
 def has_metrics(body: bytes, names: MetricNames) -> bool:
@@ -34,19 +38,19 @@ def has_metrics(body: bytes, names: MetricNames) -> bool:
 
 
 def place_of(name: str, labels: Mapping[str, str]) -> tuple[str, Series]:
-    """Give a sample's metric, with its mode if it has one, and the labels that set it apart from others to add."""
+    """Give a sample's metric, with its kind if it has one, and the labels that set it apart from others to add."""
     repeats = set(RANK_LABELS)
     if name.endswith("_reqs"):  # SGLang gives these for each priority, and again for all together.
         repeats.add("priority")
     series = frozenset((label, value) for label, value in labels.items() if label not in repeats)
-    return (f"{name}/{labels['mode']}" if "mode" in labels else name), series
+    return "/".join([name, *(labels[label] for label in KIND_LABELS if label in labels)]), series
 
 
 def read_samples(body: bytes, prefix: str) -> tuple[dict[str, dict[Series, float]], str | None]:
     """Give the value of each series by its metric's name, and the model that the labels name."""
-    # Without the comments, each sample keeps its own name. Histograms' buckets are most of the text, and not needed.
+    # Without the comments, each sample keeps its own name. Histograms' buckets are most of the text, and few matter.
     lines = [line for line in body.decode(errors="replace").splitlines() if line.startswith(prefix)]
-    wanted = "\n".join(line for line in lines if "_bucket{" not in line)
+    wanted = "\n".join(line for line in lines if "_bucket{" not in line or SIZES_OF_PASSES in line)
     values: dict[str, dict[Series, float]] = defaultdict(dict)
     model = None
     for family in text_string_to_metric_families(wanted):
@@ -58,10 +62,17 @@ def read_samples(body: bytes, prefix: str) -> tuple[dict[str, dict[Series, float
     return values, model
 
 
+def passes_by_size(values: Mapping[str, Mapping[Series, float]]) -> dict[float, float]:
+    """Give the histogram of the passes' sizes by its bounds, if the server has one."""
+    buckets = {name: series for name, series in values.items() if name.startswith(f"{SIZES_OF_PASSES}/")}
+    return {float(name.rpartition("/")[2]): sum(series.values()) for name, series in buckets.items()}
+
+
 def parse_metrics(body: bytes, names: MetricNames) -> Scrape | None:
     """Sum each metric over its labels. Give None for text that holds none of this server's metrics."""
     try:
         values, model = read_samples(body, names.prefix)
+        passes_up_to = passes_by_size(values)
     except (ValueError, IndexError):
         return None
     if not values:
@@ -81,6 +92,7 @@ def parse_metrics(body: bytes, names: MetricNames) -> Scrape | None:
         cache_use=max(first_of(names.cache_use), default=None),
         model=model,
         decoded=sum(decoded) if decoded else None,
+        passes_up_to=passes_up_to,
     )
 
 
@@ -108,7 +120,7 @@ class CounterGrowth:
 
     def take(self) -> Counted | None:
         """Give the growth since the last call."""
-        grown = self.grown
+        grown = {field: value for field, value in self.grown.items() if field in Counted.__struct_fields__}
         self.grown = {}
         if not grown:
             return None

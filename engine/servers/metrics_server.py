@@ -7,11 +7,12 @@ from llmtop.engine.adapters.adapter import Adapter
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.descriptions import EngineInfo, ModelInfo
 from llmtop.engine.records.header import ModelLoaded
-from llmtop.engine.records.readings import PolledProgress, ServerCounters
+from llmtop.engine.records.readings import ServerCounters
 from llmtop.engine.records.recording import Record
 from llmtop.engine.servers.commands import CommandLine
 from llmtop.engine.servers.http import Client, Unanswered
 from llmtop.engine.servers.metrics import CounterGrowth, Scrape, parse_metrics
+from llmtop.engine.servers.metrics_progress import ProgressMeter
 from llmtop.engine.servers.models import LONGEST_NAME, OutsideModel
 from llmtop.engine.servers.polling import InFlight, Numbering
 
@@ -43,7 +44,7 @@ class MetricsPoller:
         self.model: OutsideModel | None = None
         self.loaded: ModelLoaded | None = None
         self.latest: Poll | None = None
-        self.progress = PolledProgress()
+        self.progress = ProgressMeter()
 
     def ask(self) -> Poll:
         """Scrape /metrics once. This runs on the poll's own thread."""
@@ -61,15 +62,15 @@ class MetricsPoller:
         """Scrape the server, and give a record if it names another model than before."""
         self.in_flight.begin(self.ask)
         poll = self.in_flight.result(seconds)
-        if poll is None:
-            return []
-        before = self.latest
+        return [] if poll is None else self.take(poll)
+
+    def take(self, poll: Poll) -> list[Record]:
+        """Take in one answer."""
         self.latest = poll
         if poll.scrape is None:
             return []
         self.growth.add(poll.scrape.counters)
-        if before and before.scrape:
-            self.measure(before.scrape, poll.scrape, poll.at_ns - before.at_ns)
+        self.progress.add(poll.scrape, poll.at_ns)
         name = (poll.scrape.model or self.kind)[:LONGEST_NAME]
         if self.loaded and self.loaded.description.name == name:
             return []
@@ -86,28 +87,13 @@ class MetricsPoller:
         """Scrape twice, since the first answer may be to an earlier question, and so lack the last tokens."""
         return self.poll(is_at_work=True, seconds=seconds) + self.poll(is_at_work=True, seconds=seconds)
 
-    def measure(self, then: Scrape, now: Scrape, ns: int) -> None:
-        """A speed comes only from the time between two scrapes that both saw requests running."""
-        if then.decoded is None or now.decoded is None or now.decoded < then.decoded:
-            return
-        if not then.running or not now.running:
-            return
-        tokens = now.decoded - then.decoded
-        grown = {name: total - then.counters.get(name, 0) for name, total in now.counters.items()}
-        if grown.get("generation_ns", 0) > 0 and self.names.decoded == self.names.counters["generated_tokens"]:
-            # These gaps between tokens leave out the time for prompts. They are seconds, summed over the requests.
-            tokens -= grown.get("requests", 0)
-            ns = min(ns, round(1e9 * grown["generation_ns"] / ((then.running + now.running) / 2)))
-        self.progress.decoded_tokens += max(0, round(tokens))
-        self.progress.decode_ns += ns
-
     def counters(self) -> ServerCounters:
         """Give the server's state, and its work since the last call."""
-        progress = self.progress
-        self.progress = PolledProgress()
-        counters = ServerCounters(counted=self.growth.take(), progress=progress if progress.decode_ns else None)
+        counters = ServerCounters(counts_live=True, counted=self.growth.take(), progress=self.progress.take())
         if self.latest and (scrape := self.latest.scrape):
             counters.running = scrape.running
+            if self.progress.is_advancing:  # SGLang updates its gauge only once in 40 passes.
+                counters.running = max(1, scrape.running or 0)
             counters.queued = scrape.queued
             counters.cache_use = scrape.cache_use
         elif self.latest:
