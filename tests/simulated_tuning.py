@@ -12,6 +12,7 @@ from llmtop.engine.bench.load.traffic import Level
 from llmtop.engine.bench.tune import axes, runner, search, usage
 from llmtop.engine.bench.tune.measuring import Goal, Meter, Score
 from llmtop.engine.bench.tune.plan import TuningPlan
+from llmtop.engine.bench.tune.price import Sample
 from llmtop.engine.bench.tune.server import TooSlow
 from llmtop.engine.common.progress import silent
 from llmtop.engine.servers.llama_server import Defaults, Props
@@ -52,6 +53,7 @@ def report_with(findings):
         settings=SimpleNamespace(threads=None, flash_attention=None),
         model=SimpleNamespace(layers=None, experts=None),
         symptoms=None,
+        prefill=SimpleNamespace(tok_s=None),
         measured_phases=dict,
     )
 
@@ -59,6 +61,7 @@ def report_with(findings):
 def tune(
     speed_of, *, command=COMMAND, budget=300, tried=None, kept=(), answer_of=lambda _: ANSWER, slowest=0,
     clients=1, findings=(), noise=lambda _: 1, objective="decode", seconds_of=lambda _: 2,
+    price_of=lambda _: Sample(100, 10, 500),
 ):  # fmt: skip
     """Tunes a server whose speed is `speed_of(its flags as a line)`. Without noise, a run takes 2 s by default."""
     clock = SimpleNamespace(now=0.0)
@@ -90,8 +93,9 @@ def tune(
         patch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: clock.now))
         patch.setattr(runner, "trial_server", trial_server)
         patch.setattr(runner, "ask_for_answers", lambda server, _: [answer_of(server.line)])
+        patch.setattr(runner, "take_sample", lambda _, server, *__: price_of(server.line))
         patch.setattr(runner, "probe_variables", lambda *_: {})
-        patch.setattr(runner, "profiled", lambda _: nullcontext(session))
+        patch.setattr(runner, "watched", lambda _: nullcontext(session))
         patch.setattr(runner, "build_report", report_with)
         goal = Goal(objective, Level(concurrency=clients), requests=clients, prompt_tokens=8, output_tokens=4)
         return search.tune(TuningPlan(command, goal, budget, tried or {}, kept), silent)

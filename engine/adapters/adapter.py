@@ -16,7 +16,7 @@ class MetricNames(NamedTuple):
     """What a server calls its metrics, without their prefix. Of several names for a thing, the first found counts."""
 
     prefix: str
-    counters: Mapping[str, tuple[str, ...]]  # by the field of `Counted`; those of times are in seconds
+    counters: Mapping[str, tuple[str, ...]]  # by a field of `Counted`, or a name in metrics_progress.py; in seconds
     running: tuple[str, ...]
     queued: tuple[str, ...]
     cache_use: tuple[str, ...] = ()

@@ -138,6 +138,7 @@ class Ledger:
 
     def __init__(self, stream: Recording) -> None:
         self.header = stream.header
+        self.counted = total_counted(stream.readings)
         self.requests = latest_of_each(stream.requests)
         self.sums = LedgerSums()
         for earlier in stream.earlier.requests.values():

@@ -111,6 +111,8 @@ def polled_roofline(header: Header, decode: Phase) -> Roofline:
     roof = Roofline(gb_s=decode.gb_s, grade_thresholds=GRADES)
     if header.engine.device:
         roof.note = "The server uses a GPU, to which the processor's roofs do not apply."
+    elif header.engine.may_use_gpu:
+        roof.note = "Whether the server uses a GPU cannot be seen, so its limit is not known."
     elif decode.gb_s and decode.tok_s and header.peaks:
         roof.peak_gb_s = header.peaks.gb_s
         roof.efficiency = decode.gb_s / header.peaks.gb_s
@@ -200,8 +202,6 @@ def polled_notes(header: Header, readings: Sequence[Reading]) -> list[str]:
     if counted is None or not counted.generated_tokens:
         return []
     notes = []
-    if note := note_on_little_reuse(counted):
-        notes.append(note)
     if all(timed_generation(counted)) and not polls_caught_decoding(readings):
         notes.append(ESTIMATED_DECODE if most_decoding_together(readings) > 1 else DECODE_OF_ONE)
     if uses_ggml(header.engine.name):

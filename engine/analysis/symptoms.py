@@ -53,7 +53,8 @@ def measure_scheduling(symptoms: Symptoms, busy: Sequence[Reading]) -> None:
         return
     wait_ns = sum(sample.wait_ns for sample in samples)
     symptoms.busy_threads = statistics.median_high(sample.busy_threads for sample in samples)
-    symptoms.wait_share = wait_ns / max(1, wait_ns + sum(sample.run_ns for sample in samples))
+    ready_ns = wait_ns + sum(sample.run_ns for sample in samples)
+    symptoms.wait_share = wait_ns / ready_ns if ready_ns else None  # Only Linux tells.
     symptoms.throttled_s = sum(sample.throttled_ns for sample in samples) / 1e9
     symptoms.allowed_cores = samples[-1].allowed_cores
     symptoms.quota_cores = samples[-1].quota_cores

@@ -3,6 +3,7 @@
 from llmtop.engine.adapters import BY_ENGINE
 from llmtop.engine.analysis.findings.case import Case
 from llmtop.engine.analysis.findings.model import DEEP_ATTENTION_SHARE
+from llmtop.engine.analysis.polled import note_on_little_reuse
 from llmtop.engine.analysis.report_format import Report, Waits
 from llmtop.engine.analysis.wording import in_seconds
 from llmtop.engine.common.settings import UNKNOWN_ROLE
@@ -104,6 +105,8 @@ def conclusion(case: Case) -> list[str]:
     if report.incidents:
         worst = max(report.incidents, key=lambda incident: incident.seconds)
         return [f"For a while it was {worst.slowdown:.1f} times slower than usual, and llmtop found no cause."]
+    if ledger.counted and not ledger.requests and (little_reuse := note_on_little_reuse(ledger.counted)):
+        return [speed, little_reuse]
     if unseen := unseen_things(case):
         return [speed, f"llmtop cannot see {', or '.join(unseen)}.", how_to_see_more(report)]
     idle_share = ledger.share(ledger.of("load", "queue", "reread", "stalled", "unseen"))

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from llmtop.engine.analysis.intervals import Verdict
-from llmtop.engine.analysis.report_format import Latency
+from llmtop.engine.analysis.report_format import Finding, Latency, Waits
 from llmtop.engine.records.descriptions import Machine
 
 Phase = Literal["decode", "prefill", "transcription"]
@@ -131,6 +131,14 @@ class Sweep(Struct):
     explanation: str
 
 
+class ServerView(Struct, kw_only=True):
+    """Why a server took its time under all loads of a test, as the report on its recording says."""
+
+    verdict: str
+    waits: Waits | None
+    findings: list[Finding]
+
+
 class Benchmark(Struct, kw_only=True):
     """A whole benchmark, with a row in `results` for each cell."""
 
@@ -148,6 +156,7 @@ class Benchmark(Struct, kw_only=True):
     leaders: list[Leader] = []
     failed_requests: bool = False  # whether server B failed the gate by failing more requests than A
     outcome: Literal["passed", "failed", "undecided"] | None = None  # of the gate
+    server: ServerView | None = None  # with --record
 
     def judge(self, gate: Gate | None, prefill_gate: Gate | None) -> None:
         """Takes the verdicts on the phases, and concludes from them and from `failed_requests`."""

@@ -13,6 +13,7 @@ from llmtop.engine.bench.benchmark_format import Latencies, Result
 from llmtop.engine.bench.cells import deviation, known
 from llmtop.engine.bench.load.endpoint import Endpoint
 from llmtop.engine.bench.load.jobs import Job
+from llmtop.engine.bench.load.replay import Replay
 from llmtop.engine.bench.load.streaming import WHOLE_PROMPT_SHARE, Exchange
 from llmtop.engine.bench.load.traffic import Level, Traffic
 
@@ -82,6 +83,12 @@ def prefill_speed(rounds: Sequence[Traffic]) -> float | None:
     return ratio(tokens, sum(each.ttft_ms or 0 for each in timed), 1000)
 
 
+def answers_per_wait(rounds: Sequence[Traffic]) -> float | None:
+    """Give the answers ÷ the seconds that clients waited. A request that failed was a wait for nothing."""
+    waited_ms = sum(exchange.request_ms for traffic in rounds for exchange in traffic.exchanges)
+    return ratio(len(answered(rounds)), waited_ms, 1000)
+
+
 def first_token_speed(rounds: Sequence[Traffic]) -> float | None:
     """Give 1 ÷ the mean TTFT. Unlike the speed of prefill, it needs no count of cached tokens, which some lack."""
     return ratio(1000, latency(each.ttft_ms for each in answered(rounds) if each.ttft_ms).mean)
@@ -115,6 +122,7 @@ class ServerCell:
     jobs: Iterator[Job]
     prefix: str = ""
     rounds: list[Traffic] = field(default_factory=list)
+    replay: Replay | None = None  # in place of the jobs; the level is then its number of users
 
     @property
     def load(self) -> tuple[Level, int, int | None]:
@@ -150,7 +158,7 @@ class ServerCell:
         lengths = [each.prompt_tokens for each in good if each.prompt_tokens is not None]
         cached = [each.cached_tokens for each in good if each.cached_tokens is not None]
         # Without a count of cached tokens, a shared prefix would pass for work that was done.
-        prefill_rounds = self.rounds if cached or not self.depth else []
+        prefill_rounds = self.rounds if cached or not (self.depth or self.replay) else []
         prefill = [speed for speed in speeds_by_round(prefill_speed, prefill_rounds) if speed]
         latencies = latencies_of(good)
         return Result(

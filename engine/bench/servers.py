@@ -1,25 +1,31 @@
 """`bench URL`: sends loads to servers, in interleaved rounds."""
 
 import math
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from itertools import cycle, product
+from pathlib import Path
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from llmtop.engine.bench.benchmark_format import Benchmark
+from llmtop.engine.analysis.report import build_report
+from llmtop.engine.bench.benchmark_format import Benchmark, ServerView
 from llmtop.engine.bench.experiment import Experiment, in_random_order
 from llmtop.engine.bench.load.endpoint import Endpoint
 from llmtop.engine.bench.load.jobs import Job
 from llmtop.engine.bench.load.prompts import Prompts
+from llmtop.engine.bench.load.replay import Replay, measure_costs
+from llmtop.engine.bench.load.shape import Shape
 from llmtop.engine.bench.load.traffic import Level, calibrate, send_traffic
 from llmtop.engine.bench.server_capacity import capacities
 from llmtop.engine.bench.server_cells import Limits, ServerCell, output_speed
 from llmtop.engine.bench.server_comparison import grouped_by_load, is_gate_decided, judge, server_leaders, speed_ratio
 from llmtop.engine.bench.server_warnings import warnings_about
+from llmtop.engine.bench.watched import watched
 from llmtop.engine.common.errors import EngineError
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.machine.facts import this_machine
+from llmtop.engine.watch.attach import AttachSpec
 
 LEAST_REQUESTS = 8
 REQUESTS_PER_CLIENT = 4
@@ -43,6 +49,8 @@ class LoadPlan(NamedTuple):
     timeout: float
     threshold: float | None = None  # of the gate
     budget_s: float = 0  # after which no round is added
+    shape: Shape | None = None  # of recorded traffic, which is sent in place of made-up prompts
+    record: Path | None = None  # The server is watched, and this is its recording.
 
     @property
     def rounds(self) -> int:
@@ -72,6 +80,13 @@ def make_cells(plan: LoadPlan, progress: Progress, warnings: list[str]) -> list[
     """Measure each server's tokenizer, and make a cell for each of its loads."""
     cells = []
     for letter, endpoint in zip(ascii_uppercase, plan.endpoints, strict=False):
+        if plan.shape:
+            progress(f"Measuring the prompts of {endpoint.url}", 0, 0)
+            replay = Replay(plan.shape, measure_costs(endpoint, plan.timeout))
+            for level in plan.levels:
+                requests = len(plan.shape.played) * (level.concurrency or 1)
+                cells.append(ServerCell(letter, endpoint, level, 0, None, requests, iter(()), replay=replay))
+            continue
         if plan.jobs:
             jobs = cycle(plan.jobs)
             for level in plan.levels:
@@ -131,8 +146,11 @@ def run_rounds(cells: list[ServerCell], plan: LoadPlan, progress: Progress) -> N
     ):
         for alike in grouped_by_load(cells):
             for cell in in_random_order(alike):
-                warm_up(cell, plan)
-                traffic = send_traffic(cell.endpoint, cell.jobs, cell.level, cell.requests, plan.timeout, count)
+                if cell.replay:  # Measuring its prompts has warmed the server up.
+                    traffic = cell.replay.send(cell.endpoint, cell.level.concurrency or 1, plan.timeout, count)
+                else:
+                    warm_up(cell, plan)
+                    traffic = send_traffic(cell.endpoint, cell.jobs, cell.level, cell.requests, plan.timeout, count)
                 cell.rounds.append(traffic)
                 if traffic.was_interrupted:
                     raise KeyboardInterrupt
@@ -149,16 +167,31 @@ def hand_back_models(plan: LoadPlan, warnings: list[str]) -> None:
                 warnings += loan.hand_back()
 
 
+@contextmanager
+def explained(benchmark: Benchmark, plan: LoadPlan, warnings: list[str]) -> Iterator[None]:
+    """Watch and record the server for as long as the block lasts, and then say why its clients waited."""
+    (endpoint,) = plan.endpoints
+    with watched(AttachSpec(endpoint.url, endpoint.key, plan.record)) as session:
+        yield
+    if session.error:
+        warnings.append(f"The server could not be watched: {session.error}")
+    if session.header:
+        report = build_report(session.recording())
+        benchmark.server = ServerView(verdict=report.verdict or "", waits=report.waits, findings=report.findings)
+        warnings += [notice for notice in session.notices if notice not in session.header.engine.notes]
+
+
 def run_load_test(plan: LoadPlan, progress: Progress) -> Benchmark:
     """Measure every cell. Ctrl-C keeps the requests that had ended."""
-    warnings: list[str] = []
+    warnings = list(plan.shape.notes) if plan.shape else []
     benchmark = Benchmark(results=[], machine=this_machine())
     try:
         cells = make_cells(plan, progress, warnings)
-        try:
-            run_rounds(cells, plan, progress)
-        except KeyboardInterrupt:
-            benchmark.interrupted = True
+        with explained(benchmark, plan, warnings) if plan.record else nullcontext():
+            try:
+                run_rounds(cells, plan, progress)
+            except KeyboardInterrupt:
+                benchmark.interrupted = True
     finally:
         hand_back_models(plan, warnings)
     for cell in cells:

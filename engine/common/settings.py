@@ -20,7 +20,15 @@ MAX_BATCH = 1 << 14
 MAX_TOP = 1000
 MAX_PROMPT_BYTES = 16 << 20
 MAX_RUNS = 1_000_000
-EMBEDDING_FLAGS = ("--embedding", "--embeddings", "--rerank", "--reranking")  # of a server that generates no text
+# of a server that generates no text
+EMBEDDING_FLAGS = (
+    "--embedding",
+    "--embeddings",
+    "--rerank",
+    "--reranking",
+    "LLAMA_ARG_EMBEDDINGS",
+    "LLAMA_ARG_RERANKING",
+)
 UNKNOWN_ROLE = "unknown"  # of a graph whose weights have no names, so that nothing tells what it computes
 MAX_STREAMS = 500 if sys.platform == "win32" else 4096  # of a load test; Windows waits for at most 512 sockets at once
 ALL_LAYERS = -1

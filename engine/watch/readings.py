@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from llmtop.engine.adapters.ollama import SERIAL_ARCHITECTURES
 from llmtop.engine.analysis.totals import known_sum
 from llmtop.engine.meters.devices import DeviceMeter
 from llmtop.engine.probe.memory import total_bytes
@@ -20,6 +21,7 @@ from llmtop.engine.records.readings import (
 from llmtop.engine.records.steps import Step
 from llmtop.engine.servers.commands import CommandLine
 from llmtop.engine.servers.connections import ClientWatch, clients_of
+from llmtop.engine.servers.containers import published_ports
 from llmtop.engine.servers.meters import ServerMeters
 from llmtop.engine.servers.models import number_flag
 from llmtop.engine.servers.ollama import Resident
@@ -74,6 +76,7 @@ class ReadingTaker:
         self.has_had_steps = False  # since the latest reading
         self.pace = Pace()  # likewise
         self.clients = ClientWatch()
+        self.sees_clients = True
         self.slots: int | None = None  # as of the latest reading
 
     def note_step(self, step: Step) -> None:
@@ -101,7 +104,11 @@ class ReadingTaker:
         server = self.runners.server
         if server.pid and server.url and (port := urlsplit(server.url).port):
             with suppress(OSError):
-                self.clients.look(clients_of(port), self.numbering.now_ns(), self.slots)
+                clients = clients_of(port)
+                # Where the kernel forwards a container's port, this machine has no socket for those connections.
+                inside = count_connections(server.pid, port) if published_ports(server.pid) else None
+                self.sees_clients = self.sees_clients and not (inside and inside > 1 and not clients)
+                self.clients.look(clients, self.numbering.now_ns(), self.slots)
 
     def ollama_slots(self) -> int | None:
         """Give the slots of each of Ollama's models. They are read each time, since a restart may change them."""
@@ -146,7 +153,8 @@ class ReadingTaker:
         if counters.queued is None:
             counters.connections = self.count_clients(is_poll_pending=counters.state == "unanswering")
         self.slots = counters.slots
-        counters.clients = self.clients.take()
+        waits = self.clients.take()
+        counters.clients = waits if self.sees_clients else None
         if counters.clients and runners.server.api != "ollama":  # Other servers send a head before the first token.
             counters.clients.streams = counters.clients.first_byte_ns = 0
         return counters
@@ -156,7 +164,8 @@ class ReadingTaker:
         counters.queued = None  # Requests wait in Ollama, so its runners see no queue.
         if counters.slots is None and (slots := self.ollama_slots()):
             at_work = [runner for runner in self.runners.by_key.values() if runner.is_at_work]
-            counters.slots = slots * max(1, len(at_work))
+            is_serial = busiest and busiest.loaded and busiest.loaded.description.architecture in SERIAL_ARCHITECTURES
+            counters.slots = (1 if is_serial else slots) * max(1, len(at_work))
         if busiest and busiest.is_new and not busiest.loaded and not self.probes:
             counters.state = "loading"
 

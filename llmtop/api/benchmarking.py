@@ -21,6 +21,7 @@ __all__ = ["Benchmark", "bench"]
 
 COMMON_OPTIONS = (
     "context", "kernels", "trace_every", "tokens", "warmup", "runs", "audio", "language", "prompt", "skip_memory_check",
+    "record",
 )  # fmt: skip
 
 
@@ -51,6 +52,8 @@ class BenchOptions(TypedDict, total=False):
     rate: float | Sequence[float]
     requests: int
     prompts: FilePath
+    like: FilePath
+    record: FilePath
     max_ttft: float
     max_tpot: float
 
@@ -108,7 +111,8 @@ def bench(
             `gpu_layers` and `delay` each take a value or a list, and every combination becomes a cell. `runs`,
             `tokens`, `warmup`, `context`, `kernels`, `trace_every`, `audio`, `language`, `prompt` and
             `skip_memory_check` take one value. For URLs, `concurrency` and `rate` take a value or a list, and
-            `requests`, `prompts`, `max_ttft` and `max_tpot` one value. Each means what the flag of that name does.
+            `requests`, `prompts`, `like`, `record`, `max_ttft` and `max_tpot` one value. Each means what the flag of
+            that name does.
 
     Returns:
         The fields of `llmtop bench --format json`. A cell that failed has its cause in `error`.

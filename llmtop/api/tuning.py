@@ -18,7 +18,7 @@ __all__ = ["Tuning", "tune"]
 def tune(
     command: Command,
     *,
-    objective: str = "decode",
+    objective: str | None = None,
     budget: float = DEFAULT_BUDGET,
     tries: Mapping[str, Sequence[str | int]] | None = None,
     keep: Sequence[str] = (),
@@ -27,6 +27,7 @@ def tune(
     rate: float | None = None,
     requests: int | None = None,
     prompts: FilePath | None = None,
+    like: FilePath | None = None,
     max_ttft: float | None = None,
     max_tpot: float | None = None,
     prompt_tokens: int | str | None = None,
@@ -37,7 +38,8 @@ def tune(
 
     Args:
         command: The server's words, such as `["llama-server", "-m", "model.gguf"]`.
-        objective: What to make faster: "decode", "prefill" or "throughput". It is the flag `--for`.
+        objective: What to make faster: "decode", "prefill", "throughput" or "wait". It is the flag `--for`. The
+            default is "decode", or "wait" with `like`.
         budget: The seconds that the search may take.
         tries: More values to search, by flag, such as `{"-ctk": ["q8_0", "f16"]}`. It is the flag `--try`.
         keep: The flags to leave as they are, such as `["-t"]`.
@@ -46,6 +48,7 @@ def tune(
         rate: Requests a second, in place of `concurrency`.
         requests: The number of requests in each round.
         prompts: A JSON Lines file of your own prompts.
+        like: A recording, whose traffic is sent with made-up words. `concurrency` then multiplies it.
         max_ttft: The longest time to the first token that is good, in milliseconds.
         max_tpot: The longest time per output token that is good, in milliseconds.
         prompt_tokens: The length of each prompt. The default depends on the objective.

@@ -19,6 +19,7 @@ from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest
 from llmtop.output.terminal import progress_bar, warn
 from llmtop.requests import RunOptions
+from llmtop.shell_words import as_argument
 
 if TYPE_CHECKING:
     from llmtop.engine.bench.benchmark_format import Benchmark
@@ -52,7 +53,7 @@ def bench_servers(comparison: Comparison, output: Output) -> int:
     from llmtop.exports.bench_gate import failures_in_words
     from llmtop.exports.load import csv_rows, document
 
-    output.refuse_to_overwrite(comparison.traffic.prompts)
+    output.refuse_to_overwrite(comparison.traffic.prompts, comparison.traffic.like, comparison.run.record)
     plan = make_plan(comparison)
     with progress_bar() as progress:
         result = run_load_test(plan, progress)
@@ -62,7 +63,9 @@ def bench_servers(comparison: Comparison, output: Output) -> int:
     cause = next((row.error for row in result.results if row.error), "no answer").rstrip(".")
     if not any(row.runs for row in result.results):
         raise EngineError(f"Every request failed: {cause}.")
-    if comparison.threshold is None:
+    if comparison.threshold is None and comparison.run.record:
+        suggest(output, "see the server's whole report", "profile", as_argument(comparison.run.record))
+    elif comparison.threshold is None:
         suggest(output, "watch the server while it works", "attach", plan.endpoints[0].url)
     elif result.gate is None:
         if not all(row.runs for row in result.results):
@@ -111,6 +114,7 @@ def bench_models(comparison: Comparison, output: Output) -> int:
     "language",
     *PROMPT_TEXT,
     "skip_memory_check",
+    "record",
 )
 @group("options", dict, BENCH_OPTIONS)
 @click.option("--fail-on-regression", "gate", type=Number(0, 1000), metavar="PERCENT", help="Exit 1 if B is slower.")
@@ -142,6 +146,7 @@ def bench(
       llmtop bench model.gguf --llama-bench ./llama-bench --ollama-model smollm2
       llmtop bench model.gguf --library old/bin,new/bin --fail-on-regression 5
       llmtop bench http://127.0.0.1:8080 --concurrency 1,2,4,8 --max-ttft 1000
+      llmtop bench http://127.0.0.1:8080 --like agent.json --concurrency 1,2,4 --record load.json
     """
     threshold = None if gate is None else gate / 100
     comparison = Comparison([*models, *named_models], axes, run, traffic, threshold, api_key, **options)

@@ -54,6 +54,8 @@ class Comparison(NamedTuple):
             flags.append("--served-model")
         if self.api_key:
             flags.append("--api-key")
+        if self.run.record:
+            flags.append("--record")
         if flags and not urls:
             raise InputError(f"{flags[0]} is for a server. Give its URL, or leave that out.")
         if not self.models and (self.binaries or not self.ollama_models):  # Only Ollama brings models of its own.

@@ -4,11 +4,14 @@ from llmtop.commands.bench_request import Comparison
 from llmtop.engine.bench.experiment import Experiment
 from llmtop.engine.bench.load.endpoint import find_endpoint
 from llmtop.engine.bench.load.own_prompts import read_jobs
+from llmtop.engine.bench.load.shape import shape_of
 from llmtop.engine.bench.server_cells import Limits
 from llmtop.engine.bench.servers import LoadPlan
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.servers.http import base_url
 from llmtop.engine.servers.keys import api_keys_for
+from llmtop.output.terminal import warn
+from llmtop.recordings import read
 from llmtop.requests import flag_of
 
 DEFAULT_PROMPT_TOKENS = 128
@@ -18,7 +21,7 @@ LEAST_GATE_ROUNDS = 3  # with --budget
 MOST_SERVERS = 26  # Each is named by a letter.
 MOST_CELLS = 1024
 LOAD_AXES = ("prompt_tokens", "depth")
-LOAD_FLAGS = ("--tokens", "--runs", "--warmup")
+LOAD_FLAGS = ("--tokens", "--runs", "--warmup", "--record")
 
 
 def refuse_what_cannot_apply(options: Comparison) -> None:
@@ -32,6 +35,12 @@ def refuse_what_cannot_apply(options: Comparison) -> None:
         raise InputError("With servers, --budget is for --fail-on-regression. Add that, or leave it out.")
     if run.load.tokens == 0:
         raise InputError("A benchmark needs tokens to decode. Give -n 1 or more.")
+    if options.traffic.like and (axes or run.load.tokens):
+        raise InputError("--like gives the lengths, so --prompt-tokens, --depth and -n cannot.")
+    if run.record and len(urls) > 1:
+        raise InputError("--record watches one server. Give one URL, or watch each with llmtop attach --record.")
+    if run.record and options.traffic.like and run.record.resolve() == options.traffic.like.expanduser().resolve():
+        raise InputError(f"--record would replace {run.record}, which --like reads. Give it another name.")
     if len(urls) > MOST_SERVERS:
         raise InputError(f"At most {MOST_SERVERS} servers can be compared. Give fewer.")
     if options.threshold is not None and len(urls) != 2:
@@ -57,6 +66,7 @@ def make_plan(options: Comparison) -> LoadPlan:
         raise InputError(f"That makes more than {MOST_CELLS:,} cells. Give shorter lists.")
     tokens = run.load.tokens or DEFAULT_OUTPUT_TOKENS
     jobs = read_jobs(traffic.prompts, tokens) if traffic.prompts else []
+    shape = shape_of(read(traffic.like, warn)) if traffic.like else None
     keys = api_keys_for([base_url(url) for url in urls], options.api_key)
     models: list[str | None] = [*options.served_models] if options.served_models else [None]
     rounds = run.load.runs or (ROUNDS_OF_A_COMPARISON if len(urls) > 1 else 1)
@@ -77,4 +87,6 @@ def make_plan(options: Comparison) -> LoadPlan:
         timeout=options.timeout,
         threshold=options.threshold,
         budget_s=options.budget or 0,
+        shape=shape,
+        record=run.record,
     )

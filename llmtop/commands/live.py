@@ -6,7 +6,7 @@ import click
 from msgspec.structs import replace
 
 from llmtop.commands.dashboard import pick_model, refuse_dashboard_options, show_dashboard, wants_dashboard
-from llmtop.commands.reporting import print_report, suggest_after_profile, suggest_after_report
+from llmtop.commands.reporting import print_report, suggest_a_proof, suggest_after_profile, suggest_after_report
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.garbage import collecting_rarely
 from llmtop.options.groups import (
@@ -100,9 +100,8 @@ def live(model: str | None, run: RunOptions, focus: str | None, looks: Looks, ou
     output.refuse_to_overwrite(model, run.record)
     with progress_bar() as progress:
         recording = recording_of(model, run, progress, warn)
-    code = print_report(recording, output, focus=focus)
-    suggest_after_profile(recording, output, model, run)
-    return code
+    suggest_after_profile(print_report(recording, output, focus=focus), recording, output, model, run)
+    return 0
 
 
 @click.command()
@@ -128,6 +127,6 @@ def replay(file: str, focus: str | None, speed: float | None, served_model: str 
         source = Replay(recording, speed or 1.0)
         words = ["profile", as_argument(file)]
         return show_dashboard(source, looks, focus=focus, next_words=words, served_model=served_model)
-    code = print_report(recording, output, focus=focus)
-    suggest_after_report(recording, output, saved=file, served_model=served_model)
-    return code
+    if not suggest_a_proof(print_report(recording, output, focus=focus), output, file):
+        suggest_after_report(recording, output, saved=file, served_model=served_model)
+    return 0

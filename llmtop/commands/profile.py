@@ -2,7 +2,7 @@
 
 import click
 
-from llmtop.commands.reporting import print_report, suggest_after_profile
+from llmtop.commands.reporting import exit_code_of, print_report, suggest_after_profile
 from llmtop.options.groups import Gates, gate_options, model_argument, report_output_options, run_options
 from llmtop.options.table import MEASUREMENT, focus_option, served_model_option
 from llmtop.options.values import Whole
@@ -53,7 +53,7 @@ def profile(
     with progress_bar() as progress:
         recording = recording_of(model, run, progress, warn)
     recording = one_model_of(recording, served_model)
-    code = print_report(recording, output, gates, focus=focus, slowest=slowest)
+    report = print_report(recording, output, gates, focus=focus, slowest=slowest)
     if not gates.limits:
-        suggest_after_profile(recording, output, model, run, served_model)
-    return code
+        suggest_after_profile(report, recording, output, model, run, served_model)
+    return exit_code_of(report)

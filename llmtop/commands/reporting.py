@@ -1,10 +1,13 @@
 """Prints the report of a recording, for every command that ends in one."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llmtop.engine.adapters.llama_server import ADAPTER as LLAMA_SERVER
 from llmtop.engine.analysis.gates import apply_gates
 from llmtop.engine.common.errors import InputError
+from llmtop.engine.common.redaction import MASK
 from llmtop.exports import PROFILE_EXPORTS, exporter
 from llmtop.options.groups import Gates
 from llmtop.output.destination import Output
@@ -62,8 +65,8 @@ def write_report(report: "Report", recording: "Recording | None", output: Output
 
 def print_report(
     recording: "Recording", output: Output, gates: Gates | None = None, *, focus: str | None = None, slowest: int = 0
-) -> int:
-    """Write the recording's report to `output` and apply the gates. Return the exit code."""
+) -> "Report":
+    """Write the recording's report to `output`, and apply the gates."""
     from llmtop.engine.analysis.report import build_report
 
     refuse_empty_picture(recording.header, output)
@@ -72,6 +75,10 @@ def print_report(
     write_report(report, recording, output)
     if output.path or output.format not in FORMATS_THAT_SHOW_GATES:
         tell_verdicts(report)
+    return report
+
+
+def exit_code_of(report: "Report") -> int:
     return 0 if report.passed else GATE_FAILED
 
 
@@ -81,6 +88,32 @@ def tell_verdicts(report: "Report") -> None:
         actual = "n/a" if gate.actual is None else f"{gate.actual:.4g}"
         verdict = "pass" if gate.passed else "FAIL"
         warn(f"{gate.name}: expected {gate.comparison} {gate.expected:g} {gate.unit}, actual {actual}: {verdict}")
+
+
+def server_command(report: "Report") -> list[str]:
+    """Give the command of a llama-server as it was recorded, without the values that were masked."""
+    flags = {name: value for name, value in report.flags.items() if name.startswith("-") and MASK not in value}
+    return [report.source.program or LLAMA_SERVER.name, *(word for pair in flags.items() for word in pair if word)]
+
+
+def suggest_a_proof(
+    report: "Report", output: Output, saved: FilePath | None, recording_words: Sequence[str] = ()
+) -> bool:
+    """Lead from a server's first finding to the command that would prove its fix. Tell whether there is one."""
+    finding = next((each for each in report.findings if each.seconds), None)
+    if finding is None or report.source.kind == "own":
+        return False
+    if saved is None:
+        if recording_words:
+            suggest(output, "record it, so that a fix can be proven", *recording_words)
+        return bool(recording_words)
+    path = as_argument(Path(saved).expanduser())
+    can_be_tuned = report.source.program == LLAMA_SERVER.name and report.serving.requests and report.flags
+    if finding.flags and can_be_tuned and not report.has_several_models:
+        suggest(output, "prove a better command on this traffic", "tune", "--like", path, "--", *server_command(report))
+    else:
+        suggest(output, "make that change, record after.json, and prove it", "diff", path, "after.json")
+    return True
 
 
 def suggest_after_report(
@@ -112,9 +145,15 @@ def suggest_after_report(
 
 
 def suggest_after_profile(
-    recording: "Recording", output: Output, source: str, run: RunOptions, served_model: str | None = None
+    report: "Report",
+    recording: "Recording",
+    output: Output,
+    source: str,
+    run: RunOptions,
+    served_model: str | None = None,
 ) -> None:
     """Name what follows the report on a model or a recording. A redacted report names no path."""
     if not run.redact:
         saved = source if names_a_recording(source) else run.record
-        suggest_after_report(recording, output, saved=saved, model=source, served_model=served_model)
+        if not suggest_a_proof(report, output, saved):
+            suggest_after_report(recording, output, saved=saved, model=source, served_model=served_model)

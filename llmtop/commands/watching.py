@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from llmtop.commands.dashboard import open_dashboard, refuse_dashboard_options, suggest_report, wants_dashboard
 from llmtop.commands.reporting import (
-    GATE_FAILED,
+    exit_code_of,
     print_report,
     refuse_empty_picture,
+    suggest_a_proof,
     suggest_after_report,
     tell_verdicts,
 )
@@ -222,7 +223,7 @@ def conclude_dashboard(source: "ServerSource", options: Watch) -> int:
         report = build_report(options.recording_of(session))
         apply_gates(report, options.gates.limits)
         tell_verdicts(report)
-        return 0 if report.passed else GATE_FAILED
+        return exit_code_of(report)
     elif not session.error:
         suggest_report(source, report_words(session, options))
     return 0
@@ -234,7 +235,10 @@ def conclude_report(session: Session, options: Watch) -> int:
     if session.failure and not session.has_steps:
         return 0
     recording = options.recording_of(session)
-    code = print_report(recording, options.output, options.gates, focus=options.focus)
+    report = print_report(recording, options.output, options.gates, focus=options.focus)
     if not (options.gates.limits or options.redact or session.failure):
-        suggest_after_report(recording, options.output, saved=options.record, served_model=options.served_model)
-    return code
+        again = report_words(session, options)
+        recording_words = [again[0], "--record", "before.json", *again[1:]] if again else []
+        if not suggest_a_proof(report, options.output, options.record, recording_words):
+            suggest_after_report(recording, options.output, saved=options.record, served_model=options.served_model)
+    return exit_code_of(report)

@@ -5,15 +5,18 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from llmtop.engine.analysis.diff.diff_format import Diff, Difference, PhaseChange, StageChange
+from llmtop.engine.analysis.diff.diff_format import Diff, Difference, PhaseChange, StageChange, WaitChange
 from llmtop.engine.analysis.diff.phases import is_cleared
-from llmtop.engine.analysis.wording import counted
+from llmtop.engine.analysis.diff.stages import added_ms
+from llmtop.engine.analysis.wording import counted, in_seconds
 from llmtop.engine.records.names import short_names
+from llmtop.engine.records.waits import PARTS
 from llmtop.exports.document import Document, Facts, Lines, Table
 from llmtop.tui.text import figure, number, percent
 
 MAX_BLAMED = 3  # names in the answer for a phase, and on the last line
 LEAST_LISTED_SHARE = 0.02  # of a step; a smaller stage is in the table only if it changed
+LEAST_PART_CHANGE = 0.05  # of the wait, for a part to be named as a reason
 CHANGED = ("slower", "faster")
 PHASE_VERDICTS = {
     "slower": "B is slower.",
@@ -75,16 +78,54 @@ def stage_sentence(stage: StageChange) -> str:
 def phase_answer(phase: PhaseChange, stages: list[StageChange]) -> str:
     """Give a phase's verdict, and then the changed stages that gained or lost the most time."""
     changed = [stage for stage in stages if stage.phase == phase.name and stage.verdict in CHANGED]
-    changed.sort(key=lambda stage: -abs((stage.b_ms or 0) - (stage.a_ms or 0)))
+    if phase.verdict in CHANGED:  # A reason points the same way as its verdict.
+        changed = [stage for stage in changed if (added_ms(stage) > 0) == (phase.verdict == "slower")]
+    changed.sort(key=lambda stage: -abs(added_ms(stage)))
     sentences = [PHASE_VERDICTS[phase.verdict], f"It takes {phase.ratio:.2f}× the time of A."]
     return " ".join(sentences + [stage_sentence(stage) for stage in changed[:MAX_BLAMED]])
+
+
+def wait_answer(phase: PhaseChange, wait: WaitChange) -> list[tuple[str, str]]:
+    """Say how the wait of a request changed, which parts did that, and which findings went or came."""
+    sentences = [PHASE_VERDICTS[phase.verdict]]
+    sentences.append(f"A request waits {in_seconds(wait.b.total_s)} in place of {in_seconds(wait.a.total_s)}")
+    times = f"{phase.ratio:.2f}× the time of A"
+    sentences[-1] += f", {times}." if wait.is_same_traffic else f". For the same work that is {times}."
+    before, after = wait.a.by_part(), wait.b.by_part()
+    sign = 1 if phase.ratio > 1 else -1
+    moved = {part: sign * (after.get(part, 0) - before.get(part, 0)) for part in before | after}
+    reasons = [part for part in moved if moved[part] >= LEAST_PART_CHANGE * max(wait.a.total_s, wait.b.total_s)]
+    for part in sorted(reasons, key=lambda part: -moved[part])[:MAX_BLAMED] if phase.verdict in CHANGED else ():
+        sentences.append(f"{part} goes from {in_seconds(before.get(part, 0))} to {in_seconds(after.get(part, 0))}.")
+    pairs = [
+        ("wait", " ".join(sentences)),
+        ("went", ", ".join(wait.findings_that_went)),
+        ("came", ", ".join(wait.findings_that_came)),
+        ("traffic", "" if wait.is_same_traffic else "It differs. A had {}. B had {}.".format(*wait.traffic)),
+    ]
+    return [pair for pair in pairs if pair[1]]
+
+
+def waits_table(wait: WaitChange | None) -> Table:
+    """List each part of the ledger that either side has."""
+    before, after = (wait.a.by_part(), wait.b.by_part()) if wait else ({}, {})
+    rows = [
+        [part, *(f"{side.get(part, 0):.2f}" for side in (before, after))] for part in PARTS if part in before | after
+    ]
+    return Table("The wait of a request", ("<part", "A s", "B s"), rows)
 
 
 def answer(diff: Diff) -> Facts:
     """Return one entry for each phase, which says what changed. Times mean little if logits are not finite."""
     if diff.not_finite:
         return Facts("", [("warning", f"Logits are not finite in {' and '.join(diff.not_finite)}.")])
-    return Facts("", [(phase.name, phase_answer(phase, diff.stages)) for phase in diff.phase_changes])
+    pairs: list[tuple[str, str]] = []
+    for phase in diff.phase_changes:
+        if phase.name == "wait" and diff.wait:
+            pairs = [*wait_answer(phase, diff.wait), *pairs]
+        elif phase.verdict in CHANGED or not diff.wait:  # Beside the wait, a phase is named only as a reason.
+            pairs.append((phase.name, phase_answer(phase, diff.stages)))
+    return Facts("", pairs)
 
 
 def listed_stages(diff: Diff) -> list[StageChange]:
@@ -165,7 +206,7 @@ def open_question(diff: Diff) -> str:
         if phase.most_ratio
         else f"{phase.name} has too few runs"
         for phase in diff.phase_changes
-        if not is_cleared(phase, diff.threshold)
+        if phase.name != "wait" and not is_cleared(phase, diff.threshold)
     ]
     doubts += [f"only one side has {name}" for name in diff.unmatched_phases]
     return ", and ".join(doubts)
@@ -193,17 +234,19 @@ def last_line(diff: Diff, *, is_gate: bool) -> str:
 
 def document(diff: Diff, *, is_gate: bool = False) -> Document:
     """Return the whole report of a diff."""
+    is_answered = not is_gate and diff.phases.get("wait") in CHANGED  # Then the gate's question is not the reader's.
     figures = []
     for row in diff.figures:
         figures.append([row.name, figure(row.a), figure(row.b), number(row.b / row.a if row.a and row.b else None, 2)])
     return [
         answer(diff),
+        waits_table(diff.wait),
         differences_table(diff),
         Table(f"Totals: A on {diff.engines[0]}, B on {diff.engines[1]}", ("<figure", "A", "B", "B ÷ A"), figures),
         stages_table(diff),
         phases_table(diff),
-        Lines("", [*unlisted_note(diff), *drift_note(diff), *diff.notes, *advice(diff)]),
-        Lines("", [last_line(diff, is_gate=is_gate)]),
+        Lines("", [*unlisted_note(diff), *drift_note(diff), *diff.notes, *([] if is_answered else advice(diff))]),
+        Lines("", [] if is_answered else [last_line(diff, is_gate=is_gate)]),
     ]
 
 

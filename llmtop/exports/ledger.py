@@ -1,7 +1,7 @@
 """The parts of a server's report that say where its clients' time went."""
 
 from llmtop.engine.analysis.findings.waiting import place_of
-from llmtop.engine.analysis.report_format import Report, SlowRequest
+from llmtop.engine.analysis.report_format import Report, SlowRequest, Waits
 from llmtop.engine.analysis.wording import in_seconds
 from llmtop.engine.records.waits import PARTS
 from llmtop.exports.document import Code, Lines, Table
@@ -19,9 +19,9 @@ def time_of_day(moment: str) -> str:
     return moment[11:19]
 
 
-def bar(report: Report) -> Code:
+def bar(waits: Waits | None) -> Code:
     """Draw the ledger as one bar, with its legend."""
-    seconds = report.waits.by_part() if report.waits else {}
+    seconds = waits.by_part() if waits else {}
     if not seconds:
         return Code("", [])
     entries = [entry.plain for entry in legend_entries(seconds, DARK)]

@@ -10,6 +10,7 @@ from llmtop.engine.analysis.wording import counted
 from llmtop.engine.bench.benchmark_format import Benchmark, Result
 from llmtop.engine.bench.interval_text import interval_text
 from llmtop.engine.records.names import short_names
+from llmtop.exports import ledger, server
 from llmtop.exports.bench_answer import leader_line
 from llmtop.exports.bench_gate import gate_facts, gate_line, gate_summary
 from llmtop.exports.document import Document, Facts, Lines, Plot, Table
@@ -137,6 +138,8 @@ def document(benchmark: Benchmark) -> Document:
         servers[row.server] = f"{row.server}: {row.program}, {program}, {model}"
     comparison = gate_summary(benchmark, benchmark.gate) if benchmark.gate else leader_facts(benchmark)
     parts: Document = [comparison, Lines("", benchmark.capacity)]
+    if why := benchmark.server:
+        parts += [Lines("", [why.verdict]), ledger.bar(why.waits), *server.findings(why.findings)]
     parts.append(Lines("Servers", list(servers.values())))
     parts += [*tables(rows), failures(rows), plot(rows), Lines("Method", FORMULAS)]
     if benchmark.gate:

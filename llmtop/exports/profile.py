@@ -335,11 +335,11 @@ def largest_stages(report: Report) -> Table:
 
 def server_answer(report: Report, most_findings: int | None = None) -> Document:
     """Give what every report of a watched program begins with. With few findings, it fits one screen."""
-    findings = server.findings(report)
+    findings = server.findings(report.findings)
     shown = findings[:most_findings]
     return [
         Lines("", [report.verdict or ""]),
-        ledger.bar(report),
+        ledger.bar(report.waits),
         *shown,
         Lines("", [finding.title for finding in findings[len(shown) :]]),
         ledger.incidents(report),

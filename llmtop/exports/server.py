@@ -1,7 +1,9 @@
 """The parts of a report that only a watched program has. What was not measured gets no line."""
 
+from collections.abc import Sequence
+
 from llmtop.engine.analysis.findings.case import NO_PRICE
-from llmtop.engine.analysis.report_format import Latency, Phase, Report, Serving
+from llmtop.engine.analysis.report_format import Finding, Latency, Phase, Report, Serving
 from llmtop.engine.analysis.verdict import has_only_unknown_graphs
 from llmtop.engine.analysis.wording import counted, in_seconds
 from llmtop.engine.common.quoting import quoted
@@ -33,7 +35,8 @@ def headline(report: Report) -> Lines:
     if has_only_unknown_graphs(report):
         seconds = figure(sum(row.total_ms for row in report.models) / 1000, "s")
         return Lines("", [f"{program} ran {counted(report.passes.total, 'pass', 'passes')}, which took {seconds}."])
-    has_worked = report.passes.total or served.requests or (report.symptoms and report.symptoms.busy_readings)
+    was_busy = (report.symptoms and report.symptoms.busy_readings) or (report.waits and report.waits.total_s)
+    has_worked = report.passes.total or served.requests or was_busy
     if embeds(report) and report.prefill.tok_s:
         speed = f"{program} embedded its inputs at {figure(report.prefill.tok_s, 'tok/s')}"
     elif embeds(report) and has_worked:
@@ -71,10 +74,10 @@ def headline(report: Report) -> Lines:
     return Lines("", lines)
 
 
-def findings(report: Report) -> list[Facts]:
+def findings(found: Sequence[Finding]) -> list[Facts]:
     """Give each finding a heading, with its evidence, its change and that change's price below."""
     parts = []
-    for rank, finding in enumerate(report.findings, 1):
+    for rank, finding in enumerate(found, 1):
         pairs = [("evidence", finding.evidence), ("change", finding.advice)]
         if finding.price and finding.price != NO_PRICE:
             pairs.append(("price", finding.price))

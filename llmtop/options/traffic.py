@@ -27,6 +27,9 @@ TRAFFIC_OPTIONS = {
     ),
     "requests": Option("--requests", Whole(1, MOST_REQUESTS), "N", "In each round. Default: a few for each client."),
     "prompts": Option("--prompts", click.Path(path_type=Path), "FILE", "Your own prompts, as JSON Lines."),
+    "like": Option(
+        "--like", click.Path(path_type=Path), "FILE", "Traffic of this recording's shape. --concurrency multiplies it."
+    ),
     "max_ttft": Option("--max-ttft", Number(LEAST_LIMIT_MS), "MS", "The longest time to the first token that is good."),
     "max_tpot": Option("--max-tpot", Number(LEAST_LIMIT_MS), "MS", "The longest time per output token that is good."),
 }
@@ -39,6 +42,7 @@ class TrafficOptions(NamedTuple):
     rate: list[float] | None = None
     requests: int | None = None
     prompts: Path | None = None
+    like: Path | None = None
     max_ttft: float | None = None
     max_tpot: float | None = None
 
@@ -53,6 +57,8 @@ class TrafficOptions(NamedTuple):
 
         if self.concurrency and self.rate:
             raise InputError("--concurrency makes a closed loop, and --rate an open one. Give only one.")
+        if self.like and (self.rate or self.requests or self.prompts):
+            raise InputError("--like gives the requests and their times, so --rate, --requests and --prompts cannot.")
         if self.requests and self.requests < max(self.concurrency or [0]):
             raise InputError(
                 f"--requests {self.requests} cannot keep that many clients busy. Give at least one for each."

@@ -17,7 +17,6 @@ WORDS = """
     book eye job word business side kind head house service friend father power hour game line end member law car city
 """.split()  # noqa: SIM905
 BLOCKS = 8  # of a system prompt, as its tools or files
-LETTER_TOKEN = 269  # "b" in a made-up model, whose other tokens would not come back as they were written
 TOKENS_OF_A_WORD = {"dense": 1, "windowed": 1, "hybrid": 6}
 LONGEST_SECONDS = 25  # after which no further turn begins
 INTRUDER_TOKENS = 700
@@ -48,8 +47,6 @@ class Traffic:
         """Send one request, and give its answer."""
         scenario = self.scenario
         body: dict[str, Any] = {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "seed": 1}
-        if scenario.model == "hybrid":
-            body["logit_bias"] = [[LETTER_TOKEN, 100]]
         if "sampling" in scenario.faults:
             body |= {"top_k": 0, "top_p": 0.999, "min_p": 0, "samplers": ["temperature", "top_p"], "temperature": 3}
         body["stream"] = scenario.streams

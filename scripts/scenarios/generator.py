@@ -20,6 +20,7 @@ EXPECTED = {
 PROMPT_FAULTS = ("volatile", "reordered", "edited")
 SECOND_FAULTS = ("neighbour", "crowd")
 MODELS_OF_FAULT = {"no_rollback": ("windowed", "hybrid"), "sampling": ("windowed",)}
+LETTER_TOKEN = 269  # "b" in a made-up model
 SHARE_WITH_TWO_FAULTS = 0.3
 
 
@@ -57,6 +58,8 @@ class Scenario:
             flags["-t"] = str(4 + self.seed % 4)
         if "small_context" in self.faults:
             flags |= {"-c": "256", "-np": None}
+        if self.model == "hybrid":  # Its other tokens would not come back as they were written.
+            flags["--logit-bias"] = f"{LETTER_TOKEN}+100"
         flags |= self.flags
         return [word for flag, value in flags.items() if value is not None for word in (flag, value) if word]
 

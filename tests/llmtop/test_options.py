@@ -65,10 +65,10 @@ def test_a_length_after_p_is_refused_whatever_other_words_look_like(line):
 
 def test_any_recording_can_be_reported_and_gated(tmp_path, capsys):
     output = Output(path=tmp_path / "report.json", format="json")
-    assert print_report(recording(), output, Gates({"p99": 9})) == 1
+    assert print_report(recording(), output, Gates({"p99": 9})).passed is False
     assert json.loads(output.path.read_text())["decode"]["tok_s"] == pytest.approx(100)
     assert capsys.readouterr().err == "llmtop: p99: expected <= 9 ms, actual 10: FAIL\n"
-    assert print_report(recording(), output, Gates({"p99": 11})) == 0
+    assert print_report(recording(), output, Gates({"p99": 11})).passed
 
 
 @pytest.mark.parametrize(

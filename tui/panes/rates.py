@@ -50,7 +50,9 @@ def prefill_rates(readings: Sequence[Reading]) -> list[float]:
         server = reading.server or ServerCounters()
         counted = server.counted or Counted()
         progress = server.progress or PolledProgress()
-        if counted.prompt_tokens:
+        if counted.timed_prompt_tokens is not None:
+            rate = per_second(counted.timed_prompt_tokens, counted.prompt_ns or reading.since_ns)
+        elif counted.prompt_tokens:
             rate = per_second(counted.prompt_tokens, counted.prompt_ns or reading.since_ns)
         else:
             rate = per_second(progress.prefilled_tokens, progress.prefill_ns + sum(waits_ns))

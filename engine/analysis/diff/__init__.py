@@ -8,6 +8,7 @@ is undecided. Each rule is one function:
     phases.judge_phase       compares the time for a token in one phase, relative to the fixed work
     phases.is_gross_change   decides a phase that has too few samples for a useful interval
     phases.is_cleared        rules out a slowdown of a phase
+    waits.judge_wait         compares the wait of a request, where both sides are servers
     stages.share_interval    compares a stage's share of the median step
     stages.stage_verdict     blames a stage only if its own time moved too
     stages.explains_phase    also names the stages that hold most of a watched program's change
@@ -38,11 +39,13 @@ from llmtop.engine.analysis.diff.sampling import (
 from llmtop.engine.analysis.diff.setup import differences, figures, models_left_out, unequal_work
 from llmtop.engine.analysis.diff.stages import (
     has_stage_times,
+    have_similar_passes,
     is_watched,
     judge_stages,
     judges_prefill_stages,
     shared_partition,
 )
+from llmtop.engine.analysis.diff.waits import judge_wait
 from llmtop.engine.analysis.report import Analysis, main_stretch
 from llmtop.engine.analysis.totals import ratio
 from llmtop.engine.common.settings import ENOUGH_RUNS
@@ -99,6 +102,12 @@ def judge_total(a: Analysis, b: Analysis, timings: Timings, main: str, threshold
     )
 
 
+def has_other_passes(a: Analysis, b: Analysis, name: str) -> bool:
+    """Tell whether the passes of a phase differ in size. Then the time of a token says little of the engine."""
+    first, second = a.phases.get(name), b.phases.get(name)
+    return bool(first and second and first.passes and second.passes and not have_similar_passes(first, second))
+
+
 def outcome_of(
     phases: list[PhaseChange], threshold: float, drift: Drift, unmatched: list[str], *, regressed: bool
 ) -> Outcome:
@@ -133,8 +142,13 @@ def compare(first: Recording, second: Recording, threshold: float, given_drift: 
             unmatched.append(name)
             notes.append(f"Only {'A' if name in timings.a else 'B'} has the phase {name}, so it was not compared.")
 
+    wait = judge_wait(a, b, threshold, drift.allowance)
+    incomparable = [name for name in phases if wait and has_other_passes(a, b, name)]  # The wait stands for these.
     stages = []
     for name, phase in phases.items():
+        if name in incomparable:
+            phase.verdict = "inconclusive"
+            continue
         if name == "prefill" and main != "prefill" and not judges_prefill_stages(a, b):
             if is_watched(a, b) and timings.has_passes:
                 notes.append(f"The stages of prefill need {ENOUGH_RUNS} prompts of a like length on each side.")
@@ -146,7 +160,12 @@ def compare(first: Recording, second: Recording, threshold: float, given_drift: 
         notes.append("A recording has no stage times, so only whole phases were compared.")
 
     total = judge_total(a, b, timings, main, threshold, drift)
+    if total.name in incomparable:
+        total.verdict = "inconclusive"
     phases.pop(total.name, None)  # The total is not listed twice.
+    to_clear = [total, *phases.values()]
+    if wait:
+        phases["wait"] = wait[0]
     phase_changes = [total, *phases.values()]
 
     verdicts = [phase.verdict for phase in phase_changes] + [stage.verdict for stage in stages]
@@ -168,9 +187,10 @@ def compare(first: Recording, second: Recording, threshold: float, given_drift: 
         stages=stages,
         phases={name: phase.verdict for name, phase in phases.items()},
         regressed=regressed,
-        outcome=outcome_of(phase_changes, threshold, drift, unmatched, regressed=regressed),
+        outcome=outcome_of(to_clear, threshold, drift, unmatched, regressed=regressed),
         unmatched_phases=unmatched,
         not_finite=not_finite,
         phase_changes=phase_changes,
         notes=notes,
+        wait=wait[1] if wait else None,
     )

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from llmtop.engine.analysis.intervals import Verdict
+from llmtop.engine.analysis.report_format import Waits
 
 Outcome = Literal["passed", "failed", "undecided"]
 
@@ -32,7 +33,7 @@ class PhaseChange(Struct, kw_only=True):
     ratio: float
     interval: tuple[float, float] | None
     most_ratio: float | None  # an upper bound at 95%, which must lie within the threshold for the gate to pass
-    smallest_detectable_change: float
+    smallest_detectable_change: float | None
     verdict: Verdict
 
 
@@ -49,6 +50,17 @@ class StageChange(Struct, kw_only=True):
     b_share: float
     share_interval: tuple[float, float] | None  # of the change in share, allowance included
     verdict: Verdict
+
+
+class WaitChange(Struct, kw_only=True):
+    """What the clients of two servers felt. The verdict on it is `phases.wait`."""
+
+    a: Waits  # for each request that was answered
+    b: Waits
+    is_same_traffic: bool  # If not, the ratio of the phase is for the same work.
+    traffic: tuple[str, str]  # in words
+    findings_that_went: list[str]
+    findings_that_came: list[str]
 
 
 class Diff(Struct, kw_only=True):
@@ -74,3 +86,4 @@ class Diff(Struct, kw_only=True):
     phase_changes: list[PhaseChange] = []  # the total, and then each other phase
     notes: list[str] = []  # what limits the comparison
     models: tuple[str, str] = ("", "")  # what the user calls each side's model
+    wait: WaitChange | None = None  # of two recordings of servers

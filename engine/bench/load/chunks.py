@@ -23,8 +23,12 @@ class Delta(Struct):
     tool_calls: list[Any] | None = None
 
     @property
+    def text(self) -> str:
+        return self.content or self.reasoning_content or self.reasoning or self.thinking or ""
+
+    @property
     def holds_a_token(self) -> bool:
-        return bool(self.content or self.reasoning_content or self.reasoning or self.thinking or self.tool_calls)
+        return bool(self.text or self.tool_calls)
 
 
 class Choice(Struct):
@@ -83,6 +87,7 @@ class Chunk(NamedTuple):
     timings: Timings | None = None
     error: str | None = None
     ending: str | None = None  # why the server ended the answer
+    text: str = ""
 
 
 decode_line = msgspec.json.Decoder(Line).decode
@@ -129,6 +134,7 @@ def read_chunk(line: bytes) -> Chunk | None:
         usage=fields.usage,
         timings=fields.timings,
         ending=ending,
+        text=choices[0].delta.text if choices else "",
     )
 
 
@@ -136,7 +142,7 @@ def ollama_chunk(fields: Line) -> Chunk:
     """Translate a line of Ollama's own API. Only its last line has counts."""
     holds_a_token = fields.message is not None and fields.message.holds_a_token
     if not fields.done:
-        return Chunk(holds_a_token)
+        return Chunk(holds_a_token, text=fields.message.text if fields.message else "")
     # Ollama leaves zeros out. Its count of prompt tokens includes the cached ones, while its duration does not.
     usage = Usage(prompt_tokens=fields.prompt_eval_count or 0, completion_tokens=fields.eval_count or 0)
     timings = Timings(

@@ -19,6 +19,7 @@ class Job(NamedTuple):
     messages: list[dict[str, Any]]
     tokens: int
     fields: Mapping[str, Any] = MappingProxyType({})  # the others of a line of the user's own prompts
+    keeps_answer: bool = False  # because a later prompt holds it
 
     @property
     def words(self) -> int:

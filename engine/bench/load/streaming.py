@@ -60,6 +60,7 @@ class Exchange:
     failure: str | None = None  # its cause, in words that equal failures share
     connect_s: float = 0.0  # that llmtop took to open a connection, before it could write the request
     late_s: float = 0.0  # by which llmtop missed the planned time
+    answer: list[str] = field(default_factory=list)  # its pieces, only if the job keeps them
     is_direct: bool = False  # No proxy lies between, so the server itself held back any tokens, such as a tool call's.
 
     @property
@@ -214,6 +215,8 @@ async def receive(response: aiohttp.ClientResponse, exchange: Exchange, job: Job
         if chunk.error:
             return f"error in the stream: {shortened(chunk.error)}"
         exchange.take(chunk, at)
+        if job.keeps_answer:
+            exchange.answer.append(chunk.text)
         if len(exchange.chunk_times) > 2 * job.tokens + SPARE_CHUNKS:
             return "far more tokens than were asked for"
     if not exchange.is_whole:

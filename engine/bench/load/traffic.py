@@ -4,9 +4,9 @@ import asyncio
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import aiohttp
@@ -85,44 +85,43 @@ def arrival_times(requests: int, rate: float) -> list[float]:
     return [scale * offset for offset in accumulate(gaps, initial=0.0)]
 
 
+Start = Callable[[aiohttp.ClientSession, asyncio.TaskGroup], Awaitable[None]]  # It begins the tasks of a round.
+
+
 class Driver:
     """Sends one round. Exchanges are kept as they end, so an interrupt loses only those under way."""
 
-    def __init__(
-        self, endpoint: Endpoint, jobs: Iterator[Job], timeout: float, on_exchange: Callable[[Exchange], None]
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float, on_exchange: Callable[[Exchange], None]) -> None:
         self.endpoint = endpoint
-        self.jobs = jobs
         self.timeout = timeout
         self.on_exchange = on_exchange
         self.traffic = Traffic()
-        self.unsent = 0
 
-    async def send_one(self, session: aiohttp.ClientSession, planned: float | None = None) -> None:
-        """Send the next job, and keep its exchange."""
-        self.keep(await send(session, self.endpoint, next(self.jobs), self.timeout, planned))
+    async def send_one(self, session: aiohttp.ClientSession, job: Job, planned: float | None = None) -> None:
+        self.keep(await send(session, self.endpoint, job, self.timeout, planned))
 
     def keep(self, exchange: Exchange) -> None:
         self.traffic.exchanges.append(exchange)
         self.on_exchange(exchange)
 
-    async def client(self, session: aiohttp.ClientSession) -> None:
+    async def client(self, session: aiohttp.ClientSession, jobs: Iterator[Job]) -> None:
         """Act as one client of a closed loop, which sends its next request when the last one has ended."""
-        while self.unsent > 0:
-            self.unsent -= 1
-            await self.send_one(session)
+        for job in jobs:
+            await self.send_one(session, job)
 
-    async def arrivals(self, session: aiohttp.ClientSession, rate: float, tasks: asyncio.TaskGroup) -> None:
-        """Requests arrive as a Poisson process, however slow the server is. Latency counts from the planned time."""
+    async def arrivals(
+        self, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup, jobs: Iterator[Job], offsets: list[float]
+    ) -> None:
+        """Requests arrive at their times, however slow the server is. Latency counts from the planned time."""
         began = time.perf_counter()
-        for sent, offset in enumerate(arrival_times(self.unsent, rate)):
+        for sent, offset in enumerate(offsets):
             planned = began + offset
             await asyncio.sleep(planned - time.perf_counter())
             open_streams = sent - len(self.traffic.exchanges)
             if open_streams >= MAX_STREAMS:
                 self.keep(Exchange(planned, planned, failure=f"not sent, since {MAX_STREAMS:,} were still open"))
             else:
-                tasks.create_task(self.send_one(session, planned))
+                tasks.create_task(self.send_one(session, next(jobs), planned))
 
     async def watch_own_delay(self) -> None:
         """Sleep again and again, and count how often the event loop wakes late."""
@@ -133,21 +132,35 @@ class Driver:
             if time.perf_counter() - before > HEARTBEAT_SECONDS + LATE_SECONDS:
                 self.traffic.late_wake_ups += 1
 
-    async def drive(self, level: Level, requests: int, seconds: float | None) -> None:
-        """Send so many requests at one level of load, for at most `seconds`."""
-        self.unsent = requests
+    async def drive(self, start: Start, seconds: float | None) -> None:
+        """Begin the round's tasks, and wait for them for at most `seconds`."""
         heartbeat = asyncio.create_task(self.watch_own_delay())
         try:
             async with asyncio.timeout(seconds), open_session() as session, asyncio.TaskGroup() as tasks:
-                if level.rate:
-                    await self.arrivals(session, level.rate, tasks)
-                for _ in range(level.concurrency or 0):
-                    tasks.create_task(self.client(session))
-                    await asyncio.sleep(0)  # Or the first request would wait until all others are set up.
+                await start(session, tasks)
         except TimeoutError:
             self.traffic.was_cut_short = True
         finally:
             heartbeat.cancel()
+
+
+def run_round(driver: Driver, start: Start, deadline: float | None) -> Traffic:
+    """Ctrl-C ends the round and keeps what was measured, and so does `deadline`, a time on the monotonic clock."""
+    traffic = driver.traffic
+    began = time.perf_counter()
+    cpu_before = time.process_time()
+    seconds_left = None if deadline is None else deadline - time.monotonic()
+    polls = Polls()
+    try:
+        run_timed(driver.drive(start, seconds_left), polls)
+    except KeyboardInterrupt:
+        traffic.was_interrupted = True
+    traffic.client_cpu_s = time.process_time() - cpu_before
+    traffic.client_delay_ms = mean_client_delay_ms(traffic.exchanges, polls)
+    first_sent = min((exchange.sent for exchange in traffic.exchanges), default=began)
+    last_ended = max((exchange.ended for exchange in traffic.exchanges), default=first_sent)
+    traffic.seconds = last_ended - first_sent
+    return traffic
 
 
 def send_traffic(
@@ -159,26 +172,18 @@ def send_traffic(
     on_exchange: Callable[[Exchange], None] = lambda _: None,
     deadline: float | None = None,
 ) -> Traffic:
-    """Send a round of requests, each within `timeout` seconds.
+    """Send a round of requests at one level of load, each within `timeout` seconds."""
+    driver = Driver(endpoint, timeout, on_exchange)
+    unsent = islice(jobs, requests)
 
-    Ctrl-C ends the round and keeps what was measured, and so does `deadline`, a time on the monotonic clock.
-    """
-    driver = Driver(endpoint, jobs, timeout, on_exchange)
-    traffic = driver.traffic
-    began = time.perf_counter()
-    cpu_before = time.process_time()
-    seconds_left = None if deadline is None else deadline - time.monotonic()
-    polls = Polls()
-    try:
-        run_timed(driver.drive(level, requests, seconds_left), polls)
-    except KeyboardInterrupt:
-        traffic.was_interrupted = True
-    traffic.client_cpu_s = time.process_time() - cpu_before
-    traffic.client_delay_ms = mean_client_delay_ms(traffic.exchanges, polls)
-    first_sent = min((exchange.sent for exchange in traffic.exchanges), default=began)
-    last_ended = max((exchange.ended for exchange in traffic.exchanges), default=first_sent)
-    traffic.seconds = last_ended - first_sent
-    return traffic
+    async def start(session: aiohttp.ClientSession, tasks: asyncio.TaskGroup) -> None:
+        if level.rate:
+            await driver.arrivals(session, tasks, unsent, arrival_times(requests, level.rate))
+        for _ in range(level.concurrency or 0):
+            tasks.create_task(driver.client(session, unsent))
+            await asyncio.sleep(0)  # Or the first request would wait until all others are set up.
+
+    return run_round(driver, start, deadline)
 
 
 def count_unstreamed(endpoint: Endpoint, job: Job, timeout: float) -> int | None:
@@ -192,11 +197,9 @@ def count_unstreamed(endpoint: Endpoint, job: Job, timeout: float) -> int | None
     return counts[0]
 
 
-def count_prompt_tokens(endpoint: Endpoint, words: int, timeout: float) -> int | None:
-    """Have the server count a prompt of so many words, with its chat template. Give None if it counts nothing."""
+def count_prompt_tokens(endpoint: Endpoint, job: Job, timeout: float) -> int | None:
+    """Have the server count a prompt, with its chat template. Give None if it counts nothing."""
     for _ in range(CALIBRATION_ATTEMPTS):
-        # Each server counts the same text. With other texts, two like servers would get prompts of unlike length.
-        job = next(Prompts(output_tokens=1, words=words, draws=random.Random(0)))
         traffic = send_traffic(endpoint, iter([job]), Level(concurrency=1), 1, timeout)
         if traffic.was_interrupted:
             raise KeyboardInterrupt
@@ -226,8 +229,9 @@ class Calibration(NamedTuple):
 def calibrate(endpoint: Endpoint, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Calibration:
     """Measure the server's tokenizer with two short requests, which also load the model and warm it up."""
     few, many = CALIBRATION_WORDS
-    short = count_prompt_tokens(endpoint, few, timeout)
-    long = count_prompt_tokens(endpoint, many, timeout)
+    # Each server counts the same text. With other texts, two like servers would get prompts of unlike length.
+    jobs = [next(Prompts(output_tokens=1, words=words, draws=random.Random(0))) for words in CALIBRATION_WORDS]
+    short, long = (count_prompt_tokens(endpoint, job, timeout) for job in jobs)
     if not short or not long:
         return Calibration(overhead_tokens=0, tokens_per_word=1, is_measured=False)
     per_word = max(LEAST_TOKENS_PER_WORD, (long - short) / (many - few))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.analysis.report_format import Finding, Report
 from llmtop.engine.bench.tune.measuring import Goal
 from llmtop.engine.bench.tune.usage import Command, Usage
 from llmtop.engine.machine.facts import default_threads, usable_cores
@@ -75,7 +75,14 @@ class Facts(NamedTuple):
     @property
     def clients(self) -> int:
         """The most requests that can be open at once."""
-        return self.goal.level.concurrency or self.goal.requests
+        goal = self.goal
+        return (goal.level.concurrency or goal.requests) * (goal.shape.most_at_once if goal.shape else 1)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those on the user's command, and then the others on the recording whose traffic is sent."""
+        own = self.report.findings if self.report else []
+        return [*own, *(each for each in self.goal.findings if each.name not in [finding.name for finding in own])]
 
     def share_of(self, is_wanted: Callable[[str, str], bool]) -> float | None:
         """Give the largest share that some stages, chosen by name and device, have in a phase that counts."""
@@ -83,7 +90,7 @@ class Facts(NamedTuple):
             return None
         shares = []
         for name, phase in self.report.measured_phases().items():
-            counts = self.goal.objective in (name, "throughput")  # Throughput depends on every phase.
+            counts = self.goal.objective in (name, "throughput", "wait")  # Those two depend on every phase.
             if counts and phase.stages:
                 shares.append(sum(row.share for row in phase.stages if is_wanted(row.name, row.device)))
         return max(shares, default=None)
@@ -152,7 +159,7 @@ def micro_batch(facts: Facts) -> Axis | Skipped:
 
 def batch(facts: Facts) -> Axis | Skipped:
     """Try smaller batches (-b), which let other requests' tokens come between the parts of a prompt."""
-    has_limit = facts.goal.limits.tpot_ms is not None or facts.goal.objective == "decode"
+    has_limit = facts.goal.limits.tpot_ms is not None or facts.goal.objective in ("decode", "wait")
     if facts.clients == 1 or not has_limit:
         return Skipped("-b", "it only decides how long other requests wait for a prompt")
     sizes = [size for size in SMALL_BATCHES if size < facts.goal.prompt_tokens * facts.clients]
@@ -237,8 +244,7 @@ AXES: tuple[Callable[[Facts], Axis | Skipped], ...] = (
 
 def suspected_flags(facts: Facts) -> list[str]:
     """List the flags that the findings or the load itself point to, the likeliest first."""
-    findings = facts.report.findings if facts.report else []
-    flags = [flag for finding in findings for flag in FLAGS_OF_FINDING.get(finding.name, ())]
+    flags = [flag for finding in facts.findings for flag in FLAGS_OF_FINDING.get(finding.name, ())]
     if facts.goal.objective == "prefill" and facts.number("-ub", DEFAULT_MICRO_BATCH) < facts.goal.prompt_tokens // 4:
         flags.append("-ub")
     # The profile of a short load can have too few readings to find the queue.

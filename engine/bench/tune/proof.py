@@ -20,7 +20,7 @@ MOST_LEFT_OUT = 0.25  # of the pairs. If more are disturbed, that may be how the
 
 
 class Pair(NamedTuple):
-    """The speeds of two runs in a row, in tok/s."""
+    """The values of two runs in a row."""
 
     original: float
     winner: float
@@ -83,7 +83,10 @@ class Proof:
         runner.show_progress(f"Comparing the winner with your command, pair {len(self.all_pairs) + 1}")
         speeds = {}
         for command in in_random_order([self.original, self.winner]):
-            speeds[command] = runner.measure(command, runner.left_s, with_answers=command not in runner.answers).value
+            needs_answers = command not in runner.answers
+            needs_price = len(runner.price_samples[command]) < FEWEST_PAIRS
+            score = runner.measure(command, runner.left_s, with_answers=needs_answers, with_price=needs_price)
+            speeds[command] = score.value
         self.all_pairs.append(Pair(original=speeds[self.original], winner=speeds[self.winner]))
         counted = self.pairs_that_count()
         self.gain.baseline_samples = [pair.original for pair in counted]

@@ -1,6 +1,7 @@
 """The first pass of the search, which tries one flag at a time on the best command so far."""
 
 from llmtop.engine.bench.tune.axes import Axis, Changes, Facts, Skipped, asked_for, in_order, suspected_flags
+from llmtop.engine.bench.tune.cache_axes import CACHE_AXES, advised
 from llmtop.engine.bench.tune.second_look import Candidate, look_again
 from llmtop.engine.bench.tune.trials import Trials
 from llmtop.engine.bench.tune.tuning_format import Trial
@@ -31,7 +32,11 @@ class Sweep:
         asked = {name for flag in self.plan.tried for name in self.usage.flags[flag].names}
         for flag, values in self.plan.tried.items():
             self.try_axis(asked_for(facts, flag, values), is_suspected=flag in suspected)
-        for make_axis in in_order(facts):
+        is_replay = self.plan.goal.shape is not None
+        for advice in advised(facts) if is_replay else ():
+            if advice.flag not in asked:
+                self.try_axis(advice, is_suspected=True)
+        for make_axis in (*(CACHE_AXES if is_replay else ()), *in_order(facts)):
             axis = make_axis(facts._replace(command=self.trials.best))
             if axis.flag not in asked:
                 self.try_axis(axis, is_suspected=axis.flag in suspected)
@@ -48,7 +53,7 @@ class Sweep:
                 self.skipped[axis.flag] = "this binary does not have it"
             elif not self.kept.isdisjoint(changes):
                 self.skipped[axis.flag] = "--keep fixes it, or a flag that must go with it"
-            elif self.trials.is_set(changes):
+            elif self.trials.is_set(changes) or self.trials.best_with(changes) in self.trials.latest_rows:
                 continue
             elif not self.trials.has_time_for(1):
                 self.skipped[axis.flag] = "the budget ran out"

@@ -4,7 +4,7 @@ from llmtop.engine.bench.tune.axes import Changes
 from llmtop.engine.bench.tune.measuring import Score
 from llmtop.engine.bench.tune.runner import TrialRunner
 from llmtop.engine.bench.tune.server import NotLoaded, TooSlow, TrialFailed
-from llmtop.engine.bench.tune.tuning_format import Trial, described, masked
+from llmtop.engine.bench.tune.tuning_format import Trial, described, in_its_unit, masked
 from llmtop.engine.bench.tune.usage import Command
 from llmtop.engine.servers.llama_server import Props
 
@@ -89,7 +89,10 @@ class Trials:
         """Measure the best command with some more changes. A trial that fails has an error and no value."""
         command = self.best_with(changes)
         best_speed = self.evidence.speed(self.best) if self.evidence.has(self.best) else None
-        so_far = f"; best so far {best_speed:,.1f} tok/s" if best_speed else ""
+        so_far = ""
+        if best_speed:
+            value, unit = in_its_unit(self.runner.plan.goal.objective, best_speed)
+            so_far = f"; best so far {value:,.1f} {unit}"
         self.runner.show_progress(f"Trying {described(changes) or 'the best again'}{so_far}")
         patience_s = PATIENCE * self.trial_s + SPARE_SECONDS if best_speed else self.runner.left_s / 2
         began_s = self.runner.elapsed_s

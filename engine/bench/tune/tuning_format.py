@@ -11,11 +11,14 @@ from llmtop.engine.common.redaction import MASK, redacted
 from llmtop.engine.records.descriptions import Machine
 from llmtop.engine.servers.commands import KEY_NAME
 
-Objective = Literal["decode", "prefill", "throughput"]
+Objective = Literal["decode", "prefill", "throughput", "wait"]
 
 
 class Measured(Struct, kw_only=True):
-    """A command and its value, in tok/s of the objective. Secrets in the command are masked."""
+    """A command and its value, of which more is better. Secrets in the command are masked.
+
+    The value is in tok/s of the objective. For "wait" it is 1 ÷ the seconds that clients waited for each answer.
+    """
 
     command: list[str]
     value: float | None
@@ -43,6 +46,15 @@ class Gain(Struct, kw_only=True):
     winner_samples: list[float] = []
 
 
+class Price(Struct, kw_only=True):
+    """A figure besides the objective, as the median over the proof's first pairs. In each, more is worse."""
+
+    name: str  # cold_ttft_ms, tpot_ms of one request, or peak_memory_mb
+    baseline: float
+    winner: float
+    is_worse: bool
+
+
 class Tuning(Struct, kw_only=True):
     """The whole result of a search. If the verdict is "no change", `best` is the user's own command."""
 
@@ -54,6 +66,8 @@ class Tuning(Struct, kw_only=True):
     gain: Gain
     trials: list[Trial]
     changes: dict[str, str] = {}  # that lead from the baseline to the best
+    prices: list[Price] = []  # of a command that is recommended
+    cold_prompt_tokens: int | None = None  # with which those were measured
     same_answers: bool | None = None  # None if there was no winner to check
     findings: list[Finding] = []  # of the user's own command, under the probe
     skipped: dict[str, str] = {}  # flags that were not searched, each with the reason
@@ -66,6 +80,11 @@ class Tuning(Struct, kw_only=True):
 def described(changes: dict[str, str]) -> str:
     """Write some changes as flags with their values."""
     return " ".join(f"{flag} {value}" for flag, value in changes.items())
+
+
+def in_its_unit(objective: Objective, value: float) -> tuple[float, str]:
+    """Give a value as people read it, with its unit."""
+    return (1 / value, "s") if objective == "wait" else (value, "tok/s")
 
 
 def masked(command: Sequence[str]) -> list[str]:

@@ -3,7 +3,9 @@
 import statistics
 from collections.abc import Sequence
 
+from llmtop.engine.adapters.llama_server import REMEDIES
 from llmtop.engine.analysis.wording import counted
+from llmtop.engine.bench.tune.price import prices_of
 from llmtop.engine.bench.tune.proof import FEWEST_PAIRS, Proof
 from llmtop.engine.bench.tune.trials import Trials
 from llmtop.engine.bench.tune.tuning_format import Gain, Measured, Tuning, described, masked
@@ -55,6 +57,8 @@ def notes_on(trials: Trials, proofs: Sequence[Proof]) -> list[str]:
     output_tokens = trials.runner.meter.goal.output_tokens
     if output_tokens < trials.runner.plan.goal.output_tokens:
         notes.append(f"To fit the budget, every answer was cut to {output_tokens} tokens.")
+    if shape := trials.runner.plan.goal.shape:
+        notes += shape.notes
     return list(dict.fromkeys(notes))
 
 
@@ -70,7 +74,7 @@ def result_of(trials: Trials, proofs: Sequence[Proof], skipped: dict[str, str], 
     baseline = Measured(command=masked(trials.original), value=speed)
     tuning = Tuning(
         objective=goal.objective,
-        output_tokens=None if goal.jobs else goal.output_tokens,
+        output_tokens=None if goal.jobs or goal.shape else goal.output_tokens,
         verdict="no change",
         baseline=baseline,
         best=baseline,
@@ -88,4 +92,8 @@ def result_of(trials: Trials, proofs: Sequence[Proof], skipped: dict[str, str], 
         tuning.verdict = "faster"
         tuning.best = Measured(command=masked(proof.winner), value=statistics.geometric_mean(gain.winner_samples))
         tuning.changes = proof.changes
+        tuning.prices = prices_of(runner.price_samples[proof.original], runner.price_samples[proof.winner])
+        tuning.cold_prompt_tokens = runner.cold_prompt_tokens
+        if "--cache-reuse" in proof.changes:
+            tuning.notes.append(f"With --cache-reuse: {REMEDIES['edited'].price}")
     return tuning

@@ -188,7 +188,7 @@ def test_sglang_is_busy_while_it_generates_whatever_its_gauge_and_its_load_say()
 )
 def test_long_prompts_that_miss_the_cache_get_a_note_and_no_booked_seconds(name, is_noted):
     report = report_of(name)
-    assert any("The prefix cache held 0%" in note for note in report.notes) == is_noted
+    assert ("The prefix cache held 0%" in report.verdict) == is_noted
     assert (report.waits.reread_s, report.findings) == (None, [])
 
 

@@ -1,4 +1,4 @@
-"""Profiles the user's own command with the probe, to learn what is worth trying."""
+"""Watches a server while llmtop itself sends it a load, to learn why it takes its time."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -23,9 +23,9 @@ def probe_variables(program: str, progress: Progress) -> dict[str, str]:
 
 
 @contextmanager
-def profiled(url: str) -> Iterator[Session]:
-    """Watch a server as `llmtop attach` does. If that fails, the search only has less to go by."""
-    with closing(Session(start_attached(AttachSpec(url)), seconds=SECONDS_FOR_FIRST_RECORD)) as session:
+def watched(spec: AttachSpec) -> Iterator[Session]:
+    """Watch a server as `llmtop attach` does. If that fails, the session has no header, and the load goes on."""
+    with closing(Session(start_attached(spec), seconds=SECONDS_FOR_FIRST_RECORD)) as session:
         session.follow(lambda: session.records)
         yield session
         session.finish()
