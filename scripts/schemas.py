@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from llmtop.engine.analysis.diff import Diff
-from llmtop.engine.analysis.report_format import Report
+from llmtop.engine.analysis.report_format import History, Report
 from llmtop.engine.bench.benchmark_format import Benchmark
 from llmtop.engine.bench.tune.tuning_format import Tuning
 from llmtop.engine.bench.verify_format import Verification
@@ -19,6 +19,7 @@ FORMATS = {
     "recording": Document,
     "recording-v2": Stream,
     "report": Report,
+    "history": History,
     "diff": Diff,
     "logits": Logits,
     "verify": Verification,

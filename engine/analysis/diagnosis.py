@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from llmtop.engine.analysis.findings import find, in_order, machine
 from llmtop.engine.analysis.findings.case import Case
-from llmtop.engine.analysis.incidents import SlowStretch, slow_stretches
+from llmtop.engine.analysis.incidents import slow_stretches
 from llmtop.engine.analysis.ledger import Ledger, client_waits, clock_time
 from llmtop.engine.analysis.report_format import Finding, Incident, Latency, Report
 from llmtop.engine.analysis.symptoms import measure_symptoms, symptoms_of_own_loop
 from llmtop.engine.analysis.verdict import verdict_on
 from llmtop.engine.records.recording import Recording
 from llmtop.engine.records.steps import Step
+from llmtop.engine.records.sums import SlowStretch
 
 MOST_INCIDENTS = 100  # The costliest are kept.
 RULES_OF_A_MOMENT = (machine.busy_machine, machine.paging, machine.too_many_threads)
@@ -19,14 +20,16 @@ RULES_OF_A_MOMENT = (machine.busy_machine, machine.paging, machine.too_many_thre
 
 def explain(stretch: SlowStretch, case: Case, stream: Recording) -> Finding | None:
     """Find an incident's cause in the readings of its own time."""
-    own = case._replace(symptoms=measure_symptoms(replace(stream, readings=stretch.readings), []))
+    own = case._replace(symptoms=measure_symptoms(replace(stream, readings=stretch.readings, requests=[]), []))
     return next(iter(in_order(rule(own) for rule in RULES_OF_A_MOMENT)), None)
 
 
 def add_incidents(case: Case, stream: Recording) -> None:
     """List the incidents. A cause that shows only in them becomes a finding, with the seconds that they lost."""
     report = case.report
-    costliest = sorted(slow_stretches(stream.readings), key=lambda stretch: -stretch.lost_s)[:MOST_INCIDENTS]
+    found_before = stream.earlier.slow_stretches
+    stretches = slow_stretches(stream.readings) if found_before is None else found_before
+    costliest = sorted(stretches, key=lambda stretch: -stretch.lost_s)[:MOST_INCIDENTS]
     known = {finding.name for finding in report.findings}
     added: dict[str, Finding] = {}
     for stretch in costliest:

@@ -2,25 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 from llmtop.engine.records.readings import Pace, Reading
+from llmtop.engine.records.sums import SlowStretch
 
 SLOWDOWN = 2.0  # from which a reading is slow
 SHORTEST_NS = 3_000_000_000
 LONGEST_BREAK_NS = 3_000_000_000  # without decode, that a stretch may have inside
 USUAL_NS = 2_000_000_000  # The usual time of a pass is one that held for at least so long.
 SHALLOW_POSITIONS = 1024  # Depths are alike below it, and above it within a factor of two.
-
-
-class SlowStretch(NamedTuple):
-    """The readings of one incident."""
-
-    start_ns: int
-    end_ns: int
-    slowdown: float
-    lost_s: float  # summed over the requests that waited
-    readings: list[Reading]
 
 
 def kind_of_work(reading: Reading, pace: Pace) -> Hashable:

@@ -349,6 +349,24 @@ class Symptoms(Struct, kw_only=True):
     reload_causes: list[str] = []
 
 
+class Change(Struct, kw_only=True):
+    """A server's model, its build or one of its flags became another."""
+
+    at: str  # in ISO 8601
+    what: str  # model, build or a flag
+    before: str
+    after: str
+
+
+class HistorySpan(Struct, kw_only=True):
+    """The time of one server that a report from the history covers."""
+
+    server: str
+    since: str  # in ISO 8601
+    until: str
+    changes: list[Change]
+
+
 class Report(Struct, kw_only=True):
     """Where several models ran, all but `models`, `passes`, `serving` and `overall` describe the main one."""
 
@@ -393,6 +411,7 @@ class Report(Struct, kw_only=True):
     waits: Waits | None = None
     slowest_requests: list[SlowRequest] = []
     incidents: list[Incident] = []
+    history: HistorySpan | None = None  # of a report from the history
     most_requests_in_a_pass: int = 0
     not_finite: NotFinite | None = None  # where the numbers first became NaN or infinite
     not_finite_steps: int = 0
@@ -419,3 +438,9 @@ class Report(Struct, kw_only=True):
     def passes_ms(self) -> float:
         """Add up the time of all measured phases."""
         return sum(phase.total_ms or 0 for phase in self.measured_phases().values())
+
+
+class History(Struct):
+    """The result of `history`."""
+
+    servers: list[Report]

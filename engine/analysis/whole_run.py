@@ -85,8 +85,16 @@ class WholeRun:
         if len(self.readings) > KEPT_READINGS // 2:
             self.reading_window_ns *= 2
 
-    def sum_up_until(self, until_ns: int) -> None:
-        """Put sums in the place of the passes and the requests that had ended by then."""
+    def take_sums(self, until_ns: int) -> tuple[Earlier, list[Request]]:
+        """Hand over the sums of all that had ended by some time, and the requests among that."""
+        ended = self.sum_up_until(until_ns)
+        sums = self.earlier
+        self.earlier = Earlier(context=sums.context)
+        sums.context = []
+        return sums, ended
+
+    def sum_up_until(self, until_ns: int) -> list[Request]:
+        """Put sums in the place of the passes and the requests that had ended by then, and give those requests."""
         old_steps = [step for step in self.steps if step.at_ns <= until_ns]
         self.steps = [step for step in self.steps if step.at_ns > until_ns]
         ended = [each for each in self.requests.values() if each.ended_ns is not None and each.ended_ns <= until_ns]
@@ -103,6 +111,7 @@ class WholeRun:
         handed_over_ns = min((request.arrived_ns for request in self.requests.values()), default=until_ns)
         self.sum_up_requests(ended, Disturbance(earlier.context + served), handed_over_ns)
         earlier.context = self.still_needed(earlier.context + served, handed_over_ns)
+        return ended
 
     def lost_requests(self, until_ns: int) -> list[Request]:
         """List the requests that will never end, since their last passes were dropped."""

@@ -94,6 +94,10 @@ class ProbeReader:
         return dropped
 
     @property
+    def has_news(self) -> bool:
+        return any(tap.ring.has_news for tap in self.taps)
+
+    @property
     def running(self) -> int:
         """The number of sequences that are being worked on."""
         return sum(tap.probed.lanes.running for tap in self.taps)

@@ -12,9 +12,6 @@ from pathlib import Path
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.probe.decoding import GAP_RECORD
 
-if sys.platform != "win32":
-    import fcntl
-
 # These four repeat `c/records.h`.
 MAGIC = 0x33706F746D6C6C  # "llmtop3"
 HEAD_BYTES = 4096
@@ -33,34 +30,36 @@ MAGIC_WORD, WRITTEN, DROPPED_PASSES, READ, EPOCH, STEP_EVERY, STEP_UNTIL, TEXT_U
 
 
 class Ring:
-    """One process's ring. It has one reader at a time."""
+    """One process's ring. It may have several readers, such as a monitor and `attach`.
+
+    Each keeps its own place, and the foremost makes room for the probe. So one that stands still holds up no other.
+    """
 
     def __init__(self, pid: int, path: Path) -> None:
-        """Open the ring by a link in /proc, which gives a lock of our own."""
+        """Open the ring by a link in /proc."""
         self.pid = pid
-        self.file = path.open("r+b", buffering=0)
-        try:
-            self.memory = self.lock_and_map()
-        except InputError:
-            self.file.close()
-            raise
+        with path.open("r+b", buffering=0) as file:
+            has_our_size = os.fstat(file.fileno()).st_size == HEAD_BYTES + CAPACITY
+            if not has_our_size or int.from_bytes(file.read(8), sys.byteorder) not in READABLE_MAGICS:
+                raise InputError(f"The probe in process {pid} is another llmtop's. Restart it with this one's.")
+            self.memory = mmap.mmap(file.fileno(), 0)
         self.words = memoryview(self.memory)[:HEAD_BYTES].cast("Q")
+        self.place = 0  # the bytes since the start that this reader has had
         self.dropped_before = 0
+        self.is_stepping = False
 
-    def lock_and_map(self) -> mmap.mmap:
-        """Map the ring, if this version's probe made it and nobody else reads it."""
-        has_our_size = os.fstat(self.file.fileno()).st_size == HEAD_BYTES + CAPACITY
-        if not has_our_size or int.from_bytes(self.file.read(8), sys.byteorder) not in READABLE_MAGICS:
-            raise InputError(f"The probe in process {self.pid} is another llmtop's. Restart it with this one's.")
-        try:
-            fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another llmtop reads the probe in process {self.pid}. Quit it to see stages.") from None
-        return mmap.mmap(self.file.fileno(), 0)
+    @property
+    def has_news(self) -> bool:
+        return bool(self.words[WRITTEN] != self.place)
+
+    def make_room(self, written: int) -> None:
+        self.place = written
+        if not written < self.words[READ] <= self.words[WRITTEN]:  # Another reader may be further.
+            self.words[READ] = written
 
     def skip_the_past(self) -> None:
-        """Let go of all that was written while nobody read."""
-        self.words[READ] = self.words[WRITTEN]
+        """Let go of all that was written so far."""
+        self.make_room(self.words[WRITTEN])
         self.dropped_before = self.words[DROPPED_PASSES]
         self.ask_for_descriptions()
 
@@ -73,8 +72,10 @@ class Ring:
 
         This holds for two seconds unless it is said again, so a reader that dies leaves no stepping behind.
         """
-        self.words[STEP_UNTIL] = time.monotonic_ns() + STEPPING_LEASE_NS
-        self.words[STEP_EVERY] = passes
+        if passes or self.is_stepping:  # Another reader may have asked for it.
+            self.words[STEP_UNTIL] = time.monotonic_ns() + STEPPING_LEASE_NS
+            self.words[STEP_EVERY] = passes
+        self.is_stepping = passes > 0
 
     def ask_for_text(self) -> None:
         """Have the prompts' text written to the ring. This too holds for two seconds."""
@@ -82,18 +83,21 @@ class Ring:
 
     def take(self) -> bytes:
         """Give the records that were written since the last call, and make room for new ones."""
-        read = self.words[READ]
+        start = self.place
         written = self.words[WRITTEN]
-        size = written - read
-        if not 0 <= size <= CAPACITY:  # Something has overwritten the head.
-            self.words[READ] = written
-            return GAP_RECORD
+        size = written - start
         # The records may wrap around the ring's end, and then go on at its start.
-        offset = read % CAPACITY
+        offset = start % CAPACITY
         before_the_end = min(size, CAPACITY - offset)
         data = self.memory[HEAD_BYTES + offset : HEAD_BYTES + offset + before_the_end]
         data += self.memory[HEAD_BYTES : HEAD_BYTES + size - before_the_end]
-        self.words[READ] = written
+        # Behind another reader, records last until the probe comes round again. No record takes half of the ring.
+        was_kept = self.words[READ] <= start or self.words[WRITTEN] - start <= CAPACITY // 2
+        self.make_room(written)
+        if not was_kept or not 0 <= size <= CAPACITY:  # Or something has overwritten the head.
+            self.dropped_before -= 1  # The passes that were lost cannot be counted, but a gate must learn of them.
+            self.ask_for_descriptions()
+            return GAP_RECORD
         # The probe marks a gap only before its next record. Until then a request that was cut off would look finished.
         was_full = size > CAPACITY - SPARE_BYTES
         return data + GAP_RECORD if was_full else data
@@ -108,7 +112,6 @@ class Ring:
         self.step_every(0)
         self.words.release()
         self.memory.close()
-        self.file.close()
 
 
 def find_ring(pid: int) -> Ring | None:

@@ -101,6 +101,9 @@ class LlamaPoller:
         self.has_metrics = True
         self.has_baseline = False
         self.asked_at = 0.0
+        self.seconds_between_scrapes = 0.0  # If it is set, /metrics is read that often, and for no other reason.
+        self.scraped_at: float | None = None
+        self.has_unscraped_work = False
         self.work_is_unseen = False  # The process has worked since the latest poll began.
         self.needs_totals = not is_new  # The counters are read at the start, after an outage, and at the end.
         self.is_ending = False
@@ -138,7 +141,14 @@ class LlamaPoller:
         if self.state == "locked":  # With the probe inside, the polls add too little to try again.
             return not self.is_probed and time.monotonic() > self.asked_at + SECONDS_BETWEEN_REFUSALS
         is_away = self.state in ("loading", "unanswering", "gone")
+        if self.seconds_between_scrapes and self.has_metrics and self.has_unscraped_work and self.is_scrape_due:
+            return True
         return self.work_is_unseen or bool(self.running) or not self.has_baseline or is_away
+
+    @property
+    def is_scrape_due(self) -> bool:
+        is_time = self.scraped_at is None or time.monotonic() >= self.scraped_at + self.seconds_between_scrapes
+        return is_time and not self.probe_sees
 
     @property
     def running(self) -> int | None:
@@ -183,6 +193,8 @@ class LlamaPoller:
 
     def needs_scrape(self, slots: list[Slot] | None) -> bool:
         """Tell whether only /metrics can tell: the totals, a queue behind full slots, or all if /slots is off."""
+        if self.seconds_between_scrapes:
+            return self.is_scrape_due and (self.has_unscraped_work or self.needs_totals or slots is None)
         if self.probe_sees:
             return self.may_have_queue(self.probed_running, self.props.total_slots if self.props else 0)
         if slots is None or self.needs_totals or self.is_ending:
@@ -271,7 +283,8 @@ class LlamaPoller:
         follows_a_scrape = self.scrape is not None
         self.scrape = poll.scrape
         if poll.scrape:
-            self.needs_totals = False
+            self.needs_totals = self.has_unscraped_work = False
+            self.scraped_at = time.monotonic()
             self.growth.add(poll.scrape.counters)
         grown = {name: round(total - before.get(name, 0)) for name, total in self.growth.grown.items()}
         changed = []
@@ -283,6 +296,7 @@ class LlamaPoller:
             prompt_tokens = grown.get("prompt_tokens", 0) if follows_a_scrape else 0  # or they may be of many prompts
             changed = self.slots.add(poll.slots, poll.at_ns, prompt_tokens)
         self.slots_read_at = time.monotonic()
+        self.has_unscraped_work = self.has_unscraped_work or bool(self.running or (changed and not poll.scrape))
         if changed or self.running or any(grown.values()):
             self.worked_at = self.slots_read_at
         return changed
@@ -325,7 +339,8 @@ class LlamaPoller:
         if self.scrape:
             counters.queued = self.scrape.queued
         elif self.has_metrics and self.has_baseline and not self.state and not self.is_resting:
-            counters.queued = 0  # or /metrics would have been asked
+            is_full = self.props is not None and (self.running or 0) >= self.props.total_slots
+            counters.queued = None if self.seconds_between_scrapes and is_full else 0  # or it would have been scraped
         if self.props and self.props.total_slots > 0:
             counters.slots = min(self.props.total_slots, MOST_SLOTS)
         if self.slots:

@@ -16,6 +16,7 @@ from llmtop.engine.servers.contact import Contact
 from llmtop.engine.servers.discovery import Server, command_of, kind_of, local_server_at, runners_of, url_of, workers_of
 from llmtop.engine.servers.http import Client
 from llmtop.engine.servers.llama_server import LlamaPoller
+from llmtop.engine.servers.meters import cpu_seconds
 from llmtop.engine.servers.metrics_server import MetricsPoller
 from llmtop.engine.servers.ollama import OllamaList
 from llmtop.engine.servers.polling import MOST_RUNNERS, Numbering, Poller
@@ -47,6 +48,7 @@ class Runners:
         self.by_key: dict[int | str, ModelRunner] = {}  # by pid, or by the name of a model elsewhere
         self.announcer = Announcer(self.by_key, numbering)
         self.looked_at: float | None = None
+        self.seconds_between_scrapes = 0.0  # of a llama-server's /metrics; 0 for whenever only that can tell
         self.closed: list[Poller] = []  # whose last counters have not been taken
 
     @property
@@ -84,6 +86,14 @@ class Runners:
             return round(runner.load, 1), running or 0
 
         return max(reversed(self.by_key.values()), key=work, default=None)
+
+    def cpu_seconds(self) -> float:
+        """Give the processor time that the server and its runners have used."""
+        total = 0.0
+        for process in filter(None, {self.root, *(runner.process for runner in self.by_key.values())}):
+            with suppress(psutil.Error):
+                total += cpu_seconds(process)
+        return total
 
     def llama_pollers(self) -> list[LlamaPoller]:
         return [runner.poller for runner in self.by_key.values() if isinstance(runner.poller, LlamaPoller)]
@@ -227,6 +237,7 @@ class Runners:
         if server.adapter and server.api == "metrics":
             return MetricsPoller(client, server.adapter, runner.command, self.numbering, is_new=runner.is_new)
         poller = LlamaPoller(client, server.pid, runner.command, self.numbering, is_new=runner.is_new)
+        poller.seconds_between_scrapes = self.seconds_between_scrapes
         poller.sight = ProbeSight(is_new=runner.is_new) if self.is_probed else None
         return poller
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from llmtop.engine.analysis.symptoms import is_busy
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.probe.reader import ProbeReader
@@ -22,6 +23,7 @@ from llmtop.engine.servers.llama_server import LlamaPoller
 from llmtop.engine.servers.models import LONGEST_NAME
 from llmtop.engine.servers.ollama import has_llama_servers, with_unseen_gpu
 from llmtop.engine.servers.polling import Numbering
+from llmtop.engine.servers.runner import WORKING_SHARE
 from llmtop.engine.servers.runners import Runners
 from llmtop.engine.servers.sockets import listening_urls
 from llmtop.engine.stream.messages import AwaitingRequests, Command, Finish, Notice, Remark, StepDevices
@@ -34,6 +36,10 @@ SECONDS_BETWEEN_LOOKS = 0.1  # at the connections
 SECONDS_BETWEEN_READINGS = 0.9  # so every second poll
 SECONDS_FOR_AN_ANSWER = 0.1  # A later one is taken up in the next round.
 SECONDS_FOR_FIRST_AND_LAST_ANSWERS = 1.0
+SPARING_ROUND_SECONDS: dict[str | None, float] = {"probe": 1.0, "metrics": 5.0}  # by how the server is seen
+SPARING_SCRAPE_SECONDS = 15.0  # of a llama-server, whose rates each scrape resets
+SECONDS_BETWEEN_IDLE_LOOKS = 1.0
+SECONDS_BETWEEN_IDLE_ROUNDS = 10.0
 BLIND_PROBE = "The probe does not see the server's work, so llmtop shows what can be seen from outside."
 RESTING = "The server is idle, so llmtop asks ever more rarely and lets it sleep. Its next requests may show late."
 
@@ -50,6 +56,7 @@ class Subject(NamedTuple):
     was_started: bool = False  # by llmtop
     step_every: int = 0  # One pass in so many is stepped through on devices.
     shows_prompts: bool = False
+    is_sparing: bool = False  # Nobody is looking, so it is asked seldom, and left alone while it rests.
 
 
 def features_of(subject: Subject) -> list[Feature]:
@@ -85,12 +92,19 @@ class ServerProducer:
         self.finished = False
         self.is_finishing = False
         self.round_seconds = SECONDS_BETWEEN_PROBE_READS if subject.is_probed else SECONDS_BETWEEN_POLLS
+        if subject.is_sparing:
+            self.round_seconds = SPARING_ROUND_SECONDS.get(
+                "probe" if subject.is_probed else server.api, self.round_seconds
+            )
         self.rest_seconds = self.round_seconds
         self.next_round_at = 0.0
+        self.is_idle = False  # as of the latest reading
+        self.cpu_seconds = 0.0  # of the server's processes, as of the latest look
         self.bookkeeper = Bookkeeper()
         self.runners = Runners(
             subject.contact, subject.key, numbering, is_probed=subject.is_probed, was_started=subject.was_started
         )
+        self.runners.seconds_between_scrapes = SPARING_SCRAPE_SECONDS if subject.is_sparing else 0
         self.probes = ProbeReader(numbering)
         self.probes.step_every = subject.step_every
         self.probes.shows_prompts = subject.shows_prompts
@@ -113,9 +127,22 @@ class ServerProducer:
         else:
             self.is_finishing = True
 
+    def may_be_left_alone(self) -> bool:
+        """Tell whether a server on this machine still rests, by its connections and its processor time alone."""
+        if not self.subject.is_sparing or not self.runners.server.pid or self.is_finishing:
+            return False
+        before = self.cpu_seconds
+        self.cpu_seconds = self.runners.cpu_seconds()
+        stirs = self.cpu_seconds - before > WORKING_SHARE * self.rest_seconds or self.readings.clients.waits.waited_ns
+        self.is_idle = self.is_idle and not stirs and not self.probes.has_news
+        return self.is_idle and time.monotonic() < (self.read_at or 0) + SECONDS_BETWEEN_IDLE_ROUNDS
+
     def produce(self) -> Iterator[Record | Remark]:
         """Do one round, and book its passes to their requests."""
         self.readings.look_at_clients()
+        if self.may_be_left_alone():
+            self.rest_seconds = SECONDS_BETWEEN_IDLE_LOOKS
+            return
         if time.monotonic() >= self.next_round_at or self.is_finishing:
             for message in self.round():
                 if isinstance(message, Record):
@@ -149,7 +176,9 @@ class ServerProducer:
             )
         if is_reading_due:
             self.read_at = time.monotonic()
-            yield self.readings.take()
+            reading = self.readings.take()
+            self.is_idle = not is_first and not is_busy(reading) and not reading.pace
+            yield reading
             yield from self.say_what_is_awaited()
         else:
             self.readings.meters.note_size()
@@ -177,7 +206,7 @@ class ServerProducer:
                 while ring := doorbell.next_ring():
                     self.probes.add(ring, self.subject.command)
                     self.probed_pids.add(ring.pid)
-            except InputError as error:  # The ring is another version's, or another llmtop reads it.
+            except InputError as error:  # The ring is another version's.
                 yield Notice(str(error))
             return
         for runner in self.runners.by_key.values():
@@ -222,7 +251,7 @@ class ServerProducer:
 
     def say_what_is_awaited(self) -> Iterator[AwaitingRequests]:
         """Until the first real step, tell the user why there is nothing to show yet."""
-        if self.has_had_a_step or self.is_finishing:
+        if self.has_had_a_step or self.is_finishing or self.subject.is_sparing:
             return
         server = self.runners.server
         if not self.subject.is_probed or self.runners.has_blind_probe:

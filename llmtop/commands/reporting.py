@@ -1,5 +1,6 @@
 """Prints the report of a recording, for every command that ends in one."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from llmtop.engine.records.header import Header
     from llmtop.engine.records.recording import Recording
 
-FORMATS_THAT_SHOW_GATES = ("text", "json", "markdown")
+FORMATS_THAT_SHOW_GATES = ("text", "json", "markdown", "html")
 GATE_FAILED = 1
 EXIT_CODES = {"passed": 0, "failed": GATE_FAILED, "undecided": 4}  # by the outcome of a gate
 NO_STAGES = "A server that is seen from outside shows no stages. Use --format json, or start it with llmtop run."
@@ -53,6 +54,12 @@ def write_report(report: "Report", recording: "Recording | None", output: Output
         if output.format == "trace" and (warning := trace_warning(recording, report.focus)):
             warn(warning)
         output.write(exporter(output.format)(report, recording))
+    elif output.format == "html":
+        from llmtop.exports import page
+
+        if recording is None:
+            raise InputError("This copy of a report has no records for a page. Save the original instead.")
+        output.emit(report, functools.partial(page.document, report, recording))
     elif output.format == "csv":
         output.write([as_csv(layout.rows(report), layout.CSV_COLUMNS)])
         if report.source.kind == "server":

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from llmtop.engine.records.recording import Recording
     from llmtop.tui.sources.server import ServerSource
 
-FORMATS_WITH_NOTES = ("text", "json", "markdown")
+FORMATS_WITH_NOTES = ("text", "json", "markdown", "html")
 WATCH_OPTIONS = {
     **select("record", "redact", "served_model", "focus"),
     "duration": Option("--duration", Number(0, 1_000_000_000), "SECONDS", "Stop after this long."),

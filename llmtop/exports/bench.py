@@ -11,6 +11,7 @@ from llmtop.engine.records.names import short_names
 from llmtop.exports.bench_answer import kl_in_words, kl_scale, leader_line
 from llmtop.exports.bench_gate import gate_facts, gate_line, gate_summary
 from llmtop.exports.bench_names import rival_names, short_labels, short_values
+from llmtop.exports.charts import bars
 from llmtop.exports.document import Code, Document, Facts, Lines, Plot, Table
 from llmtop.tui.text import figure, megabytes, number, percent, size
 
@@ -222,6 +223,9 @@ def document(benchmark: Benchmark, cells: list[Cell]) -> Document:
         parts += [leader_facts(benchmark, cells), caveats(benchmark)]
         if benchmark.recommendation:
             parts.append(Code("Fastest", [benchmark.recommendation]))
+    for phase in ("decode", "prefill"):
+        speeds = [getattr(row, f"{phase}_tok_s") for row in results]
+        parts.append(bars(f"Speed of {phase}", "tok/s", rival_names(cells), {phase: speeds}))
     parts += [results_table(results, cells), failures(results)]
     if not gate:
         parts.append(Lines("Speed" if is_speech(results) else "Decode speed", against_the_first(results)))

@@ -11,7 +11,8 @@ from llmtop.engine.analysis.diff.stages import added_ms
 from llmtop.engine.analysis.wording import counted, in_seconds
 from llmtop.engine.records.names import short_names
 from llmtop.engine.records.waits import PARTS
-from llmtop.exports.document import Document, Facts, Lines, Table
+from llmtop.exports.charts import bars, stacked_waits
+from llmtop.exports.document import Chart, Document, Facts, Lines, Table
 from llmtop.tui.text import figure, number, percent
 
 MAX_BLAMED = 3  # names in the answer for a phase, and on the last line
@@ -232,6 +233,14 @@ def last_line(diff: Diff, *, is_gate: bool) -> str:
     return f"{outcome} Smallest detectable slowdown: {limits}."
 
 
+def charts(diff: Diff) -> list[Chart]:
+    """Draw both sides' waits and stages, for a web page."""
+    stages = listed_stages(diff)
+    times = {"A": [stage.a_ms for stage in stages], "B": [stage.b_ms for stage in stages]}
+    waits = {"A": diff.wait.a.by_part(), "B": diff.wait.b.by_part()} if diff.wait else {}
+    return [stacked_waits("", waits), bars("Stages of the median step", "ms", [*map(stage_name, stages)], times)]
+
+
 def document(diff: Diff, *, is_gate: bool = False) -> Document:
     """Return the whole report of a diff."""
     is_answered = not is_gate and diff.phases.get("wait") in CHANGED  # Then the gate's question is not the reader's.
@@ -240,6 +249,7 @@ def document(diff: Diff, *, is_gate: bool = False) -> Document:
         figures.append([row.name, figure(row.a), figure(row.b), number(row.b / row.a if row.a and row.b else None, 2)])
     return [
         answer(diff),
+        *charts(diff),
         waits_table(diff.wait),
         differences_table(diff),
         Table(f"Totals: A on {diff.engines[0]}, B on {diff.engines[1]}", ("<figure", "A", "B", "B ÷ A"), figures),

@@ -1,7 +1,7 @@
 """What a printed result is made of, before it is text or Markdown. Every string in it is plain text."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Facts(NamedTuple):
@@ -41,6 +41,15 @@ class Plot(NamedTuple):
     series: dict[str, tuple[Sequence[float], Sequence[float]]]
 
 
+class Chart(NamedTuple):
+    """A figure that Plotly draws on a web page. Other formats show its lines of text, if it has any."""
+
+    title: str
+    traces: Sequence[dict[str, Any]]
+    layout: dict[str, Any]
+    lines: Sequence[str] = ()
+
+
 class Folded(NamedTuple):
     """Parts that Markdown hides behind their title until the reader opens them."""
 
@@ -48,7 +57,7 @@ class Folded(NamedTuple):
     parts: "Document"
 
 
-Document = list[Facts | Table | Lines | Code | Plot | Folded]  # a part with nothing in it is left out
+Document = list[Facts | Table | Lines | Code | Plot | Chart | Folded]  # a part with nothing in it is left out
 
 
 def with_text_changed(document: Document, change: Callable[[str], str]) -> Document:
@@ -65,6 +74,6 @@ def with_text_changed(document: Document, change: Callable[[str], str]) -> Docum
                 changed.append(type(part)(title, [change(line) for line in part.lines]))
             case Folded():
                 changed.append(Folded(title, with_text_changed(part.parts, change)))
-            case Plot():
+            case Plot() | Chart():
                 changed.append(part._replace(title=title))
     return changed

@@ -13,6 +13,7 @@ from llmtop.engine.records.names import short_names
 from llmtop.exports import ledger, server
 from llmtop.exports.bench_answer import leader_line
 from llmtop.exports.bench_gate import gate_facts, gate_line, gate_summary
+from llmtop.exports.charts import bars
 from llmtop.exports.document import Document, Facts, Lines, Plot, Table
 from llmtop.tui.text import figure, number
 
@@ -141,6 +142,8 @@ def document(benchmark: Benchmark) -> Document:
     if why := benchmark.server:
         parts += [Lines("", [why.verdict]), ledger.bar(why.waits), *server.findings(why.findings)]
     parts.append(Lines("Servers", list(servers.values())))
+    loads = [f"{row.server}, {load_in_words(row)}, prompt {number(row.prompt_tokens, 0)}" for row in rows]
+    parts.append(bars("Output", "tok/s", loads, {"output": [row.output_tok_s for row in rows]}))
     parts += [*tables(rows), failures(rows), plot(rows), Lines("Method", FORMULAS)]
     if benchmark.gate:
         parts.append(gate_facts("Gate on decode (TPOT), at the load that is worst for B", benchmark.gate))

@@ -13,7 +13,7 @@ from rich import box, table
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from llmtop.exports.document import Code, Document, Facts, Folded, Lines, Plot, Table
+from llmtop.exports.document import Chart, Code, Document, Facts, Folded, Lines, Plot, Table
 from llmtop.tui.palette import DARK
 from llmtop.tui.text import printable
 
@@ -59,7 +59,7 @@ def renderable(part: Facts | Table | Lines | Plot, width: int) -> RenderableType
     return grid
 
 
-def has_content(part: Facts | Table | Lines | Code | Plot | Folded) -> bool:
+def has_content(part: Facts | Table | Lines | Code | Plot | Chart | Folded) -> bool:
     """Say whether a part has anything to show. Every kind of part holds that in its last field."""
     return bool(part[-1])
 
@@ -70,7 +70,7 @@ def unfolded(document: Document) -> Iterator[Facts | Table | Lines | Code | Plot
         if isinstance(part, Folded):
             yield from unfolded(part.parts)
         elif has_content(part):
-            yield part
+            yield Code("", part.lines) if isinstance(part, Chart) else part
 
 
 def as_text(document: Document, *, to_terminal: bool) -> str:
@@ -96,6 +96,8 @@ def escape(text: str) -> str:
 def as_markdown(document: Document) -> Iterator[str]:
     """Give a document as GitHub's Markdown, piece by piece."""
     for part in filter(has_content, document):
+        if isinstance(part, Chart):
+            part = Code("", part.lines)
         if isinstance(part, Folded):
             if inside := "".join(as_markdown(part.parts)):
                 title = html.escape(printable(part.title))

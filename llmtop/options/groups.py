@@ -25,7 +25,7 @@ from llmtop.options.values import PATH, Number
 from llmtop.output.destination import choose_output
 from llmtop.requests import RunOptions, parse_run_options
 
-COMMON_FORMATS = ("text", "json", "csv", "markdown")
+COMMON_FORMATS = ("text", "json", "csv", "markdown", "html")
 
 
 class Gates(NamedTuple):

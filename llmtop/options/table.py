@@ -1,6 +1,7 @@
 """Every shared option, spelled once. llama.cpp's spellings work where they mean the same."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
@@ -84,6 +85,7 @@ OPTIONS = {
     "top": Option("--top", Whole(1, MAX_TOP), "N", "Candidates kept for each token. Default: 8."),
     "record": Option("--record", values.recording_path, "FILE", "Write every step to a JSON recording."),
     "redact": Option("--redact", None, "", "Leave prompts, generated text and folders out of recordings and reports."),
+    "store": Option("--store", click.Path(path_type=Path), "FILE", "The history. Default: in your data folder."),
     "measure_peaks": Option("--measure-peaks", None, "", "Measure this machine's roofs again."),
     "served_model": Option("--served-model", str, "NAME", "Of a server with several models: the name or id of one."),
     "focus": Option("--focus", parse_focus, "WHAT", "all, attn, mlp, matmul or embedding."),
@@ -137,4 +139,5 @@ def declare(table: Mapping[str, Option]) -> Decorator:
 
 focus_option = declare(select("focus"))  # gives `focus: str | None`
 served_model_option = declare(select("served_model"))  # gives `served_model: str | None`
+store_option = declare(select("store"))  # gives `store: Path | None`
 api_key_option = click.option("--api-key", metavar="KEY", help=f"The server's key. {KEY_VARIABLE} hides it from ps.")

@@ -12,7 +12,12 @@ from llmtop.exports import PROFILE_EXPORTS
 from llmtop.exports.document import Document
 from llmtop.output.step_range import StepRange, parse_step_range
 
-ENDINGS = PROFILE_EXPORTS | {"json": (".json",), "csv": (".csv",), "markdown": (".md", ".markdown")}
+ENDINGS = PROFILE_EXPORTS | {
+    "json": (".json",),
+    "csv": (".csv",),
+    "markdown": (".md", ".markdown"),
+    "html": (".html", ".htm"),
+}
 FORMAT_WORDS = ("text", "jsonl", "md", "sql", *ENDINGS)
 
 
@@ -60,13 +65,17 @@ class Output(msgspec.Struct, frozen=True, kw_only=True):
     def emit(
         self, result: object, document: Callable[[], Document], rows: Callable[[], list[dict[str, Any]]] = list
     ) -> None:
-        """Write `result` as JSON, `document` as text or Markdown, or `rows` as CSV, whichever was chosen."""
+        """Write `result` as JSON, `document` as text, Markdown or HTML, or `rows` as CSV, whichever was chosen."""
         from llmtop.exports import plain
 
         if self.format == "json":
             self.write([plain.as_json(msgspec.to_builtins(result))])
         elif self.format == "csv":
             self.write([plain.as_csv(rows())])
+        elif self.format == "html":
+            from llmtop.exports.web import as_html
+
+            self.write(as_html(document()))
         elif self.format == "markdown":
             self.write(plain.as_markdown(document()))
         else:
@@ -88,7 +97,7 @@ def choose_output(
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder, or its folder is missing. Give another name.")
     if is_precious(path):
-        raise InputError(f"-o would overwrite {path}, a model or a recording. Give another name.")
+        raise InputError(f"-o would overwrite {path}, a model, a recording or a history. Give another name.")
     return Output(path=path, format=form, is_chosen=True, full=full)
 
 
@@ -101,10 +110,10 @@ def format_of(path: Path) -> str:
 
 
 def is_precious(path: Path) -> bool:
-    """Say whether a model or a recording lies at this path."""
+    """Say whether a model, a recording or a database lies at this path."""
     from llmtop.engine.records.layout import holds_recording
 
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(4) == b"GGUF" or holds_recording(path)
+        return file.read(16).startswith((b"GGUF", b"SQLite format")) or holds_recording(path)

@@ -21,6 +21,7 @@ class Felt(NamedTuple):
     """The traffic of one side, and its wait. Lengths and seconds are for each request that was answered."""
 
     requests: int
+    has_failures: bool
     prompt_tokens: float
     new_tokens: float  # of the prompt, that the server had never computed
     generated_tokens: float
@@ -37,17 +38,18 @@ def felt_on(side: Analysis) -> Felt | None:
     """Give None where the clients' wait, or their number of requests, was not seen."""
     served = side.report.serving
     clients = client_waits(side.stream.readings)
-    answered = served.requests - (served.failed or 0) or (clients.streams if clients else 0)
-    if not side.report.waits or not side.report.waits.total_s or not answered:
+    count = served.requests or (clients.streams if clients else 0)
+    if not side.report.waits or not side.report.waits.total_s or not count:
         return None
     ledger = Ledger(side.stream)
-    count = served.requests or answered
+    answered = max(1, count - (served.failed or 0))
     prompt_tokens = served.prompt_tokens or 0
     new_tokens = prompt_tokens - (served.cached_tokens or 0) - ledger.sums.reread_tokens.total()
     timed = [request for request in ledger.requests if request.started_ns is not None and request.ended_ns]
     by_readings = side.report.symptoms.most_clients if side.report.symptoms else 0
     return Felt(
         requests=count,
+        has_failures=bool(served.failed),
         prompt_tokens=prompt_tokens / count,
         new_tokens=max(0, new_tokens) / count,
         generated_tokens=(served.generated_tokens or 0) / answered,
@@ -63,6 +65,8 @@ def are_alike(a: float, b: float, least_difference: float = FEW_TOKENS) -> bool:
 
 def have_like_requests(a: Felt, b: Felt) -> bool:
     """A client that stops trimming its history sends longer prompts, with as many new tokens. That is like traffic."""
+    if a.has_failures or b.has_failures:  # Those were cut short, so their lengths say nothing of what was asked.
+        return are_alike(a.requests, b.requests, 0)
     has_like_prompts = are_alike(a.prompt_tokens, b.prompt_tokens) or are_alike(a.new_tokens, b.new_tokens)
     return has_like_prompts and are_alike(a.generated_tokens, b.generated_tokens, FEW_TOKENS / 4)
 

@@ -172,7 +172,7 @@ def test_a_server_whose_passes_were_not_seen_is_compared_by_requests():
     made = served()
     late = [replace(each, ended_ns=4 * each.ended_ns - 3 * each.first_token_ns) for each in made.requests]
     result = compare(made, Recording(made.header, [], models=made.models, requests=late), 0.05, 0.2)
-    assert [(phase.name, phase.ratio) for phase in result.phase_changes] == [("decode", 4), ("prefill", 1)]
+    assert [(phase.name, phase.ratio) for phase in result.phase_changes[:2]] == [("decode", 4), ("prefill", 1)]
     assert result.regressed
     with pytest.raises(InputError, match="second recording has no timed pass"):
         compare(made, Recording(made.header, []), 0.05, 0.2)

@@ -169,18 +169,16 @@ def test_a_router_has_no_model_loaded_for_it(tiny, tmp_path, place):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="The probe needs Linux.")
-def test_the_probe_can_be_attached_to_again_and_has_one_reader(tiny):
+def test_the_probe_can_be_attached_to_again_and_by_two_at_once(tiny):
     name, value = run("run", "--print-env").stdout.strip().split("=")
     with llama_server(tiny, env={name: value}) as server:
         complete(server, 3)
         for tokens in (5, 8):
-            watching = Watching(server.process.pid)
-            second = Watching(server.process.pid).finish()
-            assert "Another llmtop reads the probe" in second.notes
-            assert second.models
+            both = [Watching(server.process.pid) for _ in range(2)]
             complete(server, tokens, range(tokens, 30))
-            watching.finish()
-            assert len([step for step in watching.of_type(Step) if step.phase == "decode"]) == tokens - 1
+            for watching in both:
+                watching.finish()
+                assert len([step for step in watching.of_type(Step) if step.phase == "decode"]) == tokens - 1
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="Both figures come from /proc.")

@@ -65,18 +65,18 @@ def test_runners_have_their_names_and_contexts_and_none_is_loaded_by_watching(ti
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="The probe needs Linux.")
-def test_the_probe_in_a_runner_can_be_attached_to_again_and_has_one_reader(tiny):
+def test_the_probe_in_a_runner_can_be_attached_to_again_and_by_two_at_once(tiny):
     name, value = run("run", "--print-env").stdout.strip().split("=")
     with ollama_server(env={name: value}) as server:
         server.create("tiny", tiny)
         generate(server, "tiny", 128)
         for _ in range(2):
-            watching = Watching(server.process.pid)
-            assert "Another llmtop reads the probe" in Watching(server.process.pid).notes
+            both = [Watching(server.process.pid) for _ in range(2)]
             generate(server, "tiny", 128)
-            watching.finish()
-            assert watching.of_type(Step)
-            assert watching.models[0].description.name == "tiny:latest"
+            for watching in both:
+                watching.finish()
+                assert watching.of_type(Step)
+                assert watching.models[0].description.name == "tiny:latest"
 
 
 def test_since_0_30_the_runner_is_polled(tiny, tmp_path):

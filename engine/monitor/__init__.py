@@ -1,0 +1,1 @@
+"""Watches several servers until it is stopped, for the history store and for Prometheus."""
