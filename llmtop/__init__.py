@@ -15,19 +15,22 @@ if TYPE_CHECKING:
     from llmtop.api import Diff, Recording, Report, diff, load, profile
     from llmtop.api.benchmarking import Benchmark, bench
     from llmtop.api.describing import Info, info
+    from llmtop.api.history import history
     from llmtop.api.tuning import Tuning, tune
     from llmtop.api.verifying import Verification, verify
     from llmtop.api.watching import attach, run
 
 __all__ = [
     "Benchmark", "Diff", "EngineError", "Info", "InputError", "LlmtopError", "Recording", "Report", "Tuning",
-    "Verification", "__version__", "attach", "bench", "diff", "info", "load", "profile", "run", "tune", "verify",
+    "Verification", "__version__", "attach", "bench", "diff", "history", "info", "load", "profile", "run", "tune",
+    "verify",
 ]  # fmt: skip
 
 NAMES_BY_MODULE = {
     "llmtop.api": ("Diff", "Recording", "Report", "diff", "load", "profile"),
     "llmtop.api.benchmarking": ("Benchmark", "bench"),
     "llmtop.api.describing": ("Info", "info"),
+    "llmtop.api.history": ("history",),
     "llmtop.api.tuning": ("Tuning", "tune"),
     "llmtop.api.verifying": ("Verification", "verify"),
     "llmtop.api.watching": ("attach", "run"),

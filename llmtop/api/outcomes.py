@@ -47,8 +47,8 @@ class Report(report_format.Report, kw_only=True, dict=True):
     def save(self, path: FilePath, *, format: str | None = None, full: bool = False, steps: str | None = None) -> None:
         """Write the report as `llmtop profile -o` does.
 
-        The file's ending chooses the format, unless `format` names one: text, markdown, json, csv, flamegraph or
-        trace. `full` adds every table to text, and unfolds them in Markdown. `steps`, such as "101-200", limits a
+        The file's ending chooses the format, unless `format` names one: text, markdown, html, json, csv, flamegraph
+        or trace. `full` adds every table to text, and unfolds them in Markdown. `steps`, such as "101-200", limits a
         trace, a flame graph or a CSV to those steps.
         """
         output = output_to(path, format, FORMATS, full=full).with_steps(steps)

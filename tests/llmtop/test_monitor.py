@@ -13,6 +13,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import llmtop
 from llmtop.engine.probe.build import probe_library
 from tests.attaching import Watching, listener
 from tests.helpers import COMMAND, refusal, run, run_json
@@ -80,9 +81,8 @@ def test_metrics_and_history_through_a_restart_a_hanging_neighbour_and_a_kill(ti
             until(lambda: "with the probe" in process.log() and scrape(process)["llmtop_up",])
             beside = Watching(server.process.pid)
             serve(server, 5)
-            assert (
-                beside.finish().report.decode.tokens == 5 * 19
-            )  # A request's first token comes from its prompt's pass.
+            # A request's first token comes from its prompt's pass.
+            assert beside.finish().report.decode.tokens == 5 * 19
         until(lambda: not scrape(process)["llmtop_up",])
         with llama_server(tiny, "-c", 1024, env=environment) as server:
             until(lambda: process.log().count("with the probe") == 2 and scrape(process)["llmtop_up",])
@@ -112,6 +112,7 @@ def test_metrics_and_history_through_a_restart_a_hanging_neighbour_and_a_kill(ti
         ("-c", "512", "1024")
     ]
     assert "reloads" not in json.dumps(report["findings"])
+    assert [each.serving.requests for each in llmtop.history("1h", store=store)] == [8]
     for name in ("a.txt", "a.md", "a.csv", "a.svg", "a.trace.json", "a.html"):
         run("history", "--store", store, "--redact", "-o", tmp_path / name)
         assert str(tiny.parent) not in (tmp_path / name).read_text()
