@@ -1,7 +1,9 @@
 """What the scripts that measure llmtop's cost to a llama-server have in common."""
 
+import math
 import os
 import pty
+import statistics
 import subprocess
 import termios
 
@@ -30,3 +32,13 @@ def decode_speed(url: str, tokens: int) -> float:
 def costs_by_round(speeds: list[float], bare_speeds: list[float]) -> list[float]:
     """Give the share of the bare server's speed that each round lost, in rising order."""
     return sorted(1 - speed / bare for speed, bare in zip(speeds, bare_speeds, strict=True))
+
+
+def cost_with_interval(ratios: list[float]) -> tuple[float, float]:
+    """Give the share of speed that was lost, and the half-width of its 95% interval, from each turn's ratio of speeds.
+
+    That is the median, since a shared machine stalls single turns. Its interval comes from the ranks around it.
+    """
+    ordered = sorted(ratios)
+    low = max(0, math.floor((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2))
+    return 1 - statistics.median(ordered), (ordered[-1 - low] - ordered[low]) / 2

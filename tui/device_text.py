@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from llmtop.engine.analysis.report_format import Device, Stepping
+from llmtop.engine.analysis.report_format import Device, Stamping, Stepping
 from llmtop.engine.analysis.wording import counted
 from llmtop.tui.text import figure, percent
 
@@ -41,3 +41,11 @@ def stepping_cost(stepping: Stepping) -> str:
     if stepping.share_of_time is not None:
         words += f" added {percent(stepping.share_of_time, 1)} of the time"
     return f"{words}; speeds leave out {stepping.disturbed_passes:,}"
+
+
+def stamping_cost(stamping: Stamping) -> str:
+    """Say in how many passes a device timed its own kernels, and what that cost."""
+    words = f"The device timed its kernels in {counted(stamping.passes, 'pass', 'passes')}"
+    if stamping.share_of_time is None:
+        return f"{words}, too few to tell what that costs."
+    return f"{words}, which added {percent(stamping.share_of_time, 1)} to the time of decoding."

@@ -80,10 +80,21 @@ def device_rows(
         row = sensed_row(name, sensed[name], generated_tokens)
         row.share = shares.get(name, 0.0) if shares else None
         row.copy_share = copies.get(name, 0.0) if copies else None
+        own = [ggml_name(stage.device) == name and not COPY_STAGE.fullmatch(stage.name) for stage in totals.stages]
+        row.gb_s = ratio(totals.bytes[own].sum(), totals.ns[own].sum()) if any(own) else None
         if name in placed:
             add_placement(row, placed[name])
         rows.append(row)
     return sorted(rows, key=lambda row: row.name != "CPU")
+
+
+def nearness_to_a_gpus_limit(devices: Sequence[Device]) -> str:
+    """Say how near the GPU with most of a token's time comes to its rated bandwidth. Without a figure, say nothing."""
+    gpus = [device for device in devices if device.name != "CPU" and device.share]
+    gpu = max(gpus, key=lambda device: device.share or 0, default=None)
+    if gpu is None or not gpu.gb_s or not gpu.rated_gb_s:
+        return ""
+    return f"{gpu.name} reads {gpu.gb_s:,.0f} GB/s, {gpu.gb_s / gpu.rated_gb_s:.0%} of its rated {gpu.rated_gb_s:,.0f}."
 
 
 def sensed_row(name: str, samples: Sequence[Sample], generated_tokens: int) -> Device:
@@ -109,6 +120,7 @@ def sensed_row(name: str, samples: Sequence[Sample], generated_tokens: int) -> D
         busy_share=mean(each.busy_share for each in busy),
         clock_mhz=mean(each.clock_mhz for each in busy),
         max_clock_mhz=next((each.max_clock_mhz for each in newest_first if each.max_clock_mhz), None),
+        rated_gb_s=next((each.rated_gb_s for each in newest_first if each.rated_gb_s), None),
         throttle_reasons=sorted(reason for reason, count in reasons.items() if count >= lasting),
     )
 

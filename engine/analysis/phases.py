@@ -10,9 +10,10 @@ from itertools import accumulate
 from llmtop.engine.analysis.devices import device_shares
 from llmtop.engine.analysis.focus import in_focus
 from llmtop.engine.analysis.hotspots import by_label, gather, hotspots, layer_rows
-from llmtop.engine.analysis.report_format import Latency, Phase, Stepping
+from llmtop.engine.analysis.report_format import Latency, Phase, Stamping, Stepping
 from llmtop.engine.analysis.totals import Totals, ratio
 from llmtop.engine.records.header import Header
+from llmtop.engine.records.stamping import StampCost
 from llmtop.engine.records.steps import Span, Step
 from llmtop.engine.records.sums import PassSums, Times
 
@@ -171,6 +172,21 @@ def describe_stepping(steps: Sequence[Step]) -> Stepping | None:
         times_slower=statistics.median(slowdowns) if slowdowns else None,
         share_of_time=added_ns / sum(step.wall_ns for step in steps) if pairs else None,
     )
+
+
+def describe_stamping(steps: Sequence[Step]) -> Stamping | None:
+    """Hold the passes with a device's timestamps against their neighbours without."""
+    passes = len([step for step in steps if step.is_stamped])
+    if not passes:
+        return None
+    cost = StampCost(remembered=None)
+    for step in steps:
+        cost.take(step)
+    decode = [step for step in steps if step.phase == "decode"]
+    share = len([step for step in decode if step.is_stamped]) / max(1, len(decode))
+    of_a_pass = cost.of_a_pass
+    share_of_time = None if of_a_pass is None else max(0, of_a_pass) * share
+    return Stamping(passes=passes, cost_of_a_pass=of_a_pass, share_of_time=share_of_time)
 
 
 def stepping_notes(steps_by_phase: dict[str, list[Step]]) -> list[str]:

@@ -234,6 +234,8 @@ class Device(Struct, kw_only=True):
     clock_mhz: float | None = None
     max_clock_mhz: float | None = None
     throttle_reasons: list[str] = []
+    gb_s: float | None = None  # the bytes of its stages, counted from shapes, ÷ their time
+    rated_gb_s: float | None = None  # its memory's bandwidth, from its driver's figures; this is not measured
 
 
 class Stepping(Struct, kw_only=True):
@@ -243,6 +245,14 @@ class Stepping(Struct, kw_only=True):
     disturbed_passes: int  # those, and the ones just after them; they count in no speed
     times_slower: float | None  # the median stepped pass ÷ the median undisturbed one
     share_of_time: float | None  # that stepping added
+
+
+class Stamping(Struct, kw_only=True):
+    """What it cost that a device timed its own kernels. Both figures are None until enough passes were compared."""
+
+    passes: int  # that had timestamps
+    cost_of_a_pass: float | None  # the share by which they lengthen a decode pass; noise can make it negative
+    share_of_time: float | None  # that they added to decoding
 
 
 class Serving(Struct, kw_only=True):
@@ -404,6 +414,7 @@ class Report(Struct, kw_only=True):
     serving: Serving
     overall: Overall = field(default_factory=Overall)
     stepping: Stepping | None = None
+    stamping: Stamping | None = None
     flags: dict[str, str] = {}  # of the program that ran the main model
     spellings: tuple[str, ...] = ()  # the flags that advice may name, of those that its build knows
     verdict: str | None = None  # of a server

@@ -10,6 +10,7 @@ from llmtop.engine.records.stages import DEVICE_GRAPH, Stage
 from llmtop.engine.records.steps import Step
 from llmtop.engine.records.sums import PassSums, StageSums
 
+SLOWED_BY_A_CAPTURE = 1.5
 STEPS_AT_A_TIME = 2048  # bounds the memory of a matrix
 
 
@@ -49,6 +50,17 @@ def shortest_calls_ns(matrix: np.ndarray) -> np.ndarray:
     return shortest
 
 
+def without_captures(stepped: Sequence[Step]) -> list[Step]:
+    """Leave out the stepped passes that took far longer than the quickest of their size.
+
+    CUDA runs a node directly when it first meets it, and captures a graph of it the next time, which is slow.
+    """
+    quickest: dict[int, int] = {}
+    for step in stepped:
+        quickest[step.tokens] = min(step.wall_ns, quickest.get(step.tokens, step.wall_ns))
+    return [step for step in stepped if step.wall_ns <= SLOWED_BY_A_CAPTURE * quickest[step.tokens]]
+
+
 class Totals:
     """Sums over the traced steps, as arrays with an element for each stage.
 
@@ -78,8 +90,26 @@ class Totals:
                 self.add(self.steps[first : first + STEPS_AT_A_TIME], costs)
         for sums in self.earlier:
             self.add_earlier(sums)
+        self.spread_unstamped_passes()
         if stepped and has_undisturbed:
-            self.divide_device_graphs(Totals(stages, stepped[-STEPS_AT_A_TIME:]))
+            self.divide_device_graphs(Totals(stages, without_captures(stepped[-STEPS_AT_A_TIME:])))
+
+    def spread_unstamped_passes(self) -> None:
+        """Divide a device's time in the passes without stamps as in those with them."""
+        wholes = [
+            number for number, stage in enumerate(self.stages) if stage.name == DEVICE_GRAPH and self.calls[number]
+        ]
+        for device in {self.stages[number].device for number in wholes}:
+            whole = [number for number in wholes if self.stages[number].device == device]
+            parts = np.array([stage.device == device and stage.kernel != "copy" for stage in self.stages])
+            parts[whole] = False
+            if not self.bytes[parts].any():
+                continue
+            self.calls[parts] *= 1 + self.calls[whole].sum() / self.calls[parts].max()
+            for sums in (self.ns, self.bytes, self.flops):
+                sums[parts] *= 1 + sums[whole].sum() / max(1, sums[parts].sum())
+            for sums in (self.ns, self.calls, self.bytes, self.flops):
+                sums[whole] = 0
 
     def divide_device_graphs(self, stepped: "Totals") -> None:
         """Replace each device's whole graph by its stages, in the proportions that stepped passes showed.

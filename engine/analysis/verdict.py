@@ -1,6 +1,7 @@
 """The sentences that lead a server's report and dashboard: where the time went, and why."""
 
 from llmtop.engine.adapters import BY_ENGINE
+from llmtop.engine.analysis.devices import nearness_to_a_gpus_limit
 from llmtop.engine.analysis.findings.case import Case
 from llmtop.engine.analysis.findings.model import DEEP_ATTENTION_SHARE
 from llmtop.engine.analysis.polled import note_on_little_reuse
@@ -44,7 +45,7 @@ def nearness_to_the_limit(report: Report) -> str:
     if not speed:
         return ""
     if not roof.efficiency:
-        return f"It decodes {speed:,.1f} tok/s."
+        return f"It decodes {speed:,.1f} tok/s. {nearness_to_a_gpus_limit(report.devices)}".rstrip()
     words = f"It decodes {speed:,.1f} tok/s, {roof.efficiency:.0%} of this machine's limit for this model and depth."
     attention = sum(row.share for row in report.stages if row.name == "attn_core")
     if attention >= DEEP_ATTENTION_SHARE:

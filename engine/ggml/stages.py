@@ -28,6 +28,7 @@ class GraphStages(NamedTuple):
     stages: list[Stage]  # in the order in which they start; one for each identity and device
     stage_of_node: list[int]  # for each of `Graph.nodes`; NO_STAGE for a node that computes nothing
     routed: list[RoutedProduct]  # in the order in which they run
+    cost_of_node: list[Cost]
 
 
 def stages_of(graph: Graph, tokens: int, windows: Mapping[int, int] | None = None) -> GraphStages:
@@ -45,7 +46,8 @@ def stages_of(graph: Graph, tokens: int, windows: Mapping[int, int] | None = Non
     members: dict[tuple[int | None, str, str], list[int]] = {}
     for node, named in names.items():
         members.setdefault((named.layer, named.name, flow.device(node)), []).append(node)
-    stages = [make_stage(nodes, names, counter, windows or {}) for nodes in members.values()]
+    costs = {node: counter.cost(node) for nodes in members.values() for node in nodes}
+    stages = [make_stage(nodes, names, flow, costs, windows or {}) for nodes in members.values()]
     numbers = {node: number for number, nodes in enumerate(members.values()) for node in nodes}
 
     stage_of_node = []
@@ -57,14 +59,15 @@ def stages_of(graph: Graph, tokens: int, windows: Mapping[int, int] | None = Non
         if computes and tensor.op == "MUL_MAT_ID":
             experts = graph.tensors[tensor.sources[0]]  # [columns, rows, experts]
             routed.append(RoutedProduct(place, numbers[node], expert_bytes=experts.size // experts.shape[2]))
-    return GraphStages(stages, stage_of_node, routed)
+    return GraphStages(stages, stage_of_node, routed, [costs.get(node, Cost()) for node in graph.nodes])
 
 
-def make_stage(nodes: list[int], names: Mapping[int, Named], counter: CostCounter, windows: Mapping[int, int]) -> Stage:
+def make_stage(
+    nodes: list[int], names: Mapping[int, Named], flow: Flow, costs: Mapping[int, Cost], windows: Mapping[int, int]
+) -> Stage:
     """Make one stage of the nodes that share a name, a layer and a device."""
-    flow = counter.flow
     layer, name, _ = names[nodes[0]]
-    cost = sum((counter.cost(node) for node in nodes), Cost())
+    cost = sum((costs[node] for node in nodes), Cost())
     if name == "attn_core" and layer is not None and layer in windows:
         cost = replace(cost, window=windows[layer])
 

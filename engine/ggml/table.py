@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llmtop.engine.ggml.graph import Graph
 from llmtop.engine.ggml.stages import NO_STAGE, GraphStages, RoutedProduct, stages_of
-from llmtop.engine.records.stages import DEVICE_GRAPH, Stage
+from llmtop.engine.records.stages import DEVICE_GRAPH, Cost, Stage
 
 
 class StageMap(NamedTuple):
@@ -13,6 +13,7 @@ class StageMap(NamedTuple):
 
     stage_of_node: list[int]  # for each of `Graph.nodes`; NO_STAGE for a node that computes nothing
     routed: list[RoutedProduct]  # in the order in which they run
+    cost_of_node: list[Cost]
 
 
 class StageTable:
@@ -37,12 +38,12 @@ class StageTable:
         indices = [self.index_of(stage) for stage in found.stages]
         stage_of_node = [NO_STAGE if stage == NO_STAGE else indices[stage] for stage in found.stage_of_node]
         routed = [product._replace(stage=indices[product.stage]) for product in found.routed]
-        return StageMap(stage_of_node, routed)
+        return StageMap(stage_of_node, routed, found.cost_of_node)
 
-    def index_of(self, stage: Stage) -> int:
+    def index_of(self, stage: Stage, *, goes_by_cost: bool = False) -> int:
         """Give a stage's index, and add the stage if it is new. It may be one that no graph holds, such as a copy."""
         # A device gets other nodes in a large pass than in a small one, and each such whole has its own cost.
-        key = (stage.key, stage.cost) if stage.name == DEVICE_GRAPH else stage.key
+        key = (stage.key, stage.cost) if goes_by_cost or stage.name == DEVICE_GRAPH else stage.key
         if key not in self.indices:
             self.indices[key] = len(self.stages)
             self.stages.append(stage)

@@ -1,5 +1,6 @@
 """Gathers a step's time by stage, with the stages that stand for a device's splits, waits and copies."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ def cost_of_all(stages: Sequence[Stage]) -> Cost:
 
 
 def wait_for(device: str) -> Stage:
-    """Make the stage for waits that hold no node's time, as in a pass that was stepped through."""
+    """Make the stage for waits that hold no node's time, as in a pass whose kernels were timed one by one."""
     return Stage("device_wait", "other", kernel="waits", device=device)
 
 
@@ -41,6 +42,7 @@ class StageTimes:
         self.node_ns: list[np.ndarray] = []
         self.others: list[tuple[int, int]] = []  # a stage's index, and its nanoseconds
         self.device_graphs: dict[str, Stage] = {}  # by device, of those that ran whole splits
+        self.kernel_ns: Counter[str] = Counter()  # by device, as its own clock measured
         self.is_whole = True  # the nodes of every split on the processor could be told
 
     def add(self, stage: Stage, ns: int) -> None:
@@ -57,4 +59,8 @@ class StageTimes:
             stage_ns = sums[1:].astype(np.int64)
         for stage, ns in self.others:
             stage_ns[stage] += ns
+        for device, ns in self.kernel_ns.items():  # The kernels ran while the program called the device, and waited.
+            waits = self.table.indices.get(self.device_graphs[device].key)
+            if waits is not None:
+                stage_ns[waits] = max(0, stage_ns[waits] - ns)
         return stage_ns

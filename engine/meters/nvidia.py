@@ -14,6 +14,7 @@ from llmtop.engine.meters.sysfs import cards_of, is_asleep
 from llmtop.engine.records.readings import DeviceCounters
 
 SM_CLOCK = 1  # NVML_CLOCK_SM: the clock of the cores that compute
+MEMORY_CLOCK = 2  # NVML_CLOCK_MEM. Whatever the kind of memory, each line carries two bits for a tick of it.
 # The bits of nvmlClocksEventReason that hold a working card back.
 THROTTLE_REASONS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 HOST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
@@ -26,6 +27,7 @@ class Card(NamedTuple):
     uuid: str
     description: str
     folder: Path | None = None  # in sysfs
+    rated_gb_s: float | None = None
 
 
 def ask(function: str, *arguments: object) -> Any:
@@ -36,6 +38,13 @@ def ask(function: str, *arguments: object) -> Any:
         return getattr(pynvml, function)(*arguments)
     except pynvml.NVMLError:
         return None
+
+
+def rated_gb_s(handle: Any) -> float | None:
+    """Give a card's memory bandwidth as its maker rates it, if the driver tells the two figures behind that."""
+    lines = ask("nvmlDeviceGetMemoryBusWidth", handle)
+    megahertz = ask("nvmlDeviceGetMaxClockInfo", handle, MEMORY_CLOCK)
+    return lines * 2 * megahertz / 8 / 1000 if lines and megahertz else None
 
 
 def cuda_order(cards: Sequence[Card], variables: Mapping[str, str]) -> list[str]:
@@ -97,6 +106,7 @@ class NvidiaMeter:
                 uuid=ask("nvmlDeviceGetUUID", handle) or str(index),
                 description=ask("nvmlDeviceGetName", handle) or "NVIDIA GPU",
                 folder=next((folder for folder in self.folders if address.endswith(folder.name)), None),
+                rated_gb_s=rated_gb_s(handle),
             )
             cards.append(card)
         with suppress(psutil.Error):
@@ -112,7 +122,7 @@ class NvidiaMeter:
 
     def sample_card(self, card: Card, *, is_busy: bool) -> DeviceCounters:
         """Read one card's sensors, unless that would wake it or keep it awake."""
-        counters = DeviceCounters(name="", description=card.description)
+        counters = DeviceCounters(name="", description=card.description, rated_gb_s=card.rated_gb_s)
         if (card.folder and is_asleep(card.folder)) or (card.uuid in self.unused and not is_busy):
             self.energy.pop(card.uuid, None)
             counters.process_bytes = 0

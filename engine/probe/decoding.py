@@ -19,6 +19,7 @@ from llmtop.engine.probe.records import (
     DeviceDescribed,
     Gap,
     GraphDescribed,
+    Kernels,
     Pass,
     ProbeRecord,
     Prompt,
@@ -52,6 +53,7 @@ class RecordKind(IntEnum):
     SAMPLER_RETIRED = 13
     DEVICE = 14
     PROMPT = 15
+    KERNELS = 16
 
 
 RECORD_HEAD = struct.Struct("=II")
@@ -73,6 +75,7 @@ DEVICE = struct.Struct("=Q48s128s")
 PROMPT = struct.Struct("=QII")
 ENDS_MESSAGE = np.uint32(1)  # a bit of a prompt's hash
 SAMPLE = struct.Struct("=4Qii")
+KERNEL = np.dtype([("node", np.int32), ("nodes", np.int32), ("ns", np.int64)])
 GAP_RECORD = RECORD_HEAD.pack(RecordKind.GAP, 0)
 
 
@@ -165,6 +168,12 @@ def read_pass(body: bytes) -> Pass:
     return Pass(context, scheduler, graph, start, end, tokens, outputs, threads, splits, spans, hashes)
 
 
+def read_kernels(body: bytes) -> Kernels:
+    (split_start,) = ADDRESS.unpack_from(body)
+    kernels = np.frombuffer(body, KERNEL, offset=ADDRESS.size)
+    return Kernels(split_start, kernels[kernels["node"] >= 0])
+
+
 def read_transfer(body: bytes) -> Transfer:
     start, end, size, source, target = TRANSFER.unpack(body)
     return Transfer(start, end, size, device_name(source), device_name(target))
@@ -191,6 +200,7 @@ READERS: dict[int, Callable[[bytes], ProbeRecord]] = {
     RecordKind.SAMPLER_RETIRED: lambda body: SamplerRetired(*ADDRESS.unpack(body)),
     RecordKind.DEVICE: read_device,
     RecordKind.PROMPT: read_prompt,
+    RecordKind.KERNELS: read_kernels,
 }
 
 

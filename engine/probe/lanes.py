@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from llmtop.engine.adapters.llama_server import CACHE_RAM
 from llmtop.engine.common.settings import EMBEDDING_FLAGS, UNKNOWN_ROLE
 from llmtop.engine.probe import records as probe
@@ -27,6 +29,7 @@ QUIET_NS = 400_000_000  # after which a batch is taken to have had all its sampl
 LONGEST_DEVICE_WAIT_NS = 30_000_000_000
 LONGEST_UNSEEN_PASS_NS = 2_000_000_000
 MOST_LANES = 256
+MOST_WAITING_SPLITS = 4096  # whose kernels have come, and whose batch has not been finished
 REMEMBERED_DRAFTS = 512
 UNKNOWN_ORDER = "This ggml runs its nodes in a way that llmtop does not know, so such passes are timed as wholes."
 
@@ -59,6 +62,7 @@ class Lanes:
         self.drafting: deque[Interval] = deque(maxlen=REMEMBERED_DRAFTS)
         self.output: list[Record | Notice | Difference] = []
         self.arrivals = Arrivals()
+        self.kernels: dict[int, np.ndarray] = {}  # by the start of their split
         self.said: set[str] = set()
         self.lost_passes = 0  # whose batch or graph was dropped
         self.has_had_gap = False
@@ -96,6 +100,16 @@ class Lanes:
         lost = self.lost_passes
         self.lost_passes = 0
         return lost
+
+    def take_kernels(self, timed: probe.Kernels) -> None:
+        self.kernels[timed.split_start] = timed.kernels
+        if len(self.kernels) > MOST_WAITING_SPLITS:
+            del self.kernels[next(iter(self.kernels))]
+
+    def add_kernels(self, batch: Batch) -> None:
+        """Give a batch's splits their kernels. Those of a pass that is still in flight stay one stage."""
+        for one, _ in batch.passes if self.kernels else ():
+            one.splits[:] = [split._replace(kernels=self.kernels.pop(split.start, None)) for split in one.splits]
 
     def take_gap(self) -> None:
         """No step may reach across what is missing, and a request's counts would be wrong after it."""
@@ -200,6 +214,7 @@ class Lanes:
             self.discard(lane)
             return
         lane.is_open = False
+        self.add_kernels(batch)
         model = self.model_of(lane, batch)
         _, lane.graph = batch.passes[-1]
         start = batch.start
@@ -226,6 +241,7 @@ class Lanes:
         maker = StepMaker(batch, model, self.drafting if lane.requests else (), self.numbering.origin_ns)
         for step in maker.steps(parts_of(batch, spans, equally=equally), start, phase):
             self.output.append(step)
+            model.stamp_cost.take(step)
             if self.sweep:
                 self.sweep.note(step)
             if step.stage_ns is None and phase != "warmup":

@@ -22,6 +22,7 @@ from llmtop.engine.probe.sweeps import flags_of_test
 from llmtop.engine.probe.timing import Timing
 from llmtop.engine.records.descriptions import EngineInfo, ModelInfo, Placement
 from llmtop.engine.records.header import ModelLoaded
+from llmtop.engine.records.stamping import StampCost
 from llmtop.engine.records.steps import Changes
 from llmtop.engine.servers.commands import CommandLine
 
@@ -106,6 +107,7 @@ class ProbedModel:
         self.inventory.add(graph.graph, graph.buffers)
         self.inventoried = {graph.id}
         self.placements = self.find_placements()
+        self.stamp_cost = StampCost()
         self.passes_to_recover = 0  # from the latest stepped one
         flags = circumstances.command.flags
         if circumstances.command.is_llama_bench:

@@ -44,6 +44,8 @@ class ProbedProcess:
                 self.take_batch_end(record)
             case probe.Sample():
                 self.take_sample(record)
+            case probe.Kernels():
+                self.lanes.take_kernels(record)
             case probe.Transfer():
                 self.take_transfer(record)
             case probe.SamplerCloned(original, clone):

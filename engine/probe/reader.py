@@ -79,6 +79,8 @@ class ProbeReader:
             yield replace(message, pid=tap.ring.pid) if isinstance(message, ModelLoaded) else message
         if data:
             self.busiest = tap
+        if every := max((model.stamp_cost.every for model in tap.probed.lanes.models.values()), default=0):
+            tap.ring.stamp_every(every)
         self.dropped_passes += dropped + tap.probed.lanes.take_lost_passes()
         if tap.probed.needs_descriptions:
             tap.probed.needs_descriptions = False

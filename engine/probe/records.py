@@ -108,6 +108,14 @@ class Split(NamedTuple):
     stamps: np.ndarray  # the time at which each node ended
     is_stepped: bool
     backend: str
+    kernels: np.ndarray | None = None  # as in `Kernels`, once they have come
+
+
+class Kernels(NamedTuple):
+    """The kernels of one split on a device, with the fields `node`, `nodes` and `ns`."""
+
+    split_start: int
+    kernels: np.ndarray
 
 
 class Pass(NamedTuple):
@@ -172,6 +180,7 @@ ProbeRecord = (
     | BatchBegun
     | BatchEnded
     | Pass
+    | Kernels
     | Transfer
     | Sample
     | SamplerCloned

@@ -13,12 +13,12 @@ from llmtop.engine.common.errors import InputError
 from llmtop.engine.probe.decoding import GAP_RECORD
 
 # These four repeat `c/records.h`.
-MAGIC = 0x33706F746D6C6C  # "llmtop3"
+MAGIC = 0x34706F746D6C6C  # "llmtop4"
 HEAD_BYTES = 4096
 CAPACITY = 16 << 20
 SPARE_BYTES = 1 << 20  # With less room than this, the probe starts no new record.
-# A service may still hold a probe of the layout before, which only lacks the hashes.
-READABLE_MAGICS = (MAGIC, MAGIC - (1 << 48))
+# A service may still hold a probe of an earlier layout, which only lacks some records.
+READABLE_MAGICS = (MAGIC, MAGIC - (1 << 48), MAGIC - (2 << 48))
 
 FILE_NAME = "/memfd:llmtop-probe"
 SOCKET_VARIABLE = "LLMTOP_PROBE_SOCKET"
@@ -26,7 +26,7 @@ STEPPING_LEASE_NS = 2_000_000_000
 PID = struct.Struct("=i")
 
 # Places of the 64-bit words of `struct ring_head`.
-MAGIC_WORD, WRITTEN, DROPPED_PASSES, READ, EPOCH, STEP_EVERY, STEP_UNTIL, TEXT_UNTIL = range(8)
+MAGIC_WORD, WRITTEN, DROPPED_PASSES, READ, EPOCH, STEP_EVERY, STEP_UNTIL, TEXT_UNTIL, STAMP_EVERY = range(9)
 
 
 class Ring:
@@ -76,6 +76,10 @@ class Ring:
             self.words[STEP_UNTIL] = time.monotonic_ns() + STEPPING_LEASE_NS
             self.words[STEP_EVERY] = passes
         self.is_stepping = passes > 0
+
+    def stamp_every(self, passes: int) -> None:
+        """Have a Vulkan device time the kernels of one short pass in so many."""
+        self.words[STAMP_EVERY] = passes
 
     def ask_for_text(self) -> None:
         """Have the prompts' text written to the ring. This too holds for two seconds."""

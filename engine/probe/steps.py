@@ -16,7 +16,15 @@ from llmtop.engine.probe.batches import Batch, divide_among_passes
 from llmtop.engine.probe.graphs import KnownGraph
 from llmtop.engine.probe.models import ProbedModel
 from llmtop.engine.probe.records import Pass
-from llmtop.engine.probe.timing import DRAFTING, GRAPH_SETUP, SAMPLING, SERVER, add_transfers, stepped_devices
+from llmtop.engine.probe.timing import (
+    DRAFTING,
+    GRAPH_SETUP,
+    SAMPLING,
+    SERVER,
+    add_transfers,
+    add_unseen_copies,
+    stepped_devices,
+)
 from llmtop.engine.records.steps import Span, Step, compact, phase_of
 
 Interval = tuple[int, int]  # a start and an end
@@ -115,6 +123,7 @@ class StepMaker:
             spans=part.spans,
             sample_ns=sample_ns,
             is_stepped=bool(stepped),
+            is_stamped=any(split.kernels is not None for one, _ in part.passes for split in one.splits),
             is_disturbed=self.model.take_disturbance(stepped),
             changes=self.model.take_changes(self.batch.threads, [graph for _, graph in part.passes]),
         )
@@ -140,6 +149,8 @@ class StepMaker:
                     server_ns -= ns
                 elif not any(one.start < ended <= one.end for one, _ in part.passes):
                     setup_ns -= ns
+        for one, _ in part.passes:
+            add_unseen_copies(times, one.splits, batch.transfers)
         times.add(GRAPH_SETUP, setup_ns)
         times.add(SAMPLING, sample_ns)
         times.add(DRAFTING, draft_ns)

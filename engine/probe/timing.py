@@ -1,17 +1,22 @@
 """Turns the clock readings of a model's passes into times by stage."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
+from llmtop.engine.ggml.kernels import stages_of_kernels
 from llmtop.engine.ggml.stages import NO_STAGE
-from llmtop.engine.ggml.table import StageTable
+from llmtop.engine.ggml.table import StageMap, StageTable
 from llmtop.engine.ggml.times import StageTimes, copy_between, cost_of_all, wait_for, whole_graph_on
+from llmtop.engine.probe.decoding import KERNEL
 from llmtop.engine.probe.graphs import KnownGraph
 from llmtop.engine.probe.records import Pass, Split, Transfer
 from llmtop.engine.records.stages import HOST, Cost, Stage
 
 HOST_BACKENDS = ("CPU", "BLAS")
+NO_KERNELS = np.zeros(0, KERNEL)
 MOST_REMEMBERED_GRAPHS = 1024
 MOST_REMEMBERED_SPLITS = 20_000
 
@@ -33,6 +38,8 @@ class Timing:
     def __init__(self, windows: Mapping[int, int]) -> None:
         self.table = StageTable(windows)
         self.stage_of_node: dict[int, np.ndarray] = {}  # by the graph's id
+        self.maps: dict[int, StageMap] = {}  # likewise
+        self.stage_of_kernel: dict[tuple[int, int, bytes], np.ndarray] = {}
         self.device_costs: dict[int, dict[str, Cost]] = {}  # by the graph's id, and then by device
         self.stage_of_stamp: dict[tuple[int, int, int, int], np.ndarray | None] = {}
 
@@ -43,7 +50,10 @@ class Timing:
         if len(self.stage_of_node) >= MOST_REMEMBERED_GRAPHS:
             self.stage_of_node.clear()
             self.device_costs.clear()
-        numbers = self.table.add(graph.graph, graph.tokens).stage_of_node if graph.graph.nodes else []
+            self.maps.clear()
+        nodes = self.table.add(graph.graph, graph.tokens) if graph.graph.nodes else StageMap([], [], [])
+        self.maps[graph.id] = nodes
+        numbers = nodes.stage_of_node
         self.stage_of_node[graph.id] = np.array(numbers)
         stages = [self.table.stages[number] for number in set(numbers) - {NO_STAGE}]
         self.device_costs[graph.id] = {
@@ -68,11 +78,30 @@ class Timing:
         self.stage_of_stamp[key] = stages
         return stages
 
+    def add_kernels(self, times: StageTimes, graph: KnownGraph, split: Split, kernels: np.ndarray) -> None:
+        """Add the kernels of a device's split. What the program waited beyond them is the stage `device_wait`."""
+        key = graph.id, split.first_node, kernels["node"].tobytes() + kernels["nodes"].tobytes()
+        if key not in self.stage_of_kernel:
+            if len(self.stage_of_kernel) >= MOST_REMEMBERED_GRAPHS:
+                self.stage_of_kernel.clear()
+            spans = [(split.first_node + node, nodes) for node, nodes, _ in kernels.tolist()]
+            self.stage_of_kernel[key] = stages_of_kernels(self.table, self.maps[graph.id], spans) - NO_STAGE
+        times.node_stages.append(self.stage_of_kernel[key])
+        times.node_ns.append(kernels["ns"])
+        times.kernel_ns[split.backend] += int(kernels["ns"].sum())
+        times.device_graphs[split.backend] = wait_for(split.backend)
+        times.add(times.device_graphs[split.backend], split.end - split.start)
+
     def add_pass(self, times: StageTimes, one: Pass, graph: KnownGraph) -> None:
         """Add the time of each split: by node where the probe has stamps, and else as a whole."""
         times.is_whole = times.is_whole and bool(one.splits)
         self.learn(graph)
+        # A split of views or of plain copies has no kernel, and belongs with its device's other splits.
+        stamped = {split.backend for split in one.splits if split.kernels is not None and graph.graph.nodes}
         for split in one.splits:
+            if split.backend in stamped:
+                self.add_kernels(times, graph, split, NO_KERNELS if split.kernels is None else split.kernels)
+                continue
             if split.backend not in HOST_BACKENDS and not split.is_stepped:
                 cost = self.device_costs[graph.id].get(split.backend, Cost())
                 times.device_graphs[split.backend] = whole_graph_on(split.backend, cost)
@@ -114,7 +143,8 @@ def add_transfers(times: StageTimes, transfers: Sequence[Transfer], splits: Sequ
     working = {split.backend for split in splits}
     upcoming = list(reversed(splits))
     latest_end = 0
-    for transfer, ns in own_times(transfers):
+    # The program also waits for devices that it gave nothing, and under -sm tensor for each part of a joint one.
+    for transfer, ns in own_times([each for each in transfers if each.target or each.source in working]):
         while upcoming and upcoming[-1].start <= transfer.start:
             split = upcoming.pop()
             latest_end = split.end
@@ -123,8 +153,6 @@ def add_transfers(times: StageTimes, transfers: Sequence[Transfer], splits: Sequ
         if transfer.end <= latest_end:  # It lies inside a split, whose time holds it already.
             continue
         is_wait = not transfer.target or (transfer.source in busy and transfer.source not in HOST_BACKENDS)
-        if is_wait and transfer.source not in working:  # The program also waits for devices that it gave nothing.
-            continue
         if is_wait:
             if transfer.target or not transfer.source.startswith("RPC"):
                 busy.discard(transfer.source)
@@ -133,3 +161,17 @@ def add_transfers(times: StageTimes, transfers: Sequence[Transfer], splits: Sequ
             times.add(copy_between(transfer.source, transfer.target), ns)
         added.append((transfer.end, ns))
     return added
+
+
+def add_unseen_copies(times: StageTimes, splits: Sequence[Split], transfers: Sequence[Transfer]) -> None:
+    """Add what else lies between two backends' splits. That is the copy of the later one's inputs.
+
+    Between two GPUs, and from pinned memory, the scheduler has the backend copy directly, which no hook can see.
+    """
+    ends = [transfer.end for transfer in transfers]
+    for before, after in pairwise(splits):
+        source, target = ("CPU" if split.backend in HOST_BACKENDS else split.backend for split in (before, after))
+        if source != target:
+            between = transfers[bisect_right(ends, before.end) : bisect_right(ends, after.start)]
+            seen_ns = sum(ns for _, ns in own_times(between))
+            times.add(copy_between(source, target), after.start - before.end - seen_ns)

@@ -36,6 +36,7 @@ class DeviceCounters(Struct, omit_defaults=True, kw_only=True, gc=False):
     busy_share: float | None = None
     clock_mhz: float | None = None
     max_clock_mhz: float | None = None
+    rated_gb_s: float | None = None  # the bandwidth of its memory, from its bus's width and its highest clock
     throttle_reasons: tuple[str, ...] = ()
     watts: float | None = None
     joules: float | None = None  # since the sample before

@@ -100,6 +100,7 @@ class Step(Struct, tag_field="kind", tag="step", omit_defaults=True, kw_only=Tru
     sample_ns: Count = 0
     batch_goes_on: bool = False  # The next pass is of the same batch, and no token is sampled before its last.
     is_stepped: bool = False  # The devices ran its nodes one by one, so it has their stages' times.
+    is_stamped: bool = False  # A device timed its kernels by its own clock.
     is_disturbed: bool = False  # by stepping, in this pass or just before it; it counts in no speed
     prompt: str | None = None  # on a run's first step
     yardstick: Yardstick | None = None  # on a run's first step; it was measured just before

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+from llmtop.engine.analysis.devices import nearness_to_a_gpus_limit
 from llmtop.engine.analysis.report_format import Device, Report
 from llmtop.engine.records.stages import DEVICE_GRAPH
 from llmtop.exports.document import Facts, Table
-from llmtop.tui.device_text import holdings, stepping_cost
+from llmtop.tui.device_text import holdings, stamping_cost, stepping_cost
 from llmtop.tui.text import MISSING, figure, megabytes, number, percent
 
 Columns = dict[str, Callable[[Device], str]]
@@ -42,9 +43,13 @@ def table_of(title: str, devices: list[Device], columns: Columns) -> Table:
 
 
 def parts(report: Report) -> list[Facts | Table]:
-    """Give the devices' work, their sensors, their names and the cost of stepping."""
+    """Give the devices' work, their sensors, their names and what it cost to time their stages."""
     devices = report.devices if any(device.name != "CPU" for device in report.devices) else []
     facts = [(device.name, device.description) for device in devices if device.description and device.name != "CPU"]
+    if nearness := nearness_to_a_gpus_limit(devices):
+        facts.append(("bandwidth", nearness))
+    if report.stamping:
+        facts.append(("timestamps", stamping_cost(report.stamping)))
     if report.stepping:
         facts.append(("stepping", stepping_cost(report.stepping)))
     elif any(row.name == DEVICE_GRAPH for row in report.stages):

@@ -8,7 +8,7 @@ from llmtop.engine.analysis.devices import ggml_name
 from llmtop.engine.analysis.report_format import Device
 from llmtop.engine.analysis.totals import stage_matrix
 from llmtop.engine.records.stages import Stage
-from llmtop.tui.device_text import holdings, stepping_cost
+from llmtop.tui.device_text import holdings, stamping_cost, stepping_cost
 from llmtop.tui.glyphs import bar, buckets, fit, graph, those_that_fit
 from llmtop.tui.moment import Moment
 from llmtop.tui.panes.base import Pane
@@ -173,6 +173,8 @@ class DeviceTime(Pane):
             words = moment.how_to_step
         if stepping:
             words += f" {stepping_cost(stepping)}."
+        elif stamping := moment.window.report.stamping:
+            words += f" {stamping_cost(stamping)}"
         return list(Text(words.strip(), moment.palette.dim).wrap(self.app.console, width)) if words else []
 
 

@@ -20,8 +20,7 @@ const char *name_of_buffer(void *buffer) {
     return device ? ggml.backend_dev_name(device) : name;
 }
 
-// Vulkan reads its capacity from the driver's tables. RPC would ask over the network, and CUDA may abort on an error.
-static bool is_safe_to_ask_for_memory(const char *name) {
+bool is_vulkan(const char *name) {
     return strncmp(name, "Vulkan", strlen("Vulkan")) == 0;
 }
 
@@ -32,7 +31,8 @@ void describe_device(void *backend, const char *name) {
     COPY_TEXT(record.name, name);
     void *device = ggml.backend_dev_name ? ggml.backend_get_device(backend) : NULL;
     if (device) COPY_TEXT(record.description, ggml.backend_dev_description(device));
-    if (device && is_safe_to_ask_for_memory(name)) {
+    // Vulkan reads its capacity from the driver's tables. RPC would ask over the network, and CUDA may abort.
+    if (device && is_vulkan(name)) {
         size_t free_bytes = 0;
         size_t total_bytes = 0;
         ggml.backend_dev_memory(device, &free_bytes, &total_bytes);

@@ -8,6 +8,10 @@
 #define STATUS_SUCCESS 0
 #define STATUS_FAILED (-1)
 #define MOST_SPANS 8192
+#define LONG_PASS_TOKENS 32  // Beside the work of so many tokens, stamps cost nothing.
+// One pass in so many goes without stamps, so that llmtop can measure what they cost.
+#define PLAIN_WHILE_UNKNOWN 8
+#define PLAIN_WHILE_CHEAP 64
 
 struct pass {
     struct pass_record record;
@@ -19,6 +23,7 @@ struct pass {
     uint32_t *hashes;  // one for each token, if there are spans
     struct split *open_split;
     bool is_stepped;
+    bool is_stamped;
     struct plan programs_plan;  // with the program's own abort callback
 };
 
@@ -57,6 +62,15 @@ static bool is_due_for_stepping(uint64_t graph_id) {
     return every > 0 && ++passes[graph_id % COUNT_OF(passes)] % every == 0;
 }
 
+static bool is_due_for_stamps(const struct outline *outline) {
+    static _Atomic uint64_t passes[64];
+    if (outline->tokens >= LONG_PASS_TOKENS) return true;
+    uint64_t every = ring_stamp_every();
+    uint64_t number = passes[outline->id % COUNT_OF(passes)]++;
+    if (every > 1) return number % every == 0;
+    return (number + 1) % (every ? PLAIN_WHILE_CHEAP : PLAIN_WHILE_UNKNOWN) != 0;
+}
+
 // Returns NULL if the pass cannot be timed.
 static struct pass *begin_pass(void *scheduler, void *graph) {
     if (!ring_wants_more()) return NULL;
@@ -74,6 +88,7 @@ static struct pass *begin_pass(void *scheduler, void *graph) {
     pass->spans = (struct span *)(pass->stamps + nodes);
     pass->hashes = (uint32_t *)(pass->spans + spans);
     pass->is_stepped = is_due_for_stepping(outline.id);
+    pass->is_stamped = is_due_for_stamps(&outline);
     pass->record = (struct pass_record){
         .context = (uintptr_t)context,
         .scheduler = (uintptr_t)scheduler,
@@ -226,11 +241,15 @@ HOOK int ggml_backend_graph_compute_async(void *backend, void *graph) {
     FIND_ORIGINAL(ggml_backend_graph_compute_async);
     if (!original) return STATUS_FAILED;
     struct pass *pass = is_measured ? current_pass : NULL;
+    begin_stamps(NULL, NULL);  // An exception may have left the split before unfinished.
     if (!pass || pass->open_split) return original(backend, graph);
     const char *name = name_of_backend(backend);
     if (strcmp(name, "CPU") != 0) describe_device(backend, name);
     if (!open_split(pass, graph, name)) return original(backend, graph);
-    int status = should_step(pass, name) ? step_through(pass, backend, graph, original) : original(backend, graph);
+    bool is_stepped = should_step(pass, name);
+    if (!is_stepped && pass->is_stamped && is_vulkan(name)) begin_stamps(backend, graph);
+    int status = is_stepped ? step_through(pass, backend, graph, original) : original(backend, graph);
+    end_stamps(pass->open_split->start);
     close_split(pass);
     return status;
 }

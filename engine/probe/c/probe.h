@@ -58,6 +58,7 @@ bool ring_is_open(void);
 bool ring_wants_more(void);
 void ring_count_dropped_pass(void);
 uint64_t ring_step_every(void);
+uint64_t ring_stamp_every(void);
 bool ring_wants_text(void);
 
 // These keep track of the descriptions that the present reader has had.
@@ -189,8 +190,17 @@ void hash_spans(const struct span *spans, uint32_t count, const int32_t *tokens,
 // Tells the reader of a backend's device, unless it knows it.
 void describe_device(void *backend, const char *name);
 bool is_remote(const char *name);
+bool is_vulkan(const char *name);
 const char *name_of_backend(void *backend);
 const char *name_of_buffer(void *buffer);
+
+// ---- vulkan.c
+
+// Between these two, this thread's kernels get timestamps. With a NULL backend they get none.
+void begin_stamps(void *backend, void *graph);
+void end_stamps(uint64_t split_start);
+// Tells the reader the times of a backend's kernels. The program must just have waited for that backend.
+void collect_stamps(void *backend);
 
 // ---- passes.c
 

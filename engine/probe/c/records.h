@@ -7,7 +7,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-#define RING_MAGIC 0x33706f746d6c6cull  // "llmtop3"; the digit changes with any layout in this file
+#define RING_MAGIC 0x34706f746d6c6cull  // "llmtop4"; the digit changes with any layout in this file
 #define RING_HEAD_BYTES 4096
 #define RING_CAPACITY (16u << 20)
 #define SPARE_BYTES (1u << 20)  // With less room than this, the probe starts no new record.
@@ -22,6 +22,7 @@ struct ring_head {
     _Atomic uint64_t step_every;      // llmtop sets it to have one pass in so many stepped through on devices
     _Atomic uint64_t step_until;      // llmtop keeps this time just ahead, so that stepping ends when llmtop does
     _Atomic uint64_t text_until;      // likewise, for --show-prompts
+    _Atomic uint64_t stamp_every;     // llmtop sets it to have a Vulkan device stamp one pass in so many
 };
 
 enum record_kind {
@@ -40,6 +41,7 @@ enum record_kind {
     RECORD_SAMPLER_RETIRED,  // The body is the address of a sampler that was reset or freed.
     RECORD_DEVICE,
     RECORD_PROMPT,
+    RECORD_KERNELS,  // The body is the start of a split, and then its kernels. It may come before or after its pass.
 };
 
 struct record_head {
@@ -126,6 +128,13 @@ struct split {
     int32_t stamps;
     int32_t is_stepped;  // 1 if the probe ran the nodes one by one, and so has a stamp for each
     char backend[32];
+};
+
+// One kernel on a device, by the device's own clock.
+struct kernel {
+    int32_t node;   // the first of its nodes, counted in its split; -1 for a time in which the device may have idled
+    int32_t nodes;  // several if they were fused
+    uint64_t ns;
 };
 
 // A copy between two buffers, or a wait for a device, which has no target.

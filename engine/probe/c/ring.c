@@ -158,7 +158,7 @@ static void append(struct ring_head *head, const void *data, size_t size) {
 
 bool ring_write(enum record_kind kind, const struct piece *pieces, size_t count) {
     struct ring_head *head = open_ring();
-    bool is_needed = kind != RECORD_PROMPT;  // A request is still followed without its prompt.
+    bool is_needed = kind != RECORD_PROMPT && kind != RECORD_KERNELS;  // A request is still followed without these.
     if (!head || !try_lock()) {
         if (is_needed) has_gap = true;
         return false;
@@ -201,6 +201,11 @@ uint64_t ring_step_every(void) {
     struct ring_head *head = ring;
     uint64_t every = head ? head->step_every : 0;
     return every > 0 && now() < head->step_until ? every : 0;
+}
+
+uint64_t ring_stamp_every(void) {
+    struct ring_head *head = ring;
+    return head ? head->stamp_every : 0;
 }
 
 bool ring_wants_text(void) {

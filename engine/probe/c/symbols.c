@@ -101,12 +101,22 @@ static bool uses_the_first_ggml(void *caller) {
     return atomic_compare_exchange_strong(&first, &expected, landmark) || expected == landmark;
 }
 
+// A hook with more callers than it can remember would look its original up at every call.
+static bool has_one_original_for_all(const struct originals *originals) {
+    for (size_t place = 0; place < COUNT_OF(originals->known); place++) {
+        if (!originals->known[place].is_ready) return false;
+        if (originals->known[place].original.function != originals->known[0].original.function) return false;
+    }
+    return true;
+}
+
 struct original find_original(struct originals *originals, const char *name, void *caller) {
     for (size_t place = 0; place < COUNT_OF(originals->known) && place < originals->count; place++) {
         if (!originals->known[place].is_ready) continue;
         void *known_caller = originals->known[place].caller;
         if (!known_caller || known_caller == caller) return originals->known[place].original;
     }
+    if (has_one_original_for_all(originals)) return originals->known[0].original;
     struct original original = {find_symbol(name, caller), is_the_first_probe() && uses_the_first_ggml(caller)};
     if (!original.function) return original;
     size_t place = originals->count++;

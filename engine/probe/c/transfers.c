@@ -40,16 +40,38 @@ HOOK void ggml_backend_synchronize(void *backend) {
     if (!original) return;
     uint64_t start = now();
     original(backend);
-    if (is_measured && ring_is_open() && tensors_are_known(caller)) write_wait(name_of_backend(backend), start);
+    if (!is_measured || !ring_is_open() || !tensors_are_known(caller)) return;
+    collect_stamps(backend);
+    write_wait(name_of_backend(backend), start);
 }
 
-// An event does not tell its backend. The scheduler waits for one between splits, so the latest split's is taken.
+// An event does not tell its backend, so each thread remembers where it recorded its latest events.
+static _Thread_local struct recorded_event {
+    void *event;
+    char backend[32];
+} recorded_events[64];
+
+static struct recorded_event *place_of_event(void *event) {
+    return &recorded_events[mix(0, (uintptr_t)event) % COUNT_OF(recorded_events)];
+}
+
+HOOK void ggml_backend_event_record(void *event, void *backend) {
+    FIND_ORIGINAL(ggml_backend_event_record);
+    if (!original) return;
+    original(event, backend);
+    if (!is_measured || !is_computing_thread()) return;
+    struct recorded_event *recorded = place_of_event(event);
+    *recorded = (struct recorded_event){.event = event};
+    COPY_TEXT(recorded->backend, name_of_backend(backend));
+}
+
 HOOK void ggml_backend_event_synchronize(void *event) {
     FIND_ORIGINAL(ggml_backend_event_synchronize);
     if (!original) return;
     uint64_t start = now();
     original(event);
-    if (is_measured) write_wait(latest_backend(), start);
+    const struct recorded_event *recorded = place_of_event(event);
+    if (is_measured) write_wait(recorded->event == event ? recorded->backend : latest_backend(), start);
 }
 
 HOOK void ggml_backend_tensor_copy(struct tensor *source, struct tensor *target) {

@@ -72,6 +72,8 @@ def test_nvml_gives_the_counter_s_difference_and_skips_failing_queries(tmp_path,
         "nvmlInit": lambda: None,
         "nvmlDeviceGetCount": lambda: 1,
         "nvmlDeviceGetHandleByIndex": lambda _: pynvml.c_nvmlDevice_t(),
+        "nvmlDeviceGetMemoryBusWidth": lambda _: 384,
+        "nvmlDeviceGetMaxClockInfo": lambda _, clock: 10501 if clock == pynvml.NVML_CLOCK_MEM else 3120,
         "nvmlDeviceGetComputeRunningProcesses": lambda _: [SimpleNamespace(pid=meter.pid, usedGpuMemory=77)],
         "nvmlDeviceGetTotalEnergyConsumption": lambda _: next(millijoules),
         "nvmlDeviceGetCurrentClocksThrottleReasons": lambda _: pynvml.nvmlClocksEventReasonSwThermalSlowdown,
@@ -88,4 +90,5 @@ def test_nvml_gives_the_counter_s_difference_and_skips_failing_queries(tmp_path,
     (gpu,) = meter.sample()
     assert (gpu.name, gpu.process_bytes, gpu.joules, gpu.total_bytes) == ("CUDA0", 77, 2.5, None)
     assert gpu.throttle_reasons == ("heat",)
+    assert round(gpu.rated_gb_s) == 1008  # These are an RTX 4090's bus and clock, and its maker's figure.
     assert THROTTLE_REASONS[pynvml.nvmlClocksEventReasonSwPowerCap] == "power cap"

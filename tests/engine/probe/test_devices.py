@@ -12,6 +12,8 @@ from llmtop.engine.probe.decoding import read_records
 from llmtop.engine.probe.records import Pass
 from llmtop.engine.probe.ring import STEP_UNTIL, find_ring
 from llmtop.engine.probe.timing import stepped_devices
+from llmtop.engine.records.stamping import StampCost
+from llmtop.engine.records.steps import Step
 from scripts.random_models import Spec, write_model
 from tests.probing import Probed, probed_llama_server
 from tests.programs import PATIENCE_SECONDS, POLL_SECONDS, llama_server, vulkan_environment
@@ -76,6 +78,41 @@ def test_placements_agree_with_the_log_and_devices_account_for_each_pass(tmp_pat
     if is_offloaded and "partial_offload" not in summaries:  # Then no operation has fallen back to the processor.
         on_the_processor = {row["name"] for row in probed.report["stages"] if row["device"] == "cpu"}
         assert on_the_processor == {"token_embd", "graph_setup", "sample", "server"}
+
+
+@pytest.mark.parametrize("gpu_layers", [2, 99])
+def test_timestamps_give_a_devices_stages_without_stepping_and_change_no_probability(tmp_path, gpu_layers):
+    model = write_model(tmp_path / "model.gguf", Spec(layers=LAYERS, kind="Q8_0"))
+    flags = (*FLAGS, "-ngl", gpu_layers)
+    with (
+        llama_server(model, *flags, env=vulkan_environment()) as bare,
+        probed_llama_server(tmp_path, model, *flags, env=vulkan_environment()) as probed,
+    ):
+        answers = [side.complete(PROMPT, 60, ignore_eos=True, n_probs=3) for side in (Probed(bare, None), probed)]
+    assert answers[0]["completion_probabilities"] == answers[1]["completion_probabilities"]
+
+    report = probed.report
+    assert report["stepping"] is None
+    assert 0 < report["stamping"]["passes"] < 60  # The others show what stamps cost.
+    on_device = [row for row in report["stages"] if row["device"] == "Vulkan0"]
+    assert "device_graph" not in {row["name"] for row in on_device}
+    (up,) = (row for row in on_device if row["name"].startswith("ffn_up"))
+    layers = min(LAYERS, gpu_layers - 1)  # The head counts as one.
+    assert up["bytes_per_token"] == pytest.approx(layers * 64 * 96 * 34 / 32, rel=0.01)
+    assert any(row["parts"] == row["name"].removesuffix(" (device)").split("+") for row in on_device)  # a fused kernel
+    assert sum(row["share"] for row in report["stages"]) + report["unattributed_share"] == pytest.approx(1, abs=0.02)
+    assert len(report["decode"]["layers"]) == LAYERS
+
+
+@pytest.mark.parametrize(("cost", "every"), [(0.0, 1), (0.015, 1), (0.09, 5), (0.49, 25)])
+def test_costly_timestamps_go_into_so_few_passes_that_they_add_under_two_percent(cost, every):
+    meter = StampCost()
+    for position in range(100):
+        is_stamped = position % 2 == 0
+        wall_ns = round(10**6 * (1 + cost * is_stamped))
+        times = {"start_ns": 0, "wall_ns": wall_ns, "stage_ns": None}
+        meter.take(Step(run=1, phase="decode", position=position, tokens=1, is_stamped=is_stamped, **times))
+    assert (meter.of_a_pass, meter.every) == (pytest.approx(cost), every)
 
 
 def test_stepping_gives_a_devices_stages_and_changes_neither_text_nor_speed(tmp_path, tiny):
