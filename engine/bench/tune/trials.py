@@ -9,6 +9,8 @@ from llmtop.engine.bench.tune.usage import Command
 from llmtop.engine.servers.llama_server import Props
 
 PLANNED_PAIRS = 4  # of the proof, that time is kept back for
+PLANNED_PAIRS_OF_REPLAYS = 12
+CLEAR_GAIN = 0.3
 PATIENCE = 3  # A trial may take this many times as long as that of the best command.
 SPARE_SECONDS = 2  # It gets these besides, so that a very quick trial does not fail by a short delay.
 
@@ -52,11 +54,17 @@ class Trials:
 
     @property
     def left_s(self) -> float:
-        """The seconds that are left for trials. Up to half of the budget is kept back for the proof."""
+        """The seconds that are left for trials. Up to half of the budget is kept back for the proof.
+
+        Replays are long and scatter more. Once one has a clear gain, its proof is worth more than further trials.
+        """
         if not self.evidence.has(self.original):  # There is nothing to compare with.
             return self.runner.left_s
-        proof_s = PLANNED_PAIRS * (self.evidence.seconds(self.original) + self.trial_s)
-        return self.runner.left_s - min(proof_s, self.runner.plan.budget_s / 2)
+        pair_s = self.evidence.seconds(self.original) + self.trial_s
+        is_replay = self.runner.plan.goal.shape is not None
+        if is_replay and self.changes and self.evidence.beats(self.best, self.original, margin=CLEAR_GAIN):
+            return self.runner.left_s - PLANNED_PAIRS_OF_REPLAYS * pair_s
+        return self.runner.left_s - min(PLANNED_PAIRS * pair_s, self.runner.plan.budget_s / 2)
 
     def has_time_for(self, count: int) -> bool:
         """Tell whether so many more trials are likely to fit."""
