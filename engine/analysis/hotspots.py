@@ -17,6 +17,7 @@ K = TypeVar("K", bound=Hashable)
 FLOAT_TYPES = ("F32", "F16", "BF16")
 SHORT_CALL_NS = 20_000  # In a shorter call, starting the threads and waiting for them can outweigh the work.
 FAR_FROM_A_ROOF = 0.35  # of efficiency
+FROM_THE_CACHE = 1.15  # A stage that beats its roof by so much did not read memory, and has no known roof.
 OUTLIER_DEVIATION = 0.15  # of a layer's time, from that of the median layer
 
 
@@ -53,10 +54,16 @@ def multiplies_integers(stage: Stage) -> bool:
     return stage.matmul and quantized and stage.kernel not in ("numpy", "general")
 
 
-def roof_ns(totals: Totals, members: list[int], peaks: Peaks) -> tuple[float, float]:
-    """Give the least time that memory allows these stages, and the least that arithmetic does."""
-    rates = [peaks.integer_gop_s if multiplies_integers(totals.stages[m]) else peaks.gflop_s for m in members]
-    return float(totals.bytes[members].sum() / peaks.gb_s), float((totals.flops[members] / rates).sum())
+def reads_memory(stage: Stage) -> bool:
+    """Weights, the KV cache and recurrent state come from memory. A pass's own results stay in the cache."""
+    return bool(stage.matmul or stage.cost.bytes.per_position or (stage.cost.bytes.fixed and not stage.tensors))
+
+
+def roofs_ns(totals: Totals, members: list[int], peaks: Peaks) -> tuple[np.ndarray, np.ndarray]:
+    """Give the least time that memory allows each of these stages, and the least that arithmetic does."""
+    stages = [totals.stages[member] for member in members]
+    rates = [peaks.integer_gop_s if multiplies_integers(stage) else peaks.gflop_s for stage in stages]
+    return totals.bytes[members] * list(map(reads_memory, stages)) / peaks.gb_s, totals.flops[members] / rates
 
 
 def hotspot(totals: Totals, name: str, members: list[int], peaks: Peaks | None) -> Hotspot:
@@ -72,12 +79,14 @@ def hotspot(totals: Totals, name: str, members: list[int], peaks: Peaks | None) 
     bound: Bound | None = None
     efficiency = None
     if peaks and devices == [HOST]:
-        memory_ns, compute_ns = roof_ns(totals, members, peaks)
-        efficiency = ratio(max(memory_ns, compute_ns), ns)
-        if (efficiency or 0) < FAR_FROM_A_ROOF and ns / calls < SHORT_CALL_NS:
+        memory_ns, compute_ns = roofs_ns(totals, members, peaks)
+        efficiency = ratio(np.maximum(memory_ns, compute_ns).sum(), ns)
+        if (efficiency or 0) > FROM_THE_CACHE:
+            bound, efficiency = "cache", None
+        elif (efficiency or 0) < FAR_FROM_A_ROOF and ns / calls < SHORT_CALL_NS:
             bound = "overhead"
         elif efficiency:
-            bound = "memory" if memory_ns >= compute_ns else "compute"
+            bound = "memory" if memory_ns.sum() >= compute_ns.sum() else "compute"
     return Hotspot(
         name=name,
         group=stages[0].group,

@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from llmtop.engine.analysis.context_cost import ContextCost, ceiling, largest_context
 from llmtop.engine.analysis.offload import GpuFit, fit_on
+from llmtop.engine.analysis.prediction import Prediction, Predictor
 from llmtop.engine.model.file import ModelFile
 from llmtop.engine.model.footprint import cache_reads, footprint
 from llmtop.engine.model.summary import describe_model
@@ -49,6 +50,7 @@ class Info(ModelInfo, frozen=True, kw_only=True):
     empty_ceiling_tok_s: float | None  # the same for the first token
     tensors: list[TensorRow]
     gpus: list[GpuFit]
+    predicted: Prediction | None = None  # with --like
 
 
 class SideBySide(Struct):
@@ -68,6 +70,7 @@ def describe(
     other_lengths: Sequence[int] = (),
     memory_bytes: int | None = None,
     given_name: str = "",
+    predictor: Predictor | None = None,
 ) -> Info:
     """Count what a model needs with a context of this length, and what the other lengths would cost."""
     model = replace(describe_model(file), given_name=given_name)
@@ -90,6 +93,7 @@ def describe(
         )
 
     chosen = cost_of(context)
+    lengths = sorted({context, *other_lengths})
     return Info(
         **asdict(model),
         bits_per_weight=8 * model.weight_bytes / model.parameters if model.parameters else None,
@@ -108,10 +112,11 @@ def describe(
         memory_bytes=budget,
         fits=chosen.fits,
         largest_context=largest_context(sizes, budget - weight_bytes, model.trained_context),
-        contexts=[cost_of(length) for length in sorted({context, *other_lengths})],
+        contexts=[cost_of(length) for length in lengths],
         peak_gb_s=peaks.gb_s if peaks else None,
         ceiling_tok_s=chosen.ceiling_tok_s,
         empty_ceiling_tok_s=ceiling(peaks, sizes.bytes_per_token + sizes.recurrent_bytes),
         tensors=[TensorRow(t.name, t.shape, t.type, t.data.nbytes) for t in file.tensors.values()],
         gpus=[fit_on(gpu, file, sizes.layer_states_at(context)) for gpu in gpus if sizes.layers],
+        predicted=predictor.predict(file, lengths) if predictor else None,
     )

@@ -13,7 +13,7 @@ from llmtop.engine.records.header import Source
 from llmtop.engine.records.steps import NotFinite
 from llmtop.engine.records.waits import PARTS, Cause, Miss
 
-Bound = Literal["memory", "compute", "overhead"]
+Bound = Literal["memory", "compute", "overhead", "cache"]
 
 
 class Hotspot(Struct, kw_only=True):
@@ -118,7 +118,7 @@ class MemoryUse(Struct, kw_only=True):
 class Roofline(Struct, kw_only=True):
     """How near decode comes to the machine's limits.
 
-    The ceiling is the tok/s at which its bytes, or its FLOPs, would take all the time.
+    The ceiling is the tok/s at which each stage would take only the time of its bytes, or of its FLOPs.
     """
 
     peak_gb_s: float | None = None
@@ -131,6 +131,8 @@ class Roofline(Struct, kw_only=True):
     bound: Bound | None = None
     efficiency: float | None = None
     ceiling_tok_s: float | None = None
+    # Where the rest of a token's time goes, as shares of it: arithmetic, small_calls, waits and outside_the_model.
+    distance: dict[str, float] = {}
     grade: str | None = None
     grade_thresholds: dict[str, float] = {}
     fits_in_cache: bool | None = None

@@ -6,6 +6,7 @@ from llmtop.engine.analysis.findings.case import Case
 from llmtop.engine.analysis.findings.model import DEEP_ATTENTION_SHARE
 from llmtop.engine.analysis.polled import note_on_little_reuse
 from llmtop.engine.analysis.report_format import Report, Waits
+from llmtop.engine.analysis.roofline import where_the_rest_goes
 from llmtop.engine.analysis.wording import in_seconds
 from llmtop.engine.common.settings import UNKNOWN_ROLE
 
@@ -28,7 +29,7 @@ WORDS_OF_PART = {
     "unseen": "for something that llmtop could not see",
 }
 SYSTEMS_WITHOUT_THE_PROBE = ("Windows", "macOS", "Darwin")
-LOW_EFFICIENCY = 0.2  # Below it, a server may have a fault that llmtop cannot see.
+LOW_EFFICIENCY = 0.3  # Below it, a server may have a fault that llmtop cannot see.
 DOUBTFUL_SHARE = 0.15  # of the wait, from which a part rules out saying that nothing is wrong
 
 
@@ -49,8 +50,8 @@ def nearness_to_the_limit(report: Report) -> str:
     words = f"It decodes {speed:,.1f} tok/s, {roof.efficiency:.0%} of this machine's limit for this model and depth."
     attention = sum(row.share for row in report.stages if row.name == "attn_core")
     if attention >= DEEP_ATTENTION_SHARE:
-        words += f" Attention over the context takes {attention:.0%} of a token."
-    return words
+        return f"{words} Attention over the context takes {attention:.0%} of a token."
+    return f"{words} {where_the_rest_goes(roof)}".rstrip()
 
 
 def unseen_of_the_machine(case: Case) -> list[str]:

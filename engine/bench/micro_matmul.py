@@ -19,7 +19,7 @@ from llmtop.engine.kernels.pool import Pool
 from llmtop.engine.kernels.program import Program
 from llmtop.engine.kernels.tape import Operation, Tape
 from llmtop.engine.machine.facts import this_machine
-from llmtop.engine.meters.peaks import best_ns, sweep_bytes
+from llmtop.engine.meters.peaks import durations_ns, sweep_bytes
 from llmtop.engine.model.file import ModelFile
 from llmtop.engine.model.sources import resolve
 from llmtop.engine.records.steps import NotFinite
@@ -77,7 +77,7 @@ def cache_sweeper(pool: Pool) -> Callable[[], object]:
     buffer = np.ones(sweep_bytes(), np.uint8)
     sums = np.zeros((16 * pool.threads, 32), np.float32)  # one row for each chunk of the job
     job = probes.read_streams(buffer, len(buffer), sums, streams=4, ahead=512).split(len(sums))
-    return partial(best_ns, pool, job, 1)
+    return partial(durations_ns, pool, job, 1)
 
 
 def time_products(link: Link, request: RunSpec, runs: int) -> Products:

@@ -37,7 +37,7 @@ def stages_of_kernels(table: StageTable, nodes: StageMap, kernels: Sequence[tupl
         members.setdefault(key, set()).update(places)
         keys.append(key)
     in_a_fusion = {stage for key in members if len(key) > 1 for stage in key}
-    indices = {(): NO_STAGE}
+    indices: dict[tuple[int, ...], int] = {(): NO_STAGE}
     for key, own in members.items():
         if len(key) == 1 and key[0] not in in_a_fusion:
             indices[key] = key[0]

@@ -1,9 +1,10 @@
-"""Measures this machine's peak bandwidth and arithmetic, in a process of their own, and remembers them."""
+"""Measures this machine's sustained bandwidth and peak arithmetic in a process of their own, and remembers them."""
 
 import logging
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from statistics import median
 from time import perf_counter_ns, sleep, time
 
 import msgspec
@@ -24,6 +25,7 @@ from llmtop.engine.records.descriptions import Peaks
 
 logger = logging.getLogger(__name__)
 
+METHOD = 2  # Peaks that were cached by another method are measured again.
 LEAST_BUFFER_BYTES = 512 << 20
 TIMES_THE_CACHE = 4
 # The ways of reading to try, as the number of streams and the bytes prefetched ahead. Processors differ in the best.
@@ -42,8 +44,7 @@ DISTURBING_CORES = 0.6  # If other programs keep more cores busy, the peaks are 
 SECONDS_TO_KEEP_DISTURBED = 600
 
 
-def best_ns(pool: Pool, job: Job, trials: int) -> int:
-    """Give the shortest time of a job in some trials. Noise only ever slows it."""
+def durations_ns(pool: Pool, job: Job, trials: int) -> list[int]:
     cursor = np.zeros(2, np.int64)
     table = pool.bind(np.array([job.words(pool.compiler.address(job.code), cursor, 1)]), np.zeros(1, np.int64))
     durations = []
@@ -51,7 +52,7 @@ def best_ns(pool: Pool, job: Job, trials: int) -> int:
         start = perf_counter_ns()
         pool.run(table, timed=False)
         durations.append(perf_counter_ns() - start)
-    return min(durations)
+    return durations
 
 
 def sweep_bytes() -> int:
@@ -78,12 +79,14 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
     pool.compiler.prepare((job.code for job in (*reads, floats, integers)), silent)
 
     meter = SystemMeter()
-    durations = []
-    read = min(reads, key=lambda job: best_ns(pool, job, TRIALS))
+    read = min(reads, key=lambda job: median(durations_ns(pool, job, TRIALS)))
+    durations: list[list[int]] = [[], [], []]
     for _ in range(NAPS):
         sleep(NAP_SECONDS)
-        durations.append([best_ns(pool, job, TRIALS) for job in (read, floats, integers)])
-    read_ns, float_ns, integer_ns = map(min, zip(*durations, strict=True))
+        for job, own in zip((read, floats, integers), durations, strict=True):
+            own += durations_ns(pool, job, TRIALS)
+    # Memory is shared, and its best burst is half as fast again as what it keeps up. A core's arithmetic is its own.
+    read_ns, float_ns, integer_ns = median(durations[0]), min(durations[1]), min(durations[2])
 
     peaks = Peaks(
         threads=threads,
@@ -98,7 +101,7 @@ def measure_peaks(_link: Link, threads: int) -> Peaks:
 
 
 def cache_path(threads: int) -> Path:
-    return cache_folder("peaks") / f"{digest((this_machine(), host_target().name))}-{threads}.json"
+    return cache_folder("peaks") / f"{digest((this_machine(), host_target().name, METHOD))}-{threads}.json"
 
 
 def known_peaks(threads: int) -> Peaks | None:

@@ -25,28 +25,32 @@ SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffi
 # How files begin that people mistake for models, what they are, and what to do.
 LOOKALIKES = [
     ((b"version https://git-lfs",), "a Git LFS pointer, not the model. Run `git lfs pull`, or download the file"),
-    ((b"<",), "a web page, not the model. Download the file itself (on Hugging Face, a /resolve/ link)"),
+    ((b"<",), "a web page, not the model. Give the file itself (on Hugging Face, a /resolve/ link)"),
     ((b"lmgg", b"fmgg", b"tjgg", b"algg"), "in the old GGML format. Get a GGUF conversion of the model"),
     ((b"",), "not a GGUF file. Give a .gguf model, or try `llmtop demo`"),
 ]
 
 
-def map_gguf(path: Path) -> mmap.mmap:
-    """Map a GGUF file into memory, or tell the user what the file is instead."""
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a regular file. Give the path of a .gguf model.")
-        with path.open("rb") as file:
-            start = file.read(SNIFFED_BYTES)
-            if start.startswith(b"GGUF"):
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise InputError(f"Cannot open {path}: {error.strerror}. Check the path and its permissions.") from None
+def check_is_gguf(path: Path, start: bytes) -> None:
+    """Tell the user what a file is, unless its first bytes are a model's."""
+    if start.startswith(b"GGUF"):
+        return
     if not start:
         raise InputError(f"{path} is empty. Download it again.")
     start = start.removeprefix(codecs.BOM_UTF8).lstrip()
     verdict = next(verdict for starts, verdict in LOOKALIKES if start.startswith(starts))  # The last fits any file.
     raise InputError(f"{path} is {verdict}.")
+
+
+def map_gguf(path: Path) -> mmap.mmap:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Give the path of a .gguf model.")
+        with path.open("rb") as file:
+            check_is_gguf(path, file.read(SNIFFED_BYTES))
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise InputError(f"Cannot open {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
 class Stamp(NamedTuple):
@@ -64,15 +68,21 @@ def stamp(path: Path) -> Stamp | None:
     return Stamp(status.st_ino, status.st_mtime_ns)
 
 
-def shards_of(path: Path) -> list[Path]:
+def shard_names(path: Path) -> list[Path]:
     """List all parts of a split model, given the path of any one of them."""
     if not (name := SHARD.fullmatch(path.name)):
         return [path]
     count = int(name["count"])
     paths = [path.with_name(f"{name['stem']}-{n:05}-of-{count:05}{name['suffix']}") for n in range(1, count + 1)]
-    if missing := next((part for part in paths if not part.exists()), None):
-        raise InputError(f"The shard {missing} is missing. Download all {count} parts into one folder.")
     return paths or [path]
+
+
+def shards_of(path: Path) -> list[Path]:
+    """List them too, and refuse a model of which one is missing."""
+    paths = shard_names(path)
+    if paths != [path] and (missing := next((part for part in paths if not part.exists()), None)):
+        raise InputError(f"The shard {missing} is missing. Download all {len(paths)} parts into one folder.")
+    return paths
 
 
 class ModelFile:
@@ -84,9 +94,9 @@ class ModelFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.keys_read: set[str] = set()
-        self.paths = shards_of(path)
+        self.paths = self.find_shards()
         self.stamps = {part: stamp(part) for part in self.paths}
-        self.metadata, self.tensors = HeaderParser(self.paths[0], map_gguf(self.paths[0])).parse()
+        self.metadata, self.tensors = self.read_header(self.paths[0])
         self.join_shards()
         check_is_language_model(path, self.metadata, self.tensors)
         original = dialects.Contents(self.metadata, self.tensors)
@@ -99,6 +109,12 @@ class ModelFile:
         name = self.get("general.name", str, "") or path.stem.encode(errors="replace").decode()
         self.name = name[:MAX_NAME]
 
+    def find_shards(self) -> list[Path]:
+        return shards_of(self.path)
+
+    def read_header(self, shard: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return HeaderParser(shard, map_gguf(shard)).parse()
+
     def join_shards(self) -> None:
         """Add the tensors of the later shards to those of the first, which holds the metadata."""
         count = self.get("split.count", int, 1)
@@ -109,7 +125,7 @@ class ModelFile:
                 f"{self.path} is one of {count} shards. Keep their names, NAME-00001-of-{count:05}.gguf and so on."
             )
         for path in self.paths[1:]:
-            _, tensors = HeaderParser(path, map_gguf(path)).parse()
+            _, tensors = self.read_header(path)
             self.tensors |= tensors
         if len(self.tensors) != self.get("split.tensors.count", int, len(self.tensors)):
             raise InputError(f"The shards of {self.path} do not belong together. Download them again.")

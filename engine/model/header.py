@@ -80,7 +80,7 @@ class TensorEntry(NamedTuple):
 class Strings:
     """An array of strings, left in the file until it is needed. Tokens need not be UTF-8, so they stay bytes."""
 
-    buffer: mmap.mmap
+    buffer: mmap.mmap | bytes
     offset: int
     count: int
 
@@ -112,12 +112,23 @@ class Tensor:
         return math.prod(self.shape)
 
 
-class HeaderParser:
-    """Reads one file's header from front to back. `offset` is the next byte to read."""
+class CutShort(InputError):
+    """The bytes end before all that the header describes."""
 
-    def __init__(self, path: Path, buffer: mmap.mmap) -> None:
+    needed = 0
+
+
+class HeaderParser:
+    """Reads one file's header from front to back. `offset` is the next byte to read.
+
+    With `file_bytes`, the buffer is only the file's start, and each tensor gets zeros that take no memory.
+    """
+
+    def __init__(self, path: Path, buffer: mmap.mmap | bytes, file_bytes: int | None = None) -> None:
         self.path = path
         self.buffer = buffer
+        self.has_weights = file_bytes is None
+        self.file_bytes = file_bytes or len(buffer)
         self.offset = len(MAGIC)
         self.strings_left = MAX_STRINGS
 
@@ -147,8 +158,10 @@ class HeaderParser:
         return InputError(f"{self.path} is damaged: {cause}. Download it again.")
 
     def cut_short(self, needed: int) -> InputError:
-        size = len(self.buffer)
-        return InputError(f"{self.path} is cut short: it has {size:,} bytes of at least {needed:,}. Download it again.")
+        sizes = f"it has {self.file_bytes:,} bytes of at least {needed:,}"
+        error = CutShort(f"{self.path} is cut short: {sizes}. Download it again.")
+        error.needed = needed
+        return error
 
     def check_version(self, version: int) -> None:
         if version and not version & 0xFFFF:  # A small number with its bytes swapped has an empty low half.
@@ -234,9 +247,12 @@ class HeaderParser:
         rows = math.prod(entry.shape[:-1])
         size = rows * blocks_per_row * weight_type.block_bytes
         start = data_start + entry.offset
-        if start + size > len(self.buffer):
+        if start + size > self.file_bytes:
             raise self.cut_short(start + size)
-        data = np.frombuffer(self.buffer, np.uint8, size, start).reshape(rows, -1)
+        if self.has_weights:
+            data = np.frombuffer(self.buffer, np.uint8, size, start).reshape(rows, -1)
+        else:
+            data = np.broadcast_to(np.uint8(0), (rows, size // rows))
         return Tensor(entry.name, entry.shape, weight_type.name, data)
 
     def impossible_shape(self, entry: TensorEntry) -> InputError:
@@ -254,7 +270,7 @@ class HeaderParser:
                 "which llama.cpp has removed. Get the model in a current quantization."
             )
         following = bisect.bisect_right(offsets, entry.offset)
-        end = offsets[following] if following < len(offsets) else len(self.buffer) - data_start
+        end = offsets[following] if following < len(offsets) else self.file_bytes - data_start
         rows = math.prod(entry.shape[:-1])
         row_bytes = max(1, (end - entry.offset) // rows)  # With no room at all, the file is reported as cut short.
         return WeightType(f"TYPE_{entry.type_id}", block_weights=entry.shape[-1], block_bytes=row_bytes)

@@ -8,7 +8,8 @@ import json
 import logging
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -30,19 +31,47 @@ MAX_NAMES_SHOWN = 12
 MAX_CAUSE_LENGTH = 160
 
 
-def fetch(repository: str, quant: str | None, progress: Progress) -> Path:
-    """Return a GGUF file or the folder of a checkpoint. What was fetched once needs no network again."""
+@contextmanager
+def explained(repository: str) -> Iterator[None]:
+    """Turn what the client raises into one line. It lets the errors of its HTTP library through."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{repository} {explain(error, repository)}.{offer_cached(repository)}") from None
+
+
+def find_cached(repository: str, quant: str | None) -> Path | None:
     for snapshot in snapshots(repository):
         if path := cached_model(snapshot, recalled_listing(repository), quant):
             logger.info("Found %s in the Hugging Face cache", repository)
             return path
+    return None
+
+
+def fetch(repository: str, quant: str | None, progress: Progress) -> Path:
+    """Return a GGUF file or the folder of a checkpoint. What was fetched once needs no network again."""
+    if path := find_cached(repository, quant):
+        return path
     progress(f"Asking Hugging Face for {repository}", 0, 0)
-    try:
+    with explained(repository):
         return download(repository, quant, progress)
-    except InputError:
-        raise
-    except Exception as error:  # the client lets the errors of its HTTP library through
-        raise InputError(f"{repository} {explain(error, repository)}.{offer_cached(repository)}") from None
+
+
+def file_sizes(repository: str) -> dict[str, int]:
+    """Ask what the repository holds."""
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    with explained(repository):
+        entries = list_repo_tree(repository, recursive=True)
+        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    remember_listing(repository, list(sizes))
+    return sizes
+
+
+def no_such_quant(repository: str, quant: str | None, models: list[str]) -> InputError:
+    return InputError(f"{repository} has no {quant} file. Choose from: {', '.join(models[:MAX_NAMES_SHOWN])}.")
 
 
 def snapshots(repository: str) -> list[Path]:
@@ -108,11 +137,8 @@ def is_whole_checkpoint(folder: Path) -> bool:
 
 
 def download(repository: str, quant: str | None, progress: Progress) -> Path:
-    """Ask what the repository holds, and fetch the wanted GGUF file or else the checkpoint."""
-    from huggingface_hub import list_repo_files
-
-    listing = list_repo_files(repository)
-    remember_listing(repository, listing)
+    """Fetch the wanted GGUF file, or else the checkpoint."""
+    listing = list(file_sizes(repository))
     for snapshot in snapshots(repository):
         if path := cached_model(snapshot, listing, quant):
             return path
@@ -120,7 +146,7 @@ def download(repository: str, quant: str | None, progress: Progress) -> Path:
         paths = [download_file(repository, name, progress) for name in names]
         return paths[0]
     if others := models_among(listing):
-        raise InputError(f"{repository} has no {quant} file. Choose from: {', '.join(others[:MAX_NAMES_SHOWN])}.")
+        raise no_such_quant(repository, quant, others)
     return download_checkpoint(repository, listing, quant, progress)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import Progress
+from llmtop.engine.model.file import ModelFile
 from llmtop.engine.model.file_names import is_later_shard, matching
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,11 @@ def split_quant(model: str) -> tuple[str, str | None]:
 
 
 def locate(model: str, progress: Progress) -> Path:
-    """Try MODEL as a path, as a name in Ollama's store, as a path with a quantization, and last as a repository."""
+    return on_this_machine(model, progress) or hub_model(*repository_of(model), progress)
+
+
+def on_this_machine(model: str, progress: Progress) -> Path | None:
+    """Try MODEL as a path, as a name in Ollama's store, and as a path with a quantization."""
     where, quant = split_quant(DEMO if model == "demo" else model)
     try:
         path = Path(model).expanduser()
@@ -72,15 +77,47 @@ def locate(model: str, progress: Progress) -> Path:
 
             return ollama.find_blob(model.removeprefix("ollama:"))
         path = Path(where).expanduser()
-        if path.exists():
-            return local_model(path, quant, progress)
+        return local_model(path, quant, progress) if path.exists() else None
     except (OSError, RuntimeError) as error:
         raise InputError(f"Cannot open {model}: {getattr(error, 'strerror', error)}. Check the path.") from None
 
+
+def repository_of(model: str) -> tuple[str, str | None]:
+    """Read MODEL as a Hugging Face repository and a quantization."""
+    where, quant = split_quant(DEMO if model == "demo" else model)
     repository = REPOSITORY.fullmatch(where)
+    if is_link(model):
+        raise InputError("Only `llmtop info` reads a link. Download the file, or give its repository as OWNER/NAME.")
     if not repository or where.lower().endswith(FILE_SUFFIXES):
         raise InputError(f"There is no file {model}. Check the path, or try `llmtop demo`.")
-    return hub_model(repository[1], quant, progress)
+    return repository[1], quant
+
+
+def is_link(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://")) and not REPOSITORY.fullmatch(split_quant(model)[0])
+
+
+def open_headers(model: str, progress: Progress, *, wants_all: bool) -> list[ModelFile]:
+    """Open MODEL without downloading a GGUF file. With `wants_all`, a repository gives each of its quantizations."""
+    if not is_link(model) and (path := on_this_machine(model, progress)):
+        return [ModelFile(path)]
+    from llmtop.engine.model import hub, remote
+
+    if is_link(model):
+        progress("Reading the header", 0, 0)
+        return [remote.open_url(model)]
+    repository, quant = repository_of(model)
+    wants_all = wants_all and quant is None
+    cached = hub.find_cached(repository, quant)
+    if not cached or (wants_all and cached.is_file()):
+        progress(f"Reading the headers of {repository}", 0, 0)
+        try:
+            if files := remote.open_repository(repository, quant, wants_all=wants_all):
+                return files
+        except InputError:
+            if not cached:  # Without a network, what is cached must do.
+                raise
+    return [ModelFile(hub_model(repository, quant, progress))]
 
 
 def hub_model(repository: str, quant: str | None, progress: Progress) -> Path:

@@ -105,7 +105,7 @@ class Peaks(Struct, frozen=True, kw_only=True):
     """The most that this machine was measured to do on a number of threads."""
 
     threads: int
-    gb_s: Rate  # reading memory
+    gb_s: Rate  # reading memory, as the median of many sweeps
     gflop_s: Rate  # float32 multiply-adds, two operations each
     integer_gop_s: Rate  # 8-bit multiply-adds, two operations each
     buffer_bytes: int = 0

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from llmtop.engine.analysis.context_cost import ContextCost
 from llmtop.engine.analysis.info import Info
 from llmtop.engine.analysis.offload import GpuFit
+from llmtop.engine.analysis.prediction import Speed
 from llmtop.engine.analysis.wording import counted
 from llmtop.exports.document import Document, Facts, Lines, Table
 from llmtop.exports.profile import shape_of
@@ -20,7 +21,7 @@ SCRATCH_NOTE = "Memory is weights and cache. Leave room for the engine's own buf
 
 def length_text(tokens: int) -> str:
     """Write a length as -c takes it, so that 8,192 is 8k."""
-    return f"{tokens:,}" if tokens % 1024 else f"{tokens // 1024}k"
+    return f"{tokens:,}" if tokens % 1024 or not tokens else f"{tokens // 1024}k"
 
 
 def memory_text(info: Info) -> str:
@@ -113,10 +114,36 @@ def model_facts(info: Info) -> Facts:
     return Facts("The model", facts)
 
 
+def speed_cell(speed: Speed | None) -> str:
+    """A prediction has two true digits at best."""
+    if speed is None:
+        return MISSING
+    value, low, high = (f"{float(f'{each:.2g}'):,g}" for each in (speed.tok_s, speed.low, speed.high))
+    return f"{value} ({low}–{high})"
+
+
+def predictions(infos: Sequence[Info]) -> Document:
+    """Give one model's speeds at each depth, or those of several at the start and at the chosen context."""
+    rows = []
+    notes = []
+    like = ""
+    for info in infos:
+        if predicted := info.predicted:
+            like = predicted.like
+            name = [info.short_name] * (len(infos) > 1)
+            depths = [depth for depth in predicted.depths if not name or depth.context in (0, info.context)]
+            for depth in depths:
+                rows.append([*name, length_text(depth.context), speed_cell(depth.decode), speed_cell(depth.prefill)])
+            notes += [": ".join([*name, note]) for note in predicted.notes]
+    columns = ("<model",) * (len(infos) > 1) + ("depth", "decode tok/s", "prefill tok/s")
+    return [Table(f"Predicted from the recording of {like}", columns, rows), Lines("", notes)] if like else []
+
+
 def one_model(info: Info) -> Document:
     """Give the report on a single model."""
     answer = Lines(info.short_name, [largest_text(info)])
-    return [answer, context_table(info), Lines("", notes([info])), model_facts(info), tensor_table(info)]
+    costs: Document = [context_table(info), Lines("", notes([info]))]
+    return [answer, *predictions([info]), *costs, model_facts(info), tensor_table(info)]
 
 
 def overview(infos: Sequence[Info]) -> Table:
@@ -157,7 +184,8 @@ def ceiling_cell(cost: ContextCost) -> str:
 
 def side_by_side(infos: Sequence[Info]) -> Document:
     """Give the report on several models."""
-    document: Document = [overview(infos), by_context("Memory in GB, counted from shapes", infos, memory_cell)]
+    document: Document = [overview(infos), *predictions(infos)]
+    document.append(by_context("Memory in GB, counted from shapes", infos, memory_cell))
     if infos[0].peak_gb_s:
         document.append(by_context("Speed ceiling in tok/s, counted from shapes", infos, ceiling_cell))
     costs = [cost for info in infos for cost in info.contexts]

@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 from llmtop.engine import __version__
 from llmtop.engine.adapters import uses_ggml
 from llmtop.engine.analysis.report_format import Hotspot, Phase, Report
+from llmtop.engine.analysis.roofline import WORDS_OF_DISTANCE
 from llmtop.engine.analysis.verdict import has_only_unknown_graphs
 from llmtop.engine.analysis.wording import counted
 from llmtop.engine.common.redaction import shareable
@@ -222,6 +223,7 @@ def roofline(report: Report) -> Facts:
         ("ceiling*", figure(roof.ceiling_tok_s, "tok/s")),
         ("efficiency", f"{percent(roof.efficiency)}, grade {roof.grade or 'n/a'} ({thresholds})"),
     ]
+    pairs += [(f"{percent(share)} beyond it", WORDS_OF_DISTANCE[part]) for part, share in roof.distance.items()]
     return Facts("Roofline of decode", [*pairs, ("note", roof.note)] if roof.note else pairs)
 
 

@@ -1,6 +1,7 @@
 """The first screen of a profile: what ran, how fast, whether to trust that, and what to change."""
 
 from llmtop.engine.analysis.report_format import Finding, Phase, Report
+from llmtop.engine.analysis.roofline import where_the_rest_goes
 from llmtop.engine.analysis.wording import counted
 from llmtop.exports.document import Document, Facts
 from llmtop.tui.text import figure, parameters, percent, printable, size
@@ -50,6 +51,8 @@ def speeds(report: Report) -> list[tuple[str, str]]:
         ceiling = f"the {figure(roof.ceiling_tok_s, 'tok/s')} that {resource} allows"
         grade = f" (grade {roof.grade})" if roof.grade else ""
         pairs.append(("limit*", f"decode reaches {percent(roof.efficiency)} of {ceiling}{grade}"))
+    if rest := where_the_rest_goes(roof):
+        pairs.append(("", rest))
     return pairs
 
 

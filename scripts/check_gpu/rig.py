@@ -54,7 +54,7 @@ class Served(Bed):
         self.tokens = tokens
         self.files = self.folder / "recording.json", self.folder / "report.json"
         prefix = [*LLMTOP, "run", "--record", self.files[0], "-o", self.files[1], "--"] if is_probed else []
-        self.client = self.enter_context(httpx.Client(base_url=self.url, timeout=None, trust_env=False))
+        self.http = self.enter_context(httpx.Client(base_url=self.url, timeout=None, trust_env=False))
         try:
             self.process = self.serve([*prefix, *command, "--port", self.port], "/health", variables)
             self.complete()  # The device compiles its kernels.
@@ -70,7 +70,7 @@ class Served(Bed):
         """Send a greedy request. Its prompt is one token, so that all passes are alike."""
         body = {"prompt": [260], "n_predict": self.tokens, "temperature": 0, "logit_bias": NO_BYTES}
         body |= {"ignore_eos": True, "cache_prompt": False} | options
-        answer: dict[str, Any] = self.client.post("/completion", json=body).raise_for_status().json()
+        answer: dict[str, Any] = self.http.post("/completion", json=body).raise_for_status().json()
         return answer
 
     def speed(self) -> float:

@@ -65,7 +65,7 @@ def cache_file(cache, name, model):
 
 def test_a_repository_is_downloaded_once_and_then_opens_offline(hub, tmp_path):
     env = {"HF_ENDPOINT": hub.address, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-    path = run_json("info", "me/tiny:q8_0", env=env)["path"]
+    path = run_json("profile", "me/tiny:q8_0", "-n", 1, env=env)["model"]["path"]
     env["HF_HUB_OFFLINE"] = "1"
     assert run_json("info", "me/tiny:Q8_0", env=env)["path"] == path
     assert "HF_HUB_OFFLINE is set" in refusal("info", "me/tiny", env=env)
