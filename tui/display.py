@@ -81,7 +81,8 @@ class Display(RaisingApp[None]):
         self.glanced_at = self.drawn_at  # when the quick panes were last drawn, alone or with the others
         self.footer_key: object = None  # what the footer was made from
         self.footer = Text()
-        self.cpu_seconds_then = time.thread_time()  # of this thread, when the last timed redraw began
+        self.cpu_seconds_then = time.process_time()  # when the last timed redraw began
+        self.is_analysing = False
 
     @property
     def window(self) -> Window | None:
@@ -127,12 +128,16 @@ class Display(RaisingApp[None]):
         if self.help.display:
             return
         state = (source.status, source.error, source.finished, source.recording, self.size, self.windows.moment_key())
-        if state == self.drawn_state:
+        if state == self.drawn_state or self.is_analysing:
             return
         if self.is_time_to_draw():
             self.drawn_state = state
-            self.cpu_seconds_then = time.thread_time()
-            self.draw()
+            self.cpu_seconds_then = time.process_time()
+            if self.is_under_way() and self.windows.can_glance():
+                self.is_analysing = True
+                self.run_worker(self.draw_after_analysis())
+            else:
+                self.draw()
         elif state != self.glanced_state and self.is_time_to_glance():
             self.glanced_state = state
             self.draw_quick_panes()
@@ -143,6 +148,10 @@ class Display(RaisingApp[None]):
             notice = source.notices.pop(0)
             if not source.stands_in_a_pane(notice):
                 self.notify(printable(notice), markup=False)
+
+    def is_under_way(self) -> bool:
+        source = self.source
+        return source.is_live and not (source.paused or source.finished or source.error is not None)
 
     def is_time_to_draw(self) -> bool:
         """Tell whether a change is shown now, or left for a later tick so as not to slow the model."""
@@ -183,7 +192,7 @@ class Display(RaisingApp[None]):
 
     def has_rested(self) -> bool:
         """Tell whether the last redraw is so long ago that the app has kept to its share of a core."""
-        cpu_seconds = time.thread_time() - self.cpu_seconds_then
+        cpu_seconds = time.process_time() - self.cpu_seconds_then
         owed = cpu_seconds / self.source.share_of_a_core
         wait = min(max(REDRAW_SECONDS, owed), self.source.longest_redraw_seconds)
         if not self.source.history.has_steps:  # Readings come once a second, and only a new layout takes long.
@@ -194,10 +203,19 @@ class Display(RaisingApp[None]):
         """Show the newest records, in one frame."""
         if self.is_closing:
             return
+        self.windows.update()
+        self.draw_window()
+
+    async def draw_after_analysis(self) -> None:
+        is_new = await self.windows.update_aside()
+        self.is_analysing = False
+        if is_new and not self.is_closing and not self.help.display:
+            self.draw_window()
+
+    def draw_window(self) -> None:
         self.drawn_at = time.monotonic()
         self.glanced_at = self.drawn_at
         self.adapt()
-        self.windows.update()
         for pane in self.view.panes:
             pane.is_stale = True
         self.share_moment()

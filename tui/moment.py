@@ -82,6 +82,12 @@ class Window:
             self.recent = earlier.recent
             self.judged_at_ns = earlier.judged_at_ns
 
+    def work_out_what_was_asked_of(self, earlier: "Window") -> None:
+        """Run the analyses that the panes needed of the window before."""
+        for name in ("analysis", "recent"):
+            if name in vars(earlier):
+                getattr(self, name)
+
     def has_the_verdict_of(self, earlier: "Window") -> bool:
         """Tell whether an earlier verdict on a server is fresh enough to stay on screen."""
         if not earlier.past or self.is_in_the_past or earlier.is_in_the_past or self.model != earlier.model:

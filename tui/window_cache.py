@@ -1,5 +1,7 @@
 """Keeps the analysis that is on screen for as long as it holds."""
 
+import asyncio
+
 from llmtop.tui.moment import Glance, Window
 from llmtop.tui.sources import Source
 
@@ -53,6 +55,22 @@ class WindowCache:
         header = self.source.history.shown_header
         assert header is not None and self.window is not None
         self.glance = Glance(self.source.history, header, self.window)
+
+    async def update_aside(self) -> bool:
+        """Analyse the newest records on another thread, so that keys are answered meanwhile from the old figures.
+
+        Tell whether the new figures are shown. They are not if a key has led elsewhere.
+        """
+        history, earlier = self.source.history, self.window
+        header, key = history.shown_header, self.moment_key()
+        if header is None or earlier is None:
+            return False
+        window = Window(history, header, earlier)
+        await asyncio.to_thread(window.work_out_what_was_asked_of, earlier)
+        if self.window is not earlier or self.has_moved():
+            return False
+        self.window, self.window_key, self.glance = window, key, None
+        return True
 
     def update(self) -> None:
         """Work out new figures, unless those on screen still hold."""

@@ -40,8 +40,8 @@ class Source:
 
     is_live = False
     poll_seconds = 0.1
-    share_of_a_core = 0.07  # where drawing costs more, it happens less often
-    longest_redraw_seconds = 1.5
+    share_of_a_core = 0.04  # where drawing costs more, it happens less often
+    longest_redraw_seconds = 3.0
 
     def __init__(self, history: History) -> None:
         self.history = history
