@@ -19,6 +19,7 @@ from llmtop.commands import COMMANDS
 from llmtop.engine import __version__
 from llmtop.engine.common.errors import EngineError, InputError, LlmtopError
 from llmtop.engine.servers.interrupts import treat_hangup_as_termination
+from llmtop.options.help import write_commands
 from llmtop.options.values import SERVER_URL, file_names
 from llmtop.options.verbosity import VERBOSE_FLAGS, add_verbose_option
 from llmtop.output.terminal import warn
@@ -67,6 +68,10 @@ class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        write_commands(self, formatter)
+        click.Command.format_options(self, ctx, formatter)
+
 
 @click.group(
     cls=Commands,
@@ -76,19 +81,17 @@ class Commands(click.Group):
 )
 @click.version_option(__version__, message="llmtop %(version)s")
 def llmtop() -> None:
-    """Shows where a language model's time and memory go, live and stage by stage.
+    """Says why you waited for a language model, and where its time and memory go.
 
     MODEL is a GGUF file or shard, a Hugging Face folder, owner/repo[:quant], ollama:name[:tag], or demo.
 
     \b
     Examples:
-      llmtop                            pick from the models on this machine
-      llmtop demo                       fetch a small model and watch it decode
-      llmtop model.gguf -t 4            the dashboard; `llmtop live --help` lists its options
-      llmtop profile model.gguf --record run.json --assert-throughput 20
-      llmtop diff before.json run.json
-      llmtop tune -- llama-server -m model.gguf
-      llmtop bench a.gguf b.gguf --threads sweep
+      llmtop              pick from the servers and models on this machine
+      llmtop demo         fetch a small model and watch it decode
+      llmtop attach       watch the server that is running
+      llmtop run --record slow.json -- llama-server -m model.gguf
+      llmtop tune --like slow.json -- llama-server -m model.gguf
     """
 
 

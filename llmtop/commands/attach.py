@@ -6,6 +6,7 @@ from llmtop.commands.watching import Watch, watch, watch_options
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.servers.keys import api_key_from
 from llmtop.engine.session import Session
+from llmtop.options.help import Command
 from llmtop.options.table import api_key_option
 from llmtop.output.terminal import progress_bar
 
@@ -45,7 +46,7 @@ def attach_to(target: str | None, options: Watch, key: str | None = None, *, mea
     return watch(session, options)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("target", required=False, metavar="[PID | URL]")
 @api_key_option
 @click.option("--measure-peaks", is_flag=True, help="Measure this machine's roofs first, if the server is idle.")
@@ -53,9 +54,9 @@ def attach_to(target: str | None, options: Watch, key: str | None = None, *, mea
 def attach(target: str | None, api_key: str | None, measure_peaks: bool, options: Watch) -> int:
     """Watch a running server, and see why it is slow.
 
-    It knows llama-server, Ollama, vLLM and SGLang, and finds the one on this machine by itself. It only reads: it
-    sends no completion, loads no model, and lets a sleeping server sleep. With no terminal, or with --format, -o or
-    --no-dashboard, a report is printed when the duration is over or you press Ctrl-C.
+    It knows llama-server, Ollama, vLLM, SGLang and others, and finds the one on this machine by itself. It only
+    reads: it sends no completion, loads no model, and lets a sleeping server sleep. With no terminal, or with
+    --format, -o or --no-dashboard, a report is printed when the duration is over or you press Ctrl-C.
 
     \b
     Examples:

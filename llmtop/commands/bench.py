@@ -12,6 +12,7 @@ from llmtop.engine.bench.axes import AXIS_OPTIONS, Value
 from llmtop.engine.common.errors import EngineError
 from llmtop.engine.servers.keys import KEY_VARIABLE
 from llmtop.options.groups import group, named_models_option, output_options, run_options
+from llmtop.options.help import Command
 from llmtop.options.table import PROMPT_TEXT, Option, select
 from llmtop.options.traffic import TrafficOptions, traffic_options
 from llmtop.options.values import PATH, ListOf, Number
@@ -99,7 +100,7 @@ def bench_models(comparison: Comparison, output: Output) -> int:
     return EXIT_CODES[result.outcome or "passed"]
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("models", nargs=-1, type=PATH, metavar="MODEL... | URL...")
 @named_models_option
 @group("axes", dict, axis_table())

@@ -10,6 +10,7 @@ from llmtop.commands.reporting import write_report
 from llmtop.engine.common.errors import InputError
 from llmtop.exports import PROFILE_EXPORTS
 from llmtop.options.groups import group, report_output_options
+from llmtop.options.help import Command
 from llmtop.options.table import Option, select
 from llmtop.options.times import EXAMPLES, read_time
 from llmtop.output.destination import Output
@@ -71,7 +72,7 @@ class Span(NamedTuple):
         return sorted(reports, key=lambda pair: -(pair[0].waits.total_s if pair[0].waits else 0))
 
 
-@click.command()
+@click.command(cls=Command)
 @group("span", Span, HISTORY_OPTIONS)
 @report_output_options
 def history(span: Span, output: Output) -> int:

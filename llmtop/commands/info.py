@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.common.settings import Settings
 from llmtop.options.groups import named_models_option, output_options, run_options
+from llmtop.options.help import Command
 from llmtop.options.values import PATH
 from llmtop.output.destination import Output
 from llmtop.output.next_command import suggest
@@ -86,7 +87,7 @@ def flags_to_repeat(settings: Settings) -> list[str]:
     return flags
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("models", nargs=-1, type=PATH, metavar="MODEL...")
 @named_models_option
 @click.option("--memory", metavar="SIZE", help="The memory to fit in, such as 8G or 16GiB. Default: what is free.")

@@ -17,6 +17,7 @@ from llmtop.options.groups import (
     require_model,
     run_options,
 )
+from llmtop.options.help import Command
 from llmtop.options.table import MEASUREMENT, focus_option, served_model_option
 from llmtop.options.values import PATH, Number
 from llmtop.output.destination import Output
@@ -69,7 +70,7 @@ def attach_to_chosen(pid: str, run: RunOptions, focus: str | None, looks: Looks,
     return attach_to(pid, options)
 
 
-@click.command()
+@click.command(cls=Command)
 @optional_model_argument
 @run_options(*MEASUREMENT)
 @focus_option

@@ -4,6 +4,7 @@ import click
 
 from llmtop.commands.reporting import exit_code_of, print_report, suggest_after_profile
 from llmtop.options.groups import Gates, gate_options, model_argument, report_output_options, run_options
+from llmtop.options.help import Command
 from llmtop.options.table import MEASUREMENT, focus_option, served_model_option
 from llmtop.options.values import Whole
 from llmtop.output.destination import Output
@@ -12,7 +13,7 @@ from llmtop.recordings import one_model_of, recording_of, refuse_served_model
 from llmtop.requests import RunOptions
 
 
-@click.command()
+@click.command(cls=Command)
 @model_argument
 @run_options(*MEASUREMENT)
 @focus_option

@@ -10,6 +10,7 @@ from llmtop.commands.watching import Watch, watch, watch_options
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.session import Session
+from llmtop.options.help import Command
 from llmtop.output.terminal import progress_bar
 
 
@@ -45,7 +46,7 @@ def start_program(
     return Session(worker, program, options.duration, for_report=options.needs_report)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=Command, context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 @click.option("--print-env", is_flag=True, help="Print the variables that put the probe into a service or a container.")
 @click.option(
@@ -57,7 +58,7 @@ def start_program(
 )
 @watch_options
 def run(command: tuple[str, ...], print_env: bool, probe_folder: Path | None, options: Watch) -> int:
-    """Start a server with the probe inside, and see every stage of it.
+    """Start a server with the probe inside, and see every wait and stage.
 
     COMMAND is any program that uses ggml as a shared library. Its clients use it as always, and quitting stops it.
     With no terminal, or with --format, -o or --no-dashboard, a report is printed when the program exits, the duration

@@ -9,6 +9,7 @@ from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.progress import Progress
 from llmtop.engine.common.settings import Load
 from llmtop.options.groups import group, output_options, run_options
+from llmtop.options.help import Command
 from llmtop.options.table import Option, choice
 from llmtop.options.traffic import TrafficOptions, traffic_options
 from llmtop.options.values import MOST_SECONDS, Number
@@ -130,7 +131,7 @@ def parse_axes(tried: tuple[str, ...]) -> dict[str, list[str]]:
     return axes
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=Command, context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- llama-server ...")
 @group("search", Search, SEARCH_OPTIONS)
 @click.option("--try", "tried", multiple=True, metavar="FLAG=A,B", help="Search these values too; on,off for a switch.")

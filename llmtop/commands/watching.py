@@ -44,7 +44,7 @@ WATCH_OPTIONS = {
         "--trace-every",
         Whole(0, 1_000_000),
         "N",
-        "Time the stages on a GPU in one pass of N, which slows that pass. The default is 0, for none.",
+        "Step through one pass in N on a GPU, which slows it. Vulkan needs none. Default: 0, for none.",
     ),
 }
 
