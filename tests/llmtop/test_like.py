@@ -11,7 +11,7 @@ from scripts.random_models import Spec, write_model
 from tests import simulated_tuning
 from tests.helpers import DATA, refusal, run, run_json
 from tests.probing import probed_llama_server
-from tests.programs import find_llama_cpp
+from tests.programs import find_llama_cpp, llama_server
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The probe needs Linux.")
 MODEL = Spec(layers=4, width=256, head_size=64, hidden=768, kind="Q8_0")
@@ -79,6 +79,15 @@ def test_a_replay_hits_the_cache_as_the_clients_did_and_a_recorded_load_says_why
         assert row["cached_tokens"] / row["prompt_tokens"] == pytest.approx(cached_share, abs=0.05)
     assert result["server"]["verdict"].startswith("Clients waited")
     assert json.loads(record.read_text())["header"]["source"]["url"] == probed.server.url
+
+
+def test_a_replay_runs_on_a_server_whose_context_is_the_fault(agents):
+    model, sides = agents
+    with llama_server(model, *FLAGS, "-c", 256) as server:
+        (row,) = json.loads(run("bench", server.url, "--like", sides["slow"][0], "--format", "json", code=3).stdout)[
+            "results"
+        ]
+    assert (row["requests"], row["failed"]) == (10, 10)
 
 
 def test_tune_tries_the_findings_flags_first(agents):

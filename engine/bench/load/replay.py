@@ -24,10 +24,11 @@ from llmtop.engine.bench.load.traffic import (
 from llmtop.engine.common.errors import EngineError
 
 FEW_WORDS = 4
+WORDS_AT_A_TIME = 14  # A context that is too small may be the very fault that the traffic shows.
 
 
 def measure_costs(endpoint: Endpoint, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> Costs:
-    """Have the server count three short prompts. If it counts nothing, a word is taken for a token."""
+    """Have the server count some short prompts. If it counts nothing, a word is taken for a token."""
     few = " ".join(WORDS[:FEW_WORDS].tolist())
 
     def count(texts: list[str], with_system: bool) -> int | None:
@@ -39,11 +40,12 @@ def measure_costs(endpoint: Endpoint, timeout: float = DEFAULT_TIMEOUT_SECONDS) 
     except EngineError:  # Some templates refuse a system message.
         with_system = False
         short = count([few], with_system)
-    long = count([f"{few} {' '.join(WORDS.tolist())}"], with_system)
+    parts = (WORDS[first : first + WORDS_AT_A_TIME].tolist() for first in range(0, len(WORDS), WORDS_AT_A_TIME))
+    longer = [count([" ".join([few, *part])], with_system) or 0 for part in parts]
     with_an_answer = count([few, few, few], with_system)
-    if not short or not long or not with_an_answer:
+    if not short or not all(longer) or not with_an_answer:
         return Costs(takes_a_system_message=with_system)
-    of_a_word = max(LEAST_TOKENS_PER_WORD, (long - short) / len(WORDS))
+    of_a_word = max(LEAST_TOKENS_PER_WORD, sum(each - short for each in longer) / len(WORDS))
     of_few = FEW_WORDS * of_a_word
     return Costs(of_a_word, max(0, short - of_few), max(0, with_an_answer - short - 2 * of_few), with_system)
 

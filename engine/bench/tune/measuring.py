@@ -141,6 +141,8 @@ class Meter:
         goal = self.goal
         if goal.shape:  # Its requests may fail, since that can be what the user wants mended.
             self.replay = self.replay or Replay(goal.shape, count_tokens(measure_costs, server, deadline))
+            costs = self.replay.costs  # `calibrate` sends a longer prompt, for which the context may be too small.
+            self.calibration = Calibration(costs.of_the_template, costs.of_a_word)
             traffic = self.replay.send(endpoint_of(server), goal.level.concurrency or 1, deadline=deadline)
             return score_of(goal, [whole(traffic, server)])
         prompts = self.calibrated(server, deadline).prompts(goal.prompt_tokens, goal.output_tokens, goal.depth)
