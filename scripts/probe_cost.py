@@ -1,25 +1,28 @@
-"""Measures what `llmtop run` costs a llama-server: python -m scripts.probe_cost LLAMA_SERVER MODEL [ROUNDS]
+"""Measures what `llmtop run` costs a llama-server: python -m scripts.probe_cost LLAMA_SERVER MODEL [STARTS] [SIDE]
 
-Three servers stay loaded: one bare, one under `llmtop run --no-dashboard`, and one under the dashboard in a terminal of
-160×48. In each round each serves one request, in random order, while the other two and their llmtop are stopped.
+SIDE is `report`, or `dashboard` for one of 160×48. A bare server and a probed one take short turns on the same pinned
+cores, and each is stopped with its llmtop during the other's turn. Two starts of one command can differ in speed for as
+long as they run, so both are started many times, and the interval is over those starts.
 """
 
-import os
+import math
 import random
 import statistics
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 import httpx
 import psutil
 
 from llmtop.engine.bench.tune.server import free_port
-from scripts.served_cost import READ_BYTES, costs_by_round, decode_speed, start_in_terminal
+from llmtop.engine.machine.facts import default_threads
+from scripts.served_cost import READ_BYTES, decode_speed, start_in_terminal
 
-TOKENS = 256
-SETTLE_SECONDS = 1.0  # in which a continued dashboard takes its terminal again
+TOKENS = 24  # of a turn, which then lasts about as long as llmtop sleeps between two readings
+TURNS = 20  # of each side, for each start
+SETTLE_SECONDS = 1.0
 LLMTOP_RUN = [sys.executable, "-m", "llmtop", "run"]
 PREFIXES = {"bare": [], "report": [*LLMTOP_RUN, "--no-dashboard", "--"], "dashboard": [*LLMTOP_RUN, "--"]}
 
@@ -31,57 +34,60 @@ class Side:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         command = [*prefix, server, "-m", model, "--port", str(port), "-np", "1", "-c", "2048"]
+        command += ["--cpu-range", f"0-{default_threads() - 1}", "--cpu-strict", "1"]
         self.process, self.screen = start_in_terminal(command)
         threading.Thread(target=self.discard_output, daemon=True).start()
         while not self.is_ready():
             time.sleep(0.2)
+        root = psutil.Process(self.process.pid)
+        self.family = [root, *root.children(recursive=True)]
+        decode_speed(self.url, TOKENS)
+        time.sleep(SETTLE_SECONDS if prefix else 0)  # llmtop names the stages of the first graphs.
 
     def discard_output(self) -> None:
-        while os.read(self.screen, READ_BYTES):
-            pass
+        with suppress(OSError), open(self.screen, "rb", buffering=0) as screen:  # noqa: PTH123 (a descriptor)
+            while screen.read(READ_BYTES):
+                pass
 
     def is_ready(self) -> bool:
         with suppress(httpx.HTTPError):
             return httpx.get(f"{self.url}/health", trust_env=False).is_success
         return False
 
-    def family(self) -> list[psutil.Process]:
-        """Give the process that was started, and all below it."""
-        root = psutil.Process(self.process.pid)
-        return [root, *root.children(recursive=True)]
-
     def speed(self) -> float:
         """Give the server's own figure for one request. The side is stopped before and after."""
-        for process in self.family():
+        for process in self.family:
             process.resume()
-        time.sleep(SETTLE_SECONDS)
         tok_s = decode_speed(self.url, TOKENS)
-        for process in self.family():
+        for process in self.family:
             process.suspend()
         return tok_s
 
     def close(self) -> None:
-        for process in self.family():
+        for process in self.family:
             process.kill()
+        self.process.wait()
 
 
-def main(server: str, model: str, rounds: str = "20") -> None:
-    """Run the rounds, and print each side's speed and cost."""
-    sides = {name: Side(prefix, server, model) for name, prefix in PREFIXES.items()}
-    speeds: dict[str, list[float]] = {name: [] for name in sides}
-    try:
-        for side in sides.values():
-            side.speed()
-        for _ in range(int(rounds)):
-            for name in random.sample(list(sides), len(sides)):
-                speeds[name].append(sides[name].speed())
-    finally:
-        for side in sides.values():
-            side.close()
-    for name, samples in speeds.items():
-        costs = costs_by_round(samples, speeds["bare"])
-        print(f"{name}: median {statistics.median(samples):.1f} tok/s, median cost {statistics.median(costs):.1%}")
-        print("  each round: " + " ".join(f"{cost:.1%}" for cost in costs))
+def cost_of_a_start(server: str, model: str, side: str) -> float:
+    """Give the share of its speed that the probed server loses in the median turn."""
+    with ExitStack() as stack:
+        sides = {
+            name: stack.enter_context(closing(Side(PREFIXES[name], server, model)))
+            for name in random.sample(["bare", side], 2)
+        }
+        ratios = []
+        for _ in range(1 + TURNS):
+            speeds = {name: sides[name].speed() for name in random.sample(list(sides), 2)}
+            ratios.append(speeds[side] / speeds["bare"])
+    return 1 - statistics.median(ratios[1:])
+
+
+def main(server: str, model: str, starts: str = "50", side: str = "report") -> None:
+    costs = [cost_of_a_start(server, model, side) for _ in range(int(starts))]
+    margin = 2 * statistics.stdev(costs) / math.sqrt(len(costs))
+    print(f"{side}: {statistics.fmean(costs):.2%} ± {margin:.2%} (95%)")
+    print("each start: " + " ".join(f"{cost:.1%}" for cost in sorted(costs)))
 
 
 if __name__ == "__main__":

@@ -105,9 +105,10 @@ class Totals:
             parts[whole] = False
             if not self.bytes[parts].any():
                 continue
-            self.calls[parts] *= 1 + self.calls[whole].sum() / self.calls[parts].max()
-            for sums in (self.ns, self.bytes, self.flops):
-                sums[parts] *= 1 + sums[whole].sum() / max(1, sums[parts].sum())
+            passes = 1 + self.calls[whole].sum() / self.calls[parts].max()  # for each stamped one
+            self.ns[parts] *= 1 + self.ns[whole].sum() / self.ns[parts].sum()
+            for sums in (self.calls, self.bytes, self.flops):
+                sums[parts] *= passes
             for sums in (self.ns, self.calls, self.bytes, self.flops):
                 sums[whole] = 0
 

@@ -151,6 +151,7 @@ def announced(build_info, ggml):
     poller = object.__new__(LlamaPoller)
     poller.props = Props(build_info) if build_info else None
     runners = SimpleNamespace(by_key={0: SimpleNamespace(poller=poller)}, complete=lambda loaded: loaded)
+    runners.announcer = SimpleNamespace(ollama=None)
     made = served()
     loaded = replace(made.models[0], engine=EngineInfo(name="llama.cpp", version=ggml))
     made.models[0] = ServerProducer.complete(SimpleNamespace(runners=runners), loaded)

@@ -179,7 +179,8 @@ def failed_requests(case: Case) -> Finding | None:
     evidence = "That happens when the KV cache is full, and then every request in it fails."
     if context:
         evidence += f" It holds {context:,} tokens."
-    remedy = case.remedy("context", context=max(SMALLEST_CONTEXT, context * max(2, case.symptoms.slots or 1)))
+    sharing = max(2, case.symptoms.slots or 1, case.report.most_requests_in_a_pass)  # Polls may miss the slots.
+    remedy = case.remedy("context", context=max(SMALLEST_CONTEXT, context * sharing))
     return case.finding("failed_requests", sums.failed_s, summary, evidence, remedy)
 
 

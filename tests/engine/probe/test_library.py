@@ -62,10 +62,10 @@ def test_c_and_python_agree_on_the_layouts(tmp_path):
         "prompt_record": decoding.PROMPT,
     }
     expected = {f"sizeof(struct {name})": layout.size for name, layout in sizes.items()}
-    for word in ("written", "dropped_passes", "read", "epoch", "step_every", "step_until", "text_until"):
+    for word in ("written", "dropped_passes", "read", "epoch", "step_every", "step_until", "text_until", "stamp_every"):
         expected[f"offsetof(struct ring_head, {word})"] = 8 * getattr(ring, word.upper())
     expected |= {"RING_MAGIC": ring.MAGIC, "RING_CAPACITY": ring.CAPACITY, "RING_HEAD_BYTES": ring.HEAD_BYTES}
-    expected |= {"SPARE_BYTES": ring.SPARE_BYTES, "RECORD_PROMPT": max(decoding.READERS)}
+    expected |= {"SPARE_BYTES": ring.SPARE_BYTES, "RECORD_KERNELS": max(decoding.READERS)}
     prints = "".join(f'printf("%llu ", (unsigned long long)({value}));' for value in expected)
     text = f'#include <stddef.h>\n#include <stdio.h>\n#include "records.h"\nint main(void) {{{prints}}}'
     printed = subprocess.check_output([compile_text(text, tmp_path / "layouts")]).split()
@@ -108,7 +108,8 @@ def test_an_unknown_ggml_is_left_alone_and_named(functions, tmp_path):
         found = ring.find_ring(process.pid)
         (remark,) = decoding.read_records(found.take())
         assert "does not know this version of ggml" in remark.text
-        assert stat.S_IMODE(os.fstat(found.file.fileno()).st_mode) == 0o600
+        (link,) = (each for each in Path(f"/proc/{process.pid}/fd").iterdir() if "memfd" in str(each.readlink()))
+        assert stat.S_IMODE(link.stat().st_mode) == 0o600
         found.close()
 
 

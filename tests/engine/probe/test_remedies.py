@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from tests.programs import llama_server
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The probe needs Linux.")
 # Wide enough that computing, and not HTTP, takes a request's time.
 DENSE = Spec(layers=4, width=256, head_size=64, hidden=768, kind="Q8_0")
+SECONDS_FOR_READINGS = 3
 
 
 def text(seed, letters=600):
@@ -113,7 +115,9 @@ def test_fewer_threads_fit_the_mask(dense, tmp_path):
         return until_interrupted(llama_server(model, *flags, prefix=prefix), folder)
 
     def play(probed):
-        return send(probed, [text(0, 20)], 300, at_once=False)
+        deadline = time.monotonic() + SECONDS_FOR_READINGS
+        while time.monotonic() < deadline:
+            send(probed, [text(0, 20)], 50, at_once=False)
 
     flags = {"-c": 512, "-t": 6}
     before, after, _ = before_and_after(tmp_path, dense, flags, "too_many_threads", play, on_one_core)

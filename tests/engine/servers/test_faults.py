@@ -61,7 +61,7 @@ def test_a_stranger_is_refused_with_its_cause(fault, impatient):
     asked = []
     with listener(lambda line: asked.append(line) or answer()) as url, pytest.raises(InputError, match=cause):
         subject_for(url, None)
-    assert set(asked) <= {"GET /props", "GET /api/version", "GET /metrics", "GET /"}
+    assert set(asked) <= {"GET /props", "GET /api/version", "GET /metrics", "GET /v1/models", "GET /"}
 
 
 def test_a_refusal_is_one_line_and_exit_code_2():

@@ -32,6 +32,7 @@ def asked(monkeypatch):
 @pytest.fixture
 def elsewhere(monkeypatch):
     monkeypatch.setattr(contact, "local_server_at", lambda _: None)
+    monkeypatch.setattr(contact, "local_listener_at", lambda _: None)
 
 
 def endless_answer(server):

@@ -46,6 +46,7 @@ def place(request, monkeypatch):
     """A server elsewhere is one whose process is not found."""
     if request.param == "elsewhere":
         monkeypatch.setattr(contact, "local_server_at", lambda _: None)
+        monkeypatch.setattr(contact, "local_listener_at", lambda _: None)
     return request.param
 
 

@@ -57,6 +57,7 @@ def test_runners_have_their_names_and_contexts_and_none_is_loaded_by_watching(ti
         runner = watching.models[-1].pid
         assert contact.choose_server(str(runner)).pid == server.process.pid
         monkeypatch.setattr(contact, "local_server_at", lambda _: None)
+        monkeypatch.setattr(contact, "local_listener_at", lambda _: None)
         elsewhere = Watching(server.url).finish()
     assert [model.description.name for model in watching.models] == ["tiny:latest"] * 2
     for model in (watching.models[-1], *elsewhere.models):
