@@ -10,7 +10,7 @@ MOST_COST = 0.02  # of the time of decoding
 LEAST_PAIRS = 12
 REMEMBERED_PAIRS = 256
 MOST_EVERY = 64
-WHILE_UNKNOWN = 0  # The probe then stamps seven passes of eight, and with 1 nearly all.
+WHILE_UNKNOWN = 0  # The probe then stamps every other pass, and with 1 nearly all.
 
 
 class StampCost:

@@ -100,7 +100,9 @@ def partial_offload(rig: Rig) -> Iterator[Row]:
         return
     advised = findings[0]["flags"]["-ngl"]
     after, left = observe(advised)
-    yield Row("partial offload", f"it advises -ngl {advised}, which gives {after / before:.2f}× the speed", not left)
+    yield Row(
+        "partial offload", f"-ngl {advised or 'left out'}, as advised, gives {after / before:.2f}× the speed", not left
+    )
 
 
 def tune_layers(rig: Rig) -> Iterator[Row]:

@@ -32,8 +32,8 @@ class Rig:
         self.server = server
         self.is_vulkan = device.startswith("Vulkan")
         self.is_software = description.startswith("llvmpipe")
-        width = 256 if self.is_software else 1536
-        self.tokens = 8 if self.is_software else 64  # of a request
+        width = 512 if self.is_software else 1536
+        self.tokens = 16 if self.is_software else 64  # of a request
         dense = Spec("llama", LAYERS, width, width // 64, 2, 64, 3 * width, 8192, kind="Q8_0")
         specs = {
             "dense": dense,
@@ -43,7 +43,9 @@ class Rig:
         self.models = {name: write_model(folder / f"{name}.gguf", spec) for name, spec in specs.items()}
 
     def command(self, model: str = "dense", gpu_layers: object = ALL_LAYERS) -> list[object]:
-        return [self.server, "-m", self.models[model], "-ngl", gpu_layers, "-c", 512, "-np", 1]
+        """With None for the layers, the server offloads what fits."""
+        offload = [] if gpu_layers is None else ["-ngl", gpu_layers]
+        return [self.server, "-m", self.models[model], *offload, "-c", 1024, "-np", 1]
 
 
 class Served(Bed):

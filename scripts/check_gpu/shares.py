@@ -12,7 +12,7 @@ from llmtop.engine.records.recording import Recording
 from llmtop.engine.records.stages import HOST, Stage
 from scripts.check_gpu.rig import ALL_LAYERS, LAYERS, Rig, Row, Served
 
-ROUNDS = 7
+ROUNDS = 15
 LARGE_SHARE = 0.05
 MOST_POINTS = 3
 LEAST_NAMED = 0.97
@@ -28,7 +28,7 @@ def kind_of_logged(name: str) -> str:
 def kind_of_stage(stage: Stage) -> str:
     if matrix := next((each for each in stage.tensors if stage.matmul and each.type == "Q8_0"), None):
         return "×".join(map(str, matrix.shape[-2:]))
-    return "attention" if "FLASH_ATTN" in stage.kernel else "norms" if "RMS_NORM" in stage.kernel else "the rest"
+    return "attention" if "flash_attn" in stage.kernel else "norms" if "rms_norm" in stage.kernel else "the rest"
 
 
 def logged_times(log: str) -> Counter[str]:

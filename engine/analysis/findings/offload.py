@@ -1,5 +1,6 @@
 """Findings about work that is split between the processor and other devices."""
 
+from llmtop.engine.adapters.llama_server import GPU_LAYERS
 from llmtop.engine.analysis.findings.remedies import for_program, spelled
 from llmtop.engine.analysis.report_format import Device, Finding, Hotspot, Phase, Report
 from llmtop.engine.analysis.wording import counted
@@ -152,7 +153,10 @@ def partial_offload(report: Report) -> Finding | None:
 
     place = "on the processor"
     advice = make_room(report)
+    fits_by_itself = "--fit" in report.spellings
+    flags: dict[str, str | None] = {flag: None for flag in GPU_LAYERS if flag in report.flags and fits_by_itself}
     if processor.expert_layers and not processor.layers:
+        flags = {}
         if asked_by := next((flag for flag in EXPERT_FLAGS if flag in report.flags), None):
             place += f", as {asked_by} asks"
         fewer = "That is the best split for a model that does not fit. If the device has memory to spare,"
@@ -168,6 +172,8 @@ def partial_offload(report: Report) -> Finding | None:
         gain=weight_share if time_share is None else time_share,
         summary=f"{subject} {verb} {place}. {cost}.",
         evidence=f"Weights by device, without the input embedding: {sizes}.",
+        flags=flags,
+        price="It takes more of the device's memory.",
         advice=advice,
     )
 

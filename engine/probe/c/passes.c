@@ -10,7 +10,7 @@
 #define MOST_SPANS 8192
 #define LONG_PASS_TOKENS 32  // Beside the work of so many tokens, stamps cost nothing.
 // One pass in so many goes without stamps, so that llmtop can measure what they cost.
-#define PLAIN_WHILE_UNKNOWN 8
+#define PLAIN_WHILE_UNKNOWN 2
 #define PLAIN_WHILE_CHEAP 64
 
 struct pass {

@@ -73,6 +73,7 @@ def test_placements_agree_with_the_log_and_devices_account_for_each_pass(tmp_pat
         assert summaries["partial_offload"].startswith("The experts of 3 of 3 layers are on the processor, as")
     elif flags[1] == 2:
         assert summaries["partial_offload"].startswith("2 of 3 layers are on the processor.")
+        assert {"-ngl": None} in [finding["flags"] for finding in probed.report["findings"]]
     else:
         assert "partial_offload" not in summaries
     if is_offloaded and "partial_offload" not in summaries:  # Then no operation has fallen back to the processor.
