@@ -18,14 +18,14 @@ from llmtop.engine.model.file import ModelFile
 from scripts.check_gpu.rig import Served
 from scripts.random_models import Spec, quantize, write_model
 
-SMALL = Spec("llama", 12, 1024, 16, 4, 64, 3072, 32000, kind="F16")
-WIDE = Spec("qwen3", 8, 2048, 16, 8, 128, 6144, 32000, tied=True, kind="F16")
-EXPERTS = Spec("qwen3moe", 6, 1536, 12, 4, 128, 512, 32000, experts=32, used=4, kind="F16")
+SMALL = Spec("llama", 10, 1280, 20, 5, 64, 3584, 49152, tied=True, kind="F16")
+WIDE = Spec("qwen3", 5, 2560, 20, 4, 128, 7168, 32000, kind="F16")
+EXPERTS = Spec("qwen3moe", 6, 1024, 16, 4, 64, 512, 32000, experts=48, used=6, kind="F16")
 MODELS = {
     "small-Q4_K_M": SMALL,
-    "small-Q8_0": SMALL,
+    "small-Q4_0": SMALL,
     "wide-Q4_K_M": WIDE,
-    "wide-Q4_0": WIDE,
+    "wide-Q8_0": WIDE,
     "experts-Q4_K_M": EXPERTS,
 }
 PROMPT_TOKENS = 512

@@ -50,7 +50,7 @@ def nearness_to_the_limit(report: Report) -> str:
     words = f"It decodes {speed:,.1f} tok/s, {roof.efficiency:.0%} of this machine's limit for this model and depth."
     attention = sum(row.share for row in report.stages if row.name == "attn_core")
     if attention >= DEEP_ATTENTION_SHARE:
-        return f"{words} Attention over the context takes {attention:.0%} of a token."
+        words += f" Attention over the context takes {attention:.0%} of a token."
     return f"{words} {where_the_rest_goes(roof)}".rstrip()
 
 

@@ -1,11 +1,12 @@
 """Holds the probe's stage times on a Vulkan device against those of ggml's own logger.
 
-The logger names operations and shapes, and not stages. So both sides are summed by the kinds that both can tell.
+The logger names operations and shapes, and not stages. So both sides are summed by the kinds that both can tell,
+and the shares are medians over the passes of interleaved requests.
 """
 
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 from llmtop.engine.records.recording import Recording
@@ -39,15 +40,17 @@ def logged_times(log: str) -> Counter[str]:
 
 
 def probed_times(recording: Recording) -> list[Counter[str]]:
-    """Give the kernels' nanoseconds by kind, for each request after the first."""
+    """Give the kernels' nanoseconds by kind, for each stamped pass after the first request."""
     header, steps = list(recording.stretches())[-1]
-    by_request: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    for step in steps:
-        if step.is_stamped and step.phase == "decode" and step.stage_ns is not None:
+    tokens = [step for step in steps if step.phase == "decode"]
+    passes = []
+    for step in tokens:
+        if step.is_stamped and step.run != tokens[0].run and step.stage_ns is not None:
+            passes.append(Counter[str]())
             for stage, ns in zip(header.stages, step.stage_ns.tolist(), strict=False):
                 if stage.device != HOST and stage.kernel not in ("copy", "waits"):
-                    by_request[step.run][kind_of_stage(stage)] += ns
-    return list(by_request.values())[-ROUNDS:]
+                    passes[-1][kind_of_stage(stage)] += ns
+    return passes
 
 
 def median_shares(runs: list[Counter[str]]) -> dict[str, float]:
@@ -56,7 +59,8 @@ def median_shares(runs: list[Counter[str]]) -> dict[str, float]:
 
 
 def compare(rig: Rig, model: str, gpu_layers: int) -> Iterator[Row]:
-    command = rig.command(model, gpu_layers)
+    # The processor's idle threads would spin on the cores that a device in software needs.
+    command = [*rig.command(model, gpu_layers), "-t", 1]
     logged = []
     with (
         Served(command, rig.tokens, is_probed=False, GGML_VK_PERF_LOGGER="1") as logging,
@@ -65,7 +69,7 @@ def compare(rig: Rig, model: str, gpu_layers: int) -> Iterator[Row]:
         for _ in range(ROUNDS):
             seen = len(logging.log)
             logging.complete()
-            logged.append(logged_times(logging.log[seen:]))
+            logged += map(logged_times, logging.log[seen:].split("Vulkan Timings:")[1:])
             probed.complete()
         recording, report = probed.finish()
     title = f"{model}, {'full' if gpu_layers == ALL_LAYERS else 'partial'} offload"
