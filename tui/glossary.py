@@ -1,7 +1,6 @@
 """What each figure means.
 
-A pane lists its own terms in `TERMS`, and the help shows their meanings. `python -m scripts.glossary` writes all of
-them to docs/glossary.md.
+A pane lists its own terms in `TERMS`, and the help shows their meanings.
 """
 
 from llmtop.engine.analysis.roofline import GRADES
@@ -12,7 +11,7 @@ GRADE_LIMITS = ", ".join(f"{grade} from {least:.0%}" for grade, least in GRADES.
 MEANINGS = {
     "*": "A figure with a star is counted from the shapes of tensors. Times are measured.",
     "bandwidth": "The bytes that decode moves in a second, against this machine's measured peak.",
-    "bound": "What limits a stage: memory, compute, the overhead of short calls, or a cache, which has no roof.",
+    "bound": "What limits a stage: memory, compute, or the overhead of calls that are too short to reach a roof.",
     "busy": "The share of the time in which a device ran any work, as its driver reports it.",
     "bytes": "The weights, KV cache and activations that a stage reads and writes for one token.",
     "cached": "The prompt tokens that a server found in its KV cache, and so did not process again.",

@@ -17,7 +17,7 @@ K = TypeVar("K", bound=Hashable)
 FLOAT_TYPES = ("F32", "F16", "BF16")
 SHORT_CALL_NS = 20_000  # In a shorter call, starting the threads and waiting for them can outweigh the work.
 FAR_FROM_A_ROOF = 0.35  # of efficiency
-FROM_THE_CACHE = 1.15  # A stage that beats its roof by so much did not read memory, and has no known roof.
+BEYOND_THE_ROOF = 1.15  # Such a stage read from a cache, or memory is faster now. Its roof is then not known.
 OUTLIER_DEVIATION = 0.15  # of a layer's time, from that of the median layer
 
 
@@ -81,8 +81,8 @@ def hotspot(totals: Totals, name: str, members: list[int], peaks: Peaks | None) 
     if peaks and devices == [HOST]:
         memory_ns, compute_ns = roofs_ns(totals, members, peaks)
         efficiency = ratio(np.maximum(memory_ns, compute_ns).sum(), ns)
-        if (efficiency or 0) > FROM_THE_CACHE:
-            bound, efficiency = "cache", None
+        if (efficiency or 0) > BEYOND_THE_ROOF:
+            efficiency = None
         elif (efficiency or 0) < FAR_FROM_A_ROOF and ns / calls < SHORT_CALL_NS:
             bound = "overhead"
         elif efficiency:

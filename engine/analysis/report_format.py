@@ -13,7 +13,7 @@ from llmtop.engine.records.header import Source
 from llmtop.engine.records.steps import NotFinite
 from llmtop.engine.records.waits import PARTS, Cause, Miss
 
-Bound = Literal["memory", "compute", "overhead", "cache"]
+Bound = Literal["memory", "compute", "overhead"]
 
 
 class Hotspot(Struct, kw_only=True):

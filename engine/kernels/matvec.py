@@ -15,6 +15,8 @@ from llmtop.engine.kernels.formats import BLOCK_FORMATS, FLOAT_BYTES, load_weigh
 from llmtop.engine.kernels.formats.block import BlockFormat, Span
 from llmtop.engine.kernels.packing import PackedRow
 
+# On a Zen 5 a kernel that only reads is hardly faster than these. Other distances, several rows or streams at once,
+# unrolled rows, larger chunks and huge pages all gain under a tenth.
 PREFETCH_BYTES = 4096
 
 

@@ -9,7 +9,7 @@ from llmtop.engine.analysis.report import build_report
 from llmtop.engine.analysis.totals import Totals
 from llmtop.engine.records.readings import Counters, SystemLoad
 from llmtop.engine.records.stages import Amount, Cost, Stage
-from llmtop.engine.records.steps import Changes
+from llmtop.engine.records.steps import Changes, Step
 from tests.synthetic import HEADER, recording
 
 
@@ -147,3 +147,24 @@ def test_whisper_gets_advice_that_works_for_it(main_type, advice):
 def test_more_than_the_peak_bandwidth_is_explained(scale, is_said):
     (finding,) = (each for each in build_report(recording(scale=scale)).findings if each.name == "bandwidth")
     assert ("the peak is stale" in finding.evidence) == is_said
+
+
+def test_the_distance_to_the_limit_is_booked_to_its_causes():
+    """Three matrices read at 8 GB/s after 10 µs each, on a machine of 10 GB/s. One token of ten stalls for 1 ms."""
+    sizes = (10**6, 2 * 10**6, 5 * 10**6)
+    stages = [Stage(f"ffn_{size}", "mlp", 0, matmul=True, cost=Cost(Amount(size))) for size in sizes]
+    stages += [Stage("residual", "other", 0, cost=Cost(Amount(per_token=10**6))), Stage("sample", "sample")]
+    made = recording()
+    made.header = replace(made.header, stages=stages, peaks=replace(made.header.peaks, gb_s=10))
+    made.steps = []
+    for position in range(10):
+        stage_ns = np.array([*(10_000 + size // 8 for size in sizes), 20_000, 50_000])
+        stage_ns[0] += 10**6 * (position == 3)
+        times = {"start_ns": position * 10**7, "wall_ns": int(stage_ns.sum()), "stage_ns": stage_ns}
+        made.steps.append(Step(run=0, phase="decode", position=position, tokens=1, **times))
+    report = build_report(made)
+    token_us = 1000 + 30 + 20 + 50 + 100
+    assert report.roofline.efficiency == approx(800 / token_us)
+    expected_us = {"arithmetic": 200, "small_calls": 50, "waits": 100, "outside_the_model": 50}
+    assert report.roofline.distance == approx({part: us / token_us for part, us in expected_us.items()})
+    assert next(row for row in report.stages if row.name == "residual").efficiency is None  # It reads no memory.
