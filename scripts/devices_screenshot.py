@@ -27,7 +27,7 @@ DEVICES_KEY = "7"  # in the replay of a server
 def record(server: tuple[str, ...], path: Path) -> None:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "llmtop", "run", "--record", str(path), "--trace-every", "32"]
+    command = [sys.executable, "-m", "llmtop", "run", "--record", str(path)]
     command += ["--", *server, "--port", str(port)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as watch:
         try:

@@ -1,8 +1,8 @@
 """Measures what `llmtop run` costs a llama-server: python -m scripts.probe_cost LLAMA_SERVER MODEL [STARTS] [SIDE]
 
-SIDE is `report`, or `dashboard` for one of 160×48. A bare server and a probed one take short turns on the same pinned
-cores, and each is stopped with its llmtop during the other's turn. Two starts of one command can differ in speed for as
-long as they run, so both are started many times, and the interval is over those starts.
+SIDE is `library` for the probe with no reader, `report`, or `dashboard` for one of 160×48. A bare server and a probed
+one take short turns on the same pinned cores, and each is stopped with its llmtop during the other's turn. Two starts
+of one command can differ in speed for as long as they run, so both are started many times. The interval is over those.
 """
 
 import math
@@ -18,13 +18,19 @@ import psutil
 
 from llmtop.engine.bench.tune.server import free_port
 from llmtop.engine.machine.facts import default_threads
+from llmtop.engine.probe.build import probe_library
 from scripts.served_cost import READ_BYTES, decode_speed, start_in_terminal
 
 TOKENS = 24  # of a turn, which then lasts about as long as llmtop sleeps between two readings
 TURNS = 20  # of each side, for each start
 SETTLE_SECONDS = 1.0
 LLMTOP_RUN = [sys.executable, "-m", "llmtop", "run"]
-PREFIXES = {"bare": [], "report": [*LLMTOP_RUN, "--no-dashboard", "--"], "dashboard": [*LLMTOP_RUN, "--"]}
+PREFIXES = {
+    "bare": [],
+    "library": ["env", f"LD_PRELOAD={probe_library()}"],
+    "report": [*LLMTOP_RUN, "--no-dashboard", "--"],
+    "dashboard": [*LLMTOP_RUN, "--"],
+}
 
 
 class Side:

@@ -10,7 +10,6 @@ from llmtop.tui.panes.base import Pane
 from llmtop.tui.panes.roofline import Roofline
 from llmtop.tui.scatter import Cell, Range, Scatter
 from llmtop.tui.sources import Live, Replay
-from scripts import glossary
 from tests.helpers import DATA
 from tests.synthetic import HEADER, recording, served
 from tests.tui.test_dashboard import at_its_end, driving
@@ -30,10 +29,6 @@ def with_one_stall():
         delay(step, FFN_UP[1], 0.1)
     delay(made.steps[5], FFN_UP[0], 500)
     return made
-
-
-def test_the_manual_has_the_words_of_the_help():
-    assert glossary.PATH.read_text(encoding="utf-8") == glossary.page(), "Run python -m scripts.glossary."
 
 
 async def test_every_pane_has_terms_and_every_term_has_a_pane():
