@@ -30,6 +30,11 @@ def usual_pass_ns(paces: Sequence[Pace]) -> float:
     return pace.decode_ns / pace.passes
 
 
+def start_of(reading: Reading, pace: Pace) -> int:
+    """A pass counts to the reading in which it ends, so a long one began before that reading's own time."""
+    return max(0, reading.at_ns - max(reading.since_ns, pace.decode_ns))
+
+
 def slow_stretches(readings: Sequence[Reading]) -> list[SlowStretch]:
     """List the incidents in the order of time."""
     paced = [(reading, reading.pace) for reading in readings if reading.pace and reading.pace.passes]
@@ -42,8 +47,7 @@ def slow_stretches(readings: Sequence[Reading]) -> list[SlowStretch]:
     for reading, pace in paced:
         expected_ns = pace.passes * usual[kind_of_work(reading, pace)]
         is_slow = pace.decode_ns >= SLOWDOWN * expected_ns > 0
-        start_ns = reading.at_ns - reading.since_ns
-        if runs[-1] and (not is_slow or start_ns - runs[-1][-1][0].at_ns > LONGEST_BREAK_NS):
+        if runs[-1] and (not is_slow or start_of(reading, pace) - runs[-1][-1][0].at_ns > LONGEST_BREAK_NS):
             runs.append([])
         if is_slow:
             runs[-1].append((reading, pace, expected_ns))
@@ -55,5 +59,5 @@ def slow_stretches(readings: Sequence[Reading]) -> list[SlowStretch]:
             own = [reading for reading, _, _ in run]
             slowdown = taken_ns / sum(expected_ns for _, _, expected_ns in run)
             lost_ns = sum((pace.decode_ns - expected_ns) * pace.tokens / pace.passes for _, pace, expected_ns in run)
-            stretches.append(SlowStretch(own[0].at_ns - own[0].since_ns, own[-1].at_ns, slowdown, lost_ns / 1e9, own))
+            stretches.append(SlowStretch(start_of(*run[0][:2]), own[-1].at_ns, slowdown, lost_ns / 1e9, own))
     return stretches

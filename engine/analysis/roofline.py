@@ -92,5 +92,5 @@ def roofline(header: Header, decode: Phase, totals: Totals) -> Roofline:
     if roof.fits_in_cache:
         roof.note = "The model fits in the processor's cache, so it can beat the bandwidth of memory."
     elif roof.efficiency > 1.05:
-        roof.note = "Above 100%: the model is partly in cache, or the peak is stale. Run with --measure-peaks."
+        roof.note = "Above 100%: the model is partly cached, or the peak is stale. Run the model with --measure-peaks."
     return roof

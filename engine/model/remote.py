@@ -74,7 +74,7 @@ class RemoteModelFile(ModelFile):
     def __init__(self, url: httpx.URL, headers: Mapping[str, str] | None = None) -> None:
         self.url = url
         self.headers = headers or {}
-        super().__init__(Path(url.host + url.path))
+        super().__init__(Path(url.netloc.decode() + url.path))
 
     def find_shards(self) -> list[Path]:
         shards = shard_names(self.path)

@@ -126,11 +126,17 @@ class Summary:
         self.requests = []
         self.is_written = False
 
+    def settled_until(self, now_ns: int) -> int:
+        """A server that works and ends no pass is in a long one, and the requests that seemed over may be in it."""
+        steps = self.whole_run.steps
+        is_in_a_pass = self.latest is not None and is_busy(self.latest)
+        return min(now_ns - SETTLING_NS, steps[-1].at_ns - 1 if steps and is_in_a_pass else now_ns)
+
     def update(self, now_ns: int, *, is_last: bool = False) -> Update:
         """Sum up all that has come. An idle minute is written only at its start and at its end, to let a disk rest."""
         wall_ns = self.clock()
         offset_ns = wall_ns - now_ns
-        sums, ended = self.whole_run.take_sums(now_ns if is_last else now_ns - SETTLING_NS)
+        sums, ended = self.whole_run.take_sums(now_ns if is_last else self.settled_until(now_ns))
         readings, self.readings = self.readings, []
         self.paced.extend(reading for reading in readings if reading.pace)
         models = list(self.whole_run.models.values())

@@ -70,6 +70,13 @@ def slowest_row(rows: list[Row], totals: Totals) -> int:
     return int(np.argmax(times))
 
 
+def slowest_layer(rows: list[Row], totals: Totals) -> int | None:
+    """Find the layer whose shown stages together take longest."""
+    layers = [layer for layer in layers_of(rows) if layer != NO_LAYER]
+    times = {layer: sum(totals.median_ns[row[layer]] for row in rows if layer in row) for layer in layers}
+    return max(layers, key=times.__getitem__, default=None)
+
+
 def top_of_scale(rows: list[Row], values: np.ndarray) -> float:
     """Give the largest value in the layers. If the head counted, it would take the whole scale."""
     in_layers = [values[number] for row in rows for layer, number in row.items() if layer != NO_LAYER]
@@ -131,6 +138,8 @@ class Heatmap(Pane):
     def set_captions(self, moment: Moment) -> None:
         self.heading = f"Layers by {self.measure}"
         self.footnote = f"medians · {moment.scope}"
+        if (layer := slowest_layer(self.rows, moment.totals)) is not None:
+            self.footnote = f"layer {layer} is slowest · {self.footnote}"
         if moment.how_to_step:
             self.heading += ", on the processor only"
             self.footnote = f"{moment.how_to_step} {moment.scope}"

@@ -57,15 +57,17 @@ def bound_by_bandwidth(report: Report) -> Finding | None:
             evidence=evidence,
             advice="Compare thread counts and weight types with llmtop bench.",
         )
+    used = f"{gb_s / roof.peak_gb_s:.0%}"
     if gb_s > roof.peak_gb_s:
-        evidence += " So the model is partly in cache, or the peak is stale: run with --measure-peaks."
+        used = "all"
+        evidence += " So the model is partly in cache, or the peak is stale: run the model with --measure-peaks."
     small = report.model.main_type.startswith(SMALL_TYPES)
     advice = "Try a smaller model or faster memory." if small else "Try a smaller quantization, such as Q4_0."
     return Finding(
         name="bandwidth",
         engine=report.engine,
         gain=share * (0.2 if small else 0.4),
-        summary=f"Matmuls take {share:.0%} of a token at {gb_s / roof.peak_gb_s:.0%} of this machine's bandwidth.",
+        summary=f"Matmuls take {share:.0%} of a token at {used} of this machine's bandwidth.",
         evidence=evidence,
         advice=advice_for_whisper(report) or advice,
     )

@@ -6,7 +6,9 @@ import time
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
+from llmtop.engine.analysis.incidents import slow_stretches
 from llmtop.engine.analysis.report import build_report
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.history import span
@@ -15,6 +17,7 @@ from llmtop.engine.monitor.growth import Growth
 from llmtop.engine.monitor.keeper import Keeper
 from llmtop.engine.monitor.metrics import MOST_MODELS, Metrics
 from llmtop.engine.monitor.summary import Update
+from llmtop.engine.records.readings import Pace, Reading
 from scripts.made_up_history import SECOND, MadeUpServer
 from tests.helpers import DATA
 
@@ -134,3 +137,27 @@ def test_labels_are_bounded_and_findings_come_and_go():
     assert [sample.name for sample in samples].count("llmtop_finding") == 1
     metrics.take("a", Update([], "m", True, {}, []))
     assert not [each for family in metrics.registry.collect() for each in family.samples if "name" in each.labels]
+
+
+def test_a_request_that_seems_over_during_a_very_long_pass_counts_once(keeper):
+    """The probe ends a request that has gone quiet, and takes that back when its next pass ends."""
+    server = MadeUpServer(time.time() - 600)
+    updates = list(server.serve(10))
+    seemed_over = server.summary.whole_run.requests[10]
+    for _ in range(2):
+        server.now_ns += 5 * SECOND
+        server.summary.take(replace(server.summary.latest, at_ns=server.now_ns, pace=None))
+        updates.append(server.summary.update(server.now_ns))
+    server.summary.take(replace(seemed_over, ended_ns=server.now_ns, generated_tokens=5))
+    keep(keeper, [*updates, server.stop()])
+    served = report_on(keeper).serving
+    assert (served.requests, served.generated_tokens) == (10, 41)
+
+
+def test_a_very_long_pass_does_not_cut_an_incident_in_two():
+    def reading(at_s, passes, decode_s):
+        pace = Pace(passes=passes, tokens=passes, decode_ns=decode_s * SECOND)
+        return Reading(at_ns=at_s * SECOND, since_ns=SECOND, pace=pace)
+
+    readings = [reading(at_s, 50 if at_s <= 10 else 5, 1) for at_s in range(1, 15)] + [reading(20, 1, 6)]
+    assert [(each.start_ns, each.end_ns) for each in slow_stretches(readings)] == [(10 * SECOND, 20 * SECOND)]
