@@ -61,7 +61,7 @@ def median_shares(runs: list[Counter[str]]) -> dict[str, float]:
 def compare(rig: Rig, model: str, gpu_layers: int) -> Iterator[Row]:
     # The processor's idle threads would spin on the cores that a device in software needs.
     command = [*rig.command(model, gpu_layers), "-t", 1]
-    logged = []
+    logged: list[Counter[str]] = []
     with (
         Served(command, rig.tokens, is_probed=False, GGML_VK_PERF_LOGGER="1") as logging,
         Served(command, rig.tokens, is_probed=True) as probed,
