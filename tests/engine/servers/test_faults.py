@@ -12,7 +12,7 @@ from llmtop.engine.stream.messages import Notice
 from llmtop.engine.watch.attach import subject_for
 from tests.attaching import Watching, listener, reply
 from tests.helpers import refusal, run
-from tests.programs import free_port
+from tests.programs import free_port, llama_server
 
 HEAD = b"HTTP/1.1 200 OK\r\n\r\n"
 NO_SERVER = "but no llama-server"
@@ -56,7 +56,10 @@ def llama_answer(line, tokens=0, name="model.gguf"):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_stranger_is_refused_with_its_cause(fault, impatient):
+def test_a_stranger_is_refused_with_its_cause(fault, impatient, monkeypatch):
+    # The stranger lives in this process, in which other tests may have left llama.cpp or a model.
+    monkeypatch.setattr(contact, "mapped_files", lambda _pid: set())
+    monkeypatch.setattr(contact, "mapped_model", lambda _pid: None)
     answer, cause = FAULTS[fault]
     asked = []
     with listener(lambda line: asked.append(line) or answer()) as url, pytest.raises(InputError, match=cause):
@@ -64,10 +67,10 @@ def test_a_stranger_is_refused_with_its_cause(fault, impatient):
     assert set(asked) <= {"GET /props", "GET /api/version", "GET /metrics", "GET /v1/models", "GET /"}
 
 
-def test_a_refusal_is_one_line_and_exit_code_2():
+def test_a_refusal_is_one_line_and_exit_code_2(tiny):
     assert "Cannot connect" in refusal("attach", f"127.0.0.1:{free_port()}")
-    with listener(lambda _: reply(b"", 401)) as url:
-        line = refusal(url, env={"LLMTOP_API_KEY": "not-the-key"})
+    with llama_server(tiny, "--api-key", "the-right-one") as server:
+        line = refusal(server.url, env={"LLMTOP_API_KEY": "not-the-key"})
     assert "refuses the API key" in line
     assert "not-the-key" not in line
 
