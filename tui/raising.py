@@ -61,6 +61,7 @@ class RaisingApp(App[Result]):
     """
 
     after_hangup: Callable[[], None] | None = None  # what must still be done when the terminal has been closed
+    owns_the_signals = False  # `is_headless` cannot tell yet when the app loads, since there is no driver then.
 
     def run_or_raise(self) -> Result | None:
         """Run the app. If it fails, raise its exception once the terminal is restored."""
@@ -68,6 +69,7 @@ class RaisingApp(App[Result]):
         read_keys_promptly()
         gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS, *COLLECTIONS_BEFORE_A_DEEPER_ONE)
         earlier_handlers = {number: signal.getsignal(number) for number in ending_signals() + job_control_signals()}
+        self.owns_the_signals = True
         try:
             result = self.run()
         finally:
@@ -81,7 +83,7 @@ class RaisingApp(App[Result]):
 
     def on_load(self) -> None:
         """Take over the signals before the first thing is drawn."""
-        if not self.is_headless:
+        if self.owns_the_signals:
             # The loop's own `add_signal_handler` would not run while a write to a closed terminal blocks the loop.
             for number in ending_signals():
                 signal.signal(number, partial(self.end_on_signal, asyncio.get_running_loop()))

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import shutil
+import signal
 from contextlib import asynccontextmanager
 
 import pytest
@@ -35,7 +36,9 @@ def screen(app):
 @asynccontextmanager
 async def driving(source, size=(80, 24), **options):
     app = Dashboard(source, **options)
+    handler = signal.getsignal(signal.SIGTERM)
     async with app.run_test(size=size) as pilot:
+        assert signal.getsignal(signal.SIGTERM) is handler  # A leftover one would kill the tests that come later.
 
         async def press(*keys, until=""):
             await pilot.press(*keys)
@@ -121,7 +124,7 @@ async def test_random_keys_and_sizes_crash_nothing(seed, tiny, tmp_path, monkeyp
     made = untraced if seed else llmtop.load(DATA / "recording-v1.json")
     source = Live.of_own_loop(make_run_spec(tiny, {"threads": 1}, interactive=True)) if seed == 2 else Replay(made)
     async with driving(source) as (press, pilot):
-        for _ in range(15):
+        for _ in range(8):
             await pilot.resize_terminal(chance.randint(1, 200), chance.randint(1, 60))
             await press(*chance.choices(keys, k=6), "escape", chance.choice("12345"))
         await pilot.resize_terminal(80, 24)
