@@ -14,12 +14,15 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import llmtop
+from llmtop.engine.analysis.serving import ended_requests
+from llmtop.engine.records.requests import Request
 from scripts.judge_scenarios import HYBRID, LLMTOP
 from scripts.random_models import write_model
 from scripts.scenarios.bed import Bed
@@ -53,6 +56,12 @@ def llmtop_json(*words: object) -> dict[str, Any]:
         raise SystemExit(result.stderr)
     answer: dict[str, Any] = json.loads(result.stdout)
     return answer
+
+
+def mean_tokens(requests: Sequence[Request]) -> tuple[float, float]:
+    """Give the mean length of some prompts, and of their cached parts."""
+    sent = statistics.fmean(request.sent_tokens for request in requests)
+    return sent, statistics.fmean(request.cached_tokens or 0 for request in requests)
 
 
 class Judge:
@@ -100,10 +109,14 @@ class Judge:
             rows.extend(llmtop_json("bench", url, "--like", original.recording, "--format", "json")["results"])
 
         again = self.play(scenario, load)
-        served = original.report["serving"]
-        tokens = rows[0]["prompt_tokens"] / (served["prompt_tokens"] / served["requests"])
+        recorded = ended_requests(llmtop.load(original.recording).requests)
+        before = mean_tokens(recorded)
+        after = rows[0]["prompt_tokens"], rows[0]["cached_tokens"]
+        if any(request.failed for request in recorded):  # The server tells a client no counts for such a request.
+            after = mean_tokens(ended_requests(llmtop.load(again.recording).requests)[-len(recorded) :])
+        tokens = after[0] / before[0]
         self.score("prompt tokens within 10%", f"{tokens:.3f}", is_met=abs(tokens - 1) <= 0.1)
-        shares = served["cached_tokens"] / served["prompt_tokens"], rows[0]["cached_tokens"] / rows[0]["prompt_tokens"]
+        shares = before[1] / before[0], after[1] / after[0]
         detail = f"{shares[0]:.3f} {shares[1]:.3f}"
         self.score("cached share within 5 points", detail, is_met=abs(shares[0] - shares[1]) <= 0.05)
         findings = original.largest_finding, again.largest_finding

@@ -58,11 +58,15 @@ class Trail:
     answer: dict[int, int] = field(default_factory=dict)  # hashes by position
 
     def note_prompt(self, position: int, hashes: np.ndarray) -> None:
-        """Keep a hash by which to recognise the prompt. Those at a span's start may cover another prompt's tokens."""
+        """Keep a hash by which to recognise the prompt. Those at a span's start may cover another prompt's tokens.
+
+        The furthest one counts. A batch that failed is tried again in parts, down to a token that begins every prompt.
+        """
         if self.pieces is not None:
             self.pieces.append(hashes)
         if (len(hashes) >= WINDOW or (position == 0 and len(hashes))) and hashes[-1] != UNKNOWN_HASH:
-            self.check = position + len(hashes) - 1, int(hashes[-1])
+            check = position + len(hashes) - 1, int(hashes[-1])
+            self.check = max(check, self.check or check)
 
     def fits(self, prompt: Prompt, tokens: int, *, is_whole: bool) -> bool:
         """Tell whether a text can be the prompt, of which so many tokens have been seen."""
@@ -120,6 +124,9 @@ class PromptMatcher:
         waiting = [prompt for prompt in fitting if prompt.arrival >= trail.had_room_at - LONGEST_ADMISSION_NS]
         trail.prompt = waiting[0] if waiting else fitting[-1]
         self.arrivals.remove(trail.prompt)
+        request.unread_tokens = len(trail.prompt.hashes) - (request.prompt_tokens or 0)
+        if len(trail.prompt.message_ends) > 1:
+            request.first_message_tokens = int(trail.prompt.message_ends[0]) + 1
         if waiting and trail.prompt.arrival >= self.origin_ns:
             request.started_ns = request.arrived_ns
             request.arrived_ns = trail.prompt.arrival - self.origin_ns

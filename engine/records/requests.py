@@ -19,6 +19,8 @@ class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_on
     ended_ns: Count | None = None  # when it gave its last token; None while it is being served
     prompt_tokens: Count | None = None  # with the cached ones
     cached_tokens: Count | None = None
+    unread_tokens: Count = 0  # of its prompt, if it ended before all was computed; they are not in `prompt_tokens`
+    first_message_tokens: Count | None = None  # if other messages follow, as they do after a system prompt
     generated_tokens: Count = 0
     drafted_tokens: Count = 0
     accepted_tokens: Count = 0  # of the drafted ones
@@ -29,6 +31,11 @@ class Request(Struct, tag_field="kind", tag="request", omit_defaults=True, kw_on
     booked: Booked | None = None
     repeats: tuple[Repeat, ...] | None = None  # None if its prompt's tokens could not be seen
     miss: Miss | None = None
+
+    @property
+    def sent_tokens(self) -> int:
+        """The length of the whole prompt, as far as it is known."""
+        return (self.prompt_tokens or 0) + self.unread_tokens
 
     @property
     def began_ns(self) -> int:

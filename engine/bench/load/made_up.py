@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llmtop.engine.bench.load.jobs import Job
-from llmtop.engine.bench.load.shape import Shape
+from llmtop.engine.bench.load.shape import Shape, Turn
 
 # Nearly every tokenizer has one token for each of these.
 WORDS = np.array(
@@ -21,6 +21,7 @@ WORDS = np.array(
     """.split()  # noqa: SIM905
 )
 SILENT = -1  # Its token is the chat template's, or a part of a word that has several.
+SYSTEM_END = -2  # llama-server sets a checkpoint after it, to which a hybrid or windowed model can go back.
 ANSWER_SHIFT = 32  # An answer's cell holds its turn's place plus one above this bit, and its position below.
 POSITION_MASK = (1 << ANSWER_SHIFT) - 1
 FILLER = "Go on."  # A template needs a user's message before and after each answer.
@@ -36,15 +37,23 @@ class Costs(NamedTuple):
     takes_a_system_message: bool = True
 
 
-def as_messages(texts: list[str], *, with_system: bool) -> list[Message]:
-    """Give texts to the user and the assistant in turn. A first word for the system keeps a default prompt out."""
+def as_messages(texts: list[str], *, with_system: bool, system_words: int = 1) -> list[Message]:
+    """Give texts to the user and the assistant in turn. Even one word for the system keeps a default prompt out."""
     messages = [
         {"role": "assistant" if number % 2 else "user", "content": text or FILLER} for number, text in enumerate(texts)
     ]
     if not with_system:
         return messages
-    first_word, _, rest = messages[0]["content"].partition(" ")
-    return [{"role": "system", "content": first_word}, {"role": "user", "content": rest or FILLER}, *messages[1:]]
+    words = messages[0]["content"].split(" ")
+    system = " ".join(words[:system_words])
+    rest = " ".join(words[system_words:])
+    return [{"role": "system", "content": system}, {"role": "user", "content": rest or FILLER}, *messages[1:]]
+
+
+def words_of_the_system(run: np.ndarray) -> int:
+    """Count the words before the end of the system prompt, or give one if the run holds no such end."""
+    ends = np.flatnonzero(run == SYSTEM_END)
+    return max(1, int((run[: ends[0]] >= 0).sum())) if len(ends) else 1
 
 
 def runs_of(cells: np.ndarray) -> list[np.ndarray]:
@@ -91,8 +100,9 @@ class Author:
             is_new[each.start : each.start + len(copied)] = False
         ends_a_new_stretch = is_new & ~np.append(is_new[1:], False)
         cells[ends_a_new_stretch] = self.draws.integers(len(WORDS), size=ends_a_new_stretch.sum())
+        self.mark_system_end(turn, cells, is_new)
         costs = self.costs
-        is_word = (cells != SILENT) & (cells <= POSITION_MASK)
+        is_word = (cells >= 0) & (cells <= POSITION_MASK)
         template = costs.of_the_template + costs.of_an_answer * (len(runs_of(cells)) // 2)
         excess = template + is_word.sum() * costs.of_a_word + (cells > POSITION_MASK).sum() - len(cells)
         spare = np.flatnonzero(is_new & is_word & ~ends_a_new_stretch)
@@ -100,6 +110,15 @@ class Author:
         in_order = spare if is_new[:1].all() else spare[::-1]
         cells[in_order[: max(0, round(excess / costs.of_a_word))]] = SILENT
         return cells
+
+    def mark_system_end(self, turn: Turn, cells: np.ndarray, is_new: np.ndarray) -> None:
+        """A repeated stretch brings its own mark. A prompt that begins like one without a mark must have none too."""
+        begins_like = [self.cells[each.request] for each in turn.repeats if each.start == 0]
+        if turn.system_tokens is None or not 0 < turn.system_tokens < len(cells):
+            return
+        end = turn.system_tokens - 1
+        if is_new[end] and all(SYSTEM_END in earlier for earlier in begins_like):
+            cells[end] = SYSTEM_END
 
     def write_up_to(self, place: int) -> None:
         """Make the cells of all turns up to one, and forget those that no later turn repeats."""
@@ -122,7 +141,7 @@ class Author:
     def text_of(self, run: np.ndarray) -> str:
         """Give the words of a run, or the part of an answer that it stands for."""
         if not len(run) or run[0] <= POSITION_MASK:
-            return " ".join(WORDS[run[run != SILENT]].tolist())
+            return " ".join(WORDS[run[run >= 0]].tolist())
         place = int(run[0] >> ANSWER_SHIFT) - 1
         tokens = self.turns[place].answer_tokens
         if not self.answers.get(place):  # It was not sent, or it failed.
@@ -136,5 +155,8 @@ class Author:
     def job(self, place: int) -> Job:
         self.write_up_to(place)
         turn = self.turns[place]
-        texts = [self.text_of(run) for run in runs_of(self.cells[place][: turn.prompt_tokens])]
-        return Job(as_messages(texts, with_system=self.costs.takes_a_system_message), turn.answer_tokens)
+        runs = runs_of(self.cells[place][: turn.prompt_tokens])
+        texts = [self.text_of(run) for run in runs]
+        with_system = self.costs.takes_a_system_message
+        messages = as_messages(texts, with_system=with_system, system_words=words_of_the_system(runs[0]))
+        return Job(messages, turn.answer_tokens)

@@ -18,6 +18,7 @@ from llmtop.engine.records.waits import Repeat
 LONGEST_IDLE_S = 5.0  # A longer time in which the server had no request is cut to this.
 LEAST_PRIMED_TOKENS = 64  # Fewer cached tokens of unknown origin may be the chat template's.
 LEAST_TURNS_OF_A_PART = 3
+ASSUMED_ANSWER_TOKENS = 64  # where no request of a recording got its whole answer
 TELLING_SAMPLING_SHARE = 0.1  # of the time of generating
 WITHOUT_THE_PROBE = (
     "The recording does not show which stretches its prompts repeat, so only their lengths and cached counts are kept. "
@@ -36,6 +37,7 @@ class Turn:
     start_s: float = 0.0  # in the recording, without its long idle times
     end_s: float = 0.0
     waits: Counter[str] = field(default_factory=Counter)  # by the ledger's part
+    system_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def with_predecessors(turns: list[Turn], first: int) -> list[Turn]:
 def usual_answer_tokens(requests: Sequence[Request]) -> int:
     """Give the length that a request which failed probably asked for."""
     lengths = [request.generated_tokens for request in requests if not request.failed]
-    return round(statistics.median(lengths)) if lengths else max(request.generated_tokens for request in requests)
+    return round(statistics.median(lengths)) if lengths else ASSUMED_ANSWER_TOKENS
 
 
 def known_repeats(request: Request, places: dict[int, int], in_its_slot: Request | None) -> list[Repeat]:
@@ -118,10 +120,26 @@ def known_repeats(request: Request, places: dict[int, int], in_its_slot: Request
     return [Repeat(places[each.request], each.source, each.start, each.tokens) for each in known]
 
 
+def checkpoints_of(requests: Sequence[Request]) -> dict[int, int]:
+    """Give, by request, the earliest place in its prompt to which the server went back for a later one.
+
+    That stands in for the system prompt's end, where a template ends its messages in a way that the probe cannot see.
+    """
+    places: dict[int, int] = {}
+    for request in requests:
+        cached = request.cached_tokens or 0
+        for repeat in request.repeats or ():
+            if repeat.start == 0 and 0 < cached < repeat.tokens - 1:
+                places[repeat.request] = min(cached, places.get(repeat.request, cached))
+    return places
+
+
 def what_is_lost(recording: Recording, requests: Sequence[Request]) -> Iterator[str]:
     """Say in what a replay will differ from the recorded traffic."""
     if all(request.repeats is None for request in requests):
         yield WITHOUT_THE_PROBE
+    if all(request.failed for request in requests):
+        yield f"Every recorded request failed, so each is assumed to have asked for {ASSUMED_ANSWER_TOKENS} tokens."
     generating = [step for step in recording.steps if step.generates]
     sampling_ns = sum(step.sample_ns for step in generating)
     has_slow_sampling = sampling_ns > TELLING_SAMPLING_SHARE * sum(step.wall_ns for step in generating)
@@ -131,11 +149,11 @@ def what_is_lost(recording: Recording, requests: Sequence[Request]) -> Iterator[
 
 def shape_of(recording: Recording, longest_idle_s: float = LONGEST_IDLE_S) -> Shape:
     """Take the shape of the requests that ended. Those of several models are all meant for one."""
-    requests = [request for request in ended_requests(recording.requests) if request.prompt_tokens]
+    requests = [request for request in ended_requests(recording.requests) if request.sent_tokens]
     if not requests:
         remedy = "Record a server while its clients work: llmtop run --record FILE -- llama-server ..."
         raise InputError(f"--like needs requests with their lengths, and this recording has none. {remedy}")
-    if max((request.prompt_tokens or 0) + request.generated_tokens for request in requests) > MAX_CONTEXT:
+    if max(request.sent_tokens + request.generated_tokens for request in requests) > MAX_CONTEXT:
         raise InputError(f"The recording has a request of over {MAX_CONTEXT:,} tokens. Record it again.")
     requests.sort(key=lambda request: request.arrived_ns)
     # Each request has a place before all played ones, for what the cache held of it when the recording began.
@@ -145,17 +163,19 @@ def shape_of(recording: Recording, longest_idle_s: float = LONGEST_IDLE_S) -> Sh
     places: dict[int, int] = {}
     by_slot: dict[tuple[int, int | None], Request] = {}
     usual_tokens = usual_answer_tokens(requests)
+    checkpoints = checkpoints_of(requests)
     for number, (request, times) in enumerate(
         zip(requests, times_without_idling(requests, longest_idle_s), strict=True)
     ):
         repeats = known_repeats(request, places, by_slot.get((request.model, request.slot)))
         cached = request.cached_tokens or 0
+        system_tokens = request.first_message_tokens or checkpoints.get(request.id)
         if cached - sum(each.tokens for each in repeats if each.start == 0) >= LEAST_PRIMED_TOKENS:
-            earlier[number] = Turn(prompt_tokens=cached, answer_tokens=1)
+            earlier[number] = Turn(prompt_tokens=cached, answer_tokens=1, system_tokens=system_tokens)
             repeats = [Repeat(number, 0, 0, cached), *(each for each in repeats if each.start >= cached)]
         answer_tokens = max(1, request.generated_tokens, usual_tokens if request.failed else 0)
         waits = Counter(seconds_of(request))
-        turns.append(Turn(request.prompt_tokens or 0, answer_tokens, tuple(repeats), None, *times, waits))
+        turns.append(Turn(request.sent_tokens, answer_tokens, tuple(repeats), None, *times, waits, system_tokens))
         places[request.id] = first + number
         by_slot[request.model, request.slot] = request
     return Shape(with_predecessors(earlier + turns, first), first, tuple(what_is_lost(recording, requests)))

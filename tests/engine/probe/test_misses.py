@@ -3,6 +3,7 @@
 import random
 import sys
 import time
+import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -10,6 +11,7 @@ import httpx
 import numpy as np
 import pytest
 
+from llmtop.engine.analysis.serving import ended_requests
 from scripts.random_models import Spec, write_model
 from tests.probing import NO_BYTES, probed_llama_server, probed_ollama
 
@@ -117,6 +119,21 @@ def test_requests_that_overfill_the_cache_have_failed(tiny, tmp_path):
         statuses = list(pool.map(lambda prompt: complete(probed, prompt, 1800)[0].status_code, (A, B, C, D)))
     assert probed.report["serving"]["failed"] == statuses.count(500) > 0
     assert probed.report["findings"][0]["name"] == "failed_requests"
+
+
+def test_a_request_that_fails_before_its_first_token_gets_its_own_prompt(tiny, tmp_path):
+    prompts = [text(seed, 200 - 10 * seed) for seed in range(4)]
+    with probed_llama_server(tmp_path, tiny, "-c", 256, "-t", 1) as probed:
+        lengths = [
+            len(probed.server.json("/tokenize", {"content": content, "add_special": True})["tokens"])
+            for content in [E[:9], *prompts]  # The first begins as they all do, and is no request's.
+        ]
+        with pytest.raises(urllib.error.HTTPError):  # The prompts of one call are in one batch.
+            probed.server.json("/completion", {"prompt": prompts, "n_predict": 20, "ignore_eos": True})
+    requests = ended_requests(probed.recording.requests)
+    assert any(request.failed and not request.prompt_tokens for request in requests)
+    sent = [request.sent_tokens for request in requests]  # The last may be cancelled before it is in any batch.
+    assert len(sent) == len(set(sent) & set(lengths[1:])) >= 3
 
 
 def test_an_adapter_has_a_stage_of_its_own(tiny, tmp_path):

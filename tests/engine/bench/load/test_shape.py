@@ -64,6 +64,33 @@ def test_a_next_turn_holds_the_real_answer_and_a_clock_changes_only_its_own_word
     assert changed and set(changed) <= set(range(40, 45))
 
 
+@pytest.mark.parametrize(
+    ("first_fields", "second_fields"),
+    [({"first_message_tokens": 40}, {"first_message_tokens": 40}), ({}, {"cached_tokens": 40})],
+    ids=["by the message's end", "by where the server went back to"],
+)
+def test_a_system_prompt_keeps_its_length(first_fields, second_fields):
+    made = shape(request(0, 0, 1, **first_fields), request(1, 1, 2, 100, (Repeat(0, 0, 0, 50),), **second_fields))
+    author = Author(made, Costs())
+    first, second = (author.job(made.first + number).messages[0] for number in range(2))
+    assert first == second
+    assert (first["role"], len(first["content"].split())) == ("system", 39)
+
+
+def test_a_first_message_that_was_the_users_stays_the_users():
+    made = shape(request(0, 0, 1), request(1, 1, 2, 130, (Repeat(0, 0, 0, 109),), first_message_tokens=97))
+    author = Author(made, Costs())
+    assert author.job(made.first).messages == author.job(made.first + 1).messages[:2]
+
+
+def test_a_request_that_failed_is_sent_whole():
+    made = shape(
+        request(0, 0, 1, 0, unread_tokens=90, failed=True), request(1, 0, 1, 30, unread_tokens=70, failed=True)
+    )
+    assert [(turn.prompt_tokens, turn.answer_tokens) for turn in made.played] == [(90, 64), (100, 64)]
+    assert "Every recorded request failed" in made.notes[0]
+
+
 def test_words_make_room_for_the_template_and_for_a_tokenizer_that_splits_them():
     made = shape(request(0, 0, 1, 320))
     assert len(words(Author(made, Costs(of_a_word=3, of_the_template=20)).job(made.first))) == pytest.approx(100, abs=1)
