@@ -8,7 +8,7 @@ import socket
 import struct
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,11 +91,11 @@ def established(*, local_port: int = 0, remote_port: int = 0) -> list[Connection
     return found
 
 
-def clients_of(port: int) -> list[Connection]:
-    """List the server's ends of its clients' connections, without those of llmtop's own polls."""
+def clients_of(port: int, known_cookies: Container[int] = ()) -> list[Connection]:
+    """List the server's ends of its clients' connections. Only a new one can be that of llmtop's own poll."""
     connections = established(local_port=port)
-    if not connections:
-        return []
+    if all(each.cookie in known_cookies for each in connections):
+        return connections
     own_inodes = set()
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):

@@ -21,7 +21,7 @@ from llmtop.engine.records.readings import (
 from llmtop.engine.records.steps import Step
 from llmtop.engine.servers.commands import CommandLine
 from llmtop.engine.servers.connections import ClientWatch, clients_of
-from llmtop.engine.servers.containers import published_ports
+from llmtop.engine.servers.containers import has_own_network, published_ports
 from llmtop.engine.servers.meters import ServerMeters
 from llmtop.engine.servers.models import number_flag
 from llmtop.engine.servers.ollama import Resident
@@ -104,7 +104,7 @@ class ReadingTaker:
         server = self.runners.server
         if server.pid and server.url and (port := urlsplit(server.url).port):
             with suppress(OSError):
-                clients = clients_of(port)
+                clients = clients_of(port, self.clients.exchanges)
                 # Where the kernel forwards a container's port, this machine has no socket for those connections.
                 inside = count_connections(server.pid, port) if published_ports(server.pid) else None
                 self.sees_clients = self.sees_clients and not (inside and inside > 1 and not clients)
@@ -174,6 +174,8 @@ class ReadingTaker:
         server = self.runners.server
         if not server.pid or not server.url:
             return None
+        if self.clients.looks and not has_own_network(server.pid):  # The kernel's table takes milliseconds to read.
+            return len(self.clients.exchanges)
         connections = count_connections(server.pid, urlsplit(server.url).port or 0)
         if connections and is_poll_pending:
             return connections - 1
