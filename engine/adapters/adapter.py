@@ -48,7 +48,16 @@ class Adapter(NamedTuple):
     metrics_flag: str | None = None  # without which it gives no /metrics
     owner: str | None = None  # of its models in /v1/models. Such a server takes `ignore_eos` in a request.
     probe_command: str | None = None  # to give to `llmtop run`, if the program uses ggml
+    is_often_a_service: bool = False  # Its installer makes it one.
     starts_servers: bool = False  # It has only OpenAI's API, and may run its models in llama-servers.
     serial_unless: tuple[str, ...] | None = None  # It serves one request at a time, unless it has one of these flags.
     serial_architectures: frozenset[str] = frozenset()  # of the models that get one slot, whatever is asked for
     remedies: Mapping[str, Remedy] = {}  # by topic, in place of those in analysis/findings/case.py
+
+    @property
+    def probe_advice(self) -> str:
+        """The end of a sentence that says how the program gets the probe."""
+        advice = f"llmtop run -- {self.probe_command}"
+        return (
+            f"{advice} (for a service, see --install-probe in llmtop run --help)" if self.is_often_a_service else advice
+        )

@@ -60,6 +60,7 @@ ADAPTER = Adapter(
     public_flags=PUBLIC_FLAGS,
     variable_prefixes=("LLAMA_ARG_", "OLLAMA_"),
     probe_command="ollama serve",
+    is_often_a_service=True,
     serial_architectures=SERIAL_ARCHITECTURES,
     remedies=REMEDIES,
 )

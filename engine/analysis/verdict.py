@@ -93,8 +93,8 @@ def how_to_see_more(report: Report) -> str:
     if report.source.kind == "probe" or not adapter or not adapter.probe_command:
         return ""
     if report.machine.system.startswith(SYSTEMS_WITHOUT_THE_PROBE):
-        return f"To see that, start it on Linux with: llmtop run -- {adapter.probe_command}"
-    return f"To see that, start it with: llmtop run -- {adapter.probe_command}"
+        return f"To see that, start it on Linux with: {adapter.probe_advice}"
+    return f"To see that, start it with: {adapter.probe_advice}"
 
 
 def conclusion(case: Case) -> list[str]:

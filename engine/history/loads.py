@@ -74,9 +74,16 @@ def differences(before: ModelLoaded, after: ModelLoaded) -> Iterator[tuple[str, 
 
 
 def changes_among(loads: Sequence[Load], time_of: Callable[[float], str]) -> Iterator[tuple[int, Change]]:
-    """Give each change of the main model, its flags or the build, with its time in seconds."""
+    """Give each change of the main model, its flags or the build, with its time in seconds.
+
+    Models that take turns in a running server are no change, so one that returns is held against its own last load.
+    """
+    latest: dict[str, Load] = {}  # by the model's name
     for before, after in pairwise(load for load in loads if load.loaded.role == "main"):
-        for what, old, new in differences(before.loaded, after.loaded):
+        latest[before.loaded.description.short_name] = before
+        is_in_a_runner = after.loaded.pid is not None and not after.loaded.is_restart
+        earlier = latest.get(after.loaded.description.short_name, before) if is_in_a_runner else before
+        for what, old, new in differences(earlier.loaded, after.loaded):
             yield after.at_s, Change(at=time_of(after.at_s), what=what, before=old, after=new)
 
 

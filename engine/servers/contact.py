@@ -240,7 +240,7 @@ def blind_spots(contact: Contact, *, is_probed: bool, could_have_stages: bool) -
     if adapter.api in ("ollama", "openai") and server.url and not contact.shows_requests:
         notes.append("This server tells nobody of its requests, so there are no tokens and no speeds from outside.")
     if could_have_stages and adapter.probe_command:
-        notes.append(f"For the time of each stage, start it with: llmtop run -- {adapter.probe_command}")
+        notes.append(f"For the time of each stage, start it with: {adapter.probe_advice}")
     return notes
 
 

@@ -21,12 +21,16 @@ def described_model(report: Report) -> str:
 
 
 def listed_loads(rows: list[ModelRow]) -> list[ModelRow]:
-    """Choose the loads that worked most, in their first order. No model is left out for another's second load."""
+    """Choose the loads that worked most, in their first order. No model is left out for another's second load.
+
+    A further load without any figure would only repeat a name.
+    """
     by_work = sorted(rows, key=lambda row: (row.is_described, row.passes, row.requests or 0), reverse=True)
     busiest: dict[str, ModelRow] = {}  # by name
     for row in by_work:
         busiest.setdefault(row.short_name, row)
-    ids = list(dict.fromkeys(row.id for row in [*busiest.values(), *by_work]))[:LISTED_LOADS]
+    with_figures = [row for row in by_work if row.passes or row.requests or row.prefill_tok_s or row.decode_tok_s]
+    ids = list(dict.fromkeys(row.id for row in [*busiest.values(), *with_figures]))[:LISTED_LOADS]
     return [row for row in rows if row.id in ids]
 
 
