@@ -41,7 +41,16 @@ TRANSFORMERS = adapter_for("transformers", r"transformers serve", 8000)._replace
 )
 MLX = adapter_for("mlx_lm.server", r"mlx_lm\.server .*|mlx_lm server", 8080)
 # It has llama.cpp inside, in a library of its own whose ggml the probe cannot reach.
-KOBOLDCPP = adapter_for("KoboldCpp", r"koboldcpp[\w.-]* .*", 5001)
+KOBOLDCPP = adapter_for("KoboldCpp", r"koboldcpp[\w.-]* .*", 5001)._replace(
+    serial_unless=("--parallelrequests", "--config"),
+    remedies={
+        "slots": Remedy(
+            "Start it with --parallelrequests {slots}, which builds from before 2026 lack.",
+            {"--parallelrequests": "{slots}"},
+            "Each request's tokens come slower.",
+        )
+    },
+)
 # These two start a process for each model: llama-swap any server, and LM Studio a llama-server or a worker of its own.
 LLAMA_SWAP = adapter_for("llama-swap", r"llama-swap[\w.-]* .*", 8080)._replace(
     starts_servers=True,

@@ -76,7 +76,8 @@ def unseen_things(case: Case) -> list[str]:
     if not ledger.waits.total_s:
         return ["how long its clients waited"]
     if (share := ledger.share(ledger.of("unseen"))) >= DOUBTFUL_SHARE:
-        unseen.append(f"where {share:.0%} of the wait went")
+        is_said = ledger.of("unseen") == max(ledger.waits.by_part().values())  # by the verdict's first sentence
+        unseen.append("what the server did in that time" if is_said else f"where {share:.0%} of the wait went")
     unjudged_s = ledger.sums.unjudged_prefill_s if ledger.requests else ledger.of("prefill")
     if ledger.share(unjudged_s) >= DOUBTFUL_SHARE:
         unseen.append("whether those prompts had been read before")

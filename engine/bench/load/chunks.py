@@ -127,7 +127,8 @@ def read_chunk(line: bytes) -> Chunk | None:
     if fields.message is not None or fields.done:
         return ollama_chunk(fields)
     choices = fields.choices or []
-    ending = next((choice.finish_reason for choice in choices if choice.finish_reason), None)
+    reasons = (choice.finish_reason for choice in choices)
+    ending = next((reason for reason in reasons if reason and reason != "null"), None)  # KoboldCpp writes it as text.
     return Chunk(
         holds_a_token=any(choice.delta.holds_a_token for choice in choices),
         is_last=ending is not None,

@@ -75,6 +75,12 @@ def test_a_failure_is_named(prompt, cause):
         assert one_exchange(find_endpoint(mock.url), prompt, 0.1 if prompt == "hang" else 60).failure == cause
 
 
+def test_a_reason_that_is_the_word_null_ends_no_answer():
+    """KoboldCpp 1.76 sends this with each token."""
+    chunk = read_chunk(b'data: {"choices": [{"index": 0, "finish_reason": "null", "delta": {"content": "The"}}]}')
+    assert (chunk.holds_a_token, chunk.is_last, chunk.ending) == (True, False, None)
+
+
 def test_a_refused_connection_is_named():
     with socket.socket() as unheard:  # It holds the port, and does not listen.
         unheard.bind(("127.0.0.1", 0))
