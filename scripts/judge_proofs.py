@@ -33,6 +33,10 @@ FLAG_FAULTS = ("evicted", "no_rollback", "threads", "small_context")  # whose wa
 REAL_FIX = 0.8  # A change is one if the clients then wait at most this share of the time.
 
 
+class Refused(Exception):
+    """llmtop gave an error in place of a result."""
+
+
 class Played(NamedTuple):
     """One recorded run."""
 
@@ -53,7 +57,7 @@ class Played(NamedTuple):
 def llmtop_json(*words: object) -> dict[str, Any]:
     result = subprocess.run([*LLMTOP, *map(str, words)], capture_output=True, text=True, check=False)
     if not result.stdout:
-        raise SystemExit(result.stderr)
+        raise Refused(result.stderr.strip())
     answer: dict[str, Any] = json.loads(result.stdout)
     return answer
 
@@ -142,8 +146,13 @@ class Judge:
 
     def tune(self, scenario: Scenario) -> None:
         original = self.play(scenario)
-        tuning = llmtop_json("tune", "--like", original.recording, "--format", "json", "--", *self.command(scenario))
         target = "the original traffic gains as stated"
+        options = "--like", original.recording, "--format", "json"
+        try:
+            tuning = llmtop_json("tune", *options, "--", *self.command(scenario))
+        except Refused as error:
+            self.score(target, error, is_met=False)
+            return
         if tuning["verdict"] != "faster":
             self.score(target, f"no change after {tuning['seconds']:.0f} s: {tuning['notes']}", is_met=False)
             return

@@ -95,6 +95,13 @@ def test_a_replay_runs_on_a_server_whose_context_is_the_fault(agents):
     assert (row["requests"], row["failed"]) == (10, 10)
 
 
+def test_tune_says_what_to_do_if_every_request_fails(agents):
+    model, sides = agents
+    command = (find_llama_cpp("llama-server"), "-m", model, *FLAGS, "-c", 256)
+    result = run("tune", "--like", sides["slow"][0], "--share-cores", "--", *command, code=3)
+    assert "every request failed. Mend that first, most often with a larger -c." in result.stderr
+
+
 def test_tune_tries_the_findings_flags_first(agents):
     model, sides = agents
     command = (find_llama_cpp("llama-server"), "-m", model, *FLAGS, "--cache-ram", 0)

@@ -21,7 +21,7 @@ from llmtop.engine.bench.server_cells import (
     output_speed,
     prefill_speed,
 )
-from llmtop.engine.bench.tune.server import Started, TooSlow, TrialFailed, cause_of_death
+from llmtop.engine.bench.tune.server import NothingAnswered, Started, TooSlow, TrialFailed, cause_of_death
 from llmtop.engine.bench.tune.tuning_format import Objective
 from llmtop.engine.common.errors import EngineError
 
@@ -64,7 +64,7 @@ def score_of(goal: Goal, rounds: Sequence[Traffic]) -> Score:
     """Sum up the rounds of one trial, by the measures of `bench URL`."""
     value = SPEED_OF_OBJECTIVE[goal.objective](rounds)
     if not value:
-        raise TrialFailed("its answers held too few tokens to time" if answered(rounds) else "every request failed")
+        raise TrialFailed("its answers held too few tokens to time") if answered(rounds) else NothingAnswered()
     exchanges = [exchange for traffic in rounds for exchange in traffic.exchanges]
     latencies = latencies_of(answered(rounds))
     return Score(value, latencies.ttft_ms.p95, latencies.tpot_ms.p95, goal.limits.are_held(exchanges))

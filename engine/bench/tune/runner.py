@@ -12,7 +12,7 @@ from llmtop.engine.bench.tune.evidence import Evidence
 from llmtop.engine.bench.tune.measuring import Meter, Score
 from llmtop.engine.bench.tune.plan import TuningPlan, checked_usage
 from llmtop.engine.bench.tune.price import Sample, cold_prompt_tokens, take_sample
-from llmtop.engine.bench.tune.server import TooSlow, TrialFailed, trial_server
+from llmtop.engine.bench.tune.server import NothingAnswered, TooSlow, TrialFailed, trial_server
 from llmtop.engine.bench.tune.usage import Command
 from llmtop.engine.bench.watched import probe_variables, watched
 from llmtop.engine.common.errors import EngineError
@@ -101,6 +101,8 @@ class TrialRunner:
                     seconds = self.loading_s + time.monotonic() - began_at
         except TrialFailed as error:
             remedy = "Check that it starts by itself, or give a lighter load or a larger --budget"
+            if isinstance(error, NothingAnswered):
+                remedy = "Mend that first, most often with a larger -c. `llmtop bench URL` names the failures"
             raise EngineError(f"Your own command could not be measured: {str(error).rstrip('.')}. {remedy}.") from None
         self.report = build_report(session.recording()) if session.header else None
         self.context = server.props.default_generation_settings.n_ctx

@@ -48,6 +48,13 @@ class TooSlow(TrialFailed):
         super().__init__("it was too slow to finish in its share of the budget")
 
 
+class NothingAnswered(TrialFailed):
+    """A trial's server ran, and failed every request."""
+
+    def __init__(self) -> None:
+        super().__init__("every request failed")
+
+
 class NotLoaded(TrialFailed):
     """A trial's server was still loading its model at the end of its time."""
 
