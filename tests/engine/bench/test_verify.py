@@ -32,7 +32,7 @@ def test_a_sound_model_passes(tiny, against):
 )
 def test_a_damaged_tensor_is_named(good, tmp_path, stage, factor, engine):
     bad = damaged(tmp_path, f"blk.1.{stage}.weight", factor)
-    first = run_json("verify", bad, "--against", good, "--engine", engine, code=1)["first_divergence"]
+    first = run_json("verify", bad, "--against", good, "--engine", engine, "-t", 1, code=1)["first_divergence"]
     assert (first["position"], first["layer"], first["stage"]) == (0, 1, stage)
 
 
