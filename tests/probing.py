@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import httpx
+
 import llmtop
 from llmtop.engine.analysis.serving import latest_of_each
 from tests.programs import PATIENCE_SECONDS, Server, find_llama_cpp, llama_server, ollama_server
 
 # A random model's byte tokens are no UTF-8, and llama-server answers that with an error.
 NO_BYTES = [[token, False] for token in range(259)]
+# To make a client loads every certificate. Threads that each made one would not reach a server together.
+CLIENT = httpx.Client(timeout=2 * PATIENCE_SECONDS, trust_env=False, headers={"Connection": "close"})
 
 
 @dataclass
@@ -28,6 +32,11 @@ class Probed:
         """Returns llama-server's answer to a greedy request."""
         body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "logit_bias": NO_BYTES}
         return self.server.json("/completion", body | options)
+
+    def post(self, prompt, tokens, **options):
+        """Returns the response, which may be an error, to a request for just so many tokens."""
+        body = {"prompt": prompt, "n_predict": tokens, "ignore_eos": True, "logit_bias": NO_BYTES}
+        return CLIENT.post(f"{self.server.url}/completion", json=body | options)
 
     @property
     def report(self):

@@ -7,13 +7,12 @@ import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
-import httpx
 import numpy as np
 import pytest
 
 from llmtop.engine.analysis.serving import ended_requests
 from scripts.random_models import Spec, write_model
-from tests.probing import NO_BYTES, probed_llama_server, probed_ollama
+from tests.probing import probed_llama_server, probed_ollama
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The probe needs Linux.")
 FLAGS = ("-c", 4096, "-t", 1)
@@ -42,9 +41,8 @@ CASES = {  # the prompts, and the cause of the last one's miss
 
 
 def complete(probed, prompt, tokens=1, **options):
-    body = {"prompt": prompt, "n_predict": tokens, "ignore_eos": True, "logit_bias": NO_BYTES} | options
     start = time.monotonic()
-    answer = httpx.post(f"{probed.server.url}/completion", json=body, timeout=120, trust_env=False)
+    answer = probed.post(prompt, tokens, **options)
     return answer, time.monotonic() - start
 
 

@@ -11,12 +11,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import httpx
 import pytest
 
 from llmtop.engine.analysis.ledger import crowding
 from scripts.random_models import Spec, write_model
-from tests.probing import NO_BYTES, llmtop_run, probed_llama_server, until_interrupted
+from tests.probing import llmtop_run, probed_llama_server, until_interrupted
 from tests.programs import llama_server
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The probe needs Linux.")
@@ -30,12 +29,8 @@ def text(seed, letters=600):
 
 
 def send(probed, prompts, tokens, at_once):
-    def one(prompt):
-        body = {"prompt": prompt, "n_predict": tokens, "ignore_eos": True, "logit_bias": NO_BYTES}
-        return httpx.post(f"{probed.server.url}/completion", json=body, timeout=240, trust_env=False)
-
     with ThreadPoolExecutor(len(prompts) if at_once else 1) as pool:
-        return list(pool.map(one, prompts))
+        return list(pool.map(lambda prompt: probed.post(prompt, tokens), prompts))
 
 
 def before_and_after(folder, model, flags, name, play, start=probed_llama_server):
@@ -71,7 +66,9 @@ def test_more_slots_end_the_queue_and_take_memory_only_where_they_say_so(dense, 
     def play(probed):
         return send(probed, [text(seed, 20) for seed in range(6)], 250, at_once=True)
 
-    before, after, finding = before_and_after(tmp_path, dense, {"-c": context, "-np": 1}, "queueing", play)
+    # With fewer HTTP threads than clients, the last of a burst may stay unread until the first has its answer.
+    flags = {"-c": context, "-np": 1, "--threads-http": 16}
+    before, after, finding = before_and_after(tmp_path, dense, flags, "queueing", play)
     assert all(answer.is_success for answer in after.answers)
     assert crowding(after.requests, int(finding["flags"]["-np"]))[0] == 0
     assert (cache_mb(after) > cache_mb(before)) == ("KV cache grows" in finding["price"]) == cache_grows
