@@ -16,6 +16,7 @@ from llmtop.engine.records.sums import LedgerSums
 from llmtop.engine.records.waits import PARTS
 
 SLOWEST_REQUESTS = 10
+TELLING_EARLY_QUEUE = 0.05  # of all that clients waited
 Seconds = dict[str, float]  # by the name of a part; one that was not measured is left out
 
 
@@ -114,6 +115,15 @@ def seconds_by_counters(counted: Counted) -> Seconds:
     return seconds | {"unseen": max(0, before_first_token - seconds.get("queue", 0) - seconds.get("prefill", 0))}
 
 
+def seconds_of_the_rest(rest_s: float, beyond_slots_s: float) -> Seconds:
+    """Divide the time that connections waited beyond what is booked. `beyond_slots_s` is their unbooked queue.
+
+    A request can wait for a slot before the probe sees it: llama-server reads none while its HTTP threads are taken.
+    """
+    queue_s = max(0, min(rest_s, beyond_slots_s))
+    return {"queue": queue_s, "unseen": max(0, rest_s - queue_s)}
+
+
 def add_what_readings_show(seconds: Seconds, stream: Recording) -> Seconds:
     """Complete the requests' sums by what only the connections or the server's counters show."""
     counted = total_counted(stream.readings)
@@ -129,7 +139,11 @@ def add_what_readings_show(seconds: Seconds, stream: Recording) -> Seconds:
         seconds["decode"] = (clients.waited_ns - clients.unanswered_ns) / 1e9
         seconds["prefill"] = max(0, clients.first_byte_ns / 1e9 - seconds.get("queue", 0) - seconds["load"])
     if clients:
-        seconds["unseen"] = seconds.get("unseen", 0) + max(0, clients.waited_ns / 1e9 - sum(seconds.values()))
+        rest_s = clients.waited_ns / 1e9 - sum(seconds.values())
+        rest = seconds_of_the_rest(rest_s, clients.beyond_slots_ns / 1e9 - seconds.get("queue", 0))
+        seconds["unseen"] = seconds.get("unseen", 0) + rest["unseen"]
+        if "queue" in seconds:
+            seconds["queue"] += rest["queue"]
     return seconds
 
 
@@ -159,6 +173,11 @@ class Ledger:
     def computing_s(self) -> float:
         """The seconds that a faster engine would shorten. From outside, some of them may be unseen."""
         return self.of("reread", "prefill", "stalled", "decode", "unseen")
+
+    @property
+    def has_late_arrivals(self) -> bool:
+        """Whether the connections show a queue that the requests' own times lack. Then more overlapped than seem to."""
+        return self.share(self.of("queue") - self.sums.seconds["queue"]) >= TELLING_EARLY_QUEUE
 
     def slowest_requests(self) -> list[SlowRequest]:
         return [

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from llmtop.engine.analysis.ledger import Ledger, client_waits, queue_from_outside, seconds_of
+from llmtop.engine.analysis.ledger import Ledger, client_waits, queue_from_outside, seconds_of, seconds_of_the_rest
 from llmtop.engine.analysis.polled import total_counted
+from llmtop.engine.records.readings import ClientWaits
 from llmtop.engine.records.recording import Recording
 from llmtop.engine.records.sums import PassSums, add_fields
 
@@ -28,11 +29,12 @@ class Growth:
 class GrowthMeter:
     """Connections show a wait while it lasts, and a request books it when it ends. A counter cannot take that back.
 
-    So what only the connections showed is held back, and becomes unseen time once no client is waiting.
+    So what only the connections showed is held back, and booked once no client is waiting.
     """
 
     def __init__(self) -> None:
         self.unbooked_s = 0.0
+        self.unbooked_queue_s = 0.0  # the part of that in which more clients waited than there are slots
 
     def of(self, piece: Recording, passes: Sequence[PassSums], model: int) -> dict[int, Growth]:
         """Give the growth by model. `model` gets what is known only of the whole server."""
@@ -50,10 +52,10 @@ class GrowthMeter:
             if sums.stages:
                 for stage, ns in zip(piece.header_of(sums.model).stages, sums.stages.ns.tolist(), strict=False):
                     growths[sums.model].stages[stage.group, stage.device] += ns / 1e9
-        self.add_readings(growths[model], piece, sum(sum(each.waits.values()) for each in growths.values()))
+        self.add_readings(growths[model], piece, sum((each.waits for each in growths.values()), Counter()))
         return growths
 
-    def add_readings(self, growth: Growth, piece: Recording, booked_s: float) -> None:
+    def add_readings(self, growth: Growth, piece: Recording, booked: Counter[str]) -> None:
         provides = piece.header.provides
         seconds = {}
         if "requests" not in provides:
@@ -62,13 +64,15 @@ class GrowthMeter:
                 cached = counted.cached_tokens or 0
                 prompt = (counted.prompt_tokens or 0) + cached
                 growth.tokens.update(prompt=prompt, cached=cached, generated=counted.generated_tokens or 0)
-        elif "steps" not in provides or not all(request.started_ns for request in piece.requests):
+        elif "steps" not in provides or any(request.started_ns is None for request in piece.requests):
             seconds = {"queue": queue_from_outside(piece.readings) or 0}
         growth.waits.update(seconds)
-        clients = client_waits(piece.readings)
-        self.unbooked_s += (clients.waited_ns / 1e9 if clients else 0) - booked_s - sum(seconds.values())
-        is_quiet = not piece.requests and not (clients and clients.waited_ns)
+        booked.update(seconds)
+        clients = client_waits(piece.readings) or ClientWaits()
+        self.unbooked_s += clients.waited_ns / 1e9 - booked.total()
+        self.unbooked_queue_s += clients.beyond_slots_ns / 1e9 - booked["queue"]
+        is_quiet = not piece.requests and not clients.waited_ns
         books_nothing_later = "requests" not in provides and not total_counted(piece.readings)
         if is_quiet or books_nothing_later:
-            growth.waits.update({"unseen": max(0, self.unbooked_s)})
-            self.unbooked_s = 0
+            growth.waits.update(seconds_of_the_rest(self.unbooked_s, self.unbooked_queue_s))
+            self.unbooked_s = self.unbooked_queue_s = 0

@@ -165,7 +165,7 @@ class Runners:
             yield from self.announcer.announce_unseen(seconds)
 
     def follow_the_server(self) -> None:
-        """A server that has ended may come back at the same address. One that is starting has no address yet."""
+        """A server that has ended may come back at the same address."""
         if any(poller.props and poller.props.role == "router" for poller in self.llama_pollers()):
             self.is_router = True
         is_missed = not self.was_started and self.server.pid and self.is_gone
@@ -175,6 +175,9 @@ class Runners:
             self.is_router = False
             self.announcer.ollama = None
             self.version = ""
+
+    def look_for_the_address(self) -> None:
+        """A server that is starting has no address yet."""
         if self.root and self.server.url is None and self.server.kind and not self.is_gone:
             with suppress(psutil.Error):
                 self.server = self.server._replace(url=url_of(self.root, self.server.kind))

@@ -139,6 +139,7 @@ class ServerProducer:
 
     def produce(self) -> Iterator[Record | Remark]:
         """Do one round, and book its passes to their requests."""
+        self.runners.look_for_the_address()
         self.readings.look_at_clients()
         if self.may_be_left_alone():
             self.rest_seconds = SECONDS_BETWEEN_IDLE_LOOKS

@@ -53,7 +53,7 @@ def felt_on(side: Analysis) -> Felt | None:
         prompt_tokens=prompt_tokens / count,
         new_tokens=max(0, new_tokens) / count,
         generated_tokens=(served.generated_tokens or 0) / answered,
-        most_at_once=crowding(timed, 1)[1] if timed else by_readings,
+        most_at_once=crowding(timed, 1)[1] if timed and not ledger.has_late_arrivals else by_readings,
         seconds={part: seconds / answered for part, seconds in ledger.seconds.items()},
         timed=timed,
     )

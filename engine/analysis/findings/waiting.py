@@ -55,7 +55,8 @@ def for_want_of_a_slot(case: Case) -> tuple[float, int]:
     timed = [request for request in ledger.requests if request.started_ns is not None]
     if timed and case.symptoms.slots:
         share, most = crowding(timed, case.symptoms.slots)
-        return share * seconds, most
+        with_a_free_slot_s = (1 - share) * ledger.sums.seconds["queue"]
+        return seconds - with_a_free_slot_s, max(most, case.symptoms.most_clients)
     return seconds, case.symptoms.most_clients
 
 

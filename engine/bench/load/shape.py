@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from llmtop.engine.analysis.ledger import seconds_of
+from llmtop.engine.analysis.ledger import Ledger, seconds_of
 from llmtop.engine.analysis.serving import ended_requests
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.common.settings import MAX_CONTEXT
@@ -140,6 +140,8 @@ def what_is_lost(recording: Recording, requests: Sequence[Request]) -> Iterator[
         yield WITHOUT_THE_PROBE
     if all(request.failed for request in requests):
         yield f"Every recorded request failed, so each is assumed to have asked for {ASSUMED_ANSWER_TOKENS} tokens."
+    if Ledger(recording).has_late_arrivals:
+        yield "Some requests had queued before llmtop could tell them apart, so fewer may overlap than did."
     generating = [step for step in recording.steps if step.generates]
     sampling_ns = sum(step.sample_ns for step in generating)
     has_slow_sampling = sampling_ns > TELLING_SAMPLING_SHARE * sum(step.wall_ns for step in generating)
