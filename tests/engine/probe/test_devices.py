@@ -64,8 +64,14 @@ def test_placements_agree_with_the_log_and_devices_account_for_each_pass(tmp_pat
     assert header.engine.device == ("Vulkan0" if is_offloaded else None)
     assert ("Vulkan0" in probed.report["decode"]["device_shares"]) == is_offloaded
     # A busy machine can stall a pass between its stages, but a stage that was left out is missing from every pass.
-    covered = [step.stage_ns.sum() / step.wall_ns for step in steps if step.phase == "decode"]
-    assert 0.95 <= max(covered) <= 1
+    decoding = [step for step in steps if step.phase == "decode"]
+    assert 0.95 <= max(step.stage_ns.sum() / step.wall_ns for step in decoding if not step.is_stamped) <= 1
+    # By its own clock, a device also works while the processor does. So with stamps only each of them fits the pass.
+    for step in decoding:
+        by_device = Counter()
+        for stage, ns in zip(header.stages, step.stage_ns.tolist(), strict=False):
+            by_device[stage.device] += ns
+        assert max(by_device.values()) <= step.wall_ns
     assert probed.report["stepping"] is None
 
     summaries = {finding["name"]: finding["summary"] for finding in probed.report["findings"]}
@@ -140,7 +146,8 @@ def test_stepping_gives_a_devices_stages_and_changes_neither_text_nor_speed(tmp_
     assert (rows["ffn_up"]["device"], rows["ffn_up"]["efficiency"]) == ("Vulkan0", None)
     assert rows["ffn_up"]["bytes_per_token"] == pytest.approx(2 * 64 * 96 * 34 / 32, rel=0.01)  # two layers of Q8_0
     # By its own clock, the device also works while the processor does.
-    assert 0.9999 < sum(row["share"] for row in rows.values()) + report["unattributed_share"] < 1.1
+    assert sum(row["share"] for row in rows.values()) + report["unattributed_share"] > 0.9999
+    assert sum(row["share"] for row in rows.values() if row["device"] == "Vulkan0") <= 1
 
 
 def test_tensors_that_are_split_among_devices_are_timed_but_never_stepped_through(tmp_path):
