@@ -95,10 +95,19 @@ def test_a_replay_runs_on_a_server_whose_context_is_the_fault(agents):
     assert (row["requests"], row["failed"]) == (10, 10)
 
 
-def test_tune_says_what_to_do_if_every_request_fails(agents):
+def test_tune_finds_a_context_that_answers_if_every_request_fails(agents):
     model, sides = agents
+    slow, timings = sides["slow"]
     command = (find_llama_cpp("llama-server"), "-m", model, *FLAGS, "-c", 256)
-    result = run("tune", "--like", sides["slow"][0], "--share-cores", "--", *command, code=3)
+    tuning = json.loads(run("tune", "--like", slow, "--share-cores", "--format", "json", "--", *command).stdout)
+    own, mended = tuning["trials"]
+    context = int(mended["changes"]["-c"])
+    longest = max(each["prompt_n"] + each["cache_n"] + each["predicted_n"] for each in timings)
+    assert longest < context < 3 * longest
+    assert (own["error"], mended["error"], tuning["gain"]["ratio"]) == ("every request failed", None, None)
+    assert f"With -c {context} the server answers." in tuning["notes"][0]
+
+    result = run("tune", "--like", slow, "--share-cores", "--keep=-c", "--", *command, code=3)
     assert "every request failed. Mend that first, most often with a larger -c." in result.stderr
 
 

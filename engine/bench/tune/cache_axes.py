@@ -1,14 +1,17 @@
 """The flags that matter only to traffic which shares a cache: those that the findings name, and the cache's own."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 
+from llmtop.engine.analysis.findings.waiting import CONTEXT_STEP
 from llmtop.engine.bench.tune.axes import Axis, Facts, Skipped
 
 TELLING_SHARE = 0.03  # of the prompt tokens, that were read again for some causes
 LARGER_CACHES_MIB = (8192, 16384)
 CHECKPOINTS = 32
 REUSED_CHUNKS = (64, 16)
+SPARE_ROOM = 1.1  # Made-up prompts may be somewhat longer than the recorded ones.
 
 
 def advised(facts: Facts) -> list[Axis]:
@@ -19,6 +22,16 @@ def advised(facts: Facts) -> list[Axis]:
         if changes and finding.seconds and finding.name != "slow_sampling":  # Another sampler gives other answers.
             axes.append(Axis(next(iter(changes)), [changes]))
     return axes
+
+
+def room_for_the_requests(facts: Facts) -> Axis:
+    """Give a context that holds the longest request in each slot that needs room. With -np and no -kvu, all do."""
+    turns = facts.goal.shape.played if facts.goal.shape else ()
+    longest = max((turn.prompt_tokens + turn.answer_tokens for turn in turns), default=0)
+    slots = facts.props.total_slots or 1
+    is_divided = facts.number("-np", 0) > 0 and facts.usage.value_in(facts.command, "-kvu") != "on"
+    needed = SPARE_ROOM * longest * (slots if is_divided else min(slots, facts.clients))
+    return Axis("-c", [{"-c": str(math.ceil(needed / CONTEXT_STEP) * CONTEXT_STEP)}])
 
 
 def is_reread_for(facts: Facts, *causes: str) -> bool:

@@ -77,10 +77,11 @@ class TrialRunner:
         self.evidence.add(command, score, time.monotonic() - began_at)
         return score
 
-    def profile_original(self) -> tuple[Props, Score | None, float]:
+    def profile_original(self) -> tuple[Props, Score | TrialFailed, float]:
         """Run the user's own command under the probe, which later runs do without.
 
-        Give the server's properties, its score, and the seconds that it took. One that is too slow has no score.
+        Give the server's properties, its score, and the seconds that it took. In place of a score comes a failure
+        that other flags may mend.
         """
         command = self.plan.command
         server_words, _ = unwrapped(command, os.environ)
@@ -95,17 +96,15 @@ class TrialRunner:
                     began_at = time.monotonic()
                     try:
                         self.meter.shorten_answers(server, DECODE_SHARE * self.plan.budget_s, deadline)
-                        score = self.meter.measure(server, deadline)
-                    except TooSlow:
-                        score = None
+                        score: Score | TrialFailed = self.meter.measure(server, deadline)
+                    except (TooSlow, NothingAnswered) as failure:
+                        score = failure
                     seconds = self.loading_s + time.monotonic() - began_at
         except TrialFailed as error:
             remedy = "Check that it starts by itself, or give a lighter load or a larger --budget"
-            if isinstance(error, NothingAnswered):
-                remedy = "Mend that first, most often with a larger -c. `llmtop bench URL` names the failures"
             raise EngineError(f"Your own command could not be measured: {str(error).rstrip('.')}. {remedy}.") from None
         self.report = build_report(session.recording()) if session.header else None
         self.context = server.props.default_generation_settings.n_ctx
-        if score:
+        if isinstance(score, Score):
             self.evidence.add(command, score, seconds)
         return server.props, score, seconds

@@ -1,10 +1,11 @@
 """The first pass of the search, which tries one flag at a time on the best command so far."""
 
 from llmtop.engine.bench.tune.axes import Axis, Changes, Facts, Skipped, asked_for, in_order, suspected_flags
-from llmtop.engine.bench.tune.cache_axes import CACHE_AXES, advised
+from llmtop.engine.bench.tune.cache_axes import CACHE_AXES, advised, room_for_the_requests
 from llmtop.engine.bench.tune.second_look import Candidate, look_again
 from llmtop.engine.bench.tune.trials import Trials
 from llmtop.engine.bench.tune.tuning_format import Trial
+from llmtop.engine.common.errors import EngineError
 
 SURE_GAIN = 0.2  # Below it, both commands are run again before a gain is believed.
 CLEAR_LOSS = 0.85  # A trial with less than this share of the best speed ends a slope.
@@ -26,6 +27,9 @@ class Sweep:
         props = self.trials.run_original()
         report = self.trials.runner.report
         facts = Facts(self.usage, self.plan.command, self.plan.goal, props, report, self.usage.has_gpu())
+        if self.trials.answered_nothing:
+            self.make_room(facts)
+            return
         suspected = {
             name for flag in suspected_flags(facts) if flag in self.usage.flags for name in self.usage.flags[flag].names
         }
@@ -40,6 +44,13 @@ class Sweep:
             axis = make_axis(facts._replace(command=self.trials.best))
             if axis.flag not in asked:
                 self.try_axis(axis, is_suspected=axis.flag in suspected)
+
+    def make_room(self, facts: Facts) -> None:
+        """Find a command that answers at all. The search ends there, since it has nothing to compare with."""
+        self.try_axis(room_for_the_requests(facts), is_suspected=False)
+        if not self.trials.changes:
+            remedy = "Mend that first, most often with a larger -c. `llmtop bench URL` names the failures"
+            raise EngineError(f"Your own command could not be measured: every request failed. {remedy}.")
 
     def try_axis(self, axis: Axis | Skipped, *, is_suspected: bool) -> None:
         """Try each candidate of one flag, or note why it is left out."""

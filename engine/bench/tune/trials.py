@@ -3,7 +3,7 @@
 from llmtop.engine.bench.tune.axes import Changes
 from llmtop.engine.bench.tune.measuring import Score
 from llmtop.engine.bench.tune.runner import TrialRunner
-from llmtop.engine.bench.tune.server import NotLoaded, TooSlow, TrialFailed
+from llmtop.engine.bench.tune.server import NothingAnswered, NotLoaded, TooSlow, TrialFailed
 from llmtop.engine.bench.tune.tuning_format import Trial, described, in_its_unit, masked
 from llmtop.engine.bench.tune.usage import Command
 from llmtop.engine.servers.llama_server import Props
@@ -27,6 +27,7 @@ class Trials:
         self.latest_rows: dict[Command, Trial] = {}
         self.timed_out: list[Command] = []  # with an entry for each time
         self.ruled_out: set[Command] = set()  # These crashed, were refused, or failed their proof.
+        self.answered_nothing = False  # The user's command failed every request.
 
     @property
     def best(self) -> Command:
@@ -85,12 +86,14 @@ class Trials:
     def run_original(self) -> Props:
         """Run the first trial, which profiles the user's own command, and give that server's properties."""
         props, score, seconds = self.runner.profile_original()
-        trial = self.add_row({}, score, seconds)
-        trial.was_kept = True
-        if score:
+        if isinstance(score, Score):
+            trial = self.add_row({}, score, seconds)
             trial.ratio = 1.0
         else:
-            trial.error = str(TooSlow())
+            trial = self.add_row({}, None, seconds)
+            trial.error = str(score)
+        trial.was_kept = True
+        self.answered_nothing = isinstance(score, NothingAnswered)
         return props
 
     def run(self, changes: Changes) -> Trial:

@@ -35,7 +35,9 @@ def why_unfinished(trials: Trials) -> list[str]:
     changes = described(trials.changes)
     if evidence.has(trials.best) and not evidence.keeps_limits(trials.best):
         return ["No command that was tried keeps the latency limit."]
-    if trials.rows and not evidence.has(trials.original):
+    if trials.answered_nothing and changes:
+        return [f"Your command failed every request. With {changes} the server answers. Tune again from there."]
+    if trials.rows and not trials.answered_nothing and not evidence.has(trials.original):
         found = f"With {changes} it did. Tune again from there, or give" if changes else "Give"
         return [f"Your command did not finish the load in time. {found} a lighter load or a larger --budget."]
     if changes:
