@@ -185,7 +185,10 @@ def main() -> None:
             print(scenario.seed, scenario.model, *scenario.faults, flush=True)
             original = judge.play(scenario)
             for check in recorded:
-                getattr(judge, check)(scenario, original)
+                try:
+                    getattr(judge, check)(scenario, original)
+                except Refused as error:
+                    judge.score(f"{check} gives a result", error, is_met=False)
         mendable = (scenario for scenario in scenarios_from(options.seed) if scenario.faults[0] in FLAG_FAULTS)
         for scenario in islice(mendable, options.scenarios if "tune" in options.checks else 0):
             print(scenario.seed, scenario.model, *scenario.faults, flush=True)

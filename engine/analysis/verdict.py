@@ -33,8 +33,12 @@ LOW_EFFICIENCY = 0.3  # Below it, a server may have a fault that llmtop cannot s
 DOUBTFUL_SHARE = 0.15  # of the wait, from which a part rules out saying that nothing is wrong
 
 
+def largest_part(waits: Waits) -> tuple[str, float]:
+    return max(waits.by_part().items(), key=lambda item: item[1])
+
+
 def where_the_time_went(waits: Waits) -> str:
-    part, seconds = max(waits.by_part().items(), key=lambda item: item[1])
+    part, seconds = largest_part(waits)
     share = seconds / waits.total_s
     return f"Clients waited {in_seconds(waits.total_s)} in all, and {share:.0%} of that was {WORDS_OF_PART[part]}."
 
@@ -76,7 +80,7 @@ def unseen_things(case: Case) -> list[str]:
     if not ledger.waits.total_s:
         return ["how long its clients waited"]
     if (share := ledger.share(ledger.of("unseen"))) >= DOUBTFUL_SHARE:
-        is_said = ledger.of("unseen") == max(ledger.waits.by_part().values())  # by the verdict's first sentence
+        is_said = largest_part(ledger.waits)[0] == "unseen"  # by the verdict's first sentence
         unseen.append("what the server did in that time" if is_said else f"where {share:.0%} of the wait went")
     unjudged_s = ledger.sums.unjudged_prefill_s if ledger.requests else ledger.of("prefill")
     if ledger.share(unjudged_s) >= DOUBTFUL_SHARE:

@@ -1,6 +1,6 @@
 """Follows llama-server's requests through the answers of /slots."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -165,11 +165,11 @@ class Slots:
 
     def add(self, slots: list[Slot], at_ns: int, prompt_tokens: int = 0) -> list[Request]:
         """Take a poll, and give the requests that changed. `prompt_tokens` is the growth of /metrics' counter."""
-        if self.before is not None:
-            self.measure(self.before, slots, at_ns - self.before_ns)
+        before = self.before or {}
+        changes = {slot.id: SlotChange(before[slot.id], slot) for slot in slots if slot.id in before}
+        self.measure(changes.values(), at_ns - self.before_ns)
         changed = [request for slot in slots for request in self.follow(slot, at_ns)]
-        if self.before is not None:
-            self.book(self.before, slots, changed, at_ns - self.before_ns)
+        self.book(changes, changed, at_ns - self.before_ns)
         # A build whose slots do not count prompts has a counter for all of them. It serves if only one prompt ended.
         begun = [each for each in changed if each.prompt_tokens is None and each.first_token_ns == at_ns]
         if prompt_tokens and len(begun) == 1:
@@ -218,9 +218,8 @@ class Slots:
         self.progress.earlier_tokens += seen.earlier_tokens
         return seen.request
 
-    def book(self, before: dict[int, Slot], slots: list[Slot], requests: list[Request], ns: int) -> None:
+    def book(self, changes: dict[int, SlotChange], requests: list[Request], ns: int) -> None:
         """Book the time between two polls to the requests that they saw. Tokens count at the usual speed."""
-        changes = {slot.id: SlotChange(before[slot.id], slot) for slot in slots if slot.id in before}
         readers = {slot for slot, change in changes.items() if change.read_a_prompt}
         latest = {request.slot: request for request in requests}
         for slot, change in changes.items():
@@ -243,9 +242,8 @@ class Slots:
                 booked.prompt_ns += ns - decode_ns - unknown_ns
             booked.decode_ns += decode_ns
 
-    def measure(self, before: dict[int, Slot], slots: list[Slot], ns: int) -> None:
+    def measure(self, changes: Iterable[SlotChange], ns: int) -> None:
         """Speeds come only from the times between two polls in which every busy slot did one kind of work."""
-        changes = [SlotChange(before[slot.id], slot) for slot in slots if slot.id in before]
         busy = [change for change in changes if change.was_busy]
         generating = [change for change in busy if change.kept_generating]
         batch_ns = self.batch_ns + ns
