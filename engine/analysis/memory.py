@@ -24,6 +24,10 @@ def memory_use(header: Header, steps: Sequence[Step], readings: Sequence[Reading
     loads = [step.surroundings for step in steps if step.surroundings]
     loads += [reading.system for reading in readings if reading.system]
     peak_rss = max((sample.peak_rss or sample.rss or 0 for sample in counters), default=0)
+    # A short run can end before a reading has seen the buffers that the probe found at its first pass.
+    for held in header.placements:
+        if held.device == "CPU":
+            counters.insert(0, Counters(state_bytes=held.state_bytes or None, scratch_bytes=held.scratch_bytes or None))
     return MemoryUse(
         peak_rss_mb=ratio(peak_rss, 1e6),
         rss_mb=last_megabytes(counters, "rss"),
