@@ -11,6 +11,12 @@ pytest.register_assert_rewrite("tests.helpers")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests wait for a server or for a reading, so one worker more than there are cores ends sooner."""
+    return os.cpu_count() + 1
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """Keeps tests out of the user's cache, and lets all of xdist's workers share the compiled kernels.
