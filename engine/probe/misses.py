@@ -12,6 +12,7 @@ RIVALS = 2  # conversations that are compared in full, besides that with the lon
 SMALL_CHANGE = 16  # tokens
 SHARED_START = 32  # tokens; a shorter one may be the chat template's alone
 ANSWER_OPENING = 8  # tokens at a prompt's end, which some templates spell differently once the answer is history
+LONGEST_ENDING_SHARE = 0.1  # of the tokens before a question, for what follows each question alike
 LEAST_MOVED_SHARE = 0.05  # of the repeated tokens, for a prompt to count as reordered
 LEAST_RETURNED_SHARE = 0.4  # of the earlier prompt's rest, likewise. Any two texts have some phrases in common.
 
@@ -61,6 +62,17 @@ class Likeness(NamedTuple):
             return "volatile" if repeated >= 2 * inserted else None
         has_same_start = self.prefix >= SHARED_START or inserted <= WINDOW
         return "edited" if has_same_start and repeated >= min(inserted, removed) else None
+
+    def forced_a_rollback(self, moved: int, lost: int) -> bool:
+        """Tell whether the change is to blame if a model could not go back to the `lost` tokens before it.
+
+        It is if the conversation goes on, or if much comes back after it. A new question before a short, fixed ending
+        needs a rollback wherever it stands.
+        """
+        if moved < LEAST_REREAD_TOKENS or self.change() == "rewritten":
+            return False
+        holds_the_answer = any(each.source + each.tokens > self.earlier.prompt_tokens for each in self.later)
+        return holds_the_answer or moved >= LONGEST_ENDING_SHARE * lost
 
 
 class Comparison(NamedTuple):

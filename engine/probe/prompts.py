@@ -162,12 +162,9 @@ class PromptMatcher:
         if lost + moved < LEAST_REREAD_TOKENS or not self.cache.serves_prefixes:
             return
         cause = self.cause_of_loss(longest, trail) if longest and lost else None
-        change = changed.change() if changed else None
-        # Without the change, a model that cannot roll back would not have had to.
-        is_the_root = cause == "no_rollback" and change != "rewritten" and moved >= LEAST_REREAD_TOKENS
         position = prefix
-        if changed and (moved > lost or is_the_root):
-            cause = change
+        if changed and (moved > lost or (cause == "no_rollback" and changed.forced_a_rollback(moved, lost))):
+            cause = changed.change()
             position = max(prefix, changed.prefix)
             if changed.earlier.text and prompt.text:
                 self.differences.append(Difference(request.id, *words_around(changed.earlier.text, prompt.text)))

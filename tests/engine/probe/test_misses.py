@@ -78,6 +78,20 @@ def test_an_answer_that_comes_back_changed(tiny, tmp_path):
     assert miss.cause == "rewritten" and miss.reread_tokens == pytest.approx(90, abs=10)
 
 
+def test_a_change_is_blamed_for_a_rollback_only_if_there_would_be_none_without_it(family, tmp_path):
+    ending = E[:50]  # as of a chat template, or of an instruction after each question
+    starts = [text(seed, 900) for seed in (10, 11, 12)]
+    options = {"grammar": "root ::= [bcdfjklm]+", "temperature": 2, "seed": 1}
+    with probed_llama_server(tmp_path, family("qwen35"), *FLAGS, "-np", 1, "--ctx-checkpoints", 0) as probed:
+        for question in (A[:20], B[:20]):
+            complete(probed, starts[0] + question + ending, 12, **options)
+        answer = complete(probed, starts[1] + "bb" + ending, 12, **options)[0].json()["content"]
+        complete(probed, starts[1] + "cc" + ending + answer + A[:20])
+        for clock, question in (("bb", A[:20]), ("cc", B[:20])):
+            complete(probed, starts[2] + clock + C + D + question)
+    assert [request.miss.cause for request in probed.requests[1::2]] == ["no_rollback", "volatile", "volatile"]
+
+
 def test_the_message_is_counted_and_words_reach_only_the_screen(tiny, tmp_path):
     with probed_llama_server(tmp_path, tiny, *FLAGS, "-np", 1, options=("--show-prompts",)) as probed:
         deadline = time.monotonic() + 120
