@@ -92,7 +92,7 @@ class Author:
         turn = self.turns[place]
         cells = self.new_words(turn.prompt_tokens)
         is_new = np.ones(len(cells), bool)
-        for each in turn.repeats:
+        for each in reversed(turn.repeats):  # Stretches can overlap. The first is the prefix, which must stay whole.
             copied = self.cells[each.request][each.source : each.source + each.tokens][
                 : max(0, len(cells) - each.start)
             ]

@@ -64,6 +64,14 @@ def test_a_next_turn_holds_the_real_answer_and_a_clock_changes_only_its_own_word
     assert changed and set(changed) <= set(range(40, 45))
 
 
+def test_a_stretch_of_another_conversation_leaves_the_prefix_whole():
+    overlapping = (Repeat(0, 0, 0, 80), Repeat(1, 40, 60, 50))
+    made = shape(request(0, 0, 1), request(1, 1, 2), request(2, 2, 3, 120, overlapping))
+    author = Author(made, Costs())
+    own, other, third = (words(author.job(made.first + number)) for number in range(3))
+    assert third[:110] == own[:80] + other[60:90]
+
+
 @pytest.mark.parametrize(
     ("first_fields", "second_fields"),
     [({"first_message_tokens": 40}, {"first_message_tokens": 40}), ({}, {"cached_tokens": 40})],
