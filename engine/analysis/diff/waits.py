@@ -2,18 +2,19 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from llmtop.engine.analysis.diff.diff_format import PhaseChange, WaitChange
 from llmtop.engine.analysis.diff.sampling import cut_into_pieces, ns_per_token, times_of_polls
-from llmtop.engine.analysis.intervals import TimeRatio, margin_of_difference, margin_of_mean
+from llmtop.engine.analysis.intervals import TimeRatio, margin_of_difference, margin_of_mean, student_t
 from llmtop.engine.analysis.ledger import Ledger, as_waits, client_waits, crowding, seconds_of
 from llmtop.engine.analysis.report import Analysis
 from llmtop.engine.records.requests import Request
 
 ALIKE = 1.2  # the largest ratio of two lengths, or of two numbers of clients, that counts as the same traffic
 FEW_TOKENS = 16  # Lengths that differ by no more are alike, whatever their ratio.
+FEW_REQUESTS = 4  # Fewer than these borrow the scatter of the other side.
 USUAL_PROMPT_COST = 0.1  # of a prompt's token, against a generated one
 
 
@@ -78,15 +79,31 @@ def work_of(request: Request, prompt_cost: float) -> float:
     return max(1, prompt_cost * new_tokens + request.generated_tokens)
 
 
-def margin_of_traffic(side: Felt, prompt_cost: float) -> float:
-    """Give how far the wait for a unit of work might differ with other requests of the same clients, as a share."""
+def scatter_of(side: Felt, prompt_cost: float) -> list[float]:
+    """Give how far each request's wait lies from that which its work would explain, as a share of the mean wait."""
     waits = [sum(seconds_of(request).values()) for request in side.timed]
     works = [work_of(request, prompt_cost) for request in side.timed]
-    if len(waits) < 2:
-        return math.inf
+    if not sum(waits):
+        return []
     per_work = sum(waits) / sum(works)
-    residuals = [wait - per_work * work for wait, work in zip(waits, works, strict=True)]
-    return margin_of_mean(residuals) / statistics.fmean(waits)
+    mean_wait = statistics.fmean(waits)
+    return [(wait - per_work * work) / mean_wait for wait, work in zip(waits, works, strict=True)]
+
+
+def margins_of_traffic(a: Felt, b: Felt, prompt_cost: float) -> Iterator[float]:
+    """Give how far each side's wait for a unit of work might differ with other requests of the same clients.
+
+    A very slow server answers few requests, which say little of their scatter. It is then taken to be at least the
+    other side's.
+    """
+    scatters = [scatter_of(side, prompt_cost) for side in (a, b)]
+    freedom = sum(len(scatter) - 1 for scatter in scatters)
+    for scatter in scatters:
+        if len(scatter) >= FEW_REQUESTS or not all(scatters) or freedom < 1:
+            yield margin_of_mean(scatter)
+        else:
+            deviation = max(statistics.stdev(each) for each in scatters if len(each) > 1)
+            yield student_t(min(freedom, FEW_REQUESTS - 1)) * deviation / math.sqrt(len(scatter))
 
 
 def log_paces(side: Analysis) -> list[float]:
@@ -120,7 +137,7 @@ def judge_wait(a: Analysis, b: Analysis, threshold: float, drift: float) -> tupl
         cost = decode / prefill if prefill and decode else USUAL_PROMPT_COST
         work_a, work_b = (max(1, cost * side.new_tokens + side.generated_tokens) for side in (felt_a, felt_b))
         ratio *= work_a / work_b
-        margins += [margin_of_traffic(felt_a, cost), margin_of_traffic(felt_b, cost)]
+        margins += margins_of_traffic(felt_a, felt_b, cost)
     times = TimeRatio(ratio, math.hypot(*margins))
     verdict = times.verdict(threshold)
     clients_a, clients_b = max(1, felt_a.most_at_once), max(1, felt_b.most_at_once)

@@ -16,10 +16,10 @@ from llmtop.exports.diff import phase_answer
 MS = 10**6
 
 
-def served(tok_s, tokens=(50, 70), clients=1, seed=0):
+def served(tok_s, tokens=(50, 70), clients=1, seed=0, count=24):
     draws = random.Random(seed)
     requests = []
-    for number in range(24):
+    for number in range(count):
         generated = draws.randint(*tokens)
         arrived = number // clients * 100_000 * MS
         decode_ns = int(generated / tok_s * 1000 * MS * draws.uniform(0.95, 1.05))
@@ -44,6 +44,13 @@ def served(tok_s, tokens=(50, 70), clients=1, seed=0):
 def test_the_wait_is_compared_for_the_same_work(b, verdict, is_same_traffic):
     diff = compare(served(49), b, threshold=0.05)
     assert (diff.phases["wait"], diff.wait.is_same_traffic) == (verdict, is_same_traffic)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize(("tok_s", "verdict"), [(2, "faster"), (49, "inconclusive")])
+def test_a_server_that_answered_only_a_few_requests_can_be_compared(count, tok_s, verdict):
+    diff = compare(served(tok_s, tokens=(20, 30), count=count), served(49, seed=1), threshold=0.05)
+    assert (diff.phases["wait"], diff.wait.is_same_traffic) == (verdict, False)
 
 
 def test_a_reason_points_the_same_way_as_its_verdict():
