@@ -101,6 +101,13 @@ class Author:
         ends_a_new_stretch = is_new & ~np.append(is_new[1:], False)
         cells[ends_a_new_stretch] = self.draws.integers(len(WORDS), size=ends_a_new_stretch.sum())
         self.mark_system_end(turn, cells, is_new)
+        self.make_room_for_the_template(turn, cells, is_new, ends_a_new_stretch)
+        return cells
+
+    def make_room_for_the_template(
+        self, turn: Turn, cells: np.ndarray, is_new: np.ndarray, ends_a_new_stretch: np.ndarray
+    ) -> None:
+        """Silence new words. If those are too few, the shortest repeats were the template's own pieces."""
         costs = self.costs
         is_word = (cells >= 0) & (cells <= POSITION_MASK)
         template = costs.of_the_template + costs.of_an_answer * (len(runs_of(cells)) // 2)
@@ -108,8 +115,11 @@ class Author:
         spare = np.flatnonzero(is_new & is_word & ~ends_a_new_stretch)
         # A conversation's template is mostly at its start, and that of a further turn near its end.
         in_order = spare if is_new[:1].all() else spare[::-1]
-        cells[in_order[: max(0, round(excess / costs.of_a_word))]] = SILENT
-        return cells
+        is_a_piece = np.zeros(len(cells), bool)
+        for each in reversed(turn.repeats):
+            is_a_piece[each.start : each.start + each.tokens] = each.start > 0 and each.tokens <= costs.of_an_answer
+        in_pieces = np.flatnonzero(is_a_piece & is_word & ~is_new)[::-1]
+        cells[np.concatenate([in_order, in_pieces])[: max(0, round(excess / costs.of_a_word))]] = SILENT
 
     def mark_system_end(self, turn: Turn, cells: np.ndarray, is_new: np.ndarray) -> None:
         """A repeated stretch brings its own mark. A prompt that begins like one without a mark must have none too."""

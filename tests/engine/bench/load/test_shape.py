@@ -64,6 +64,17 @@ def test_a_next_turn_holds_the_real_answer_and_a_clock_changes_only_its_own_word
     assert changed and set(changed) <= set(range(40, 45))
 
 
+def test_a_templates_own_pieces_are_not_sent_again_as_words():
+    # After the first prompt and its answer come a piece of the template, 12 new tokens, and another piece.
+    repeats = (Repeat(0, 0, 0, 209), Repeat(0, 100, 210, 25), Repeat(0, 125, 247, 25))
+    made = shape(request(0, 0, 1, 200), request(1, 1, 2, 272, repeats))
+    costs = Costs(of_the_template=50, of_an_answer=50)
+    author = Author(made, costs)
+    author.answers[made.first] = "one " * 10
+    sent = len(words(author.job(made.first + 1))) + costs.of_the_template + costs.of_an_answer
+    assert sent == pytest.approx(272, abs=2)
+
+
 def test_a_stretch_of_another_conversation_leaves_the_prefix_whole():
     overlapping = (Repeat(0, 0, 0, 80), Repeat(1, 40, 60, 50))
     made = shape(request(0, 0, 1), request(1, 1, 2), request(2, 2, 3, 120, overlapping))
