@@ -128,7 +128,7 @@ def compare(first: Recording, second: Recording, threshold: float, given_drift: 
     notes = models_left_out(a.report, b.report) + unequal_work(a, b) + timings.notes
     if drift.unknown_because:
         notes.append(f"The machine's drift was not measured: {drift.unknown_because}.")
-    main = main_phase(timings.a, timings.b)
+    main = main_phase(a, b, timings.a, timings.b)
 
     phases = {}
     unmatched = []

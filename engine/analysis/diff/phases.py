@@ -9,6 +9,7 @@ from llmtop.engine.analysis.intervals import TimeRatio, unpaired_ratio
 from llmtop.engine.analysis.phases import count_runs
 from llmtop.engine.analysis.report import Analysis
 from llmtop.engine.analysis.totals import ratio
+from llmtop.engine.analysis.wording import counted
 from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.steps import GENERATING_PHASES
 
@@ -18,12 +19,20 @@ DISTURBED_RATIO = 1.45  # to the first quartile
 BOUND_CONFIDENCE = 0.90  # The upper end of such an interval is a bound at 95%, as in a test of equivalence.
 
 
-def main_phase(times_a: Times, times_b: Times) -> str:
+def refusal(name: str, side: Analysis, lack: str, remedy: str) -> InputError:
+    """Say what a recording lacks. If its requests failed, to record it again would not help."""
+    if failed := side.report.serving.failed:
+        lack += f", because {counted(failed, 'request')} failed"
+        remedy = "`llmtop profile` on it says why, and on the other whether that is mended"
+    return InputError(f"The {name} recording has no {lack}. {remedy}.")
+
+
+def main_phase(a: Analysis, b: Analysis, times_a: Times, times_b: Times) -> str:
     """Give the phase that stands for the total, or refuse recordings that cannot be compared."""
-    sides = {"first": times_a, "second": times_b}
-    for name, times in sides.items():
+    sides = {"first": a, "second": b}
+    for name, times in zip(sides, (times_a, times_b), strict=True):
         if not times:
-            raise InputError(f"The {name} recording has no timed pass or request. Record it again, under some load.")
+            raise refusal(name, sides[name], "timed pass or request", "Record it again, under some load")
     for phase in GENERATING_PHASES:
         if phase in times_a and phase in times_b:
             return phase
@@ -32,7 +41,7 @@ def main_phase(times_a: Times, times_b: Times) -> str:
     if not generated and "prefill" in times_a and "prefill" in times_b:
         return "prefill"
     lacking = "second" if "decode" in times_a or not any(map(times_b.get, GENERATING_PHASES)) else "first"
-    raise InputError(f"The {lacking} recording has no decoded token. Record both with the same load, such as -n 64.")
+    raise refusal(lacking, sides[lacking], "decoded token", "Record both with the same load, such as -n 64")
 
 
 def is_gross_change(fast: Sequence[float], slow: Sequence[float], least_ratio: float) -> bool:

@@ -3,9 +3,11 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from llmtop.engine.analysis.diff import compare
 from llmtop.engine.analysis.diff.diff_format import PhaseChange, StageChange
+from llmtop.engine.common.errors import InputError
 from llmtop.engine.records.header import Source
 from llmtop.engine.records.recording import Recording
 from llmtop.engine.records.requests import Request
@@ -51,6 +53,16 @@ def test_the_wait_is_compared_for_the_same_work(b, verdict, is_same_traffic):
 def test_a_server_that_answered_only_a_few_requests_can_be_compared(count, tok_s, verdict):
     diff = compare(served(tok_s, tokens=(20, 30), count=count), served(49, seed=1), threshold=0.05)
     assert (diff.phases["wait"], diff.wait.is_same_traffic) == (verdict, False)
+
+
+def test_a_side_whose_requests_all_failed_is_refused_for_that_reason():
+    failing = served(49, count=4)
+    failing.requests = [
+        replace(request, failed=True, first_token_ns=None, generated_tokens=0) for request in failing.requests
+    ]
+    failing.header = replace(failing.header, provides=(*failing.header.provides, "steps"))
+    with pytest.raises(InputError, match=r"first recording has no .*, because 4 requests failed\. `llmtop profile`"):
+        compare(failing, served(49), threshold=0.05)
 
 
 def test_a_reason_points_the_same_way_as_its_verdict():
