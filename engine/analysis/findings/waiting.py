@@ -69,6 +69,11 @@ def whole_context(case: Case) -> int:
     return report.settings.context * ((case.symptoms.slots or 1) if is_divided else 1)
 
 
+def context_for(tokens: float) -> int:
+    """Give a round context that holds so many tokens."""
+    return math.ceil(tokens / CONTEXT_STEP) * CONTEXT_STEP
+
+
 def more_slots(case: Case, slots: int) -> Remedy:
     """Advise slots that share one KV cache, so that they take no more memory. Only an old build must divide it."""
     report = case.report
@@ -84,7 +89,7 @@ def more_slots(case: Case, slots: int) -> Remedy:
     needed = sum(lengths[-slots:])  # When a shared cache is full, every request in it fails.
     if needed <= whole_context(case):
         return case.remedy("slots", slots=slots)
-    return case.remedy("slots_and_context", slots=slots, context=math.ceil(needed / CONTEXT_STEP) * CONTEXT_STEP)
+    return case.remedy("slots_and_context", slots=slots, context=context_for(needed))
 
 
 def queueing(case: Case) -> Finding | None:

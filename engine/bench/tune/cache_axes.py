@@ -1,10 +1,9 @@
 """The flags that matter only to traffic which shares a cache: those that the findings name, and the cache's own."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 
-from llmtop.engine.analysis.findings.waiting import CONTEXT_STEP
+from llmtop.engine.analysis.findings.waiting import context_for
 from llmtop.engine.bench.tune.axes import Axis, Facts, Skipped
 
 TELLING_SHARE = 0.03  # of the prompt tokens, that were read again for some causes
@@ -31,7 +30,7 @@ def room_for_the_requests(facts: Facts) -> Axis:
     slots = facts.props.total_slots or 1
     is_divided = facts.number("-np", 0) > 0 and facts.usage.value_in(facts.command, "-kvu") != "on"
     needed = SPARE_ROOM * longest * (slots if is_divided else min(slots, facts.clients))
-    return Axis("-c", [{"-c": str(math.ceil(needed / CONTEXT_STEP) * CONTEXT_STEP)}])
+    return Axis("-c", [{"-c": str(context_for(needed))}])
 
 
 def is_reread_for(facts: Facts, *causes: str) -> bool:
