@@ -146,7 +146,7 @@ def test_stepping_gives_a_devices_stages_and_changes_neither_text_nor_speed(tmp_
     assert (rows["ffn_up"]["device"], rows["ffn_up"]["efficiency"]) == ("Vulkan0", None)
     assert rows["ffn_up"]["bytes_per_token"] == pytest.approx(2 * 64 * 96 * 34 / 32, rel=0.01)  # two layers of Q8_0
     # By its own clock, the device also works while the processor does.
-    assert sum(row["share"] for row in rows.values()) + report["unattributed_share"] > 0.9999
+    assert 0.9999 < sum(row["share"] for row in rows.values()) + report["unattributed_share"] < 1.1
     assert sum(row["share"] for row in rows.values() if row["device"] == "Vulkan0") <= 1
 
 
